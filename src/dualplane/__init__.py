@@ -1,0 +1,78 @@
+"""Send anything between PyTorch ranks at wire speed, never hang, and lose no step."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dualplane._version import __version__
+from dualplane.errors import (
+    CommTimeoutError,
+    DecodeError,
+    DualplaneError,
+    EncodeError,
+    MismatchError,
+    PeerLostError,
+    RemoteError,
+    StateError,
+)
+
+if TYPE_CHECKING:
+    from dualplane import autograd, testing
+    from dualplane.codec import register_type
+    from dualplane.context import CommContext
+    from dualplane.ddp import DDP
+    from dualplane.elastic import Checkpoints, PerRank, State, load_checkpoint
+    from dualplane.launch import run_elastic
+    from dualplane.loader import ElasticLoader
+
+__all__ = [
+    "DDP",
+    "Checkpoints",
+    "CommContext",
+    "CommTimeoutError",
+    "DecodeError",
+    "DualplaneError",
+    "ElasticLoader",
+    "EncodeError",
+    "MismatchError",
+    "PeerLostError",
+    "PerRank",
+    "RemoteError",
+    "State",
+    "StateError",
+    "__version__",
+    "autograd",
+    "load_checkpoint",
+    "register_type",
+    "run_elastic",
+    "testing",
+]
+
+# Each name loads on first use, so a program pays only for the layers that it needs.
+_HOMES = {
+    "register_type": "codec",
+    "CommContext": "context",
+    "autograd": "autograd",
+    "DDP": "ddp",
+    "ElasticLoader": "loader",
+    "Checkpoints": "elastic",
+    "PerRank": "elastic",
+    "State": "elastic",
+    "load_checkpoint": "elastic",
+    "run_elastic": "launch",
+    "testing": "testing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dualplane' has no attribute {name!r}")
+        module = importlib.import_module(f"dualplane.{_HOMES[name]}")
+        globals()[name] = found = module if _HOMES[name] == name else getattr(module, name)
+        return found
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,333 @@
+"""Every use of torch's private API, so that a new torch release has one file to be checked against."""
+
+from __future__ import annotations
+
+import datetime
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+
+# Autograd and DistributedDataParallel
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def not_compiled(function: _F) -> _F:
+    """`torch.compiler.disable`, except that the compiler is only imported at the first call."""
+    return cast(_F, torch._disable_dynamo(function))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_node() -> bool:
+    """Whether a backward is running a node or its hooks, as opposed to the callbacks at its end."""
+    return torch._C._current_autograd_node() is not None
+
+
+def queue_backward_callback(callback: Callable[[], None]) -> None:
+    """Run `callback` when the nodes of the current backward are done. Callbacks run in the order of queueing."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the outermost backward, after the callbacks that its nodes queue."""
+
+    def at_end() -> None:
+        outer = torch._C._current_autograd_node()  # the node whose backward is reentrant, if there is one
+        if outer is None:
+            queue_backward_callback(callback)
+            return
+
+        def resume(*_: object) -> None:
+            hook.remove()
+            after_backward(callback)
+
+        hook = outer.register_hook(resume)
+
+    queue_backward_callback(at_end)
+
+
+def finished_future(value: torch.Tensor | list[torch.Tensor]) -> torch.futures.Future[Any]:
+    """A future that is complete. On a GPU, waiting for it orders the waiter's stream after the current one."""
+    device = (value[0] if isinstance(value, list) else value).device
+    future: torch.futures.Future[Any] = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+    future.set_result(value)
+    return future
+
+
+def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
+    return torch._C._distributed_c10d._create_work_from_future(finished_future(tensors))
+
+
+def persistent_buffers(owners: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor | None]:
+    """The modules' own persistent buffers, those set to None included. Each name starts with its owner's key."""
+    return {
+        prefix + name: buffer
+        for prefix, owner in owners.items()
+        if owner._buffers
+        for name, buffer in owner._buffers.items()
+        if name not in owner._non_persistent_buffers_set
+    }
+
+
+def set_persistent_buffer(owner: torch.nn.Module, name: str, buffer: torch.Tensor | None) -> None:
+    owner._buffers[name] = buffer
+
+
+def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:
+    """How often each tensor has been written in place. Inference tensors keep no count."""
+    return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy in place, without autograd taking the targets that it has saved for changed."""
+    kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        kind = kinds.setdefault((target.dtype, target.device), ([], []))
+        kind[0].append(target)
+        kind[1].append(source)
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(targets)):
+        for into, values in kinds.values():
+            if into[0].dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64):
+                torch._foreach_copy_(into, values)  # one kernel for all, but only for the common dtypes
+            else:
+                for target, source in zip(into, values, strict=True):
+                    target.copy_(source)
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
+    return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+class DDPBase(torch.nn.parallel.DistributedDataParallel):
+    """Turns the private steps of torch's class that `dp.DDP` extends into the two methods at the top."""
+
+    def _before_module(self) -> None:
+        """Runs in each forward, after torch's own collectives and before the module."""
+
+    def _before_shadow_backward(self) -> None:
+        """Runs on a rank that has joined, at the point where the others run `_before_module` for a step."""
+
+    @property
+    def _is_joining(self) -> bool:
+        return bool(self._join_config.enable)
+
+    def _use_group(self, group: dist.ProcessGroup, like: dist.ProcessGroup) -> None:
+        """Make `group` the module's public one. It takes the ranks of `like`, and its backends for what it lacks."""
+        if self._use_python_reducer:  # compiled collectives find their group by its registered name
+            self.process_group = like
+            return
+        self.process_group = group
+        for device in like._device_types:
+            group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, like._get_backend(device))
+        world: Any = dist.distributed_c10d._world
+        for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
+            if like in table:
+                table[group] = table[like]
+                weakref.finalize(self, table.pop, group, None)
+
+    def _cancel_rebuild(self) -> None:
+        """Forget the order of gradients in a first backward, so that the next forward does not set out to share it."""
+        if not self._has_rebuilt_buckets:
+            self.reducer._reset_state()
+
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._use_python_reducer:
+            return inputs, kwargs
+        return self._prepare_forward(inputs, kwargs)
+
+    @not_compiled
+    def _prepare_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        config = self._join_config
+        if config.enable and not torch.is_grad_enabled():  # torch would count an evaluation as a step
+            self._join_config = config._replace(enable=False)
+        try:
+            prepared = super()._pre_forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            if config.enable:
+                self._join_config = config
+        self._before_module()
+        return prepared
+
+    def _match_all_reduce_for_bwd_pass(self) -> None:
+        self._before_shadow_backward()
+        super()._match_all_reduce_for_bwd_pass()  # type: ignore[no-untyped-call]
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        """The C++ hooks would read the reducer's futures too early, so their Python twins stand in."""
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, fp16_compress_hook
+
+        compress = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        self.register_comm_hook(self.process_group, fp16_compress_hook if compress else allreduce_hook)
+
+
+class ScopedJoin(Join):
+    """A `Join` of one module that needs no default group, and is in force only inside its `with` block."""
+
+    def _extract_dist_info(self) -> None:
+        [module] = self._joinables
+        self._process_group, self._device = module.join_process_group, module.join_device
+        self._rank = self._process_group.rank()
+
+    def __enter__(self) -> None:
+        self._set_joinable_configs()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)
+        finally:
+            module: Any = self._joinables[0]
+            module._join_config = module._join_config._replace(enable=False)
+            # Or the reducer would go on dividing by the number of ranks that took the last step.
+            module.reducer._set_forward_pass_work_handle(finished_work([torch.empty(0)]), True)
+
+
+# Values
+
+
+def pytree_nodes() -> Mapping[Any, Any]:
+    """The classes registered with torch's pytree, each with its `flatten_fn` and `unflatten_fn`."""
+    return torch.utils._pytree.SUPPORTED_NODES
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a COO tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def make_group(backend: str, store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
+    """Build a gloo or NCCL group straight on `store`. Unlike `new_group`, it needs no call from other ranks."""
+    group = dist.ProcessGroup(store, rank, size)
+    timeout = datetime.timedelta(seconds=seconds)
+    inner: Any
+    if backend == "gloo":
+        kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+        inner = dist.ProcessGroupGloo(store, rank, size, timeout)
+    else:
+        kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        inner = dist.ProcessGroupNCCL(store, rank, size, options)
+    group._set_default_backend(kind)
+    for device in devices:
+        group._register_backend(torch.device(device), kind, inner)
+    return group
+
+
+def register_group(group: dist.ProcessGroup, backend: str, store: dist.Store, name: str, ranks: Sequence[int]) -> None:
+    """Enter a group in torch's tables, so that `torch.distributed` calls take it. `ranks` are its global ranks."""
+    world: Any = dist.distributed_c10d._world
+    group._set_group_name(cast(Any, name))
+    world.pg_map[group] = (backend, store)
+    world.pg_names[group] = name
+    world.pg_backend_config[group] = str(dist.BackendConfig(backend))
+    world.pg_group_ranks[group] = {outer: inner for inner, outer in enumerate(ranks)}
+    world.pg_to_tag[group] = f"ptd:{name}"
+    for tag in ("", f"ptd:{name}"):
+        world.tags_to_pg.setdefault(tag, []).append(group)
+    torch._C._distributed_c10d._register_process_group(cast(Any, name), group)
+
+
+def set_gloo_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    """Set the timeout of a group's CPU calls, and leave its NCCL backend's alone."""
+    backend: Any = group._get_backend(torch.device("cpu"))
+    backend._set_default_timeout(datetime.timedelta(seconds=seconds))
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def connect_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Make the group's communicator now, without launching anything. Every rank of the group must call."""
+    group._get_backend(device).eager_connect_single_device(device)
+
+
+def launch_together(group: dist.ProcessGroup, device: torch.device, enqueue: Callable[[], None]) -> dist.Work:
+    """Turn the sends and receives that `enqueue` makes into one NCCL launch."""
+    group._start_coalescing(device)
+    try:
+        enqueue()
+    finally:  # NCCL would hold back every later launch of this thread, on any communicator, in an open batch
+        work = group._end_coalescing(device)
+    return work
+
+
+def all_gather_flat(group: dist.ProcessGroup, output: torch.Tensor, part: torch.Tensor) -> dist.Work:
+    return group._allgather_base(output, part)
+
+
+def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Consecutive views of `flat`, shaped like `tensors`."""
+    return list(torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy many tensors with few kernels."""
+    torch._foreach_copy_(targets, sources)
+
+
+is_under_transform: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+# Elastic state
+
+
+def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy tensors of one dtype, in one kernel where torch has one."""
+    common = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
+    if targets[0].dtype in common and not any(source.is_neg() for source in sources):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    return cast(torch.nn.Module, module._orig_mod) if type(module).__name__ == "OptimizedModule" else module
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """The module's own table of children. Writing to it runs no registration hook."""
+    return module._modules
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning that it steps before its optimizer has."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def forget_step(scaler: torch.amp.GradScaler) -> None:
+    """Drop what a GradScaler remembers of a step that has not reached `update`."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+def local_shard(tensor: Any) -> torch.Tensor:
+    """`to_local` without its autograd node, which costs ten times as much."""
+    return cast(torch.Tensor, tensor._local_tensor)
+
+
+def box_of(shape: Iterable[int], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where this rank's shard of a DTensor would start, and its size, as torch's own checkpoints reckon them."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    size, offset = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    return tuple(offset), tuple(size)
+
+
+# Warm workers
+
+LAZY_MODULES = ("torch._dynamo",)  # torch imports these, for seconds, when the first optimizer is made

@@ -1,0 +1,120 @@
+"""The real collectives on thousands of ranks in one thread, over a transport that counts what it carries."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+import torch
+from greenlet import getcurrent, greenlet
+
+from dualplane.codec import Codec, Placement
+from dualplane.collectives.lane import complete
+from dualplane.collectives.team import Team
+from dualplane.config import SIZES
+from dualplane.planes.chunks import host_bytes
+from dualplane.planes.wire import Wire
+from dualplane.world.topology import Layout, Topology
+
+
+@dataclasses.dataclass
+class Traffic:
+    """What one rank sent and received. `hops` is the longest chain of messages between hosts that led to it."""
+
+    messages: int = 0
+    network_messages: int = 0
+    network_bytes: int = 0
+    received_bytes: int = 0
+    hops: int = 0
+
+
+class Post:
+    """Queues between pairs of ranks. A rank runs until it needs a message that has not been sent."""
+
+    def __init__(self):
+        self._queues, self._waiting, self._ready = defaultdict(deque), {}, deque()
+
+    def put(self, pair, message):
+        self._queues[pair].append(message)
+        if pair in self._waiting:
+            self._ready.append(self._waiting.pop(pair))
+
+    def get(self, pair):
+        if not self._queues[pair]:
+            self._waiting[pair] = getcurrent()
+            getcurrent().parent.switch()
+        message = self._queues[pair].popleft()
+        if not self._queues[pair]:
+            del self._queues[pair]
+        return message
+
+    def run(self, programs):
+        self._ready.extend(map(greenlet, programs))
+        while self._ready:
+            self._ready.popleft().switch()
+        assert not self._waiting, f"deadlock: nothing was sent along {list(self._waiting)[:5]}"
+        assert not self._queues, f"nobody read what was sent along {list(self._queues)[:5]}"
+
+
+class CountingPlane:
+    def __init__(self, rank, layout, post):
+        self.traffic = Traffic()
+        self._rank, self._host_of, self._post = rank, layout.host_of, post
+
+    def send(self, peer, data):
+        crosses = self._host_of[peer] != self._host_of[self._rank]
+        self.traffic.messages += 1
+        self.traffic.network_messages += crosses
+        self.traffic.network_bytes += crosses * len(data)
+        self._post.put((self._rank, peer), (self.traffic.hops + crosses, data))
+
+    def recv(self, peer):
+        hops, data = self._post.get((peer, self._rank))
+        self.traffic.hops = max(self.traffic.hops, hops)
+        self.traffic.received_bytes += len(data)
+        return data
+
+    def put(self, peers, chunk):
+        chunk.pack(buffer := host_bytes(chunk.nbytes))
+        for peer in peers:
+            self.send(peer, buffer)
+
+    def take(self, peer, chunk):
+        chunk.unpack(self.recv(peer))
+
+    def borrow(self, peer, nbytes):
+        return self.recv(peer)
+
+    def has_room(self, peer):
+        return True
+
+    def expect(self, peer, chunk):
+        """Queues need no warning."""
+
+    def release(self, peer):
+        """Buffers are not reused."""
+
+    def flush(self):
+        """Chunks were copied."""
+
+
+def simulate(call, size, ranks_per_host=8):
+    """Run `call(team)` on every rank. Returns the results, or errors, and the traffic, both by rank."""
+    hosts = [range(start, min(start + ranks_per_host, size)) for start in range(0, size, ranks_per_host)]
+    layout, post, codec = Layout(hosts, SIZES.fan_out), Post(), Codec(Placement(torch.device("cpu")))
+    planes = [CountingPlane(rank, layout, post) for rank in range(size)]
+    lane = SimpleNamespace(label="", watch=SimpleNamespace(number=1), describe=str, site=lambda: "train.py:1")
+    results = [None] * size
+
+    def run(rank):
+        try:
+            results[rank] = complete(
+                call(Team(Topology(layout, rank), lane, Wire(None, [], planes[rank]), None, codec))
+            )
+        except Exception as error:
+            results[rank] = error
+
+    post.run(functools.partial(run, rank) for rank in range(size))
+    return results, [plane.traffic for plane in planes]
