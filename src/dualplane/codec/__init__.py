@@ -1,0 +1,23 @@
+"""Turns a value into a small skeleton and its tensors, and back. Knows nothing of ranks."""
+
+from dualplane.codec.codec import Codec
+from dualplane.codec.kinds import register_type
+from dualplane.codec.matching import Targets
+from dualplane.codec.paths import describe
+from dualplane.codec.placement import Placement
+from dualplane.codec.specs import Spec
+from dualplane.codec.strides import is_dense, overlaps_itself
+from dualplane.codec.tree import Tree, flatten
+
+__all__ = [
+    "Codec",
+    "Placement",
+    "Spec",
+    "Targets",
+    "Tree",
+    "describe",
+    "flatten",
+    "is_dense",
+    "overlaps_itself",
+    "register_type",
+]

@@ -1,0 +1,118 @@
+"""The front of the codec."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from dualplane.codec.matching import Matcher, Targets
+from dualplane.codec.outline import leaves_of
+from dualplane.codec.placement import Placement
+from dualplane.codec.reader import Reader, damaged
+from dualplane.codec.skeleton import MARK, PLAIN_LEVELS, TENSOR, is_plain, pack, parse, seal, unpack, unseal
+from dualplane.codec.specs import Spec
+from dualplane.codec.writer import Writer, split_lone_tensor
+from dualplane.errors import DecodeError, EncodeError, MismatchError
+
+_LONE_TENSOR = pack((TENSOR, 0))
+
+_T = TypeVar("_T")
+
+
+class Codec:
+    """Splits values into a skeleton and tensors, and joins them again. Threads may share one."""
+
+    def __init__(self, placement: Placement, *, allow_pickle: bool = False) -> None:
+        self.placement = placement
+        self._allow_pickle = allow_pickle
+
+    def split(self, value: Any) -> tuple[bytes, list[Tensor], list[Spec]]:
+        """The skeleton of `value`, its distinct dense tensors (not copies), and their specs. Raises EncodeError."""
+        try:
+            if type(value) is Tensor:
+                if lone := split_lone_tensor(value, self.placement):
+                    return lone[0], [value], [lone[1]]
+            elif is_plain((value,), PLAIN_LEVELS):
+                return pack(value), [], []
+            writer = Writer(self.placement, self._allow_pickle)
+            tree = _uncollected(lambda: pack(writer.write(value)))
+            return seal(writer.table(), tree), writer.tensors, writer.specs
+        except EncodeError:
+            raise
+        except Exception as error:  # memory ran out, or another thread changed the value
+            raise EncodeError(f"value cannot be sent: {type(error).__name__}: {error}") from error
+
+    def specs(self, skeleton: bytes) -> list[Spec]:
+        """The specs of the tensors that `join` needs. Raises DecodeError."""
+        if skeleton[:1] != MARK:
+            return []
+        try:
+            return list(unseal(bytes(skeleton))[0])
+        except Exception as error:
+            raise damaged(error) from error
+
+    def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
+        """The value, in which `tensors` themselves stand, or the objects of a matched `out`. Raises DecodeError."""
+        try:
+            if skeleton[:1] != MARK:
+                return unpack(skeleton)
+            if out is not None:
+                return out.finish(tensors, Reader(tensors, self._allow_pickle))
+            specs, tree = unseal(bytes(skeleton))
+            if len(specs) != len(tensors):
+                raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
+            if tree == _LONE_TENSOR:
+                return tensors[0]
+            return _uncollected(lambda: Reader(tensors, self._allow_pickle).read(unpack(tree)))
+        except DecodeError:
+            raise
+        except Exception as error:
+            raise damaged(error) from error
+
+    def match(self, skeleton: bytes, out: Any) -> Targets:
+        """Check that `out` has a fitting tensor wherever the message has one, and no others. Raises MismatchError."""
+        try:
+            specs, root = parse(bytes(skeleton))
+            return Matcher(specs, self.placement, self._allow_pickle).match(root, out)
+        except MismatchError:
+            raise
+        except Exception as error:
+            raise damaged(error) from error
+
+    def leaves(self, value: Any) -> list[tuple[str, Spec | None, int]]:
+        """Each leaf's path, its spec (None if it is in the skeleton) and its bytes (0 if tied to an earlier one)."""
+        specs, root = parse(self.split(value)[0])
+        unsent = {index: spec.nbytes for index, spec in enumerate(specs)}
+        return [
+            (path, None, size) if index is None else (path, specs[index], unsent.pop(index, 0))
+            for path, index, size in leaves_of(root)
+        ]
+
+    def outline(self, skeleton: bytes) -> list[tuple[str, int | None]]:
+        """Each leaf's path and the index of its spec, if it has one. Needs no user's class. Raises DecodeError."""
+        try:
+            specs, root = parse(bytes(skeleton))
+            found = [(path, index) for path, index, _ in leaves_of(root)]
+            if not all(index is None or (type(index) is int and 0 <= index < len(specs)) for _, index in found):
+                raise ValueError("it refers to a tensor that it does not describe")
+        except Exception as error:
+            raise damaged(error) from error
+        return found
+
+
+def _uncollected(work: Callable[[], _T]) -> _T:
+    """Run `work` with the cycle collector paused.
+
+    A tree has a short-lived list for each leaf. A collector that met thousands would take them for old objects, and
+    soon walk the whole heap, which with torch loaded takes longer than the call.
+    """
+    if not gc.isenabled():
+        return work()
+    gc.disable()
+    try:
+        return work()
+    finally:
+        gc.enable()

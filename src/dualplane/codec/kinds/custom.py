@@ -1,0 +1,95 @@
+"""Types that bring their own conversion: through `register_type`, torch's pytree, or pickle."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from dualplane import _torch
+from dualplane.codec.kinds.kind import CONTENT, Kind, Parts, Unsendable
+from dualplane.codec.names import name_of
+
+conversions: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
+
+
+def _latest_named(name: str, classes: Iterable[Any]) -> type | None:
+    """Searching a registry, unlike searching modules, also finds classes that were defined inside a function."""
+    qualified = name.partition(":")[2]
+    return next(
+        (cls for cls in reversed(list(classes)) if cls.__qualname__ == qualified and name_of(cls) == name), None
+    )
+
+
+def _open_pytree(value: Any) -> Parts:
+    children, context = _torch.pytree_nodes()[type(value)].flatten_fn(value)
+    return [context], list(children)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out, as `children`, the tensors, the arrays and the values of registered types."""
+
+    def __init__(self, file: io.BytesIO, root: object) -> None:
+        super().__init__(file, protocol=5)
+        self._root = root
+        self._places: dict[int, int] = {}
+        self.children: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        cls = type(value)
+        travels_apart = isinstance(value, torch.Tensor) or (cls is np.ndarray and not value.dtype.hasobject)
+        if not (travels_apart or cls in conversions) or value is self._root:
+            return None
+        if id(value) not in self._places:
+            self._places[id(value)] = len(self.children)
+            self.children.append(value)
+        return self._places[id(value)]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, children: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._children = children
+
+    def persistent_load(self, place: int) -> Any:
+        return self._children[place]
+
+
+def _open_pickled(value: Any) -> Parts:
+    file = io.BytesIO()
+    pickler = _Pickler(file, value)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise Unsendable(
+            f"pickle refused it ({type(error).__name__}: {error})",
+            "Leave it out, or say how to send it with dp.register_type(cls, to_plain, from_plain).",
+        ) from error
+    return [file.getvalue()], pickler.children
+
+
+REGISTERED = Kind(
+    80,
+    lambda value: ((), {CONTENT: conversions[type(value)][0](value)}),
+    lambda cls, children: conversions[cls][1](children[CONTENT]),
+    children=dict,
+    accepts=lambda cls: cls in conversions,
+    find=lambda name: _latest_named(name, conversions),
+)
+PYTREE = Kind(
+    81,
+    _open_pytree,
+    lambda cls, children, context: _torch.pytree_nodes()[cls].unflatten_fn(children, context),
+    (object,),
+    list,
+    accepts=lambda cls: cls in _torch.pytree_nodes(),
+    find=lambda name: _latest_named(name, _torch.pytree_nodes()),
+    structural=True,
+)
+PICKLED = Kind(82, _open_pickled, lambda _cls, children, data: _Unpickler(data, children).load(), (bytes,), list)
+
+KINDS = (REGISTERED, PYTREE, PICKLED)

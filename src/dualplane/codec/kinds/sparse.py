@@ -1,0 +1,81 @@
+"""Sparse tensors travel as their dense components. Indices are checked on arrival, as torch's kernels trust them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dualplane import _torch
+from dualplane.codec.kinds.kind import Kind, Parts
+from dualplane.codec.kinds.tensors import refuse_special
+from dualplane.codec.specs import checked_shape
+
+LAYOUTS = {
+    "coo": torch.sparse_coo,
+    "csr": torch.sparse_csr,
+    "csc": torch.sparse_csc,
+    "bsr": torch.sparse_bsr,
+    "bsc": torch.sparse_bsc,
+}
+_LAYOUT_NAMES = {layout: name for name, layout in LAYOUTS.items()}
+_BY_ROW = ("csr", "bsr")
+_BLOCKED = ("bsr", "bsc")
+
+
+def _open(tensor: torch.Tensor) -> Parts:
+    refuse_special(tensor)
+    tensor, layout = tensor.detach(), _LAYOUT_NAMES[tensor.layout]
+    if layout == "coo":
+        indices, values = _torch.coo_parts(tensor)
+        return [layout, list(tensor.shape), tensor.is_coalesced()], {"indices": indices, "values": values}
+    if layout in _BY_ROW:
+        offsets, indices = tensor.crow_indices(), tensor.col_indices()
+    else:
+        offsets, indices = tensor.ccol_indices(), tensor.row_indices()
+    return [layout, list(tensor.shape), False], {"offsets": offsets, "indices": indices, "values": tensor.values()}
+
+
+def _build(_cls: type, parts: dict[str, Any], layout: str, sizes: list[int], coalesced: bool) -> torch.Tensor:
+    shape = checked_shape(sizes)
+    if not all(type(part) is torch.Tensor and part.layout is torch.strided for part in parts.values()):
+        raise ValueError("its components are not dense tensors")
+    indices, values = parts["indices"], parts["values"]
+    if layout == "coo":
+        dimensions, count = indices.shape
+        if indices.dtype is not torch.int64 or (coalesced and count > 1 and not dimensions):
+            raise ValueError("its indices are malformed")
+        return torch.sparse_coo_tensor(
+            indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=True
+        )
+    _check_compressed(parts["offsets"], indices, values, shape, layout)
+    return torch.sparse_compressed_tensor(
+        parts["offsets"], indices, values, shape, layout=LAYOUTS[layout], device=values.device, check_invariants=False
+    )
+
+
+def _check_compressed(
+    offsets: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], layout: str
+) -> None:
+    """torch's own check is no use: on a GPU it fails by a fatal assertion, and it refuses unsorted indices."""
+    *batch, count = indices.shape
+    rows, columns, *dense = shape[len(batch) :]
+    block = values.shape[len(batch) + 1 : len(batch) + 3] if layout in _BLOCKED else ()
+    height, width = block or (1, 1)
+    major, minor = (rows // height, columns // width) if layout in _BY_ROW else (columns // width, rows // height)
+    if (
+        (rows % height, columns % width, shape[: len(batch)]) != (0, 0, tuple(batch))
+        or offsets.shape != (*batch, major + 1)
+        or values.shape != (*batch, count, *block, *dense)
+        or {offsets.dtype, indices.dtype} not in ({torch.int32}, {torch.int64})
+    ):
+        raise ValueError(f"its components do not fit the shape {shape}")
+    ordered = (offsets[..., 0] == 0).all() & (offsets[..., -1] == count).all()
+    ordered &= (offsets[..., 1:] >= offsets[..., :-1]).all()
+    if not ordered or (indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < minor):
+        raise ValueError(f"its indices lie outside the shape {shape}")
+
+
+SPARSE = Kind(62, _open, _build, (str, list, bool), dict, types=(torch.Tensor,), opaque=True, shared=True)
+
+KINDS = (SPARSE,)

@@ -1,0 +1,106 @@
+"""torch's values, other than the dense tensors that the writer and the reader handle themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.torch_version import TorchVersion
+
+from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Unsendable, atom
+from dualplane.codec.kinds.objects import get_attributes, set_attributes
+from dualplane.codec.names import inherits
+from dualplane.codec.specs import DTYPE_NAMES, DTYPES
+
+
+def refuse_special(tensor: torch.Tensor) -> None:
+    """Raise if `tensor` is of a sort that has no elements of its own to send."""
+    cls = type(tensor)
+    if inherits(cls, "torch.distributed.tensor:DTensor"):
+        raise Unsendable("it is a DTensor", "Send `tensor.full_tensor()`, or this rank's shard, `tensor.to_local()`.")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsendable("it belongs to a lazy module that has not run yet", "Run one forward pass first.")
+    if tensor.is_nested:
+        raise Unsendable("it is a nested tensor", "Send the list of its parts, `list(tensor.unbind())`.")
+    if tensor.is_quantized:
+        raise Unsendable(
+            "it is a quantized tensor", "Send `tensor.dequantize()`, or `tensor.int_repr()` with its scale."
+        )
+    if tensor.is_meta:
+        raise Unsendable("it is a meta tensor, which has no data", "Give it data, or send its shape and dtype.")
+    if tensor.is_mkldnn:
+        raise Unsendable("it is an MKL-DNN tensor", "Send `tensor.to_dense()`.")
+    if _wraps_others(cls):
+        raise Unsendable(
+            f"it is a {cls.__qualname__}, a tensor subclass that keeps its data elsewhere",
+            "Send the ordinary tensors inside it, or say how with dp.register_type(cls, to_plain, from_plain).",
+        )
+
+
+def _wraps_others(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _content(children: dict[str, Any]) -> torch.Tensor:
+    content = children[CONTENT]
+    if type(content) is not torch.Tensor:
+        raise ValueError("its data is missing")
+    return content
+
+
+def _open_parameter(parameter: Parameter) -> Parts:
+    content = Dense(parameter) if parameter.layout is torch.strided else parameter.detach()
+    return [parameter.requires_grad], {CONTENT: content}
+
+
+def _open_subclass(tensor: torch.Tensor) -> Parts:
+    refuse_special(tensor)
+    requires_grad = tensor.requires_grad and Parameter in type(tensor).__mro__
+    return [requires_grad, get_attributes(tensor)], {CONTENT: torch.Tensor.as_subclass(tensor, torch.Tensor)}
+
+
+def _build_subclass(cls: Any, children: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]) -> Any:
+    if _wraps_others(cls):
+        raise ValueError("it keeps its data elsewhere here")
+    tensor = _content(children).detach().as_subclass(cls)
+    if requires_grad:
+        torch.Tensor.requires_grad_(tensor)
+    return set_attributes(tensor, attributes)
+
+
+def _make_dtype(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r:.40}")
+    return DTYPES[name]
+
+
+PARAMETER = Kind(
+    60,
+    _open_parameter,
+    lambda _cls, children, requires_grad: Parameter(_content(children), requires_grad),
+    (bool,),
+    dict,
+    types=(Parameter,),
+    opaque=True,
+    shared=True,
+)
+SUBCLASS = Kind(
+    61,
+    _open_subclass,
+    _build_subclass,
+    (bool, dict),
+    dict,
+    accepts=lambda cls: torch.Tensor in cls.__mro__,
+    opaque=True,
+    shared=True,
+)
+
+KINDS = (
+    PARAMETER,
+    SUBCLASS,
+    atom(63, torch.dtype, (str,), lambda dtype: [DTYPE_NAMES[dtype]], _make_dtype),
+    atom(64, torch.device, (str, (int, NoneType)), lambda device: [device.type, device.index], torch.device),
+    atom(65, torch.Size, (list,), lambda size: [list(size)], torch.Size),
+    atom(66, TorchVersion, (str,), lambda version: [str.__str__(version)], TorchVersion),
+)

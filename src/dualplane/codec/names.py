@@ -1,0 +1,45 @@
+"""Names for classes, and finding a class by name with no import and no call of anyone's code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+# The module of the script itself has the second name in the workers that multiprocessing starts.
+_MAIN = ("__main__", "__mp_main__")
+
+
+def name_of(cls: type) -> str:
+    """`module:qualified.name`, the same in every process of a job."""
+    return f"{_MAIN[0] if cls.__module__ in _MAIN else cls.__module__}:{cls.__qualname__}"
+
+
+def find_class(name: str) -> type | None:
+    """The class of that name in a module that is already loaded."""
+    module, _, qualified = name.partition(":")
+    path, bracket, _ = qualified.partition("[")
+    for candidate in _MAIN if module == _MAIN[0] else (module,):
+        found: Any = sys.modules.get(candidate)
+        for part in path.split("."):
+            found = _namespace(found).get(part)
+        if not issubclass(type(found), type):
+            continue
+        if bracket:  # pydantic makes `Box[int]` a subclass of `Box` that no module holds
+            return next((cls for cls in type.__subclasses__(found) if cls.__qualname__ == qualified), None)
+        return found  # type: ignore[no-any-return]
+    return None
+
+
+def _namespace(holder: object) -> Mapping[str, Any]:
+    """What a module or a class holds. `getattr` and `vars` would run the hooks by which lazy modules import."""
+    for base in (ModuleType, type):
+        if issubclass(type(holder), base):
+            return vars(base)["__dict__"].__get__(holder)  # type: ignore[no-any-return]
+    return {}
+
+
+def inherits(cls: type, *names: str) -> bool:
+    """Whether `cls` derives from one of the named classes, whose packages need not be installed."""
+    return any(base is not None and base in cls.__mro__ for base in map(find_class, names))

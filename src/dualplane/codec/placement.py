@@ -1,0 +1,26 @@
+"""Which tensors are device tensors, and where new ones go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+
+class Placement:
+    """Where this rank's device tensors live. A rank whose device is the CPU has none."""
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.device = device
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is a device tensor, which travels on the data plane."""
+        return not tensor.is_cpu and tensor.device == self.device
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> torch.Tensor:
+        """An uninitialised tensor on the device."""
+        return torch.empty(shape, dtype=dtype, device=self.device, memory_format=memory_format)

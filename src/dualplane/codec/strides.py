@@ -1,0 +1,22 @@
+"""What a tensor's strides say about writing into it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether some dimension steps into the span of the finer ones."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return tensor.numel() > 0
+        span += stride * (size - 1)
+    return False
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, each in a place of its own, in whatever order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()

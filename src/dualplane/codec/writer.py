@@ -1,0 +1,228 @@
+"""From a value to the tree of items and the tensors that stand for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec.kinds import kind_of
+from dualplane.codec.kinds.custom import PICKLED, REGISTERED
+from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts, Unsendable
+from dualplane.codec.kinds.tensors import refuse_special
+from dualplane.codec.names import name_of
+from dualplane.codec.paths import step, type_name
+from dualplane.codec.placement import Placement
+from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
+from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
+from dualplane.errors import EncodeError
+
+_SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
+_REMEDIES = (
+    "Say how to send it with dp.register_type(cls, to_plain, from_plain), "
+    "or open the context with allow_pickle=True if you trust every rank."
+)
+
+
+class Writer:
+    """Encodes one value, and collects its distinct tensors with their specs."""
+
+    def __init__(self, placement: Placement, allow_pickle: bool) -> None:
+        self.tensors: list[Tensor] = []
+        self.specs: list[Spec] = []
+        self._placement = placement
+        self._allow_pickle = allow_pickle
+        self._rows: dict[tuple[Any, ...], tuple[int, Spec, tuple[Any, ...]]] = {}  # number, spec, row of the table
+        self._row_of_tensor: list[int] = []
+        self._index: dict[Any, int] = {}  # of the first tensor at each address, and of later ones by `identity`
+        self._ancestors: set[int] = set()
+        self._shared: dict[int, tuple[Any, Any]] = {}  # node and object by id; holding the object keeps its id taken
+        self._names: dict[type, str] = {}
+
+    def write(self, value: Any) -> Any:
+        """The root item for `value`. Raises EncodeError."""
+        try:
+            return self._items((value,))[0]
+        except Unsendable as problem:
+            raise encode_error(problem) from problem.__cause__
+
+    def table(self) -> bytes:
+        """The packed table of specs: the distinct ones, and which of them each tensor has."""
+        return pack(([row for _, _, row in self._rows.values()], self._row_of_tensor))
+
+    def _items(self, values: Collection[Any], step_at: Callable[[int], str] | None = None) -> list[Any]:
+        items: list[Any] = []
+        try:
+            for value in values:
+                cls = type(value)
+                if cls is Tensor and value.layout is torch.strided:
+                    items.append(self._dense(value))
+                elif cls in _SCALARS and is_plain((value,), 0):
+                    items.append(value)
+                elif cls is Dense:
+                    items.append(self._dense(*value))
+                else:
+                    items.append(self._node(value))
+        except Exception as error:
+            problem = as_unsendable(error)
+            if step_at is not None:
+                problem.steps.append(step_at(len(items)))
+            raise problem from problem.__cause__
+        return items
+
+    def _node(self, value: Any) -> Any:
+        cls, address = type(value), id(value)
+        if (cls is dict or cls is list) and is_plain((value,), min(PLAIN_LEVELS, MAX_DEPTH - len(self._ancestors))):
+            return PLAIN, value
+        if address in self._shared:
+            return self._shared[address][0]
+        descend(self._ancestors, value)
+        kind, name, (fields, children) = self._open(value)
+        keys = items = None
+        if isinstance(children, dict):
+            names = list(children)
+            keys = names if is_plain(names, 0) else self._items(names, lambda _: "<key>")
+            items = self._items(children.values(), lambda index: step(kind, names[index]))
+        elif children is not None:
+            items = self._items(children, lambda index: step(kind, index))
+        node = [kind.tag, name, self._items(fields, lambda _: "<inside>") if fields else (), keys, items, None]
+        if kind.shared:
+            node[-1] = len(self._shared)
+            self._shared[address] = node, value
+        self._ancestors.remove(address)
+        return node
+
+    def _open(self, value: Any) -> tuple[Kind, str | None, Parts]:
+        cls = type(value)
+        try:
+            kind = kind_of(cls)
+            if kind is None:
+                raise Unsendable(f"it is of type {type_name(cls)}, which dualplane does not know")
+            parts = kind.open(value)
+            return kind, None if kind.accepts is None else self._name(kind, cls), parts
+        except Unsendable as problem:
+            if not self._allow_pickle or problem.remedy is not None:
+                raise
+        return PICKLED, None, PICKLED.open(value)
+
+    def _name(self, kind: Kind, cls: type) -> str:
+        if cls not in self._names:
+            name = name_of(cls)
+            if kind.find(name) is not cls:
+                raise Unsendable(
+                    f"other ranks could not find its class under the name {type_name(cls)}",
+                    "Give each registered class a name of its own."
+                    if kind is REGISTERED
+                    else "Define the class at the top level of a module, under its own name, "
+                    "or say how to send it with dp.register_type(cls, to_plain, from_plain). "
+                    "allow_pickle=True would not help: pickle finds classes by name too.",
+                )
+            self._names[cls] = name
+        return self._names[cls]
+
+    def _dense(self, tensor: Tensor, borrowed: bool = False) -> tuple[int, int]:
+        key = _row_key(tensor, not borrowed and self._placement.holds(tensor))
+        if key is None:
+            refuse_special(tensor)
+            raise Unsendable(
+                f"it is on {tensor.device}, and this context's device is {self._placement.device}",
+                "Move it with `tensor.to(ctx.device)` or `tensor.cpu()`.",
+            )
+        entry = self._rows.get(key)
+        if entry is None:
+            entry = self._rows[key] = len(self._rows), *_spec_and_row(key)
+        number, spec, _ = entry
+        index = fresh = len(self.tensors)
+        if spec.nbytes and not borrowed:
+            index = self._index.setdefault(tensor.data_ptr(), fresh)
+            if index != fresh and identity(tensor) != identity(self.tensors[index]):
+                index = self._index.setdefault(identity(tensor), fresh)
+        if index == fresh:
+            self.tensors.append(tensor)
+            self.specs.append(spec)
+            self._row_of_tensor.append(number)
+        return TENSOR, index
+
+
+def _row_key(tensor: Tensor, on_device: bool) -> tuple[Any, ...] | None:
+    """What the spec of a strided tensor depends on. None if no plane carries the tensor."""
+    if not (on_device or tensor.is_cpu) or tensor.is_nested or tensor.is_quantized:
+        return None
+    return tensor.dtype, tensor.shape, on_device, 0 if tensor.is_contiguous() else memory_format_of(tensor)
+
+
+@functools.lru_cache(maxsize=8192)
+def _spec_and_row(key: tuple[Any, ...]) -> tuple[Spec, tuple[Any, ...]]:
+    dtype, shape, on_device, format_number = key
+    row = (DTYPE_NAMES[dtype], bool(on_device), format_number, *shape)
+    return spec_of_row(*row), row
+
+
+def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, Spec] | None:
+    """A shortcut to the skeleton and the spec of the commonest value, one dense tensor. None for any other tensor."""
+    is_ordinary = tensor.layout is torch.strided and not _torch.is_under_transform(tensor)
+    key = _row_key(tensor, placement.holds(tensor)) if is_ordinary else None
+    return None if key is None else _lone_skeleton(key)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lone_skeleton(key: tuple[Any, ...]) -> tuple[bytes, Spec]:
+    spec, row = _spec_and_row(key)
+    return seal(pack(([row], [0])), pack((TENSOR, 0))), spec
+
+
+class _Fingerprinter(Writer):
+    """Encodes values only to compare them, so nobody has to find their classes."""
+
+    def _name(self, kind: Kind, cls: type) -> str:
+        return name_of(cls)
+
+    def _dense(self, tensor: Tensor, borrowed: bool = False) -> tuple[int, int]:
+        raise Unsendable("ranks cannot pair up keys that hold tensors or are very long", "Key it by name.")
+
+
+def fingerprint(value: Any) -> bytes:
+    """Bytes that are equal for equal keys in any process: those of the key's item. Raises Unsendable."""
+    if is_plain((value,), 0):
+        return pack(value)
+    return pack(_Fingerprinter(_NO_DEVICE, allow_pickle=False)._items((value,))[0])
+
+
+_NO_DEVICE = Placement(torch.device("cpu"))
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two non-empty tensors if they are tied."""
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_cpu
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def descend(ancestors: set[int], value: Any) -> None:
+    """Add `value` to the ids of the containers that a walk is inside, unless the walk would never end."""
+    if id(value) in ancestors:
+        raise Unsendable("it contains itself", "Break the cycle.")
+    if len(ancestors) >= MAX_DEPTH:
+        raise Unsendable(f"it is nested more than {MAX_DEPTH} levels deep", "Send a flatter value.")
+    ancestors.add(id(value))
+
+
+def as_unsendable(error: Exception) -> Unsendable:
+    """`error`, or an Unsendable that it caused."""
+    if isinstance(error, Unsendable):
+        return error
+    problem = Unsendable(f"reading it raised {type(error).__name__}: {error}", "")
+    problem.__cause__ = error
+    return problem
+
+
+def encode_error(problem: Unsendable) -> EncodeError:
+    """The public error, with the path and the remedy."""
+    steps = [step for step in reversed(problem.steps) if step]
+    if len(steps) > 24:
+        steps[12:-8] = [" ... "]
+    remedy = _REMEDIES if problem.remedy is None else problem.remedy
+    return EncodeError(f"value{''.join(steps)} cannot be sent: {problem}. {remedy}".rstrip())
