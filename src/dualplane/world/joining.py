@@ -1,0 +1,78 @@
+"""Working out which job a new context belongs to, from its arguments and its surroundings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch.distributed as dist
+
+from dualplane import _torch
+from dualplane.errors import UsageError
+from dualplane.world.launcher import open_store, read_launcher
+
+
+@dataclasses.dataclass(frozen=True)
+class Ticket:
+    """All that a rank needs in order to meet the others."""
+
+    store: dist.Store
+    rank: int
+    global_ranks: Sequence[int]  # the context's ranks, as torch's default group numbers them
+    local_rank: int | None = None  # None: count the context's ranks on this host
+    device_index: int | None = None  # the launcher's local rank, which picks the GPU
+    adopted: dist.ProcessGroup | None = None
+    makes_default: bool = False
+    check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
+
+
+def find_job(
+    group: dist.ProcessGroup | None, store: dist.Store | None, rank: int | None, world_size: int | None, timeout: float
+) -> Ticket:
+    if any(argument is not None for argument in (store, rank, world_size)):
+        return _launched_apart(group, store, rank, world_size)
+    if group is not None or dist.is_initialized():
+        return _adopt(dist.group.WORLD if group is None else group)
+    if (launcher := read_launcher()) is None:
+        return Ticket(dist.HashStore(), 0, range(1), makes_default=True)
+    local = launcher.local_rank
+    store = open_store(launcher, timeout)
+    return Ticket(store, launcher.rank, range(launcher.world_size), local, local, makes_default=True)
+
+
+def _launched_apart(group: object, store: object, rank: object, world_size: object) -> Ticket:
+    if group is not None:
+        raise UsageError("pass either group=, or store= with rank= and world_size=, but not both")
+    if not (isinstance(store, dist.Store) and isinstance(rank, int) and isinstance(world_size, int)):
+        raise UsageError(
+            "store= (a torch.distributed.Store), rank= and world_size= go together, but got "
+            f"store={store!r}, rank={rank!r}, world_size={world_size!r}. Pass all three, or none."
+        )
+    if not 0 <= rank < world_size:
+        raise UsageError(f"rank={rank} is outside a world of {world_size}. Ranks count from 0.")
+    # A process that has a job of its own keeps torch's default group for that job.
+    local, has_own_job = _launcher_hints()
+    is_free = not dist.is_initialized() and not has_own_job
+    return Ticket(store, rank, range(world_size), device_index=local, makes_default=is_free)
+
+
+def _adopt(group: object) -> Ticket:
+    if not isinstance(group, dist.ProcessGroup) or not _torch.is_registered(group):
+        raise UsageError(
+            f"group={group!r} is not a live process group that this rank belongs to. Open the context only on the "
+            "group's own ranks; for a DeviceMesh, pass mesh.get_group(name)."
+        )
+    local, _ = _launcher_hints()
+    ranks = dist.get_process_group_ranks(group)
+    return Ticket(
+        _torch.store_of(group), group.rank(), ranks, local if group is dist.group.WORLD else None, local, group
+    )
+
+
+def _launcher_hints() -> tuple[int | None, bool]:
+    """The launcher's local rank and whether there is a launcher, for a context that does not depend on one."""
+    try:
+        launcher = read_launcher()
+    except UsageError:
+        return None, True
+    return (launcher.local_rank, True) if launcher else (None, False)

@@ -1,0 +1,137 @@
+"""Opening a world: meet, connect, choose devices, make groups. And closing it again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dualplane._version import __version__
+from dualplane.config import SIZES, Options
+from dualplane.errors import CommTimeoutError, DualplaneError
+from dualplane.world import devices, lines
+from dualplane.world.faults import Fault
+from dualplane.world.groups import Groups
+from dualplane.world.host import Host
+from dualplane.world.joining import Ticket
+from dualplane.world.monitor import Monitor
+from dualplane.world.rendezvous import Meeting
+from dualplane.world.topology import Layout, Topology
+from dualplane.world.watch import run_aside
+
+_SETUP_SECONDS = 30.0  # once everybody has come, a short timeout is no reason to give up on connecting
+
+
+class World:
+    """The ranks of one context, and every connection between them."""
+
+    def __init__(self, ticket: Ticket, options: Options, device: torch.device | None) -> None:
+        self.rank, self.size, self.global_ranks = ticket.rank, len(ticket.global_ranks), ticket.global_ranks
+        self.options = options
+        with contextlib.ExitStack() as self._resources:
+            self.host = Host(options.shared_memory and self.size > 1, self.size)
+            self._resources.callback(self.host.close)
+            meeting = Meeting(ticket.store, self.rank, self.size, options.timeout, ticket.check)
+            cards = self._meet(meeting)
+            try:
+                self._survey(meeting, cards, ticket, device)
+                self._make_groups(meeting.prefix, ticket)
+            except DualplaneError:
+                self.monitor.leave(0)  # every rank comes to the same error: do not pass for dead meanwhile
+                meeting.linger()
+                raise
+            except (OSError, RuntimeError) as error:
+                raise self._explain_failed_setup(error) from error
+            self._resources = self._resources.pop_all()
+
+    def _meet(self, meeting: Meeting) -> list[dict[str, Any]]:
+        """Trade addresses and start the monitor. From here on, a death is noticed."""
+        terms = {"dualplane version": __version__, **self.options.model_dump(exclude={"timeout"})}
+        with lines.listen() as listener:
+            card = {"address": listener.getsockname()[:2], "host": socket.gethostname(), "pid": os.getpid()}
+            cards = meeting.open(terms, card | {"memory": self.host.card})
+            meeting.timeout = max(meeting.timeout, _SETUP_SECONDS)
+            connected = lines.connect(listener, self.rank, cards, meeting.prefix, self._patience(meeting.check))
+        self.monitor = Monitor(self.rank, [f"pid {card['pid']} on {card['host']}" for card in cards], connected)
+        self._resources.callback(self.monitor.close)
+        meeting.check = self.monitor.check
+        return cards
+
+    def _survey(
+        self, meeting: Meeting, cards: list[dict[str, Any]], ticket: Ticket, device: torch.device | None
+    ) -> None:
+        """Settle who shares a host, and which device and backend to use."""
+        before_me = sum(card["host"] == cards[self.rank]["host"] for card in cards[: self.rank])
+        self.local_rank = before_me if ticket.local_rank is None else ticket.local_rank
+        index = self.local_rank if ticket.device_index is None else ticket.device_index
+        self.device = devices.choose_device(device, index, ticket.adopted)
+        memories = [card["memory"] for card in cards]
+        mine = [self.host.find_leader(self.rank, memories), devices.nccl_identity(self.device)]
+        leaders, identities = zip(*meeting.share("survey", mine), strict=True)
+        self.backend = devices.choose_backend(self.options.data_backend, list(identities), self.rank)
+        hosts: dict[int, list[int]] = {}
+        for rank, leader in enumerate(leaders):
+            hosts.setdefault(leader, []).append(rank)
+        self.topology = Topology(Layout(list(hosts.values()), SIZES.fan_out), self.rank)
+        self.mates = tuple(hosts[leaders[self.rank]])
+        self.host.attach(self.rank, self.mates, memories, meeting.prefix, self._patience(self.monitor.check))
+
+    def _make_groups(self, prefix: str, ticket: Ticket) -> None:
+        self.store = dist.PrefixStore(prefix, ticket.store)
+        self.groups = Groups(self.store, prefix.replace("/", "-"), self.rank, self.global_ranks, self.options.timeout)
+        self._resources.callback(self.groups.close)
+        self.monitor.on_fault.append(self.groups.abort)
+        self.wire_group: dist.ProcessGroup | None = None
+        self._public: dict[str, dist.ProcessGroup] = {}
+
+        def make() -> None:
+            if ticket.makes_default:
+                self.groups.make_default(self.backend)
+            else:
+                self.groups.share_default()
+            self._public["control"] = self._public["data"] = self.groups.make_public("gloo")
+            if self.backend == "nccl":
+                self._public["data"] = self.groups.make_public("nccl")
+            if len(self.mates) < self.size:
+                self.wire_group = self.groups.make_private_gloo()
+
+        run_aside(make, self._patience(self.monitor.check))
+        self.monitor.muster(self._patience(self.monitor.check))  # a rank that left now would break the others' set-up
+
+    def _patience(self, check: Callable[[], None]) -> Callable[[], None]:
+        """`check`, with a deadline for one step of connecting."""
+        seconds = max(self.options.timeout, _SETUP_SECONDS)
+        deadline = time.monotonic() + seconds
+
+        def tick() -> None:
+            check()
+            if time.monotonic() > deadline:
+                raise CommTimeoutError(
+                    f"all ranks joined, but rank {self.rank} could not connect to them within {seconds:g} s. Check "
+                    "that the hosts reach each other on any port, and GLOO_SOCKET_IFNAME; `dualplane doctor` helps."
+                )
+
+        return tick
+
+    def _explain_failed_setup(self, error: Exception) -> DualplaneError:
+        time.sleep(0.2)  # if a peer's death is the cause, the monitor is about to say so
+        text = f"rank {self.rank} could not connect to its peers: {error}"
+        return self.monitor.declare(Fault("RemoteError", text, [self.rank]))
+
+    def group(self, plane: str) -> dist.ProcessGroup:
+        """The group that users are given for the "control" or the "data" plane."""
+        if plane not in self._public:
+            self.monitor.check()
+        return self._public[plane]
+
+    def close(self) -> None:
+        self.monitor.close()  # first: it finishes aborting the groups, if there was a fault
+        self._resources.close()
+        self.wire_group, self._public = None, {}
+        del self.store
