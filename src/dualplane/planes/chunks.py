@@ -1,0 +1,176 @@
+"""Cutting a list of tensors into chunks of bytes, and copying a chunk to and from a flat buffer.
+
+A tensor's bytes are its elements in row-major order, whatever its strides. Chunks follow from sizes alone, so a
+sender and a receiver cut alike.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from ctypes import memmove
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BATCHED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, *_INTEGER_OF_SIZE.values()}
+
+Piece = tuple[Tensor, int, int, int]  # a tensor, the first byte taken from it, how many, and their offset in the chunk
+
+
+class Chunk:
+    """Bytes that travel as one message: several small tensors, or a part of a large one."""
+
+    __slots__ = ("nbytes", "pieces")
+
+    def __init__(self, pieces: list[Piece], nbytes: int) -> None:
+        self.pieces, self.nbytes = pieces, nbytes
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Chunk:
+        return cls.within(tensor, 0, tensor.nbytes)
+
+    @classmethod
+    def within(cls, tensor: Tensor, start: int, nbytes: int) -> Chunk:
+        return cls([(tensor, start, nbytes, 0)], nbytes)
+
+    def is_direct(self) -> bool:
+        """Whether the chunk lies in memory as it travels."""
+        return len(self.pieces) == 1 and is_plain(self.pieces[0][0])
+
+    def elements(self) -> Tensor | None:
+        """The chunk as a flat view of its tensor, if it is direct."""
+        if not self.is_direct():
+            return None
+        tensor, start, nbytes, _ = self.pieces[0]
+        tensor, size = tensor.detach() if tensor.requires_grad else tensor, tensor.itemsize
+        return tensor.as_strided((nbytes // size,), (1,), tensor.storage_offset() + start // size)
+
+    def direct(self) -> Tensor | None:
+        """The same, as bytes."""
+        elements = self.elements()
+        return None if elements is None else elements.view(torch.uint8)
+
+    def pack(self, buffer: Tensor, at: int = 0) -> None:
+        """Copy the chunk into a byte tensor on the CPU, from byte `at` on."""
+        base = buffer.data_ptr() + at
+        for tensor, start, nbytes, offset in self.pieces:
+            if tensor.is_cpu and is_plain(tensor) and (address := tensor.data_ptr()):
+                memmove(base + offset, address + start, nbytes)
+            else:
+                _copy_piece(tensor, start, buffer.narrow(0, at + offset, nbytes), outward=True)
+
+    def unpack(self, buffer: Tensor, at: int = 0) -> None:
+        """Fill the chunk from a byte tensor on the CPU, from byte `at` on."""
+        base = buffer.data_ptr() + at
+        for tensor, start, nbytes, offset in self.pieces:
+            if tensor.is_cpu and is_plain(tensor) and (address := tensor.data_ptr()):
+                memmove(address + start, base + offset, nbytes)
+            else:
+                _copy_piece(tensor, start, buffer.narrow(0, at + offset, nbytes), outward=False)
+
+    def copy_on_device(self, buffer: Tensor, *, outward: bool) -> None:
+        """`pack` (outward) or `unpack` with a byte tensor on the device. Neighbours of one dtype share a kernel."""
+        for dtype, group in itertools.groupby(self.pieces, _batch_of):
+            pieces = list(group)
+            if dtype is None:
+                for tensor, start, nbytes, offset in pieces:
+                    _copy_piece(tensor, start, buffer[offset : offset + nbytes], outward=outward)
+                continue
+            tensors = [piece[0] for piece in pieces]
+            with torch.inference_mode():
+                views = _torch.views_like(buffer[pieces[0][3] : pieces[-1][3] + pieces[-1][2]].view(dtype), tensors)
+                _torch.copy_each(*((views, tensors) if outward else (tensors, views)))
+
+
+def cut(tensors: Sequence[Tensor], alone: int, bucket: int, longest: int) -> list[Chunk]:
+    """Gather tensors under `alone` bytes into chunks of up to `bucket`; cut the others into chunks of `longest`."""
+    chunks: list[Chunk] = []
+    pieces: list[Piece] = []
+    filled = 0
+    for tensor in tensors:
+        nbytes = tensor.nbytes
+        if nbytes >= alone:
+            chunks += [Chunk.within(tensor, at, min(longest, nbytes - at)) for at in range(0, nbytes, longest)]
+        elif nbytes:
+            offset = filled + -filled % tensor.itemsize
+            if offset + nbytes > bucket and pieces:
+                chunks.append(Chunk(pieces, filled))
+                pieces, offset = [], 0
+            pieces.append((tensor, 0, nbytes, offset))
+            filled = offset + nbytes
+    if pieces:
+        chunks.append(Chunk(pieces, filled))
+    return chunks
+
+
+def copy_tensor(source: Tensor, target: Tensor) -> None:
+    """Copy bit for bit, whatever the dtype and the strides."""
+    if source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target) and source.data_ptr():
+        memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        return
+    with torch.inference_mode():
+        if not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
+            source, target = _as_integers(source), _as_integers(target)
+        target.copy_(source)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory, read in order, is its value."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def host_bytes(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def view_bytes(buffer: object) -> Tensor:
+    """A writable buffer as a byte tensor."""
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """The same bits in a dtype that every copy kernel knows."""
+    return tensor.detach().view(_INTEGER_OF_SIZE.get(tensor.itemsize, tensor.dtype))
+
+
+def _batch_of(piece: Piece) -> torch.dtype | None:
+    tensor, _, nbytes, _ = piece
+    return tensor.dtype if tensor.dtype in _BATCHED_DTYPES and nbytes == tensor.nbytes and is_plain(tensor) else None
+
+
+def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> None:
+    """Copy between `raw` and the tensor's bytes from `start` on, touching nothing else and staging nothing."""
+    with torch.inference_mode():  # no autograd, and tensors made in inference mode can be written too
+        if not tensor.is_conj() and not tensor.is_neg():
+            tensor = _as_integers(tensor)
+        flat, done = raw.view(tensor.dtype), 0
+        first = start // tensor.itemsize
+        for box in _boxes(tensor, first, first + flat.numel()):
+            part = flat[done : done + box.numel()].view(box.shape)
+            done += box.numel()
+            if outward:
+                part.copy_(box)
+            else:
+                box.copy_(part)
+
+
+def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that together hold the elements `start` to `stop` in row-major order: at most two for each dimension."""
+    if stop - start == tensor.numel():
+        yield tensor
+        return
+    row = tensor.numel() // len(tensor)
+    first, last = -(-start // row), stop // row  # the rows that are taken whole
+    if first > last:
+        yield from _boxes(tensor[last], start - last * row, stop - last * row)
+        return
+    if start < first * row:
+        yield from _boxes(tensor[first - 1], start % row, row)
+    if first < last:
+        yield tensor[first:last]
+    if stop > last * row:
+        yield from _boxes(tensor[last], 0, stop % row)

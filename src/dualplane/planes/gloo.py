@@ -1,0 +1,254 @@
+"""The plane between hosts: gloo's sends and receives.
+
+A wait inside gloo cannot be interrupted, and ends the connection if it times out. So a helper thread does the
+waiting, while the caller waits for the helper and keeps the time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import queue
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor
+from xxhash import xxh3_64_intdigest as checksum
+
+from dualplane.config import SIZES
+from dualplane.planes.chunks import Chunk, host_bytes, view_bytes
+from dualplane.world.groups import break_gloo
+from dualplane.world.monitor import Monitor
+from dualplane.world.watch import TICK, Watch, is_over, set_going
+
+_HEADER = struct.Struct("<QqQ")  # a frame's length, the length's complement, and its checksum
+_FAREWELL_TAG = 0
+_EXIT_SECONDS = 0.25  # gloo never releases a wait for a message that was cut halfway, so that thread is left asleep
+_KEPT_FRAMES = 8  # frames are answered, so one that is this far back has been delivered
+_IN_FLIGHT = 512  # chunks: enough to keep gloo busy while Python waits for a core
+_STAGED_IN_FLIGHT = 9  # those of them that are copies, and so cost memory. A step of a reduction puts up to 8.
+_log = logging.getLogger("dualplane")
+
+
+class Connections:
+    """A gloo group, shared by the planes of all lanes, and its orderly end.
+
+    gloo resets a socket when it closes, which drops what is still on the way. So each rank offers its peers one
+    byte, which gloo hands over unasked by Python. Once a leaver has fetched it, the peer has read all before it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.written: set[int] = set()  # the peers that were sent anything
+        self._farewells: dict[int, dist.Work] = {}
+        self._lock = threading.Lock()
+
+    def open(self, peer: int) -> None:
+        with self._lock:
+            if peer not in self._farewells:
+                self._farewells[peer] = self.group.send([host_bytes(1)], peer, _FAREWELL_TAG)
+
+    def close(self, unfinished: Mapping[int, Sequence[dist.Work]], monitor: Monitor, timeout: float) -> None:
+        """Stay until the peers have all that was written to them, or have no more use for it."""
+        deadline, threads = time.monotonic() + timeout, []
+        try:
+            for peer in sorted(self.written.difference(list(monitor.left))):
+                threads.append(set_going(partial(self._take_leave, peer, unfinished.get(peer, ()), deadline)))
+                while not (is_over(threads[-1], TICK / 10) or peer in monitor.left or monitor.is_past_hope()):
+                    pass
+                if time.monotonic() > deadline:
+                    _log.warning("rank %d leaves, though rank %d has not read its last message", monitor.rank, peer)
+                    break
+        finally:
+            self.cut()
+            for thread in threads:
+                is_over(thread, _EXIT_SECONDS)
+
+    def cut(self) -> None:
+        break_gloo(self.group)
+
+    def _take_leave(self, peer: int, unfinished: Sequence[dist.Work], deadline: float) -> None:
+        patience = timedelta(seconds=max(deadline - time.monotonic(), 0) + TICK)
+        with contextlib.suppress(RuntimeError):  # the peer has gone first, or the time is up
+            for work in unfinished:
+                work.wait(patience)
+            self.group.recv([host_bytes(1)], peer, _FAREWELL_TAG).wait(patience)
+
+
+@dataclasses.dataclass
+class _Peer:
+    inbox: bytearray
+    arrival: dist.Work  # always posted, so that a frame crosses in one trip
+    frames: deque[dist.Work] = dataclasses.field(default_factory=deque)
+    expected: deque[tuple[dist.Work, Tensor, bool]] = dataclasses.field(default_factory=deque)
+    staged: int = 0  # how many of those arrive in a buffer of their own
+
+
+class GlooPlane:
+    """`lane` keeps apart the traffic of planes that share a pair of ranks."""
+
+    def __init__(self, connections: Connections, lane: int, watch: Watch) -> None:
+        self.moved = 0
+        self._connections, self._group, self._watch = connections, connections.group, watch
+        self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * lane + 1, 3 * lane + 4)
+        self._peers: dict[int, _Peer] = {}
+        self._puts: deque[list[tuple[int, dist.Work]]] = deque()
+        self._waiter: _Waiter | None = None
+
+    def send(self, peer: int, frame: bytes) -> None:
+        sent = self._peer(peer).frames
+        data = view_bytes(bytearray(_HEADER.pack(len(frame), ~len(frame), checksum(frame))) + frame)
+        first = _HEADER.size + SIZES.frame
+        if len(frame) <= SIZES.frame:
+            sent.append(self._start_send(data, peer, self._frame_tag))
+        else:
+            sent.append(self._start_send(data[:first], peer, self._frame_tag))
+            sent.append(self._start_send(data[first:], peer, self._rest_tag))
+        while len(sent) > _KEPT_FRAMES:
+            sent.popleft()
+        self.moved += len(frame)
+
+    def recv(self, peer: int) -> bytes:
+        state = self._peer(peer)
+        self._wait(state.arrival, peer)
+        length, complement, expected = _HEADER.unpack_from(state.inbox)
+        if length != ~complement:
+            raise self._watch.monitor.damaged(peer, "a frame's length is wrong")
+        frame = bytes(state.inbox[_HEADER.size : _HEADER.size + length])
+        if length > len(frame):
+            rest = host_bytes(length - len(frame))
+            self._wait(self._start_recv(rest, peer, self._rest_tag), peer)
+            frame += rest.numpy().data
+        if checksum(frame) != expected:
+            raise self._watch.monitor.damaged(peer, "a frame's checksum is wrong")
+        with contextlib.suppress(RuntimeError):  # the peer has left: that is an error only if it is waited for again
+            state.arrival = _Failed()  # type: ignore[assignment]
+            state.arrival = self._group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
+        self.moved += length
+        return frame
+
+    def put(self, peers: Sequence[int], chunk: Chunk) -> None:
+        buffer = chunk.direct()
+        staged = buffer is None or not buffer.is_cpu
+        if buffer is None or staged:
+            chunk.pack(buffer := host_bytes(chunk.nbytes))
+        self._puts.append([(peer, self._start_send(buffer, peer, self._chunk_tag)) for peer in peers])
+        self._retire(_STAGED_IN_FLIGHT if staged else _IN_FLIGHT)
+        self.moved += chunk.nbytes * len(peers)
+
+    def expect(self, peer: int, chunk: Chunk | int) -> None:
+        buffer = None if isinstance(chunk, int) else chunk.direct()
+        staged = buffer is None or not buffer.is_cpu
+        if buffer is None or staged:
+            buffer = host_bytes(chunk if isinstance(chunk, int) else chunk.nbytes)
+        state = self._peer(peer)
+        state.expected.append((self._start_recv(buffer, peer, self._chunk_tag), buffer, staged))
+        state.staged += staged
+
+    def has_room(self, peer: int) -> bool:
+        state = self._peer(peer)
+        return len(state.expected) < _IN_FLIGHT and state.staged < _STAGED_IN_FLIGHT
+
+    def take(self, peer: int, chunk: Chunk) -> None:
+        staged = self._peers[peer].expected[0][2]
+        buffer = self.borrow(peer, chunk.nbytes)
+        if staged:
+            chunk.unpack(buffer)
+
+    def borrow(self, peer: int, nbytes: int) -> Tensor:
+        state = self._peers[peer]
+        self._wait(state.expected[0][0], peer)
+        _, buffer, staged = state.expected.popleft()
+        state.staged -= staged
+        self.moved += nbytes
+        self._watch.since = None
+        return buffer
+
+    def release(self, peer: int) -> None:
+        """Nothing to give back: the bytes were this rank's own."""
+
+    def flush(self) -> None:
+        self._retire(0)
+
+    def unfinished(self) -> dict[int, Sequence[dist.Work]]:
+        """The latest frames, which may still be on their way."""
+        return {peer: state.frames for peer, state in self._peers.items()}
+
+    def close(self) -> None:
+        if self._waiter:
+            self._waiter.stop()
+        self._peers.clear()
+        self._puts.clear()
+        del self._connections, self._group  # the group's sockets and threads end with its last user
+
+    def _retire(self, keep: int) -> None:
+        while len(self._puts) > keep:
+            for peer, work in self._puts[0]:
+                self._wait(work, peer)
+            self._puts.popleft()
+            self._watch.since = None
+
+    def _peer(self, peer: int) -> _Peer:
+        if peer not in self._peers:
+            inbox = bytearray(_HEADER.size + SIZES.frame)
+            self._peers[peer] = _Peer(inbox, self._start_recv(view_bytes(inbox), peer, self._frame_tag))
+        return self._peers[peer]
+
+    def _start_send(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
+        try:
+            self._connections.open(peer)
+            self._connections.written.add(peer)
+            return self._group.send([buffer], peer, tag)
+        except RuntimeError:
+            raise self._watch.monitor.lost(peer) from None
+
+    def _start_recv(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
+        try:
+            self._connections.open(peer)
+            return self._group.recv([buffer], peer, tag)
+        except RuntimeError:
+            raise self._watch.monitor.lost(peer) from None
+
+    def _wait(self, work: dist.Work, peer: int) -> None:
+        waiter = self._waiter = self._waiter or _Waiter()
+        waiter.jobs.put(work)
+        while not waiter.finished.acquire(timeout=TICK):
+            self._watch.tick(peer)
+        if waiter.failed:
+            raise self._watch.monitor.lost(peer)
+
+
+class _Failed:
+    """Stands for a receive that could not be posted."""
+
+    def wait(self) -> None:
+        raise RuntimeError("the connection is closed")
+
+
+class _Waiter:
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[dist.Work | None] = queue.SimpleQueue()
+        self.finished = threading.Lock()
+        self.finished.acquire()
+        self.failed = False
+        self._thread = threading.Thread(target=self._run, name="dualplane-gloo", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while (work := self.jobs.get()) is not None:
+            try:
+                work.wait()
+            except RuntimeError:
+                self.failed = True
+            self.finished.release()
+
+    def stop(self) -> None:
+        self.jobs.put(None)
+        self._thread.join(_EXIT_SECONDS)
