@@ -1,0 +1,44 @@
+"""Saying how a value would travel, without sending it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dualplane.codec import Codec
+
+
+class Route(NamedTuple):
+    """One leaf of a value."""
+
+    path: str
+    plane: str  # "control" or "data"
+    bytes: int
+    what: str
+
+
+class Explanation(list[Route]):
+    """A list of routes that prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [("path", "plane", "bytes", "what"), *((r.path, r.plane, f"{r.bytes:,}", r.what) for r in self)]
+        for plane in sorted({route.plane for route in self}):
+            rows.append(("total", plane, f"{sum(route.bytes for route in self if route.plane == plane):,}", ""))
+        path, plane_width, size = (max(len(row[column]) for row in rows) for column in range(3))
+        return "\n".join(f"{a:<{path}}  {b:<{plane_width}}  {c:>{size}}  {d}".rstrip() for a, b, c, d in rows)
+
+    __repr__ = __str__
+
+
+def explain(codec: Codec, value: Any, has_nccl: bool) -> Explanation:
+    routes = Explanation()
+    for path, spec, nbytes in codec.leaves(value):
+        if spec is None:
+            routes.append(Route(path, "control", nbytes, "in the skeleton"))
+            continue
+        what = f"{str(spec.dtype).removeprefix('torch.')}[{', '.join(map(str, spec.shape))}]"
+        if spec.on_device:
+            what += " over NCCL" if has_nccl else " staged through the CPU"
+        if spec.nbytes and not nbytes:
+            what += ", tied to an earlier one"
+        routes.append(Route(path, "data" if spec.on_device and has_nccl else "control", nbytes, what))
+    return routes

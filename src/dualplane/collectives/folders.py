@@ -1,0 +1,225 @@
+"""Reducing a run of tensors of one dtype, segment by segment: one folder for each plane."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from dualplane.collectives.arithmetic import Recipe
+from dualplane.config import SIZES
+from dualplane.planes.chunks import Chunk, cut, host_bytes
+from dualplane.planes.nccl import NcclPlane
+from dualplane.planes.shm import SharedMemoryPlane
+from dualplane.planes.wire import Wire
+from dualplane.world.topology import Tier, Topology
+
+_KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+class Folder(abc.ABC):
+    """`dst` is the rank that gets the result, or None for all; the others pass no `outputs`."""
+
+    def reduce(
+        self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
+    ) -> None:
+        for source, target in self.segments(recipe, inputs, outputs):
+            share = self.load(recipe, source, scale)
+            landing = self._direct(target) if target is not None and recipe.working == recipe.result else None
+            if landing is not None:
+                total = landing.view(recipe.wide) if recipe.in_pairs else landing
+            elif (own := self._direct(source)) is not None and own.data_ptr() == share.data_ptr():
+                total = torch.empty_like(share)
+            else:
+                total = share
+            self._fold(recipe, share, total, dst)
+            if target is not None and landing is None:
+                self.store(recipe, total, target)
+
+    def segments(
+        self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Iterator[tuple[Chunk, Chunk | None]]:
+        """Each chunk of the inputs, and the same elements of the outputs."""
+        given, made = recipe.dtype.itemsize, recipe.result.itemsize
+        output_of = dict(zip(map(id, inputs), outputs, strict=False))
+        for source in cut(inputs, *self._sizes(recipe, max(recipe.working.itemsize // given, 1))):
+            if not outputs:
+                yield source, None
+                continue
+            pieces = [
+                (output_of[id(tensor)], start * made // given, nbytes * made // given, offset * made // given)
+                for tensor, start, nbytes, offset in source.pieces
+            ]
+            yield source, Chunk(pieces, source.nbytes * made // given)
+
+    def load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
+        elements = self._direct(source)
+        return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
+
+    def store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
+        self._unpack(target, recipe.narrow(total).view(torch.uint8))
+
+    @abc.abstractmethod
+    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+        """The arguments of `cut`, for elements that grow that many times when they are widened."""
+
+    @abc.abstractmethod
+    def _direct(self, chunk: Chunk) -> Tensor | None: ...
+
+    @abc.abstractmethod
+    def _pack(self, chunk: Chunk) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
+        """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
+
+
+class HostFolder(Folder):
+    """Folds tier by tier. In a tier, each member combines one slice of every share, in the members' order.
+
+    So the order of additions follows from the topology alone, and is the one that the agree round uses.
+    """
+
+    def __init__(self, wire: Wire, topology: Topology) -> None:
+        self._wire, self._topology, self._rank = wire, topology, topology.rank
+        plane = wire[1 - topology.rank] if topology.size == 2 else None
+        self._pair = plane if isinstance(plane, SharedMemoryPlane) else None
+
+    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+        longest = max(SIZES.segment // growth, recipe.dtype.itemsize)
+        return min(SIZES.alone, longest), longest, longest
+
+    def _direct(self, chunk: Chunk) -> Tensor | None:
+        return chunk.elements() if chunk.pieces[0][0].is_cpu else None
+
+    def _pack(self, chunk: Chunk) -> Tensor:
+        chunk.pack(raw := host_bytes(chunk.nbytes))
+        return raw
+
+    def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
+        chunk.unpack(raw)
+
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
+        topology, wire = self._topology, self._wire
+        if dst is None and self._pair is not None and share.numel() > 1:
+            self._fold_pair(self._pair, recipe, share, total)
+            return
+        for tier in topology.led:
+            self._fold_tier(recipe, tier.members, share, total, [self._rank], is_top=False)
+            share = total
+        if topology.parent is None:
+            self._fold_tier(recipe, topology.highest.members, share, total, self._toward(topology.highest, dst), True)
+        else:
+            self._fold_tier(recipe, topology.highest.members, share, total, [topology.parent], is_top=False)
+            if self._rank in self._toward(topology.highest, dst):
+                list(wire.stream_from(topology.parent, [Chunk.of(total)]))
+        if below := [rank for tier in topology.led for rank in self._toward(tier, dst) if rank != self._rank]:
+            wire.put(below, Chunk.of(total))
+        wire.flush()
+
+    def _fold_pair(self, plane: SharedMemoryPlane, recipe: Recipe, share: Tensor, total: Tensor) -> None:
+        """Two ranks of one host each combine a half where it lies, in the other's ring.
+
+        That hands each cache line over twice, where answering through one's own ring does so four times.
+        """
+        rank, peer, size = self._rank, 1 - self._rank, share.itemsize
+        half = share.numel() // 2 * size
+        spans = (0, half), (half, share.nbytes - half)
+        start, nbytes = spans[rank]
+        plane.put([peer], Chunk.within(share, *spans[peer]))
+        raw = plane.borrow(peer, nbytes)
+        mine, theirs = share[start // size : (start + nbytes) // size], raw.view(share.dtype)
+        recipe.combine([theirs, mine] if rank else [mine, theirs], theirs)
+        recipe.conclude(theirs, 2)
+        Chunk.within(total, start, nbytes).unpack(raw)
+        plane.release(peer)
+        plane.reclaim(Chunk.within(total, *spans[peer]))
+
+    def _toward(self, tier: Tier, dst: int | None) -> Sequence[int]:
+        """The members through which the result must pass."""
+        if dst is None:
+            return tier.members
+        speaker = tier.speaker_for(self._topology.layout.place[dst])
+        return [] if speaker is None else [speaker]
+
+    def _fold_tier(
+        self, recipe: Recipe, members: Sequence[int], share: Tensor, total: Tensor, takers: Sequence[int], is_top: bool
+    ) -> None:
+        wire, rank = self._wire, self._rank
+        width = -(-share.numel() // len(members)) * share.itemsize
+        spans = {
+            member: (start, min(width, share.nbytes - start))
+            for member, start in zip(members, range(0, share.nbytes, width), strict=False)
+        }
+        owners = [member for member in spans if member != rank]
+        peers = [member for member in members if member != rank]
+        for peer in peers if rank in spans else ():
+            wire[peer].expect(peer, spans[rank][1])
+        for owner in owners:
+            wire[owner].put([owner], Chunk.within(share, *spans[owner]))
+        if rank in spans:
+            start, nbytes = spans[rank]
+            mine = slice(start // share.itemsize, (start + nbytes) // share.itemsize)
+            slices = [share[mine] if m == rank else wire[m].borrow(m, nbytes).view(share.dtype) for m in members]
+            recipe.combine(slices, into := total[mine])
+            for peer in peers:
+                wire[peer].release(peer)
+            if is_top:
+                recipe.conclude(into, self._topology.size)
+            wire.put([taker for taker in takers if taker != rank], Chunk.within(total, start, nbytes))
+        if rank in takers:
+            chunks = {owner: Chunk.within(total, *spans[owner]) for owner in owners}
+            for owner, chunk in chunks.items():
+                wire[owner].expect(owner, chunk)
+            for owner, chunk in chunks.items():
+                wire[owner].take(owner, chunk)
+
+
+class DeviceFolder(Folder):
+    """Folds with NCCL's own reductions, except for the complex product, which it lacks."""
+
+    def __init__(self, plane: NcclPlane) -> None:
+        self._plane = plane
+
+    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+        """Only tensors that are reduced as they are go in the longest pieces, since they need no scratch space."""
+        if recipe.wide.is_complex:
+            growth <<= (self._plane.size - 1).bit_length()
+        bucket = max(SIZES.device_bucket // growth, recipe.dtype.itemsize)
+        as_it_is = growth == 1 and recipe.working == recipe.dtype and recipe.kernel == "sum"
+        return min(SIZES.device_alone, bucket), bucket, SIZES.device_chunk if as_it_is else bucket
+
+    def _direct(self, chunk: Chunk) -> Tensor | None:
+        return chunk.elements()
+
+    def _pack(self, chunk: Chunk) -> Tensor:
+        chunk.copy_on_device(raw := self._plane.empty(chunk.nbytes), outward=True)
+        return raw
+
+    def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
+        chunk.copy_on_device(raw, outward=False)
+
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
+        if share.is_complex():
+            recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
+        elif share.is_floating_point() and recipe.kernel in ("min", "max"):
+            keys = _flip(share.view(_KEY_DTYPES[share.dtype]))
+            limits = torch.iinfo(keys.dtype)  # both are the keys of a NaN
+            keys.masked_fill_(share.isnan(), limits.min if recipe.kernel == "min" else limits.max)
+            self._plane.reduce(keys, recipe.kernel, dst)
+            total.copy_(_flip(keys).view(share.dtype))
+        else:
+            if total.data_ptr() != share.data_ptr():
+                total.copy_(share)
+            self._plane.reduce(total, recipe.kernel, dst)
+        recipe.conclude(total, self._plane.size)
+
+
+def _flip(bits: Tensor) -> Tensor:
+    """Between a float's bits and an integer key with the same order. NCCL's min and max on floats drop NaN."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

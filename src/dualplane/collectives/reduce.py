@@ -1,0 +1,151 @@
+"""The collectives that compute: all_reduce, reduce and reduce_scatter.
+
+Numbers, and CPU tensors if they are small, ride in the agree round itself. Other tensors are folded on their plane.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualplane.codec import Codec, flatten
+from dualplane.collectives import arithmetic, deliver
+from dualplane.collectives.agree import CONFLICT, SPARSE
+from dualplane.collectives.folders import DeviceFolder, Folder
+from dualplane.collectives.lane import Rest, complete
+from dualplane.collectives.operands import Operands
+from dualplane.collectives.plans import Plan, Run
+from dualplane.collectives.results import Results
+from dualplane.collectives.riders import Riders
+from dualplane.collectives.sparse import SparseLeaf
+from dualplane.collectives.targets import find_targets
+from dualplane.collectives.team import Team, sign
+from dualplane.config import SIZES
+from dualplane.errors import EncodeError, MismatchError
+
+
+def all_reduce(team: Team, value: Any, op: Any, scale: Any, out: Any) -> Rest:
+    return _begin(team, "all_reduce(op={})", [value], [None], op, scale, out)
+
+
+def reduce(team: Team, value: Any, dst: int, op: Any) -> Rest:
+    dst = team.root("reduce", "dst", dst)
+    return _begin(team, f"reduce(dst={dst}, op={{}})", [value], [dst], op)
+
+
+def reduce_scatter(team: Team, values: Any, op: Any) -> Rest:
+    return _begin(team, "reduce_scatter(op={})", team.one_each("reduce_scatter()", values), range(team.size), op)
+
+
+def has_device_leaves(codec: Codec, value: Any) -> bool:
+    try:
+        return any(isinstance(leaf, Tensor) and codec.placement.holds(leaf) for leaf in flatten(value).leaves)
+    except EncodeError:
+        return False
+
+
+def _begin(
+    team: Team,
+    form: str,
+    values: Sequence[Any],
+    dsts: Sequence[int | None],
+    op: Any,
+    scale: Any = None,
+    out: Any = None,
+) -> Rest:
+    name = arithmetic.op_name(op)
+    call = form.format(f'"{name}"' if name else repr(op))
+    try:
+        if name is None:
+            raise MismatchError(
+                f"op={op!r} is not one of {', '.join(map(repr, arithmetic.OPS))}, or the like ReduceOp."
+            )
+        operands = Operands(team.codec, values, dsts, name, _checked_scale(scale, name))
+        targets = {} if out is None else find_targets(operands, out)
+    except (EncodeError, MismatchError) as error:
+        problem = error
+    else:
+        return _Reduction(team, call, operands, Results(team.rank, operands, targets))
+    raise team.refuse(call, problem)
+
+
+def _checked_scale(scale: Any, op: str) -> float | None:
+    if scale is None:
+        return None
+    if op not in ("sum", "mean"):
+        raise MismatchError(f"scale= goes with op='sum' or 'mean', not with {op!r}. Scale the value itself.")
+    number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
+    if not isinstance(number, numbers.Real):
+        raise MismatchError(f"scale= must be a real number, but got {scale!r:.80}. Scale the value itself.")
+    return float(number)
+
+
+class _Reduction(Rest):
+    """Making one agrees with the other ranks, and does all the work but that of streaming large CPU tensors."""
+
+    def __init__(self, team: Team, call: str, operands: Operands, results: Results) -> None:
+        self._team, self._call, self._operands, self._results = team, call, operands, results
+        self._streamed: Sequence[Run] = ()
+        if not self._start(SPARSE if operands.sparse else 0):
+            self._densify()
+            self._start(0)
+
+    def move(self) -> None:
+        self._fold(self._team.host_folder, self._streamed)
+
+    def finish(self) -> Any:
+        return self._results.value()
+
+    def tensors(self) -> Sequence[Tensor]:
+        things = (*self._operands.leaves, *self._results.totals.values())
+        return [thing for thing in things if isinstance(thing, Tensor)]
+
+    def _start(self, flags: int) -> bool:
+        """False, with nothing done, if some rank has sparse tensors."""
+        nccl, plan = self._team.nccl, self._operands.plan()
+        launched = [run for run in plan.runs if run.on_device and nccl]
+        on_host = [run for run in plan.runs if not (run.on_device and nccl)]
+        can_ride = not flags and sum(run.nbytes for run in on_host) <= SIZES.ride
+        riders = Riders(self._operands, self._results, plan.numbers, on_host if can_ride else ())
+        if (shares := self._agree(plan, flags, riders)) is None:
+            return False
+        self._results.make_room(plan.runs)
+        riders.land(shares, self._team.size)
+        self._streamed = () if can_ride else on_host
+        if launched or self._streamed:
+            self._results.prepare_to_stream([*launched, *self._streamed])
+        if launched and nccl:
+            with nccl.call():
+                self._fold(DeviceFolder(nccl), launched)
+        return True
+
+    def _agree(self, plan: Plan, flags: int, riders: Riders) -> list[bytes] | None:
+        team = self._team
+        signature = sign(team.lane.label, self._call, plan.digest)
+        flags, shares = team.agreement.fold(signature, flags, riders.share(), riders.merge)
+        if flags & CONFLICT:
+            raise team.settle(team.report(self._call, self._operands.descriptions()))
+        return None if flags & SPARSE else shares
+
+    def _fold(self, folder: Folder, runs: Sequence[Run]) -> None:
+        results = self._results
+        for run in runs:
+            with torch.inference_mode():  # or an output that was made in that mode could not be written
+                folder.reduce(run.recipe, results.inputs(run), results.outputs(run), self._operands.scale, run.dst)
+
+    def _densify(self) -> None:
+        """Put dense rows in place of each sparse leaf. Its result is sparse too, unless its out= is dense."""
+        leaves, results = self._operands.leaves, self._results
+        mine = {index: SparseLeaf(leaves[index]) for index in self._operands.sparse}
+        wanted_dense = {
+            index for index in mine.keys() & results.targets if results.targets[index].layout is torch.strided
+        }
+        results.sparse = {index: leaf for index, leaf in mine.items() if index not in wanted_dense}
+        patterns = {index: leaf.pattern() for index, leaf in results.sparse.items()}
+        everyones = complete(deliver.all_gather(self._team, patterns))
+        for index, leaf in mine.items():
+            leaves[index] = leaf.densify([theirs.get(index) for theirs in everyones])

@@ -1,0 +1,41 @@
+"""Where in the user's program a call comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from types import FrameType
+
+import torch
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+)
+_STACK_DEPTH = 12
+
+
+def call_site() -> str:
+    """The innermost line of this thread that is outside dualplane and torch, as `train.py:88`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a background thread"
+
+
+def stack_of(thread: int) -> str:
+    """The innermost lines of another thread, down to where it entered dualplane."""
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return "  (the thread that opened the context has ended)"
+    frames = traceback.extract_stack(frame)
+    while (
+        len(frames) > 1
+        and frames[-2].filename.startswith(_LIBRARIES[0])
+        and frames[-1].filename.startswith(_LIBRARIES[0])
+    ):
+        frames.pop()
+    return "".join(traceback.format_list(frames[-_STACK_DEPTH:]))
