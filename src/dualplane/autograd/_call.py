@@ -1,0 +1,101 @@
+"""One differentiable call: which of its tensors carry gradients, and the linear maps that carry them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from dualplane.autograd._linear import Map, Pieces, attach
+from dualplane.codec import flatten
+from dualplane.errors import EncodeError
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+Timeout = float | timedelta | None
+
+_numbers = itertools.count(1)
+
+
+class Call:
+    """Opening one is collective: ranks tell each other which places in their `values` require grad.
+
+    A place that does on any rank is differentiable on every rank. They also take one number for the call, so that
+    the backward passes of two calls can never be paired.
+    """
+
+    def __init__(self, ctx: CommContext, name: str, values: Any, timeout: Timeout) -> None:
+        self._ctx, self._timeout = ctx, timeout
+        with ctx._labelled(f"autograd.{name}"):
+            headers = ctx.all_gather((next(_numbers), _requiring_grad(values)), timeout=timeout)
+        self.places = {place for _, places in headers for place in places}
+        self._label = f"backward of autograd.{name} #{headers[0][0]}"
+
+    def tensors(self, values: Sequence[Any]) -> Pieces:
+        """The differentiable tensors of each value."""
+        trees = map(flatten, values)
+        return [[tree.leaves[i] for i in self._indices(tree)] for tree in trees]
+
+    def replace(self, values: Sequence[Any], pieces: Pieces) -> list[Any]:
+        """The values, with `pieces` standing where `tensors(values)` stood."""
+        rebuilt = []
+        for tree, piece in zip(map(flatten, values), pieces, strict=True):
+            new = dict(zip(self._indices(tree), piece, strict=True))
+            rebuilt.append(tree.rebuild([new.get(i, leaf) for i, leaf in enumerate(tree.leaves)]))
+        return rebuilt
+
+    def attach(self, values: Sequence[Any], results: list[Any], forward: Map, adjoint: Map) -> list[Any]:
+        """Make `results`, which the context computed from `values` as `forward` would, differentiable."""
+        if not self.is_differentiable:
+            return results
+        return self.replace(results, attach(self.tensors(values), self.tensors(results), forward, adjoint))
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(self.places) and torch.is_grad_enabled()
+
+    def all_gather(self, pieces: Pieces) -> Pieces:
+        return list(self.run("all_gather", pieces[0]))
+
+    def reduce_scatter(self, pieces: Pieces) -> Pieces:
+        return [self.run("reduce_scatter", pieces)]
+
+    def all_reduce(self, pieces: Pieces) -> Pieces:
+        return [self.run("all_reduce", pieces[0])]
+
+    def all_to_all(self, pieces: Pieces) -> Pieces:
+        return list(self.run("all_to_all", pieces))
+
+    def run(self, collective: str, value: Any, **options: Any) -> Any:
+        """Run one of the context's collectives as part of this call's backward pass."""
+        with self._ctx._labelled(self._label):
+            return getattr(self._ctx, collective)(value, timeout=self._timeout, **options)
+
+    def _indices(self, tree: Any) -> list[int]:
+        return [
+            i
+            for i, (place, leaf) in enumerate(zip(tree.paths(), tree.leaves, strict=True))
+            if place in self.places and isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        ]
+
+
+def _requiring_grad(values: Any) -> list[str]:
+    """The places that require grad in any of the values. Bad values are left for the context to refuse on all ranks."""
+    if not torch.is_grad_enabled() or not isinstance(values, Sequence | Tensor):
+        return []
+    try:
+        trees = [flatten(value) for value in values]
+    except EncodeError:
+        return []
+    places = {
+        place
+        for tree in trees
+        for place, leaf in zip(tree.paths(), tree.leaves, strict=True)
+        if isinstance(leaf, Tensor) and leaf.requires_grad
+    }
+    return list(places)

@@ -1,0 +1,69 @@
+"""Checking that every rank wraps the same module in the same way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch import nn
+
+from dualplane.errors import MismatchError, name_ranks
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+_PER_RANK_OPTIONS = ("device_ids", "output_device")
+_MOST_SIDES = 6
+
+
+def describe(
+    module: nn.Module, ignored: Container[str], buffers: Iterable[str], options: Mapping[str, Any]
+) -> Iterator[str]:
+    """One line for each thing that ranks must have in common. Buffers follow rank 0, so only their names count."""
+    first_names: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name not in ignored:
+            first = first_names.setdefault(id(parameter), name)
+            yield f"parameter {name!r} {_describe_parameter(parameter) if first == name else f'tied to {first!r}'}"
+    yield "no more parameters"
+    yield from (f"buffer {name!r}" for name in sorted(buffers))
+    yield "no more buffers"
+    for name, value in sorted(options.items()):
+        if name not in _PER_RANK_OPTIONS and isinstance(value, bool | int | float):
+            yield f"{name}={value}"
+
+
+def check_same(ctx: CommContext, lines: list[str]) -> None:
+    """Raise a MismatchError on every rank that shows the first line on which ranks differ."""
+    digests = ctx.all_gather(xxhash.xxh3_128_digest("\n".join(lines).encode()))
+    if len(set(digests)) == 1:
+        return
+    speaks = digests.index(digests[ctx.rank]) == ctx.rank  # one rank for each version of the module
+    versions = {digests[rank]: told for rank, told in enumerate(ctx.all_gather(lines if speaks else None)) if told}
+    rows = itertools.zip_longest(*(versions[digest] for digest in digests), fillvalue="no more options")
+    sides: dict[str, list[int]] = {}
+    for rank, line in enumerate(next(row for row in rows if len(set(row)) > 1)):
+        sides.setdefault(line, []).append(rank)
+    ordered = sorted(sides, key=lambda line: -len(sides[line]))
+    shown = [f"  {name_ranks(sides[line])}: {line}" for line in ordered[:_MOST_SIDES]]
+    if len(ordered) > _MOST_SIDES:
+        shown.append(f"  and {len(ordered) - _MOST_SIDES} more")
+    rule = "Every rank must build the same parameters in the same order, and pass DDP the same options."
+    raise MismatchError(
+        "\n".join(["ranks disagree on the module that DDP wraps", *shown, rule]),
+        ranks=[rank for line in ordered[1:] for rank in sides[line]],
+    )
+
+
+def _describe_parameter(parameter: nn.Parameter) -> str:
+    if nn.parameter.is_lazy(parameter):
+        return "not initialised"
+    text = f"{str(parameter.dtype).removeprefix('torch.')}{list(parameter.shape)} on {parameter.device.type}"
+    if not parameter.requires_grad:
+        return f"{text}, frozen"
+    if parameter.layout == torch.strided and not parameter.is_contiguous():  # the reducer lays gradients out by stride
+        return f"{text}, strides {parameter.stride()}"
+    return text

@@ -1,0 +1,130 @@
+"""Reducing gradients: one agreed pass for each backward, which fails with dualplane's errors and never hangs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from dualplane import _torch
+from dualplane.errors import DualplaneError
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+
+@dataclass
+class _Pass:
+    """The reductions of one backward pass."""
+
+    calls: int = 0
+    launches: int = 0  # the calls that went straight to NCCL
+    pending: list[Any] = field(default_factory=list)
+    error: DualplaneError | None = None
+
+
+class Gradients:
+    """Runs the all-reduces of one DDP module.
+
+    A pass opens with a barrier, so a rank that is doing something else is found before any data moves. An error is
+    held back until the reducer has finished: that leaves the reducer ready for the next step, and keeps the error out
+    of torch's futures, which would turn it into a plain RuntimeError. `after_pass` is told whether each worked.
+    """
+
+    def __init__(self, ctx: CommContext, label: str, after_pass: Callable[[bool], None]) -> None:
+        self._ctx, self._label, self._after_pass = ctx, label, after_pass
+        self._pass: _Pass | None = None
+        self._usual_calls = 0
+
+    def all_reduce(self, tensor: torch.Tensor, op: dist.ReduceOp, overlap: bool) -> dist.Work | None:
+        """Reduce `tensor` in place. Returns NCCL's work, or None if the result is there.
+
+        With `overlap`, None means only that it will be there by the time the reducer reads it.
+        """
+        current = self.enter()
+        if current is None:
+            self._reduce_now(tensor, op)
+        elif current.error is None:
+            with self._holding_errors(current):
+                return self._reduce_in_pass(current, tensor, op, overlap)
+        return None
+
+    def enter(self) -> _Pass | None:
+        """The pass in progress, opened now if this is a backward's first reduction. None outside a backward."""
+        if self._pass is None and _torch.in_backward():
+            self.open()
+            _torch.after_backward(self.finish)
+        return self._pass
+
+    def open(self) -> None:
+        self._pass = current = _Pass()
+        with self._holding_errors(current):
+            self._ctx.barrier()
+
+    def finish(self) -> None:
+        current, self._pass = self._pass, None
+        if current is None:
+            return
+        if current.error is not None:
+            self._after_pass(False)
+            raise current.error
+        self._usual_calls = current.calls
+        if current.launches > 1:  # a rank that stalled between two launches would hang the GPU, where nobody watches
+            with self._ctx._labelled(self._label):
+                self._ctx.barrier()
+        self._after_pass(True)
+
+    def forget(self) -> None:
+        """Drop a pass whose backward ended in someone else's exception."""
+        if not _torch.in_backward():
+            self._pass = None
+
+    def _reduce_in_pass(
+        self, current: _Pass, tensor: torch.Tensor, op: dist.ReduceOp, overlap: bool
+    ) -> dist.Work | None:
+        ctx = self._ctx
+        current.calls += 1
+        if tensor.is_sparse:
+            self._reduce_now(tensor, op)
+        elif ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group:
+            current.launches += 1
+            return self._launch(tensor, op)
+        elif overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
+            current.pending.append(ctx.all_reduce(tensor, op=op, out=tensor, async_op=True))
+            _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
+        else:  # the last bucket has nothing to overlap with
+            self._reduce_now(tensor, op)
+        return None
+
+    def _reduce_now(self, tensor: torch.Tensor, op: dist.ReduceOp) -> None:
+        with self._ctx._labelled(self._label):
+            if tensor.is_sparse:
+                tensor.copy_(self._ctx.all_reduce(tensor, op=op))
+            else:
+                self._ctx.all_reduce(tensor, op=op, out=tensor)
+
+    def _launch(self, tensor: torch.Tensor, op: dist.ReduceOp) -> dist.Work:
+        options = dist.AllreduceOptions()
+        options.reduceOp = op
+        try:
+            return self._ctx.data_group.allreduce([tensor], options)
+        except RuntimeError:
+            self._ctx._raise_if_closed()  # the context aborts NCCL when a peer fails, and knows which peer it was
+            raise
+
+    def _wait(self, current: _Pass) -> None:
+        while current.pending:
+            with self._holding_errors(current):
+                current.pending.pop(0).wait()
+
+    @contextlib.contextmanager
+    def _holding_errors(self, current: _Pass) -> Iterator[None]:
+        try:
+            with self._ctx._labelled(self._label):
+                yield
+        except DualplaneError as error:
+            current.error = current.error or error

@@ -1,0 +1,50 @@
+"""A torch process group that runs on a context, for the reducer, `Join` and communication hooks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from dualplane import _torch
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+    from dualplane.ddp._gradients import Gradients
+
+
+class ContextGroup(dist.ProcessGroup):
+    """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group.
+
+    Only the reducer may have a group with `overlap`: its futures are complete before their data is.
+    """
+
+    def __init__(self, ctx: CommContext, label: str, gradients: Gradients, *, overlap: bool) -> None:
+        super().__init__(ctx.rank, ctx.world_size)  # type: ignore[call-arg]
+        self._ctx, self._label, self._gradients, self._overlap = ctx, label, gradients, overlap
+
+    def getBackendName(self) -> str:
+        return "dualplane"
+
+    @_torch.not_compiled
+    def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
+        tensor = _only(tensors)
+        if self._ctx.world_size > 1:
+            work = self._gradients.all_reduce(tensor, getattr(opts, "reduceOp", opts), self._overlap)
+            if work is not None:
+                return work
+        return _torch.finished_work([tensor])
+
+    @_torch.not_compiled
+    def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
+        tensor = _only(tensors)
+        with self._ctx._labelled(self._label):
+            self._ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
+        return _torch.finished_work([tensor])
+
+
+def _only(tensors: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+    """A group's methods take a tensor with an op or a root, or else a list of one tensor with options."""
+    [tensor] = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    return tensor
