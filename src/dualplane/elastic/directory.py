@@ -1,0 +1,193 @@
+"""A directory of checkpoints: how one appears in it whole, and how old ones leave.
+
+Files are written in a hidden draft folder, each followed by a receipt. Whoever finds every receipt there writes the
+manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from dualplane.elastic import tensorfile
+from dualplane.elastic.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
+from dualplane.elastic.snapshot import Commit, Part
+from dualplane.errors import StateError
+
+MANIFEST = "manifest.json"
+ROTATING = re.compile(r"commit-(\d{8}|[1-9]\d{8,})")
+
+_DRAFT = re.compile(r"\.(?:draft|pruned)-(\d+)-[0-9a-f]{16}-.*")
+_OUR_FILE = re.compile(rf"({FILE_NAME}(\.json)?|manifest\.json)(\.[0-9a-f]{{8}}\.tmp)?")
+
+
+def rotating_name(commit: Commit) -> str:
+    return f"commit-{commit.number:08d}"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        if path.exists() and not path.is_file():
+            raise StateError("is not a file")
+        return Manifest.parse(path.read_bytes())
+    except OSError as error:
+        raise StateError(f"{path} cannot be read: {error.strerror}") from error
+    except StateError as error:
+        raise type(error)(f"{path} {error}") from None
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether dualplane wrote this folder, however damaged it is now."""
+    try:
+        if any(re.fullmatch(FILE_NAME, name) for name in os.listdir(folder)):
+            return True
+        if not (folder / MANIFEST).is_file():
+            return False
+        with (folder / MANIFEST).open("rb") as file:
+            return FORMAT.encode() in file.read(4096)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        return True  # It must not pass for absent just because it cannot be read.
+
+
+def rotating(directory: Path) -> dict[int, Path]:
+    """The unnamed checkpoints by commit, newest first."""
+    try:
+        names = os.listdir(directory)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
+    found = {int(match[1]): directory / name for name in names if (match := ROTATING.fullmatch(name))}
+    return {number: found[number] for number in sorted(found, reverse=True) if is_checkpoint(found[number])}
+
+
+def named(directory: Path) -> list[Path]:
+    folders = (one for one in directory.iterdir() if not one.name.startswith(".") and not ROTATING.fullmatch(one.name))
+    return sorted(filter(is_checkpoint, folders))
+
+
+def holds(target: Path, commit: Commit) -> bool:
+    try:
+        return read_manifest(target).id == commit.id
+    except StateError:
+        return False
+
+
+class Draft:
+    """A checkpoint in the making. `ranks` are those that share the directory."""
+
+    def __init__(self, target: Path, commit: Commit, ranks: Sequence[int], sharded: bool) -> None:
+        self._target, self._commit = target, commit
+        self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.100}"
+        self._files = [tensorfile.file_name(commit, rank) for rank in (None, *(ranks if sharded else ()))]
+
+    def add(self, part: Part, is_intact: Callable[[], bool]) -> None:
+        """Write a part, unless that has been done. It counts only if its memory `is_intact` afterwards."""
+        path = self._folder / tensorfile.file_name(self._commit, part.author if part.is_shards else None)
+        receipt = path.with_name(f"{path.name}.json")
+        if receipt.exists() or holds(self._target, self._commit):
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            info = tensorfile.write(path, part)
+            if is_intact():
+                _write_atomically(receipt, info.model_dump_json().encode())
+        except OSError:
+            with contextlib.suppress(OSError):  # Give a full disk its room back.
+                path.unlink(missing_ok=True)
+                if len(self._files) == 1:
+                    _remove(self._folder)
+            raise
+
+    def publish(self) -> bool:
+        """Make the checkpoint appear, if all its files are there. Two writers may do so at once."""
+        try:
+            if not {f"{name}.json" for name in self._files} <= set(os.listdir(self._folder)):
+                return False
+            files = [FileInfo.model_validate_json((self._folder / f"{name}.json").read_bytes()) for name in self._files]
+            manifest = Manifest.of(self._commit, files[0], files[1:]).dump()
+            _write_atomically(self._folder / MANIFEST, manifest)
+            if self._target.exists():
+                self._replace(manifest)
+            else:
+                self._folder.rename(self._target)
+            _flush(self._target.parent)
+        except FileNotFoundError:  # Another writer has published it, or is just doing so.
+            return holds(self._target, self._commit)
+        _remove(self._target, but={MANIFEST, *self._files})
+        _remove(self._folder)
+        return True
+
+    def _replace(self, manifest: bytes) -> None:
+        """A folder cannot be renamed over another. The new files move in beside the old, then the manifest changes."""
+        if (self._target / MANIFEST).exists() and not is_checkpoint(self._target):
+            raise StateError(f"{self._target / MANIFEST} is in the way, and dualplane did not write it")
+        for name in self._files:
+            try:
+                (self._folder / name).rename(self._target / name)
+            except FileNotFoundError:
+                (self._target / name).stat()
+        _flush(self._target)
+        _write_atomically(self._target / MANIFEST, manifest)
+
+
+def prune(directory: Path, newest: Commit, keep: int, spare_from: int, damaged: Collection[Path]) -> None:
+    """Delete what `newest` supersedes, short of commit `spare_from`. Damaged checkpoints do not count as kept."""
+    kept = 0
+    for number, folder in rotating(directory).items():
+        if number > newest.number:
+            continue
+        if kept < keep or number >= spare_from:
+            kept += folder not in damaged
+        elif not folder.is_symlink() and not _is_newer_format(folder):
+            with contextlib.suppress(FileNotFoundError):
+                hidden = folder.rename(directory / f".pruned-{number}-{secrets.token_hex(8)}-")
+                if not _remove(hidden):
+                    hidden.rename(folder)  # What is left in it is the user's.
+    for folder in directory.iterdir():
+        if (draft := _DRAFT.fullmatch(folder.name)) and int(draft[1]) <= newest.number and newest.id not in folder.name:
+            _remove(folder)
+
+
+def _is_newer_format(folder: Path) -> bool:
+    try:
+        read_manifest(folder)
+    except StateError as error:
+        return isinstance(error, NewerFormatError)
+    return False
+
+
+def _remove(folder: Path, but: Collection[str] = ()) -> bool:
+    """Delete dualplane's files in a folder, and the folder if that empties it."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if _OUR_FILE.fullmatch(name) and name not in but:
+                (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
+    return not folder.exists()
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    with temporary.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+    _flush(path.parent)
+
+
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot flush a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,125 @@
+"""A checkpoint's manifest: everything but the tensors, as checksummed JSON. Nothing in one is taken on trust."""
+
+from __future__ import annotations
+
+import base64
+import json
+from typing import Annotated, Any, Literal
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dualplane._version import __version__
+from dualplane.elastic.snapshot import Commit, Entry, Sharded
+from dualplane.errors import StateError
+
+FORMAT = "dualplane-checkpoint"
+VERSION = 1
+FILE_NAME = r"(state|shards-\d+)-[0-9a-f]{16}\.safetensors"
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class NewerFormatError(StateError):
+    """An older checkpoint must not stand in for this one: it is not damaged, and pruning would lose it."""
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ShardedInfo(_Model):
+    path: str
+    dtype: str
+    shape: tuple[Count, ...]
+    placements: tuple[Count | None, ...]
+
+
+class ItemInfo(_Model):
+    name: str
+    rank: Count | None
+    kind: Literal["value", "generator", "object", "module", "optimizer", "shards"]
+    fit: str
+    skeleton: str  # In base64.
+    tensors: list[str]  # The key in the safetensors file of each tensor that the skeleton describes.
+    sharded: list[ShardedInfo]
+
+    @classmethod
+    def of(cls, entry: Entry, tensors: list[str]) -> ItemInfo:
+        sharded = [ShardedInfo(**one._asdict()) for one in entry.sharded]
+        skeleton = base64.b64encode(entry.skeleton).decode()
+        return cls(**{**entry._asdict(), "skeleton": skeleton, "tensors": tensors, "sharded": sharded})
+
+    def entry(self) -> Entry:
+        sharded = tuple(Sharded(**dict(one)) for one in self.sharded)
+        return Entry(self.name, self.rank, self.kind, self.fit, base64.b64decode(self.skeleton, validate=True), sharded)
+
+
+class FileInfo(_Model):
+    name: Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
+    size: Count
+    checksum: str
+    author: Count
+    items: list[ItemInfo]
+
+
+class Manifest(_Model):
+    commits: Count
+    time: Annotated[float, Field(ge=0, lt=2**37)]
+    id: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+    world_size: Annotated[int, Field(ge=1, le=2**24)]
+    saved_as: str | None
+    written_by: str
+    state: FileInfo
+    shards: list[FileInfo]
+
+    @classmethod
+    def of(cls, commit: Commit, state: FileInfo, shards: list[FileInfo]) -> Manifest:
+        return cls(
+            commits=commit.number,
+            time=commit.time,
+            id=commit.id,
+            world_size=commit.world_size,
+            saved_as=commit.name,
+            written_by=f"dualplane {__version__}",
+            state=state,
+            shards=shards,
+        )
+
+    @property
+    def commit(self) -> Commit:
+        return Commit(self.commits, self.time, self.id, self.world_size, self.saved_as)
+
+    def dump(self) -> bytes:
+        return wrap(self.model_dump(mode="json"))
+
+    @classmethod
+    def parse(cls, data: bytes) -> Manifest:
+        """Raises StateError, whose text goes on from the name of the file."""
+        try:
+            outer = json.loads(data)
+            if not isinstance(outer, dict) or outer.get("format") != FORMAT or type(outer.get("version")) is not int:
+                raise StateError("is not a dualplane manifest")
+            if outer["version"] > VERSION:
+                raise NewerFormatError(
+                    f"has format version {outer['version']}, which is newer than dualplane {__version__} can read "
+                    f"(version {VERSION}). Upgrade dualplane."
+                )
+            content = _canonical(outer.get("content"))
+            if outer["version"] < 1 or outer.get("checksum") != xxhash.xxh3_128_hexdigest(content):
+                raise StateError("does not match its checksum")
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise StateError(f"is malformed at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        except (ValueError, RecursionError) as error:
+            raise StateError(f"is not valid JSON: {error!s:.200}") from None
+
+
+def wrap(content: Any) -> bytes:
+    checksum = xxhash.xxh3_128_hexdigest(_canonical(content))
+    return json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum, "content": content}).encode()
+
+
+def _canonical(content: Any) -> bytes:
+    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()

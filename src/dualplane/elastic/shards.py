@@ -1,0 +1,173 @@
+"""DTensors: taking their shards out of a state, and making new ones from whichever shards were saved."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import flatten
+from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_name, dtype_named
+from dualplane.errors import EncodeError
+
+Index = tuple[int, ...]
+Pieces = dict[tuple[str, str, Index], Tensor]  # By item, path, and where in the whole tensor the piece starts.
+
+
+class Box(NamedTuple):
+    """A rectangular region of a tensor."""
+
+    offset: Index
+    size: Index
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.size)
+
+    def overlap(self, other: Box) -> Box | None:
+        starts = tuple(map(max, self.offset, other.offset))
+        stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        size = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+        return Box(starts, size) if all(length > 0 for length in size) else None
+
+    def within(self, tensor: Tensor, origin: Index) -> Tensor:
+        """This region of a tensor that itself starts at `origin`."""
+        return tensor[tuple(slice(a - b, a - b + n) for a, b, n in zip(self.offset, origin, self.size, strict=True))]
+
+
+class Geometry(NamedTuple):
+    """How a DTensor is spread. Without a mesh, the tensor is an ordinary whole one."""
+
+    shape: Index
+    mesh: Any = None
+    placements: tuple[Any, ...] = ()
+
+    @classmethod
+    def like(cls, template: Any, saved: Sharded) -> Geometry:
+        """Follow the live tensor if there is one of this shape; else spread it on that mesh as it was."""
+        if not is_dtensor(template):
+            return cls(saved.shape)
+        if template.shape == saved.shape:
+            return cls(saved.shape, template.device_mesh, tuple(template.placements))
+        return cls.as_saved(template.device_mesh, saved)
+
+    @classmethod
+    def as_saved(cls, mesh: Any, saved: Sharded) -> Geometry:
+        from torch.distributed.tensor import Replicate, Shard
+
+        cuts = saved.placements if len(saved.placements) == mesh.ndim else (None,) * mesh.ndim
+        return cls(saved.shape, mesh, tuple(Replicate() if dim is None else Shard(dim) for dim in cuts))
+
+    @property
+    def box(self) -> Box:
+        return Box.whole(self.shape) if self.mesh is None else _box(self)
+
+    def wrap(self, local: Tensor) -> Tensor:
+        if self.mesh is None:
+            return local
+        from torch.distributed.tensor import DTensor
+
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(
+            local, self.mesh, self.placements, run_check=False, shape=torch.Size(self.shape), stride=stride
+        )
+
+
+def are_in_use() -> bool:
+    """Whether this process can have a DTensor. Their module is too slow to import just to look."""
+    return "torch.distributed.tensor" in sys.modules
+
+
+def is_dtensor(value: Any) -> bool:
+    return are_in_use() and isinstance(value, sys.modules["torch.distributed.tensor"].DTensor)
+
+
+def holds_dtensors(state: Any) -> bool:
+    return any(map(is_dtensor, flatten(state).leaves))
+
+
+def extract(name: str, state: Any, pieces: Pieces, rank: int, host: Collection[int]) -> tuple[Any, tuple[Sharded, ...]]:
+    """The state with None for each DTensor, and what those were. This rank's shards go to `pieces`."""
+    tree = flatten(state)
+    leaves, found = list(tree.leaves), []
+    for index, path in enumerate(tree.paths()):
+        tensor = leaves[index]
+        if not is_dtensor(tensor):
+            continue
+        geometry = Geometry(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+        if any(placement.is_partial() for placement in geometry.placements):
+            raise EncodeError(f"{path} is a DTensor with a pending reduction. Redistribute it to Shard or Replicate.")
+        cuts = tuple(getattr(placement, "dim", None) for placement in geometry.placements)
+        found.append(Sharded(path, dtype_name(tensor.dtype), geometry.shape, cuts))
+        leaves[index] = None
+        local = _torch.local_shard(tensor)
+        if local.numel() and not any(twin < rank and twin in host for twin in _twins(geometry.mesh, cuts, rank)):
+            if local.shape != geometry.box.size:
+                raise EncodeError(f"{path} is a DTensor whose shard is not one box. Redistribute it to plain Shards.")
+            pieces[name, path, geometry.box.offset] = local
+    return tree.rebuild(leaves), tuple(found)
+
+
+def pieces_of(parts: Iterable[Part]) -> Pieces:
+    pieces: Pieces = {}
+    for part in parts:
+        for record in part.records:
+            pieces.update(HOST_CODEC.join(record.entry.skeleton, record.tensors))
+    return pieces
+
+
+def by_tensor(pieces: Pieces) -> dict[tuple[str, str], dict[Box, Tensor]]:
+    tensors: dict[tuple[str, str], dict[Box, Tensor]] = {}
+    for (name, path, offset), piece in pieces.items():
+        tensors.setdefault((name, path), {})[Box(offset, tuple(piece.shape))] = piece
+    return tensors
+
+
+def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Tensor:
+    """Fill `target`, which stands for `box`, from the pieces that overlap it."""
+    for source, piece in pieces:
+        if (common := box.overlap(source)) is not None:
+            common.within(target, box.offset).copy_(common.within(piece, source.offset))
+    return target
+
+
+def assemble(saved: Sharded, pieces: dict[Box, Tensor]) -> Tensor:
+    whole = torch.zeros(saved.shape, dtype=dtype_named(saved.dtype), device="cpu")
+    return paste(whole, Box.whole(saved.shape), pieces.items())
+
+
+def replace(state: Any, tensors: dict[str, Tensor]) -> Any:
+    """The state with these tensors at their paths."""
+    tree = flatten(state)
+    paths = tree.paths()
+    if not tensors.keys() <= set(paths):
+        raise ValueError(f"it has no place for the shards of {min(tensors.keys() - set(paths))}")
+    return tree.rebuild([tensors.get(path, leaf) for path, leaf in zip(paths, tree.leaves, strict=True)])
+
+
+@functools.lru_cache(maxsize=4096)
+def _box(geometry: Geometry) -> Box:
+    if geometry.mesh.get_coordinate() is None:
+        return Box.whole((0,) * len(geometry.shape))
+    return Box(*_torch.box_of(*geometry))
+
+
+@functools.lru_cache(maxsize=64)
+def _twins(mesh: Any, cuts: tuple[int | None, ...], rank: int) -> list[int]:
+    """The ranks that hold the same shard as this one, where the mesh numbers ranks as the context does."""
+    coordinate = mesh.get_coordinate()
+    if int(mesh.mesh[tuple(coordinate)]) != rank or mesh.size() != torch.distributed.get_world_size():
+        return []
+    place = tuple(slice(None) if dim is None else at for at, dim in zip(coordinate, cuts, strict=True))
+    twins: list[int] = mesh.mesh[place].flatten().tolist()
+    return twins

@@ -1,0 +1,154 @@
+"""What a commit is made of, wherever it lies.
+
+A commit has one *whole* part, which holds every replica and every rank's per-rank values, and, with DTensors, one
+*shards* part for each rank. A part is a list of records, and a record is one item as the codec split it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from dualplane.codec import Codec, Placement, Spec
+
+ALIGNMENT = 64
+HOST_CODEC = Codec(Placement(torch.device("cpu")))
+
+
+class Commit(NamedTuple):
+    """One point to return to. Newer commits sort higher."""
+
+    number: int
+    time: float
+    id: str  # Numbers recur after a restart from older state; ids never do.
+    world_size: int
+    name: str | None = None  # The named checkpoint that `save` made it for.
+
+
+class Sharded(NamedTuple):
+    """A DTensor that was taken out of an item's state, leaving None at `path`."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    placements: tuple[int | None, ...]  # For each dimension of the mesh, the dimension that it cuts.
+
+
+class Entry(NamedTuple):
+    """One item's state, less its tensors."""
+
+    name: str
+    rank: int | None  # None for a replica.
+    kind: str
+    fit: str  # What the item looked like, for kinds whose state does not tell.
+    skeleton: bytes
+    sharded: tuple[Sharded, ...] = ()
+
+
+class Record(NamedTuple):
+    entry: Entry
+    specs: list[Spec]
+    tensors: list[Tensor]
+
+    @classmethod
+    def of(cls, entry: Entry, tensors: Iterable[Tensor]) -> Record:
+        return cls(entry, HOST_CODEC.specs(entry.skeleton), list(tensors))
+
+
+@dataclass(frozen=True)
+class Part:
+    commit: Commit
+    author: int  # The rank whose replicas, or whose shards, these are.
+    records: list[Record]
+    is_shards: bool = False
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [spec for record in self.records for spec in record.specs]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for record in self.records for tensor in record.tensors]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the commit that this part belongs to has shards."""
+        return self.is_shards or any(record.entry.sharded for record in self.records)
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Part:
+        supply = iter(tensors)
+        records = [Record(entry, specs, [next(supply) for _ in specs]) for entry, specs, _ in self.records]
+        return Part(self.commit, self.author, records, self.is_shards)
+
+    def private_copy(self) -> Part:
+        """The same part in host memory of its own."""
+        buffer = allocate(sum(aligned(spec.nbytes) for spec in self.specs))
+        copies, offset = [], 0
+        for spec, tensor in zip(self.specs, self.tensors, strict=True):
+            copies.append(view(buffer, offset, spec).copy_(tensor.detach()))
+            offset += aligned(spec.nbytes)
+        return self.with_tensors(copies)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(nbytes: int) -> Tensor:
+    """Private bytes. numpy asks for huge pages, which fault in several times faster than torch's."""
+    return torch.from_numpy(np.empty(max(nbytes, 1), np.uint8))
+
+
+def view(buffer: Tensor, offset: int, spec: Spec) -> Tensor:
+    """The tensor that lies at an offset of a byte buffer."""
+    if spec.nbytes == 0:
+        return buffer.new_empty(spec.shape, dtype=spec.dtype)
+    flat = buffer[offset : offset + spec.nbytes].view(spec.dtype)
+    if spec.memory_format == torch.contiguous_format:
+        return flat.view(spec.shape)
+    return flat.view(spec.shape[0], *spec.shape[2:], spec.shape[1]).movedim(-1, 1)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's elements in row-major order; a copy only if they do not already lie so on the host."""
+    if tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.numel():  # The usual case, in half the time.
+        return tensor.numpy(force=True).data.cast("B")
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def digest(spec: Spec, tensor: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(raw_bytes(spec.row_major(tensor)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def describe(tensor: Tensor | Spec) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"

@@ -1,0 +1,164 @@
+"""Bringing the winning records to every rank. Only tensors that a rank lacks are sent, and each is checked."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from dualplane.codec import Codec, Spec
+from dualplane.elastic.loading import empty_like
+from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
+from dualplane.errors import StateError
+
+if TYPE_CHECKING:
+    from dualplane.elastic.team import Team
+
+BATCH_BYTES = 32 << 20
+
+
+class _Wanted(NamedTuple):
+    """One tensor of one record, by its place and its content."""
+
+    name: str
+    rank: int | None
+    position: int
+    spec: Spec
+    digest: bytes
+
+
+class Transfer:
+    """One rank's side. Afterwards `records` are the source's, on every rank."""
+
+    def __init__(self, team: Team, codec: Codec, held: list[Record]) -> None:
+        self._team, self._codec = team, codec
+        self._have: dict[_Wanted, Tensor] = {}
+        self._received: list[_Wanted] = []
+        self._corrupt: list[_Wanted] = []
+        self.records = held
+        self.live: list[Record] = []  # The items' own records, if they were looked at.
+        self.moved = 0
+
+    def run(self, source: int, complete: Collection[int], capture: Callable[[], list[Record]]) -> None:
+        """Ranks in `complete` are known to hold the source's very records. One that holds none uses its live ones."""
+        team = self._team
+        if len(complete) == team.ctx.world_size:
+            return
+
+        def look() -> tuple[list[Entry], list[bytes]] | None:
+            if not self.records and team.rank not in complete:
+                self.live = capture()
+            if team.rank == source or team.rank not in complete:
+                self._have = dict(_index(self.records or self.live))
+            return (
+                ([one.entry for one in self.records], [one.digest for one in self._have])
+                if team.rank == source
+                else None
+            )
+
+        entries, digests = team.gather(look)[source] or ([], [])
+        specs, supply = [HOST_CODEC.specs(entry.skeleton) for entry in entries], iter(digests)
+        wanted = [
+            [_Wanted(entry.name, entry.rank, position, spec, next(supply)) for position, spec in enumerate(own)]
+            for entry, own in zip(entries, specs, strict=True)
+        ]
+        everything = [one for record in wanted for one in record]
+        if team.rank in complete:
+            self._have = dict(zip(everything, (one for record in self.records for one in record.tensors), strict=True))
+        self._detach_reordered(entries, everything)
+        for supplier, receiver in routes(team.hosts, complete):
+            if team.rank == supplier:
+                self._supply(receiver, everything)
+            elif team.rank == receiver:
+                self._receive(supplier, everything)
+        team.gather(self._require_intact)
+        self.records = [
+            Record(entry, own, [self._have[one] for one in record])
+            for entry, own, record in zip(entries, specs, wanted, strict=True)
+        ]
+
+    def owned(self) -> set[int]:
+        """The ids of the received tensors that an item may keep as they are."""
+        arrived = [(one.spec, self._have[one]) for one in self._received]
+        counts = Counter(id(tensor) for _, tensor in arrived)
+        return {id(one) for spec, one in arrived if counts[id(one)] == 1 and spec.row_major(one).is_contiguous()}
+
+    def is_unchanged(self, record: Record) -> bool:
+        """Whether the live item was found to equal this record."""
+        return any(
+            one.entry == record.entry and all(a is b for a, b in zip(one.tensors, record.tensors, strict=True))
+            for one in self.live
+        )
+
+    def leans_on_items(self) -> bool:
+        """Whether `records` has tensors that training will change, or that take up room on the device."""
+        live = {id(tensor) for record in self.live for tensor in record.tensors}
+        tensors = (tensor for record in self.records for tensor in record.tensors)
+        return any(id(tensor) in live or self._codec.placement.holds(tensor) for tensor in tensors)
+
+    def _detach_reordered(self, entries: Sequence[Entry], everything: list[_Wanted]) -> None:
+        """A live tensor that belongs under another key could be overwritten before it is read."""
+        reordered = {record.entry.name for record in self.live if record.entry not in entries}
+        for one in everything:
+            if one.name in reordered and one in self._have:
+                self._have[one] = self._have[one].detach().clone()
+
+    def _supply(self, receiver: int, everything: list[_Wanted]) -> None:
+        ctx = self._team.ctx
+        for batch in _batches([everything[index] for index in ctx.recv(src=receiver)]):
+            ctx.send([self._on_its_plane(one) for one in batch], dst=receiver)
+            self.moved += sum(one.spec.nbytes for one in batch)
+
+    def _receive(self, supplier: int, everything: list[_Wanted]) -> None:
+        ctx = self._team.ctx
+        missing = [index for index, one in enumerate(everything) if one not in self._have]
+        ctx.send(missing, dst=supplier)
+        self._received = [everything[index] for index in missing]
+        for batch in _batches(self._received):
+            for one, tensor in zip(batch, ctx.recv(src=supplier), strict=True):
+                self._have[one] = tensor
+                self.moved += one.spec.nbytes
+                if digest(one.spec, tensor) != one.digest:
+                    self._corrupt.append(one)
+
+    def _on_its_plane(self, wanted: _Wanted) -> Tensor:
+        tensor = self._have[wanted]
+        if wanted.spec.on_device and not self._codec.placement.holds(tensor):
+            return empty_like(self._codec, wanted.spec).copy_(tensor)
+        return tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
+
+    def _require_intact(self) -> None:
+        if self._corrupt:
+            raise StateError(f"a tensor of item {self._corrupt[0].name!r} arrived damaged. Nothing was loaded.")
+
+
+def routes(hosts: Sequence[Sequence[int]], complete: Collection[int]) -> list[tuple[int, int]]:
+    """Who supplies whom, in order. Each host is supplied once, and the supplying hosts double at each step."""
+    heads = {host[0]: next((rank for rank in host if rank in complete), host[0]) for host in hosts}
+    ready = [head for head in heads.values() if head in complete]
+    waiting = [head for head in heads.values() if head not in complete]
+    pairs: list[tuple[int, int]] = []
+    while waiting:
+        served, waiting = waiting[: len(ready)], waiting[len(ready) :]
+        pairs += zip(ready, served, strict=False)
+        ready += served
+    for host in hosts:
+        pairs += [(heads[host[0]], rank) for rank in host if rank not in complete and rank != heads[host[0]]]
+    return pairs
+
+
+def _index(records: Sequence[Record]) -> Iterator[tuple[_Wanted, Tensor]]:
+    for entry, specs, tensors in records:
+        for position, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
+            yield _Wanted(entry.name, entry.rank, position, spec, digest(spec, tensor)), tensor
+
+
+def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
+    start = size = 0
+    for index, one in enumerate(wanted, start=1):
+        size += one.spec.nbytes
+        if size >= BATCH_BYTES or index == len(wanted):
+            yield wanted[start:index]
+            start, size = index, 0

@@ -1,0 +1,341 @@
+"""Commits in host memory, and the calls' agreement."""
+
+import errno
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+
+import dualplane as dp
+from dualplane.codec import Codec, Placement
+from dualplane.elastic import copying, device, lifetime
+from dualplane.elastic.memory import Slot
+from tests.elastic.support import (
+    advance,
+    assert_same,
+    before_each_line,
+    count_to,
+    counter,
+    die,
+    logged,
+    resumed,
+    share_small_tensors,
+)
+
+COMMIT_CODE = ("elastic/committing.py", "elastic/copying.py", "elastic/memory.py")
+
+
+@pytest.mark.parametrize("hosts", ["a", "aa", "aab"])
+def test_commits_outlive_every_worker(cluster, hosts):
+    assert resumed(cluster.run(count_to, hosts, 3)) == [("fresh", 0)] * len(hosts)
+    results = cluster.run(count_to, hosts, 3)
+    assert resumed(results) == [("memory", 3)] * len(hosts)
+    assert [result["own"] for result in results] == [(rank, 3) for rank in range(len(hosts))]
+
+
+def test_another_launch_sees_nothing(cluster):
+    cluster.run(count_to, "a", 3)
+    assert resumed(cluster.run(count_to, "b", 0)) == [("fresh", 0)]
+
+
+def test_a_host_keeps_two_copies_for_all_its_ranks(cluster):
+    cluster.run(count_to, "aaa", 4, None, {"size": 1 << 19})
+    used = sum(path.stat().st_size for path in cluster.folder("a").glob("*/*.*"))
+    assert 2 * 2**22 < used < 2.1 * 2**22
+    assert cluster.folder("a").stat().st_mode & 0o777 == 0o700
+
+
+class _FakeDevice(Placement):
+    """Takes float64 tensors for device tensors."""
+
+    def holds(self, tensor):
+        return tensor.dtype == torch.float64
+
+
+def _mixed_state(ctx, where):
+    """A State of many tensors that takes one of the three ways to its slot."""
+    share_small_tensors()
+    if where != "host" and ctx.device.type == "cpu":
+        real, ctx._codec = ctx._codec, Codec(_FakeDevice(ctx.device))
+    if where == "unstaged":
+        device.has_room = lambda *_: False
+    place = {"dtype": torch.float64, "device": "cpu" if where == "host" else ctx.device}
+    tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
+    tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
+    tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "cpu": torch.zeros(300)}
+    state = dp.State(ctx, {"tensors": tensors, "rank": ctx.rank})
+    if where != "host" and ctx.device.type == "cpu":
+        ctx._codec = real
+    return state
+
+
+def _scramble(tensors, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in tensors.values():
+        tensor.copy_(torch.randn(tensor.shape, generator=generator))
+
+
+def _lowest_rank_wins(ctx, where):
+    state = _mixed_state(ctx, where)
+    written, go_over = [], copying.Copier._pass
+
+    def counted(self, block, **what):
+        written.append((block.stop - block.start) * what["write"])
+        return go_over(self, block, **what)
+
+    copying.Copier._pass = counted
+    shares = []
+    for case in ("same", "one element", "all", "shape"):
+        _scramble(state.tensors, len(case))
+        expected = {name: tensor.clone() for name, tensor in state.tensors.items()}
+        if ctx.rank > 0 and case == "one element":
+            state.tensors["t9"][3] *= -1
+        elif ctx.rank > 0 and case == "all":
+            _scramble(state.tensors, 100 + ctx.rank)
+        elif ctx.rank == 1 and case == "shape":
+            state.tensors["t0"] = state.tensors["t0"].repeat(2)
+        written.clear()
+        state.commit()
+        _scramble(state.tensors, 0)
+        state.rollback()
+        assert_same(state.tensors, expected)
+        assert state.rank == 0
+        shares.append(sum(written))
+    return shares[0]
+
+
+@pytest.mark.parametrize("where", ["host", "staged", "unstaged"])
+def test_ranks_share_the_copying_and_the_lowest_wins_whole(cluster, where):
+    assert all(share > 1000 for share in cluster.run(_lowest_rank_wins, "aaa", where, device="cpu"))
+
+
+def test_the_lowest_rank_wins_across_hosts(cluster):
+    cluster.run(_lowest_rank_wins, "abb", "host")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["staged", "unstaged"])
+@pytest.mark.parametrize("hosts", ["a", "aa", "ab"])
+def test_gpu_commits_keep_the_lowest_rank_s_values(cluster, where, hosts):
+    cluster.run(_lowest_rank_wins, hosts, where)
+
+
+def _commit_behind_a_busy_stream(ctx, directory):
+    weight = torch.zeros(1 << 22, device=ctx.device)
+    state = dp.State(ctx, {"w": weight, "own": dp.PerRank(weight[:2].clone())}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            torch.cuda._sleep(200_000_000)
+            weight += 1
+            state.commit()
+        weight += 100
+        drawn = torch.rand(3, device=ctx.device)
+        state.rollback()
+        assert weight.eq(3).all() and state.own.is_cuda
+        assert torch.equal(torch.rand(3, device=ctx.device), drawn)
+        assert dp.load_checkpoint(state.save())["w"].eq(3).all()
+    return len(device._PINNED)
+
+
+@pytest.mark.gpu
+def test_gpu_commits_follow_the_caller_s_stream_into_pinned_memory(cluster, tmp_path):
+    assert cluster.run(_commit_behind_a_busy_stream, "a", tmp_path) == [2]
+
+
+def _commit_returns_before_the_copy(ctx):
+    state = _mixed_state(ctx, "staged")
+    state.sync()
+    copy = copying.Copier.copy
+    copying.Copier.copy = lambda self: (time.sleep(0.3), copy(self))
+    state.tensors["t5"].fill_(1)
+    state.commit()
+    unsealed = lifetime.newest_commit(lifetime.current_launch()) is None
+    state.tensors["t5"].fill_(2)
+    state.rollback()
+    return unsealed, state.tensors["t5"].unique().tolist()
+
+
+def test_device_tensors_are_copied_behind_the_next_step(cluster):
+    assert cluster.run(_commit_returns_before_the_copy, "aa", device="cpu") == [(True, [1])] * 2
+
+
+def _lose_a_helper(ctx):
+    state = _mixed_state(ctx, "staged")
+    state.sync()
+    state.rollback()
+    if ctx.rank == 1:
+        copying.Copier.copy = lambda _: (time.sleep(0.1), die())
+    state.commit()
+    state.commit()
+
+
+def test_a_death_during_a_background_copy_is_no_hang(cluster):
+    assert isinstance(cluster.attempt(_lose_a_helper, "aa", device="cpu")[0].error, dp.PeerLostError)
+
+
+def _watch_every_line(ctx):
+    """What a kill would leave is whatever is in the files at that moment."""
+    share_small_tensors()
+    state = counter(ctx, size=200)
+    state.sync()
+    memory, looks = state._machinery.team.memory, []
+
+    def look():
+        numbers = []
+        for name in ("whole.0", "whole.1"):
+            slot = Slot(memory, name)
+            if (seal := slot.read_seal()) is not None:
+                a, b = (record.tensors[0].clone() for record in slot.read(seal).records[:2])
+                if slot.read_seal() == seal:
+                    assert a.eq(seal.commit.number).all() and b.eq(-seal.commit.number).all()
+                    numbers.append(seal.commit.number)
+        looks.append(max(numbers))
+
+    for number in (1, 2):
+        advance(ctx, state)
+        with before_each_line(COMMIT_CODE, look):
+            state.commit()
+        assert looks[-1] == number
+    assert looks == sorted(looks)
+    return len(looks)
+
+
+def test_memory_holds_a_whole_commit_at_every_line_of_a_commit(cluster):
+    assert min(cluster.run(_watch_every_line, "aa")) > 100
+
+
+def _die_in_commit(ctx, victim, line):
+    share_small_tensors()
+    state = counter(ctx)
+    state.sync()
+    advance(ctx, state)
+    lines = iter(range(line))
+    with before_each_line(COMMIT_CODE, lambda: ctx.rank == victim and next(lines, None) is None and die()):
+        while True:
+            state.commit()
+            advance(ctx, state)
+
+
+def test_a_kill_in_a_commit_loses_only_that_commit(cluster):
+    chance, reached = random.Random(0), 0
+    for victim in (0, 1, 2, 0):
+        outcomes = cluster.attempt(_die_in_commit, "aab", victim, chance.randrange(100, 700))
+        assert outcomes[victim].exitcode == -signal.SIGKILL
+        (commits,) = {result["commits"] for result in cluster.run(count_to, "aab", 0)}
+        assert commits >= reached
+        reached = commits
+    assert reached > 0
+
+
+def _without_room(ctx, directory):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    share_small_tensors()
+    state = counter(ctx, directory, size=250_000)
+    with logged() as messages, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", refuse)
+        state.sync()
+        for _ in range(3):
+            advance(ctx, state)
+            state.commit()
+        advance(ctx, state)
+        report = state.sync()
+    assert (state.n, state.own, state.a[-1]) == (3, (ctx.rank, 3), 3)
+    return report.source, messages
+
+
+def test_without_memory_it_warns_once_and_uses_peers_and_disk(cluster, tmp_path):
+    (first, [warning]), second = cluster.run(_without_room, "aa", tmp_path)
+    assert (first, second) == ("memory", ("peer", []))
+    assert "Commits need 4 MB in /dev/shm" in warning
+    assert lifetime.is_fragile(cluster.launch("a")) and lifetime.newest_commit(cluster.launch("a"))
+    assert resumed(cluster.run(count_to, "aa", 3, tmp_path, {"size": 250_000})) == [("disk", 3)] * 2
+
+
+def test_without_any_dev_shm(ctx, monkeypatch, tmp_path):
+    monkeypatch.setattr(lifetime, "ROOT", tmp_path / "missing")
+    with logged() as messages:
+        count_to(ctx, 2)
+    assert len(messages) == 1 and "No such file" in messages[0]
+
+
+def _several_states(ctx, commits):
+    half = ctx.split(ctx.rank % 2)
+    made = [dp.State(context, {"x": 0}) for context in (ctx, ctx, half)]
+    found = [(state.sync().commits, state.x) for state in made]
+    for index, state in enumerate(made):
+        for _ in range(commits * (index + 1)):
+            state.x += 1 + (index == 2) * ctx.rank
+            state.commit()
+    half.close()
+    return found
+
+
+def test_several_states_and_subgroups_keep_apart(cluster):
+    cluster.run(_several_states, "aa", 1)
+    assert cluster.run(_several_states, "aa", 0) == [[(1, 1), (2, 2), (3, 3)], [(1, 1), (2, 2), (3, 6)]]
+
+
+def _commit_without_sync(ctx):
+    with pytest.raises(dp.StateError, match=r"commit 2 of an earlier run.*sync\(\)"):
+        counter(ctx).commit()
+
+
+def test_a_commit_does_not_bury_an_earlier_run(cluster):
+    cluster.run(count_to, "aa", 2)
+    cluster.run(_commit_without_sync, "aa")
+    assert resumed(cluster.run(count_to, "aa", 2)) == [("memory", 2)] * 2
+
+
+def _mistakes(ctx, directory):
+    odd = ctx.rank == 1
+    state = counter(ctx, directory)
+    with pytest.raises(dp.MismatchError, match=r"(?s)\.sync.*\.commit"):
+        state.commit() if odd else state.sync()
+    state.sync()
+    for wrong in (state.rollback, state.sync, state.save, ctx.barrier):
+        with pytest.raises(dp.MismatchError, match=r"(?s)\.commit.*test_commits\.py"):
+            wrong() if odd else state.commit()
+    with pytest.raises(dp.MismatchError, match=r"(?s)save\('a'\).*save\('b'\)"):
+        state.save("b" if odd else "a")
+    with pytest.raises(dp.MismatchError, match=r"(?s)State\(x\).*State\(x, y\)"):
+        dp.State(ctx, {"x": 1, "y": 2} if odd else {"x": 1}).sync()
+    with pytest.raises(dp.MismatchError, match=r"PerRank\(z\)"):
+        dp.State(ctx, {"z": dp.PerRank(1) if odd else 1}).sync()
+    with pytest.raises(dp.MismatchError, match="every=2"):
+        dp.State(ctx, {"w": 1}, checkpoints=dp.Checkpoints(directory / "w", every=1 + odd)).sync()
+    with pytest.raises(dp.StateError, match=r"on rank 1: item 'm' does not fit rank 0's state"):
+        dp.State(ctx, {"m": torch.nn.Linear(2, 2 + odd)}).sync()
+    for name in ("n", "own"):
+        setattr(state, name, {"hook": (lambda: 0) if odd else None})
+        with pytest.raises(dp.EncodeError, match=rf"rank 1: item '{name}'.*value\['hook'\]") as caught:
+            state.commit()
+        assert caught.value.ranks == (1,)
+        state.rollback()
+    twins = [dp.State(ctx, {"twin": 1}) for _ in range(2)]
+    for twin in twins:
+        twin.sync()
+    with pytest.raises(dp.MismatchError, match="last commit"):
+        twins[odd].commit()
+    advance(ctx, state)
+    state.commit()
+    return state.commits
+
+
+def test_mistakes_raise_on_every_rank_and_the_next_call_works(cluster, tmp_path):
+    assert cluster.run(_mistakes, "aab", tmp_path) == [1] * 3
+
+
+def test_the_supervisor_s_token_follows_new_commits_only(cluster):
+    tokens = []
+    for last in (0, 1, 1, 2):
+        cluster.run(count_to, "a", last)
+        tokens.append(lifetime.newest_commit(cluster.launch("a")))
+    assert not lifetime.is_fragile(cluster.launch("a"))
+    assert tokens[0] is None and None is not tokens[1] == tokens[2] != tokens[3]
