@@ -1,0 +1,64 @@
+"""One run of the user's function on this rank, as its supervisor sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+
+from dualplane.launch import linux
+from dualplane.launch.causes import Cause, Kind
+from dualplane.launch.channel import Exited, Raised, Returned, Run
+from dualplane.launch.keeper import ENDING_SIGNALS
+from dualplane.launch.process import Process
+from dualplane.launch.waiting import first_of
+
+_DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
+
+
+class Attempt:
+    """Puts a spare to work. Where there is none, the reason for that is the attempt's outcome."""
+
+    def __init__(self, spare: Process | Raised | Exited, rank: int, environment: dict[str, str]) -> None:
+        self.worker = spare if isinstance(spare, Process) else None
+        self.result: bytes | None = None
+        self.error: bytes | None = None  # the pickle of what the worker raised
+        self.failure: Cause | None = None
+        self.exit_code: int | None = None  # if the worker chose one
+        self.ended = asyncio.create_task(self._watch(spare, rank, environment))
+        self.was_interrupted = False  # by a signal, while the function still ran
+        self._is_terminated = False
+
+    async def own_failure(self) -> Cause | None:
+        """How the worker has failed, if it has. Peers hear of a death sooner than its own supervisor does."""
+        if self.worker is not None and linux.is_ending(self.worker.pid):
+            await first_of(self.ended, timeout=_DYING_SECONDS)
+        return self.failure
+
+    def forward(self, number: int) -> None:
+        """Pass on a signal. SIGTERM goes only once, so that a second cannot cut short what the first has begun."""
+        if self.worker is not None and not (number == signal.SIGTERM and self._is_terminated):
+            self.was_interrupted |= number in ENDING_SIGNALS and not self.ended.done()
+            self._is_terminated |= number == signal.SIGTERM
+            self.worker.send_signal(number)
+            self.worker.send_signal(signal.SIGCONT)
+
+    async def end(self, grace: float | None = 0) -> None:
+        """Give the worker `grace` seconds to exit, then kill it."""
+        if self.worker is not None:
+            await self.worker.end(grace)
+        await first_of(self.ended, timeout=0.1)
+
+    async def _watch(self, spare: Process | Raised | Exited, rank: int, environment: dict[str, str]) -> None:
+        report = await spare.ask(Run(environment)) if isinstance(spare, Process) else spare
+        if report is None and self.worker is not None:
+            if self.worker.stalled:
+                self.failure = Cause.of_rank(Kind.STALLED, rank, "stalled: its process was stopped beyond the timeout")
+                return
+            report = Exited(self.worker.exit_code.result())
+        if isinstance(report, Returned):
+            self.result = report.result
+        elif isinstance(report, Raised):
+            self.failure, self.error = Cause.of_error(rank, report), report.error
+        elif isinstance(report, Exited):
+            self.exit_code = report.code if report.code >= 0 else None
+            self.failure = Cause.of_exit(rank, report.code) if report.code else None

@@ -1,0 +1,110 @@
+"""Why an attempt failed: which of the ranks' stories came first, and how it reaches the user."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import pickle
+import signal
+import time
+from collections.abc import Iterable
+
+import pydantic
+
+from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, name_ranks
+from dualplane.launch.channel import Raised
+from dualplane.world.faults import write_error_file
+
+
+class Kind(enum.IntEnum):
+    """Kinds of failure. Those further down are often the effect of those further up."""
+
+    LEFT = enum.auto()  # a supervisor was told to end
+    LOST = enum.auto()  # a supervisor vanished
+    DIED = enum.auto()
+    RAISED = enum.auto()
+    STALLED = enum.auto()
+    BLAMED = enum.auto()  # a worker says that a peer failed
+
+
+class Cause(pydantic.BaseModel, frozen=True):
+    kind: Kind
+    rank: int  # where it was seen
+    blamed: tuple[int, ...]
+    summary: str  # one line
+    traceback: str = ""
+    exit_code: int | None = None
+    fatal: bool = False  # no restart can help
+    time: float = pydantic.Field(default_factory=time.time)
+
+    @classmethod
+    def of_rank(cls, kind: Kind, rank: int, what: str, exit_code: int | None = None) -> Cause:
+        return cls(kind=kind, rank=rank, blamed=(rank,), summary=f"rank {rank} {what}", exit_code=exit_code)
+
+    @classmethod
+    def of_exit(cls, rank: int, code: int) -> Cause:
+        """From an exit code, which is negative for a signal."""
+        if code < 0:
+            return cls.of_rank(Kind.DIED, rank, f"was killed by {name_signal(-code)}", 128 - code)
+        return cls.of_rank(Kind.DIED, rank, f"exited with code {code}", code)
+
+    @classmethod
+    def of_error(cls, rank: int, report: Raised) -> Cause:
+        kind = Kind.STALLED if report.timed_out else Kind.BLAMED if report.blamed else Kind.RAISED
+        stalled = f"{name_ranks(report.blamed)} stalled: " if report.timed_out and report.blamed else ""
+        return cls(
+            kind=kind,
+            rank=rank,
+            blamed=report.blamed or (rank,),
+            summary=_printable(f"{stalled}rank {rank} raised {report.summary}"[:300]),
+            traceback=_printable(report.traceback[-30_000:]),
+            fatal=report.fatal,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n{self.traceback}".strip()
+
+
+class WorkerExit(PeerLostError, SystemExit):
+    """A worker died for good. Left uncaught, this ends the process with the worker's exit code."""
+
+
+class WorkerTraceback(Exception):
+    """Stands as the cause of an exception from a worker, to show where it was raised."""
+
+
+def first_cause(causes: Iterable[Cause]) -> Cause:
+    return min(causes, key=lambda cause: (cause.kind, cause.time))
+
+
+def to_error(cause: Cause, note: str, pickled: bytes | None) -> BaseException:
+    """The exception for `run_elastic` to raise: on the rank that raised `pickled`, that very exception."""
+    text = f"{cause}\n{note}".strip()
+    if pickled is not None:
+        with contextlib.suppress(Exception):  # Not every exception can be rebuilt from its pickle.
+            error: BaseException = pickle.loads(pickled)
+            error.__cause__ = WorkerTraceback(text)
+            return error
+    if cause.exit_code is not None:
+        error = WorkerExit(text, cause.blamed)
+        error.code = cause.exit_code
+        return error
+    kind = {Kind.RAISED: RemoteError, Kind.STALLED: CommTimeoutError}.get(cause.kind, PeerLostError)
+    return kind(text, cause.blamed)
+
+
+def tell_torchrun(cause: Cause, note: str, rank: int) -> None:
+    """Write the file that torchrun's error summary quotes. It takes the oldest, by whole seconds, as the root cause."""
+    write_error_file(cause.summary, f"{cause}\n{note}".strip(), int(cause.time) - (rank in cause.blamed))
+
+
+def name_signal(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _printable(text: str) -> str:
+    """Text that can stand in JSON and in an environment variable."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

@@ -1,0 +1,108 @@
+"""Fork a warm process, and tell when that would not be safe."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import stat
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+
+from dualplane.launch import linux
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+# The thread of pyarrow's allocator, which copes with a fork; and NVML's, since initialised CUDA is ruled out first.
+_HARMLESS_THREADS = ("jemalloc_bg_thd", "cuda")
+
+
+def fork_for(keeper: int) -> bool:
+    """Fork a child of the keeper in a session of its own, so that no process but the keeper matters to it.
+
+    Returns True in the copy.
+    """
+    flush_output()
+    if middle := _fork():
+        _reap(middle)
+        return False
+    middle = os.getpid()
+    if _fork():
+        os._exit(0)
+    os.setsid()
+    while os.getppid() == middle:
+        time.sleep(0.001)
+    linux.die_with_parent()
+    if os.getppid() != keeper:
+        os._exit(1)
+    return True
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def find_hazard(own_descriptor: int) -> str | None:
+    """Say why copies of this process would not behave as fresh processes do, or None if they would."""
+    if _cuda_is_initialised():
+        return "initialises CUDA"
+    if threads := {thread.name for thread in threading.enumerate()[1:]} or _native_threads():
+        return f"starts threads ({', '.join(sorted(threads))})"
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor != own_descriptor and _would_be_shared(descriptor):
+            return f"keeps {os.readlink(f'/proc/self/fd/{descriptor}')} open"
+    return None
+
+
+def _cuda_is_initialised() -> bool:
+    """Ask the driver, since libraries other than torch use it too."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+def _native_threads() -> set[str]:
+    """The threads that outlast a trial fork. Pools that can cope with one, as OpenBLAS's can, shut down for it."""
+    if not _other_threads():
+        return set()
+    if not (trial := _fork()):
+        os._exit(0)
+    _reap(trial)
+    time.sleep(0.01)  # A thread stays listed for an instant after it has been joined.
+    return _other_threads()
+
+
+def _other_threads() -> set[str]:
+    names = set()
+    for thread in Path("/proc/self/task").iterdir():
+        if int(thread.name) != os.getpid():
+            with contextlib.suppress(OSError):
+                names.add((thread / "comm").read_text(errors="replace").strip())
+    return {name for name in names if not name.startswith(_HARMLESS_THREADS)}
+
+
+def _would_be_shared(descriptor: int) -> bool:
+    """Whether one worker could disturb the next through a descriptor. Logs and devices are harmless."""
+    try:
+        mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError:
+        return False  # the listing's own
+    return not stat.S_ISCHR(mode) and flags & os.O_ACCMODE != os.O_WRONLY
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python 3.12 warns of any thread; `find_hazard` tells them apart.
+        return os.fork()
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # The user's module may ignore or handle SIGCHLD.
+        os.waitpid(pid, 0)

@@ -1,0 +1,88 @@
+"""The keeper: a bare interpreter that is the parent of all of a supervisor's other processes.
+
+It reports their exits, and kills every one of them, with all that they started, when its channel closes. So nothing
+is orphaned, however the supervisor ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+
+from dualplane.launch import linux
+from dualplane.launch.channel import Changed, Channel
+from dualplane.launch.forking import fork_for
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(descriptor: int) -> None:
+    """Keep processes until the supervisor is gone. Forked copies come back here too, and go on to their own work."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A worker that is killed must not take its output with it.
+    linux.adopt_orphans()
+    keeper, channel = os.getpid(), Channel(descriptor)
+    with channel.socket, _signals_as_input() as signals:
+        copy = _keep(channel, signals)
+        if copy is None:
+            _kill_descendants()
+            os._exit(0)
+
+    from dualplane.launch.template import serve
+
+    serve(copy, keeper)
+
+
+def _keep(channel: Channel, signals: int) -> int | None:
+    """Returns None when the supervisor is gone, and in a forked copy, the descriptor of its channel."""
+    with contextlib.suppress(ConnectionError):
+        while True:
+            if signals in select.select([channel.socket.fileno(), signals], [], [])[0]:
+                os.read(signals, 4096)
+                for change in _changes():
+                    channel.send(change)
+                continue
+            request, descriptors = channel.receive()
+            if request is None:
+                break
+            if fork_for(os.getpid()):
+                return descriptors[0]
+            os.close(descriptors[0])
+    return None
+
+
+@contextlib.contextmanager
+def _signals_as_input() -> Iterator[int]:
+    """Turn SIGCHLD into a readable pipe, and outlive the signals that a scheduler sends to a whole job."""
+    readable, writable = os.pipe2(os.O_NONBLOCK)
+    numbers = (signal.SIGCHLD, *ENDING_SIGNALS, *USER_SIGNALS)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    yield readable
+    signal.set_wakeup_fd(-1)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    os.close(readable)
+    os.close(writable)
+
+
+def _changes() -> Iterator[Changed]:
+    with contextlib.suppress(ChildProcessError):
+        while (change := Changed(*os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))).pid:
+            yield change
+
+
+def _kill_descendants() -> None:
+    """Kill generation after generation: as each dies, the next is adopted."""
+    while pids := linux.children():
+        for pid in pids:
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            os.waitpid(pid, 0)

@@ -1,0 +1,149 @@
+"""The supervisor's handles on its keeper, and on the processes that the keeper keeps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing import util
+
+from dualplane.launch import linux
+from dualplane.launch.channel import AsyncChannel, Born, Changed, Fork
+from dualplane.launch.waiting import first_of
+
+_KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
+
+
+class Process:
+    """A template, a spare or a worker. One that stays stopped for `patience` seconds is killed."""
+
+    def __init__(self, pid: int, channel: AsyncChannel, patience: float) -> None:
+        self.pid = pid
+        self.channel = channel
+        self.exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # negative for a signal
+        self.stalled = False
+        self._patience = patience
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._replies: asyncio.Queue[object] = asyncio.Queue()
+        self._reader = asyncio.create_task(self._read())
+
+    async def ask(self, request: object) -> object:
+        """Send a request, and wait for the reply. None if the process ends instead."""
+        await self.channel.send(request)
+        reply = await self._replies.get()
+        if reply is None:
+            await first_of(self.exit_code)
+        return reply
+
+    def send_signal(self, number: int) -> None:
+        if not self.exit_code.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        """Kill it, and its DataLoader workers and other children."""
+        if not self.exit_code.done():
+            linux.signal_group(self.pid, signal.SIGKILL)
+
+    async def end(self, grace: float | None = 0) -> None:
+        """Give it `grace` seconds to exit (None: as long as it takes), then kill it, and wait until it is gone."""
+        if grace != 0:
+            await first_of(self.exit_code, timeout=grace)
+        self.kill()
+        await first_of(self.exit_code, timeout=_KILL_SECONDS)
+        await first_of(self._reader, timeout=0.1)
+
+    def note(self, status: int) -> None:
+        """Take in a change that the keeper has seen."""
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()
+        if os.WIFSTOPPED(status):
+            self._stall_timer = asyncio.get_running_loop().call_later(self._patience, self._end_stall)
+        elif not os.WIFCONTINUED(status):
+            self.kill()
+            self.exit_code.set_result(os.waitstatus_to_exitcode(status))
+            with contextlib.suppress(OSError):  # What it sent can still be read; a child may hold its end open.
+                self.channel.socket.shutdown(socket.SHUT_RD)
+
+    def _end_stall(self) -> None:
+        self.stalled = True
+        self.kill()
+
+    async def _read(self) -> None:
+        with self.channel.socket:
+            while (message := await self.channel.receive()) is not None:
+                if isinstance(message, logging.LogRecord):
+                    logging.getLogger(message.name).handle(message)
+                else:
+                    self._replies.put_nowait(message)
+            self._replies.put_nowait(None)
+            await first_of(self.exit_code)
+
+
+class Keeper:
+    """Starts a keeper, and follows what it says of its processes."""
+
+    def __init__(self, environment: dict[str, str], patience: float) -> None:
+        ours, theirs = socket.socketpair()
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__package__}.keeper as keeper"
+        flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        # The script's own arguments come last, so that `ps` shows which job these processes belong to.
+        command = [sys.executable, *flags, "-c", f"{code}; keeper.main({theirs.fileno()})", *sys.argv]
+        with theirs:
+            self._child = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
+        self._channel = AsyncChannel(ours)
+        self._patience = patience
+        self._processes: dict[int, Process] = {}
+        self._unclaimed: list[Changed] | None = None  # news of processes that may be about to introduce themselves
+        self._reader = asyncio.create_task(self._read())
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._reader.done()
+
+    async def fork(self, parent: Process | None) -> Process | None:
+        """A copy of `parent`, or of the keeper itself. None if that has died."""
+        ours, theirs = socket.socketpair()
+        channel, self._unclaimed = AsyncChannel(ours), []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            with theirs:
+                await (parent.channel if parent else self._channel).send(Fork(), [theirs.fileno()])
+            born = await channel.receive()
+            if not isinstance(born, Born) or not self.is_alive:
+                return None
+            on_failure.pop_all()
+        process = self._processes[born.pid] = Process(born.pid, channel, self._patience)
+        changes, self._unclaimed = self._unclaimed, None
+        for change in changes:
+            self._note(change)
+        return process
+
+    async def close(self) -> None:
+        """End the keeper, which ends all the rest."""
+        with contextlib.suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_WR)
+        self._child.send_signal(signal.SIGCONT)
+        await first_of(self._reader, timeout=_KILL_SECONDS)
+        self._child.kill()
+        self._child.wait()
+
+    async def _read(self) -> None:
+        with self._channel.socket:
+            while isinstance(change := await self._channel.receive(), Changed):
+                self._note(change)
+        for pid in list(self._processes):  # They die with their keeper.
+            self._note(Changed(pid, signal.SIGKILL))
+
+    def _note(self, change: Changed) -> None:
+        if (process := self._processes.get(change.pid)) is not None:
+            process.note(change.status)
+            if process.exit_code.done():
+                del self._processes[change.pid]
+        elif self._unclaimed is not None:
+            self._unclaimed.append(change)

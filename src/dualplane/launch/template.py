@@ -1,0 +1,105 @@
+"""The life of a forked process: it imports and forks on request, until it is told to become the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dualplane.launch import worker
+from dualplane.launch.channel import Born, Channel, Fork, Import, Load, Prepared, Run
+from dualplane.launch.forking import find_hazard, flush_output, fork_for
+
+
+def serve(descriptor: int, keeper: int) -> None:
+    """Answer requests. Returns only in a worker whose function has ended, so that it exits as any program does."""
+    channel = _announce(descriptor)
+    seeds = None
+    while True:
+        request, descriptors = channel.receive()
+        if isinstance(request, Fork):
+            python_seed = random.getstate()  # `random` reseeds itself in a forked child.
+            if fork_for(keeper):
+                random.setstate(python_seed)
+                channel.socket.close()
+                channel = _announce(descriptors[0])
+            else:
+                os.close(descriptors[0])
+        elif isinstance(request, Import):
+            with _preparing(channel):
+                for name in request.modules:
+                    importlib.import_module(name)
+                worker.warm_up()
+        elif isinstance(request, Load):
+            with _preparing(channel):
+                seeds = _Seeds()
+                call = request.program.load()
+                seeds.find_unused()
+        elif isinstance(request, Run) and seeds is not None:
+            os.environ.update(request.environment)
+            seeds.renew_unused()
+            return worker.work(call, channel)
+        else:
+            os._exit(0)
+
+
+class _Seeds:
+    """Gives a worker the global generators of a fresh process: as the user's module left them, or else unseeded."""
+
+    def __init__(self) -> None:
+        import numpy as np
+        import torch
+
+        self._generators: list[tuple[Callable[[], Any], Callable[[], Any]]] = [
+            (random.getstate, random.seed),
+            (lambda: pickle.dumps(np.random.get_state()), np.random.seed),
+            (lambda: torch.get_rng_state().tolist(), torch.default_generator.seed),
+        ]
+        self._before = [read() for read, _ in self._generators]
+
+    def find_unused(self) -> None:
+        pairs = zip(self._generators, self._before, strict=True)
+        self._generators = [(read, renew) for (read, renew), before in pairs if read() == before]
+
+    def renew_unused(self) -> None:
+        for _, renew in self._generators:
+            renew()
+
+
+def _announce(descriptor: int) -> Channel:
+    channel = Channel(descriptor)
+    try:
+        channel.send(Born(os.getpid()))
+    except ConnectionError:
+        os._exit(0)
+    return channel
+
+
+@contextlib.contextmanager
+def _preparing(channel: Channel) -> Iterator[None]:
+    """Report how a block of imports went."""
+    try:
+        with _driver_left_alone():
+            yield
+    except BaseException as error:
+        flush_output()
+        channel.send(worker.describe(error, fatal=True))
+        os._exit(1)
+    gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of these modules.
+    channel.send(Prepared(find_hazard(channel.socket.fileno())))
+
+
+@contextlib.contextmanager
+def _driver_left_alone() -> Iterator[None]:
+    """Let `torch.cuda.is_available()` answer without initialising CUDA, which would rule out forking."""
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "1")
+    yield
+    if not was_set:
+        os.environ.pop(name, None)

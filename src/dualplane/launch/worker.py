@@ -1,0 +1,104 @@
+"""The worker: runs the user's function once, and tells the supervisor how that went."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import pickle
+import sys
+import traceback
+
+from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, UsageError
+from dualplane.launch.channel import Channel, Exited, Raised, Returned
+from dualplane.launch.forking import flush_output
+from dualplane.launch.program import Call, dumps
+
+
+def warm_up() -> None:
+    """Build, once for all workers, the validators that opening a context would otherwise build."""
+    from dualplane.config import Options
+    from dualplane.world.launcher import Launcher
+
+    Options.model_rebuild()
+    Launcher.model_rebuild()
+
+
+def work(call: Call, channel: Channel) -> None:
+    """Run the call. Only the first report counts, so a failure is sent before its context tells the peers."""
+    from dualplane.context import CommContext
+
+    _forward_logs(channel)
+    worker = os.getpid()
+
+    def report(outcome: Returned | Exited | Raised) -> None:
+        if os.getpid() == worker:  # A process that the function forked may come back through here.
+            flush_output()
+            channel.send(outcome)
+
+    try:
+        with CommContext(**call.context_options) as ctx:
+            try:
+                outcome = _call(call, ctx)
+            except BaseException as error:
+                report(describe(error))
+                raise
+    except BaseException as error:
+        report(describe(error))
+        sys.exit(1)
+    report(outcome)
+
+
+def describe(error: BaseException, *, fatal: bool = False) -> Exited | Raised:
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and not fatal:
+        return Exited(error.code % 256 or 1)
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = pickle.dumps(error)
+    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0].removesuffix(":")
+    blamed = error.ranks if isinstance(error, PeerLostError | RemoteError | CommTimeoutError) else ()
+    fatal = fatal or isinstance(error, KeyboardInterrupt | _ResultError)
+    text = "".join(traceback.format_exception(error))
+    return Raised(summary, text, pickled, blamed, isinstance(error, CommTimeoutError), fatal)
+
+
+class _ResultError(UsageError):
+    """The function has ended well, but its result cannot be handed back."""
+
+
+def _call(call: Call, ctx: object) -> Returned | Exited:
+    try:
+        result = call.fn(ctx, *call.args)
+    except SystemExit as error:
+        if error.code in (0, None):
+            return Exited(0)
+        raise
+    try:
+        return Returned(dumps(result))
+    except Exception as error:
+        raise _ResultError(
+            f"the result of {call.fn!r} must be picklable for run_elastic to return it: {error}"
+        ) from error
+
+
+class _Forwarder(logging.handlers.QueueHandler):
+    def __init__(self, channel: Channel) -> None:
+        logging.Handler.__init__(self)
+        self._channel = channel
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        plain = {name: value for name, value in vars(record).items() if isinstance(value, str | int | float | None)}
+        self._channel.send(logging.makeLogRecord(plain))
+
+
+def _forward_logs(channel: Channel) -> None:
+    """Pass the records that find no handler here to the supervisor's handlers, which the main block may have set up."""
+    own, stock = _Forwarder(channel), logging.lastResort
+
+    def forget_channel() -> None:
+        logging.lastResort = stock
+        channel.socket.close()
+
+    logging.lastResort = own
+    os.register_at_fork(after_in_child=forget_channel)
