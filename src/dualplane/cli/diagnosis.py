@@ -1,0 +1,192 @@
+"""What `dualplane doctor` learns of each rank without opening a context, and the faults that follow from that."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import platform
+import shutil
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import pydantic
+import torch
+import torch.distributed as dist
+
+from dualplane._version import __version__
+from dualplane.config import Options
+from dualplane.elastic import lifetime
+from dualplane.errors import name_ranks
+from dualplane.world import devices, lines
+
+_T = TypeVar("_T")
+_ENOUGH_SHM = 1 << 30
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+class Facts(pydantic.BaseModel):
+    """One rank's surroundings. Every field has a default, since another version may know of fewer."""
+
+    rank: int = 0
+    host: str = ""
+    network: str = ""  # equal where ranks share a loopback interface
+    address: str | None = None  # where gloo would listen
+    interfaces: list[str] = []
+    nccl_interfaces: str | None = None
+    device: str = "cpu"
+    gpu: str | None = None
+    has_driver: bool = False
+    nccl_identity: str | None = None
+    versions: dict[str, str | None] = {}
+    shm_free: int = 0
+    data_backend: str = "auto"
+    errors: list[str] = []
+    planes: dict[str, str] | None = None  # known once a context has opened
+
+
+class Finding(pydantic.BaseModel):
+    severity: Literal["error", "warning"]  # with an error, the job cannot run
+    check: str
+    ranks: list[int]
+    problem: str
+    fix: str = ""
+
+
+def gather_facts(rank: int, local_rank: int) -> Facts:
+    facts = Facts(rank=rank, host=socket.gethostname(), has_driver=_NVIDIA_DRIVER.exists(), versions=_versions())
+    facts.interfaces = [name for _, name in socket.if_nameindex()]
+    facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        facts.network = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    with contextlib.suppress(OSError):
+        facts.shm_free = shutil.disk_usage(lifetime.ROOT).free if os.access(lifetime.ROOT, os.W_OK) else 0
+    with _noting_errors(facts):
+        facts.data_backend = Options.resolve().data_backend
+    with _noting_errors(facts), lines.listen() as listener:
+        facts.address = listener.getsockname()[0]
+    with _noting_errors(facts):
+        device = devices.choose_device(None, local_rank, None)
+        facts.device, facts.nccl_identity = str(device), devices.nccl_identity(device)
+        facts.gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    return facts
+
+
+def diagnose(ranks: Sequence[Facts]) -> list[Finding]:
+    checks = (_check_settings, _check_versions, _check_interfaces, _check_nccl, _check_shm)
+    return [finding for check in checks for finding in check(ranks)]
+
+
+def _check_settings(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    for error in dict.fromkeys(error for facts in ranks for error in facts.errors):
+        blamed = [facts.rank for facts in ranks if error in facts.errors]
+        if "GLOO_SOCKET_IFNAME" in error:
+            fix = "Set GLOO_SOCKET_IFNAME to the interface that joins the hosts."
+            yield Finding(severity="error", check="interface", ranks=blamed, problem=error, fix=fix)
+        else:
+            yield Finding(severity="error", check="settings", ranks=blamed, problem=error)
+
+
+def _check_versions(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    for name in ("dualplane", "nccl", "torch", "python"):
+        sides = _group(ranks, lambda facts: facts.versions.get(name))  # noqa: B023 - called at once
+        sides.pop(None, None)
+        if len(sides) > 1:
+            yield Finding(
+                severity="error" if name in ("dualplane", "nccl") else "warning",
+                check="versions",
+                ranks=sorted(rank for side in sides.values() for rank in side),
+                problem=f"Mixed {name} versions: {'; '.join(f'{v} on {name_ranks(r)}' for v, r in sides.items())}.",
+                fix=f"Install the same {'torch' if name == 'nccl' else name} on every host.",
+            )
+
+
+def _check_interfaces(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    hidden = [facts for facts in ranks if facts.address and ipaddress.ip_address(facts.address).is_loopback]
+    if hidden and len({facts.network or facts.host for facts in ranks}) > 1:
+        choices = ", ".join(name for name in hidden[0].interfaces if name != "lo")
+        yield Finding(
+            severity="error",
+            check="interface",
+            ranks=[facts.rank for facts in hidden],
+            problem=f"gloo would listen on loopback ({hidden[0].address}), where no other host can reach it.",
+            fix=f"Set GLOO_SOCKET_IFNAME to the interface that joins the hosts ({hidden[0].host} has: {choices}).",
+        )
+    if lost := [facts for facts in ranks if facts.nccl_identity and not _has_nccl_interface(facts)]:
+        yield Finding(
+            severity="error",
+            check="interface",
+            ranks=[facts.rank for facts in lost],
+            problem=f"NCCL_SOCKET_IFNAME={lost[0].nccl_interfaces} matches no interface.",
+            fix=f"Set it to the one that joins the hosts ({lost[0].host} has: {', '.join(lost[0].interfaces)}).",
+        )
+
+
+def _has_nccl_interface(facts: Facts) -> bool:
+    """NCCL takes a list of prefixes; after `=` they are whole names, and after `^` they are left out."""
+    if not (setting := facts.nccl_interfaces):
+        return True
+    excludes, names = setting.startswith("^"), setting.removeprefix("^")
+    matches = str.__eq__ if names.startswith("=") else str.startswith
+    patterns = names.removeprefix("=").split(",")
+    return any(any(matches(name, pattern) for pattern in patterns) != excludes for name in facts.interfaces)
+
+
+def _check_nccl(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    wanted = {facts.data_backend for facts in ranks}
+    if wanted == {"gloo"}:
+        return
+    severity: Literal["error", "warning"] = "error" if "nccl" in wanted else "warning"
+    effect = "" if "nccl" in wanted else " GPU tensors go through the CPU and gloo, which is slower."
+    users = _group(ranks, lambda facts: facts.nccl_identity)
+    lacking = users.pop(None, [])
+    if lacking and ("nccl" in wanted or any(facts.gpu or facts.has_driver for facts in ranks)):
+        problem = f"NCCL cannot be used: torch finds no GPU, or was built without NCCL.{effect}"
+        fix = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
+        yield Finding(severity=severity, check="nccl", ranks=lacking, problem=problem, fix=fix)
+    if sharing := sorted(rank for side in users.values() if len(side) > 1 for rank in side):
+        problem = f"Several ranks use one GPU, which NCCL does not allow.{effect}"
+        fix = "Start one rank for each GPU (--nproc-per-node=gpu), and check CUDA_VISIBLE_DEVICES."
+        yield Finding(severity=severity, check="gpu", ranks=sharing, problem=problem, fix=fix)
+
+
+def _check_shm(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    if short := [facts for facts in ranks if facts.shm_free < _ENOUGH_SHM]:
+        yield Finding(
+            severity="warning",
+            check="shm",
+            ranks=[facts.rank for facts in short],
+            problem=f"/dev/shm has only {min(facts.shm_free for facts in short) >> 20} MiB free. A State needs twice "
+            "its size there to outlive its workers, and DataLoader workers and NCCL use it too.",
+            fix="Enlarge it: `docker run --shm-size=8g`, an emptyDir with `medium: Memory` in Kubernetes, or "
+            "`mount -o remount,size=8g /dev/shm`.",
+        )
+
+
+def _versions() -> dict[str, str | None]:
+    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+    return {
+        "dualplane": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "cuda": torch.version.cuda if torch.cuda.is_available() else None,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+    }
+
+
+def _group(ranks: Sequence[Facts], key: Callable[[Facts], _T]) -> dict[_T, list[int]]:
+    sides: dict[_T, list[int]] = {}
+    for facts in ranks:
+        sides.setdefault(key(facts), []).append(facts.rank)
+    return sides
+
+
+@contextlib.contextmanager
+def _noting_errors(facts: Facts) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        facts.errors.append(str(error))

@@ -1,0 +1,117 @@
+"""`dualplane inspect`: list checkpoints and their items, and verify them, without the user's classes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from dualplane.elastic import directory
+from dualplane.elastic.checkpoints import read_whole
+from dualplane.elastic.items import GLOBAL_GENERATORS
+from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
+from dualplane.elastic.tensorfile import dotted
+from dualplane.errors import DualplaneError, StateError
+
+_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, help="a checkpoint, or a directory of them")
+    parser.add_argument("--all", action="store_true", help=f"list every tensor, not the first {_SHOWN} of the newest")
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exit with 1 if any checkpoint is unusable."""
+    reports = [_report(folder) for folder in _find(args.path.expanduser())]
+    ok = all(report["ok"] for report in reports)
+    if args.json:
+        print(json.dumps({"path": str(args.path), "ok": ok, "checkpoints": reports}, indent=2))
+    else:
+        newest = next((report for report in reports if report["ok"]), None)
+        for report in reports:
+            print(*_lines(report, None if args.all else _SHOWN if report is newest else 0), sep="\n")
+    return 0 if ok else 1
+
+
+def _find(path: Path) -> list[Path]:
+    if not path.is_dir():
+        raise StateError(
+            f"{path} is not a checkpoint's folder or a directory of them" if path.exists() else f"{path} does not exist"
+        )
+    if directory.is_checkpoint(path):
+        return [path]
+    found = [*directory.rotating(path).values(), *directory.named(path)]
+    if not found:
+        raise StateError(f"{path} holds no checkpoint")
+    return found
+
+
+def _report(folder: Path) -> dict[str, Any]:
+    report: dict[str, Any] = {"name": folder.name, "path": str(folder), "ok": False, "error": None}
+    try:
+        manifest = directory.read_manifest(folder)
+        report.update(
+            commits=manifest.commits,
+            world_size=manifest.world_size,
+            time=datetime.fromtimestamp(manifest.time, timezone.utc).isoformat(timespec="seconds"),
+            bytes=(folder / directory.MANIFEST).stat().st_size
+            + sum(file.size for file in (manifest.state, *manifest.shards)),
+        )
+        records = read_whole(folder)[0].records
+        report.update(items=[_item(record) for record in records if record.entry.name != GLOBAL_GENERATORS], ok=True)
+    except (DualplaneError, OSError) as error:
+        report["error"] = str(error)
+    return report
+
+
+def _item(record: Record) -> dict[str, Any]:
+    entry = record.entry
+    sharded = {saved.path: saved for saved in entry.sharded}
+    tensors, seen = [], set()
+    for path, index in HOST_CODEC.outline(entry.skeleton):
+        if index is not None:
+            dtype, shape = record.specs[index].dtype, record.specs[index].shape
+        elif path in sharded:
+            dtype, shape = dtype_named(sharded[path].dtype), sharded[path].shape
+        else:
+            continue
+        tensors.append(
+            {
+                "name": dotted(entry.name, path),
+                "dtype": dtype_name(dtype),
+                "shape": list(shape),
+                "bytes": 0 if index in seen else math.prod(shape) * dtype.itemsize,  # A tied tensor is stored once.
+                "sharded": index is None,
+            }
+        )
+        seen |= {index} - {None}
+    size = len(entry.skeleton) + sum(tensor["bytes"] for tensor in tensors)  # type: ignore[misc]
+    return {"name": entry.name, "kind": entry.kind, "rank": entry.rank, "bytes": size, "tensors": tensors}
+
+
+def _lines(report: dict[str, Any], most: int | None) -> Iterator[str]:
+    if not report["ok"]:
+        yield f"{report['name']}: UNUSABLE: {report['error']}"
+        return
+    yield (
+        f"{report['name']}: commit {report['commits']}, world size {report['world_size']}, "
+        f"{format_bytes(report['bytes'])}, {report['time']}, checksums ok"
+    )
+    for item in report["items"] if most != 0 else ():
+        tensors, owner = item["tensors"], "" if item["rank"] is None else f" of rank {item['rank']}"
+        count = f", {len(tensors)} tensor{'s' * (len(tensors) > 1)}" if tensors else ""
+        yield f"  {item['name']}{owner}: {item['kind']}{count}, {format_bytes(item['bytes'])}"
+        width = max((len(tensor["name"]) for tensor in tensors[:most]), default=0)
+        for tensor in tensors[:most]:
+            yield (
+                f"    {tensor['name']:{width}}  {tensor['dtype']}{tensor['shape']}  {format_bytes(tensor['bytes'])}"
+                + "  sharded" * tensor["sharded"]
+            )
+        if most is not None and len(tensors) > most:
+            yield f"    and {len(tensors) - most} more (--all lists them)"

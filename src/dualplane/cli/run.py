@@ -1,0 +1,97 @@
+"""`dualplane run`: torchrun, with the settings under which hosts can come and go."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+
+from dualplane.elastic import lifetime
+from dualplane.errors import UsageError
+
+ENVIRONMENT = {
+    # With a shared store, old and new agents disagree on where it is, and a join hangs or ends the job.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    "DUALPLANE_HOST_TIMEOUT": "5",
+}
+RENDEZVOUS = {"keep_alive_interval": "1", "keep_alive_max_attempt": "5", "last_call_timeout": "3"}
+_RESTARTS = 3
+_RESTARTS_WHEN_RESIZING = 20  # Each lost host costs one.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.prefix_chars = "\0"  # Nothing is an option here: every word is torchrun's, --help included.
+    parser.add_argument("words", nargs=argparse.REMAINDER)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = parse(args.words)
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        record(torchrun.run)(settings)
+    except ChildFailedError as error:
+        print(error, file=sys.stderr)
+        code = error.get_first_failure()[1].exitcode
+        return code if code > 0 else 128 - code
+    except SignalException as error:
+        return 128 + error.sigval
+    finally:
+        _release_commits()
+    return 0
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """torchrun's settings, with our defaults wherever neither a flag nor a PET_ variable gives one."""
+    parser = torchrun.get_args_parser()
+    parser.prog = "dualplane run"
+    parser.description = (
+        f"torchrun, with other defaults: --max-restarts={_RESTARTS} ({_RESTARTS_WHEN_RESIZING} with --nnodes=MIN:MAX), "
+        f"--rdzv-backend=c10d with --rdzv-endpoint, --rdzv-conf={_join(RENDEZVOUS)}, and {_join(ENVIRONMENT)}."
+    )
+    open_choices = ("max_restarts", "rdzv_backend", "node_rank")
+    parser.set_defaults(**{name: None for name in open_choices if f"PET_{name.upper()}" not in os.environ})
+    settings: argparse.Namespace = parser.parse_args(words)
+    resizes = _can_resize(settings.nnodes)
+    if settings.max_restarts is None:
+        settings.max_restarts = _RESTARTS_WHEN_RESIZING if resizes else _RESTARTS
+    if settings.rdzv_backend is None:
+        settings.rdzv_backend = (
+            "c10d" if settings.rdzv_endpoint and (resizes or settings.node_rank is None) else "static"
+        )
+    if resizes and settings.rdzv_backend == "static" and not settings.standalone:
+        raise UsageError(
+            f"--nnodes={settings.nnodes} needs a place where hosts meet. Give every host the same "
+            "--rdzv-endpoint=HOST:PORT, with a --rdzv-backend other than static."
+        )
+    settings.node_rank = settings.node_rank or 0
+    if settings.rdzv_backend == "c10d":
+        settings.rdzv_conf = ",".join(filter(None, [_join(RENDEZVOUS), settings.rdzv_conf]))  # The last value counts.
+    return settings
+
+
+def _release_commits() -> None:
+    """This process is the agent, so no worker can come back for them, however the job has ended."""
+    launch = lifetime.launch_name(os.getpid())
+    folder = lifetime.folder_of(launch)
+    for found in folder.parent.glob(f"{folder.name}-*"):
+        lifetime.release(launch + found.name.removeprefix(folder.name))
+
+
+def _can_resize(nnodes: str) -> bool:
+    try:
+        least, most = torchrun.parse_min_max_nnodes(nnodes)
+    except (RuntimeError, ValueError):
+        raise UsageError(f"--nnodes must be a number or MIN:MAX, not {nnodes!r}.") from None
+    if not 0 < least <= most:
+        raise UsageError(f"--nnodes=MIN:MAX needs 1 <= MIN <= MAX, not {nnodes!r}.")
+    return bool(least < most)
+
+
+def _join(settings: dict[str, str]) -> str:
+    return ",".join(f"{name}={value}" for name, value in settings.items())
