@@ -1,0 +1,20 @@
+"""A context opened inside another framework's job adopts its process group, and leaves it working."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from tests.support.torchrun import run_torchrun
+
+
+@pytest.mark.parametrize("package", ["accelerate", "lightning"])
+def test_the_group_is_adopted_and_left_working(package, tmp_path):
+    if importlib.util.find_spec(package) is None:  # importing it here would take seconds
+        pytest.skip(f"{package} is not installed")
+    returncode, output = run_torchrun(Path(__file__).with_name(f"{package}_script.py"), cwd=tmp_path)
+    assert returncode == 0, output
+    assert "rank 0 is done" in output
+    assert "rank 1 is done" in output
