@@ -1,0 +1,78 @@
+"""GPU tensors: dualplane beside broadcast_object_list and the bare NCCL calls.
+
+    python benchmarks/gpu.py [--ranks 2] [--turns 9]
+
+Ranks that have to share a GPU talk over loopback sockets, which is far slower than NVLink. Their ratios then show
+that dualplane adds no copies or launches, but not what a real interconnect would give.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from harness import Entry
+from speed import FLOATS, Row, run_row, same_tensors, state_dict, stock_broadcast
+
+import dualplane as dp
+
+
+def rows(ctx: dp.CommContext) -> Iterator[Row]:
+    state = state_dict(400, FLOATS // 400)
+    state = {name: tensor.to(ctx.device if index % 10 else "cpu") for index, (name, tensor) in enumerate(state.items())}
+    value = state if ctx.rank == 0 else None
+
+    def check(got: dict[str, torch.Tensor]) -> bool:
+        return same_tensors(state)({name: tensor.to(state[name].device) for name, tensor in got.items()})
+
+    entries = {
+        "dualplane": Entry(lambda: ctx.broadcast(value), check),
+        "stock": Entry(lambda: stock_broadcast(value), check),
+    }
+    yield Row("broadcast of 256 MB in 360 GPU and 40 CPU tensors", entries, {"stock": 20})
+
+    source = torch.arange(FLOATS, device=ctx.device).remainder_(1024).float()
+    flat = torch.empty_like(source)
+
+    def pair(ours, bare, expected: torch.Tensor, reset) -> dict[str, Entry]:
+        runs = {"dualplane": ours, "stock": bare}
+        return {name: Entry(run, lambda _: torch.equal(flat, expected), reset, False) for name, run in runs.items()}
+
+    entries = pair(
+        lambda: ctx.broadcast(flat, out=flat),
+        lambda: dist.broadcast(flat, 0, group=ctx.data_group),
+        source,
+        lambda: flat.zero_() if ctx.rank else flat.copy_(source),
+    )
+    yield Row("broadcast of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.05})
+    entries = pair(
+        lambda: ctx.all_reduce(flat, out=flat),
+        lambda: dist.all_reduce(flat, group=ctx.data_group),
+        source * ctx.world_size,
+        lambda: flat.copy_(source),
+    )
+    yield Row("all_reduce of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.05})
+
+
+def measure(ctx: dp.CommContext, turns: int) -> list[str]:
+    cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    lines = [f"{ctx.world_size} ranks on {cards}, torch {torch.__version__}"]
+    for row in rows(ctx):
+        lines += run_row(ctx, row, turns, torch.cuda.synchronize)
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=9)
+    args = parser.parse_args()
+    if not torch.cuda.device_count():
+        raise SystemExit("this benchmark needs a CUDA device, and torch sees none")
+    print(*dp.testing.spawn(measure, args.ranks, args.turns, data_backend="nccl")[0], sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""What a commit, a checkpoint and a newcomer's sync cost, beside their peers in the same run.
+
+    python benchmarks/state.py [--ranks 2] [--megabytes 256]
+    python benchmarks/state.py --gpu [--ranks 1] [--batch 256]
+
+The targets: a commit is 2x faster than copy.deepcopy, and a checkpoint delays it by no more than its own time;
+a newcomer gets the state within 2x the time of a broadcast to it; a ResNet-50 step that commits is within 5% of one
+that does not. The exit status is 1 if one is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+import dualplane as dp
+from dualplane.elastic import lifetime
+
+TENSORS = 400
+Times = dict[str, list[float]]
+
+
+def make_model(megabytes: int, seed: int = 0) -> nn.Module:
+    torch.manual_seed(seed)
+    return nn.ParameterList(torch.rand((megabytes << 18) // TENSORS) for _ in range(TENSORS)).requires_grad_(False)
+
+
+def change(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter += 1
+
+
+def timed(ctx: dp.CommContext, work: Callable[[], object]) -> float:
+    """The slowest rank's time. Freeing the result is not counted."""
+    ctx.barrier()
+    start = time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - start
+    del result
+    return ctx.all_reduce(seconds, op="max")
+
+
+def commits(ctx: dp.CommContext, megabytes: int, directory: str) -> Times:
+    model = make_model(megabytes)
+    plain = dp.State(ctx, {"model": model})
+    times: Times = {"deepcopy": [], "commit": [], "commit that starts a write": [], "commit during a write": []}
+    for _ in range(2):  # Each slot's pages are made once.
+        plain.commit()
+    kept = [None]  # As in Horovod, each copy replaces the last.
+    for _ in range(12):
+        change(model)
+        times["deepcopy"].append(timed(ctx, lambda: kept.__setitem__(0, copy.deepcopy(model.state_dict()))))
+        change(model)
+        times["commit"].append(timed(ctx, plain.commit))
+    saving = dp.State(ctx, {"model": model}, checkpoints=dp.Checkpoints(directory, every=4, keep=1))
+    for number in range(1, 23):
+        change(model)
+        seconds = timed(ctx, saving.commit)
+        if number > 2 and number % 4 != 3:
+            times["commit during a write" if number % 4 else "commit that starts a write"].append(seconds)
+        if number % 4 == 3:
+            time.sleep(0.5)
+    expected = copy.deepcopy(model.state_dict())
+    change(model)
+    saving.rollback()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    return times
+
+
+def host_job(ctx: dp.CommContext, launch: str, megabytes: int) -> tuple[float, float]:
+    """Each rank plays a host, with commit memory of its own. Alone, rank 0 leaves a commit for the next job."""
+    os.environ["DUALPLANE_LAUNCH"] = f"{launch}-{ctx.rank}"
+    logging.getLogger("dualplane").setLevel(logging.ERROR)
+    model = make_model(megabytes, seed=ctx.world_size + ctx.rank)
+    state = dp.State(ctx, {"model": model})
+    if ctx.world_size == 1:
+        state.commit()
+        return 0, 0
+    value = model.state_dict() if ctx.rank == 0 else None
+    times = timed(ctx, lambda: ctx.broadcast(value)), timed(ctx, state.sync)
+    torch.testing.assert_close(model.state_dict(), make_model(megabytes, seed=1).state_dict(), rtol=0, atol=0)
+    return times
+
+
+def newcomer(megabytes: int) -> Times:
+    launch = lifetime.launch_name(os.getpid())
+    times: Times = {"broadcast": [], "sync": []}
+    try:
+        dp.testing.spawn(host_job, 1, launch, megabytes, device="cpu")
+        for _ in range(5):
+            broadcast, sync = dp.testing.spawn(host_job, 2, launch, megabytes, device="cpu", shared_memory=False)[0]
+            times["broadcast"].append(broadcast)
+            times["sync"].append(sync)
+            lifetime.release(f"{launch}-1")
+    finally:
+        for rank in range(2):
+            lifetime.release(f"{launch}-{rank}")
+    return times
+
+
+def resnet_steps(ctx: dp.CommContext, batch: int) -> Times:
+    import torchvision
+
+    torch.backends.cudnn.benchmark = True
+    model = dp.DDP(ctx, torchvision.models.resnet50().to(ctx.device, memory_format=torch.channels_last))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    images = torch.randn(batch, 3, 224, 224, device=ctx.device).contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (batch,), device=ctx.device)
+    state = dp.State(ctx, {"model": model, "optimizer": optimizer})
+    state.sync()
+
+    def steps(commit: bool, count: int = 20) -> None:
+        for _ in range(count):
+            with torch.autocast(ctx.device.type, torch.bfloat16):
+                loss = nn.functional.cross_entropy(model(images), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if commit:
+                state.commit()
+        torch.cuda.synchronize()
+
+    steps(commit=True, count=8)
+    times: Times = {"step": [], "step and commit": []}
+    for _ in range(5):
+        times["step"].append(timed(ctx, lambda: steps(commit=False)) / 20)
+        times["step and commit"].append(timed(ctx, lambda: steps(commit=True)) / 20)
+    expected = copy.deepcopy(model.state_dict())
+    steps(commit=False, count=1)
+    state.rollback()
+    if ctx.rank == 0:
+        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    return times
+
+
+def show(times: Times, peer: str, limits: dict[str, float]) -> bool:
+    """Print each row's time as a multiple of the peer's, and return whether all are within their limits."""
+    met = True
+    for name in (peer, *limits):
+        median, least, most = (1e3 * pick(times[name]) for pick in (statistics.median, min, max))
+        line = f"{name:28} {median:8.1f} ms  ({least:.1f} to {most:.1f})"
+        if name != peer:
+            ratio = median / (1e3 * statistics.median(times[peer]))
+            met &= ratio <= limits[name]
+            line += f"  {ratio:.2f} of that; at most {limits[name]}: {'ok' if ratio <= limits[name] else 'MISSED'}"
+        print(line)
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--ranks", type=int)
+    parser.add_argument("--megabytes", type=int, default=256)
+    parser.add_argument("--batch", type=int, default=256)
+    args = parser.parse_args()
+    if args.gpu:
+        print(f"ResNet-50, batch {args.batch}, bfloat16, {torch.cuda.get_device_name()}, torch {torch.__version__}")
+        return not show(
+            dp.testing.spawn(resnet_steps, args.ranks or 1, args.batch)[0], "step", {"step and commit": 1.05}
+        )
+    print(f"{args.megabytes} MB in {TENSORS} tensors, {args.ranks or 2} ranks, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as directory:
+        times = dp.testing.spawn(commits, args.ranks or 2, args.megabytes, directory, device="cpu")[0]
+    met = show(times, "deepcopy", {"commit": 0.5})
+    met &= show(times, "commit", {"commit that starts a write": 2, "commit during a write": 2})
+    return not (show(newcomer(args.megabytes), "broadcast", {"sync": 2}) and met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
