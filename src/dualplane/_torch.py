@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import os
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -201,6 +204,53 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+_watchdog_lock = threading.Lock()
+_watchdog_users = 0
+_watchdog_replaced: dict[str, str | None] = {}
+
+
+@contextlib.contextmanager
+def passive_watchdog() -> Iterator[None]:
+    """The watchdog of an NCCL group that is made in here only records a failure, for `nccl_failure` to report.
+
+    Otherwise it answers a peer's death by sleeping for a minute, which also blocks the group's end, and then kills
+    the process. Its settings exist only as variables that the group's constructor reads, so they are put back after.
+    """
+    global _watchdog_users
+    with _watchdog_lock:
+        if not _watchdog_users:
+            settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # torchrun always sets it, so it is nobody's wish
+            if "TORCH_NCCL_DUMP_ON_TIMEOUT" not in os.environ:
+                settings["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+                settings["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
+            _watchdog_replaced.update({name: os.environ.get(name) for name in settings})
+            os.environ.update(settings)
+        _watchdog_users += 1
+    try:
+        yield
+    finally:
+        with _watchdog_lock:
+            _watchdog_users -= 1
+            while _watchdog_replaced and not _watchdog_users:
+                name, value = _watchdog_replaced.popitem()
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+
+def nccl_failure(group: dist.ProcessGroup) -> str | None:
+    """What the group's watchdog has found, if anything: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
+    backend: Any = group._get_backend(torch.device("cuda"))
+    name: str = backend.get_error().name
+    return None if name == "SUCCESS" else name
+
+
+def drain_nccl(group: dist.ProcessGroup) -> None:
+    """Wait until the GPU has finished the group's work. Unlike in `shutdown`, an abort can end this wait."""
+    group._wait_for_pending_works()
+
+
 def make_group(backend: str, store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
     """Build a gloo or NCCL group straight on `store`. Unlike `new_group`, it needs no call from other ranks."""
     group = dist.ProcessGroup(store, rank, size)
@@ -213,7 +263,8 @@ def make_group(backend: str, store: dist.Store, rank: int, size: int, seconds: f
         kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
-        inner = dist.ProcessGroupNCCL(store, rank, size, options)
+        with passive_watchdog():
+            inner = dist.ProcessGroupNCCL(store, rank, size, options)
     group._set_default_backend(kind)
     for device in devices:
         group._register_backend(torch.device(device), kind, inner)
@@ -232,6 +283,22 @@ def register_group(group: dist.ProcessGroup, backend: str, store: dist.Store, na
     for tag in ("", f"ptd:{name}"):
         world.tags_to_pg.setdefault(tag, []).append(group)
     torch._C._distributed_c10d._register_process_group(cast(Any, name), group)
+
+
+def forget_group(group: dist.ProcessGroup) -> None:
+    """Take a group out of torch's tables without the `shutdown` that `destroy_process_group` would add.
+
+    The default group stays, for `destroy_process_group()` to remove. That shuts down only groups that have a name.
+    """
+    world: Any = dist.distributed_c10d._world
+    name = world.pg_names.pop(group, None)
+    if name is None or group is dist.group.WORLD:
+        return
+    for table in (world.pg_map, world.pg_backend_config, world.pg_group_ranks, world.pg_to_tag):
+        table.pop(group, None)
+    world.tags_to_pg.pop(f"ptd:{name}", None)
+    world.tags_to_pg[""].remove(group)
+    torch._C._distributed_c10d._unregister_process_group(name)
 
 
 def set_gloo_timeout(group: dist.ProcessGroup, seconds: float) -> None:
@@ -273,7 +340,9 @@ def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Te
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy many tensors with few kernels."""
+    """Copy many tensors of one dtype with few kernels, bit for bit."""
+    if targets[0].dtype in (torch.float16, torch.bfloat16):  # CUDA's kernel goes through float32, which alters NaNs
+        targets, sources = ([tensor.view(torch.int16) for tensor in tensors] for tensors in (targets, sources))
     torch._foreach_copy_(targets, sources)
 
 

@@ -215,3 +215,22 @@ def test_a_peer_dies_while_nccl_work_is_pending(through):
     survivor, victim = run_ranks(loses_a_peer_with_work_pending, 2, through)
     assert victim.exitcode == -signal.SIGKILL
     assert survivor == (((1,), True), None, 0)
+
+
+def waits_for_a_peer_that_never_launches():
+    with dp.CommContext(timeout=4) as ctx:
+        x = torch.ones(1000, device=ctx.device)
+        dist.all_reduce(x, group=ctx.data_group)
+        torch.cuda.synchronize()
+        if ctx.rank == 0:
+            dist.all_reduce(x, group=ctx.data_group)
+            torch.cuda.synchronize()
+        deadline = time.monotonic() + 40
+        while not ctx._engine.monitor.fault and time.monotonic() < deadline:
+            time.sleep(0.1)
+        with pytest.raises(dp.CommTimeoutError, match="NCCL work on rank 0"):
+            ctx.barrier()
+
+
+def test_an_nccl_timeout_is_raised_and_does_not_end_the_process():
+    assert run_ranks(waits_for_a_peer_that_never_launches, 2) == [(None, None, 0)] * 2

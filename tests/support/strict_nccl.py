@@ -14,6 +14,7 @@ from multiprocessing.connection import Client, Listener
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
 
 from dualplane import _torch
 from dualplane.world import devices, groups
@@ -62,6 +63,7 @@ class StrictNccl(dist.ProcessGroup):
     def __init__(self, post, store, rank, size):
         super().__init__(rank, size)
         self.is_channel = False
+        self.error = ErrorType.SUCCESS  # what the watchdog has found
         self._post, self._store, self._ended, self._batch = post, store, False, None
         store.set(f"member/{rank}", f"{post.address} {secrets.token_hex(4)}")
 
@@ -118,6 +120,12 @@ class StrictNccl(dist.ProcessGroup):
 
     def eager_connect_single_device(self, device):
         return self._members
+
+    def get_error(self):
+        return self.error
+
+    def _wait_for_pending_works(self):
+        """Launches here are over when they return."""
 
     def _set_group_name(self, name):
         self.group_name = name

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement
-from dualplane.world.watch import Watch, run_aside
+from dualplane.world.groups import NCCL_NOTICE_SECONDS
+from dualplane.world.watch import TICK, Watch, run_aside
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
@@ -36,8 +37,11 @@ class NcclPlane:
                 run_aside(self._connect, lambda: self._watch.tick(peer))
                 self._connected = True
             yield
-        except RuntimeError:
-            self._watch.monitor.check()  # if the group was aborted, say why
+        except RuntimeError as error:
+            monitor, deadline = self._watch.monitor, time.monotonic() + NCCL_NOTICE_SECONDS
+            while isinstance(error, dist.DistError) and not monitor.fault and time.monotonic() < deadline:
+                time.sleep(TICK)
+            monitor.check()  # if a peer has died or the group was aborted, say so
             raise
         self.calls += 1
         self.seconds += time.perf_counter() - start
