@@ -87,6 +87,7 @@ class World:
         self.groups = Groups(self.store, prefix.replace("/", "-"), self.rank, self.global_ranks, self.options.timeout)
         self._resources.callback(self.groups.close)
         self.monitor.on_fault.append(self.groups.abort)
+        self.groups.on_failure = self.monitor.declare
         self.wire_group: dist.ProcessGroup | None = None
         self._public: dict[str, dist.ProcessGroup] = {}
 
