@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py src/dualplane/planes/_native.c
 CORE_VENV ?= .venv-core
 CORE_TORCH ?= torch==2.13.0
 CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py tests/elastic/test_sync.py
@@ -45,11 +46,11 @@ bench-gpu: $(VENV)/.has-example
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(CORE_VENV)/.ready: pyproject.toml
+$(CORE_VENV)/.ready: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(CORE_VENV)
 	$(CORE_VENV)/bin/python -m pip install --quiet "$(CORE_TORCH)" --editable ".[test]"
 	touch $@

@@ -73,6 +73,7 @@ class Sizes:
     chunk: int = 2 << 20  # CPU tensors are streamed in pieces of this size
     segment: int = 4 << 20  # ... and reduced in pieces of this size
     ring: int = 8 << 20  # a rank's outbox in shared memory: at least twice `chunk` and `segment`
+    cold: int = 4 << 20  # transfers from this size on are copied past the cache
     device_alone: int = 4 << 20  # smaller GPU tensors are coalesced
     device_bucket: int = 32 << 20  # ... into launches of this size
     device_chunk: int = 256 << 20  # the largest single launch

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from dualplane.collectives.arithmetic import Recipe
 from dualplane.config import SIZES
 from dualplane.planes.chunks import Chunk, cut, host_bytes
 from dualplane.planes.nccl import NcclPlane
-from dualplane.planes.shm import SharedMemoryPlane
 from dualplane.planes.wire import Wire
 from dualplane.world.topology import Tier, Topology
 
@@ -34,7 +34,7 @@ class Folder(abc.ABC):
                 total = torch.empty_like(share)
             else:
                 total = share
-            self._fold(recipe, share, total, dst)
+            self._fold(recipe, share, total, dst, source.cold)
             if target is not None and landing is None:
                 self.store(recipe, total, target)
 
@@ -52,7 +52,7 @@ class Folder(abc.ABC):
                 (output_of[id(tensor)], start * made // given, nbytes * made // given, offset * made // given)
                 for tensor, start, nbytes, offset in source.pieces
             ]
-            yield source, Chunk(pieces, source.nbytes * made // given)
+            yield source, Chunk(pieces, source.nbytes * made // given, source.cold)
 
     def load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
         elements = self._direct(source)
@@ -75,7 +75,7 @@ class Folder(abc.ABC):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
         """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
 
 
@@ -87,8 +87,6 @@ class HostFolder(Folder):
 
     def __init__(self, wire: Wire, topology: Topology) -> None:
         self._wire, self._topology, self._rank = wire, topology, topology.rank
-        plane = wire[1 - topology.rank] if topology.size == 2 else None
-        self._pair = plane if isinstance(plane, SharedMemoryPlane) else None
 
     def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
         longest = max(SIZES.segment // growth, recipe.dtype.itemsize)
@@ -104,41 +102,21 @@ class HostFolder(Folder):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.unpack(raw)
 
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
-        topology, wire = self._topology, self._wire
-        if dst is None and self._pair is not None and share.numel() > 1:
-            self._fold_pair(self._pair, recipe, share, total)
-            return
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
+        topology, wire, top = self._topology, self._wire, self._topology.highest
         for tier in topology.led:
-            self._fold_tier(recipe, tier.members, share, total, [self._rank], is_top=False)
+            self._fold_tier(recipe, tier, share, total, [self._rank], cold)
             share = total
+        whole = Chunk.within(total, 0, total.nbytes, cold)
         if topology.parent is None:
-            self._fold_tier(recipe, topology.highest.members, share, total, self._toward(topology.highest, dst), True)
+            self._fold_tier(recipe, top, share, total, self._toward(top, dst), cold)
         else:
-            self._fold_tier(recipe, topology.highest.members, share, total, [topology.parent], is_top=False)
-            if self._rank in self._toward(topology.highest, dst):
-                list(wire.stream_from(topology.parent, [Chunk.of(total)]))
+            self._fold_tier(recipe, top, share, total, [topology.parent], cold)
+            if self._rank in self._toward(top, dst):
+                list(wire.stream_from(topology.parent, [whole]))
         if below := [rank for tier in topology.led for rank in self._toward(tier, dst) if rank != self._rank]:
-            wire.put(below, Chunk.of(total))
+            wire.put(below, whole)
         wire.flush()
-
-    def _fold_pair(self, plane: SharedMemoryPlane, recipe: Recipe, share: Tensor, total: Tensor) -> None:
-        """Two ranks of one host each combine a half where it lies, in the other's ring.
-
-        That hands each cache line over twice, where answering through one's own ring does so four times.
-        """
-        rank, peer, size = self._rank, 1 - self._rank, share.itemsize
-        half = share.numel() // 2 * size
-        spans = (0, half), (half, share.nbytes - half)
-        start, nbytes = spans[rank]
-        plane.put([peer], Chunk.within(share, *spans[peer]))
-        raw = plane.borrow(peer, nbytes)
-        mine, theirs = share[start // size : (start + nbytes) // size], raw.view(share.dtype)
-        recipe.combine([theirs, mine] if rank else [mine, theirs], theirs)
-        recipe.conclude(theirs, 2)
-        Chunk.within(total, start, nbytes).unpack(raw)
-        plane.release(peer)
-        plane.reclaim(Chunk.within(total, *spans[peer]))
 
     def _toward(self, tier: Tier, dst: int | None) -> Sequence[int]:
         """The members through which the result must pass."""
@@ -148,20 +126,19 @@ class HostFolder(Folder):
         return [] if speaker is None else [speaker]
 
     def _fold_tier(
-        self, recipe: Recipe, members: Sequence[int], share: Tensor, total: Tensor, takers: Sequence[int], is_top: bool
+        self, recipe: Recipe, tier: Tier, share: Tensor, total: Tensor, takers: Sequence[int], cold: bool
     ) -> None:
-        wire, rank = self._wire, self._rank
-        width = -(-share.numel() // len(members)) * share.itemsize
-        spans = {
-            member: (start, min(width, share.nbytes - start))
-            for member, start in zip(members, range(0, share.nbytes, width), strict=False)
-        }
+        wire, rank, members = self._wire, self._rank, tier.members
+        spans = _spans(members, share.numel(), share.itemsize)
         owners = [member for member in spans if member != rank]
         peers = [member for member in members if member != rank]
+        answers = {owner: Chunk.within(total, *spans[owner], cold) for owner in owners if rank in takers}
         for peer in peers if rank in spans else ():
             wire[peer].expect(peer, spans[rank][1])
+        for owner, chunk in answers.items():  # it cannot come before the owner has the share that it may overwrite
+            wire[owner].expect(owner, chunk)
         for owner in owners:
-            wire[owner].put([owner], Chunk.within(share, *spans[owner]))
+            wire[owner].put([owner], Chunk.within(share, *spans[owner], cold))
         if rank in spans:
             start, nbytes = spans[rank]
             mine = slice(start // share.itemsize, (start + nbytes) // share.itemsize)
@@ -169,15 +146,18 @@ class HostFolder(Folder):
             recipe.combine(slices, into := total[mine])
             for peer in peers:
                 wire[peer].release(peer)
-            if is_top:
+            if tier is self._topology.layout.top:
                 recipe.conclude(into, self._topology.size)
-            wire.put([taker for taker in takers if taker != rank], Chunk.within(total, start, nbytes))
-        if rank in takers:
-            chunks = {owner: Chunk.within(total, *spans[owner]) for owner in owners}
-            for owner, chunk in chunks.items():
-                wire[owner].expect(owner, chunk)
-            for owner, chunk in chunks.items():
-                wire[owner].take(owner, chunk)
+            wire.put([taker for taker in takers if taker != rank], Chunk.within(total, start, nbytes, cold))
+        for owner, chunk in answers.items():
+            wire[owner].take(owner, chunk)
+
+
+@functools.lru_cache(maxsize=256)
+def _spans(members: tuple[int, ...], count: int, itemsize: int) -> Mapping[int, tuple[int, int]]:
+    """The first byte and the length of each member's slice of `count` elements. The last members may have none."""
+    nbytes, width = count * itemsize, -(-count // len(members)) * itemsize
+    return {member: (at, min(width, nbytes - at)) for member, at in zip(members, range(0, nbytes, width), strict=False)}
 
 
 class DeviceFolder(Folder):
@@ -204,7 +184,7 @@ class DeviceFolder(Folder):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.copy_on_device(raw, outward=False)
 
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
         if share.is_complex():
             recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from ctypes import memmove
 
 import torch
 from torch import Tensor
 
 from dualplane import _torch
+from dualplane.config import SIZES
+from dualplane.planes.memory import copy
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BATCHED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, *_INTEGER_OF_SIZE.values()}
@@ -22,20 +23,19 @@ Piece = tuple[Tensor, int, int, int]  # a tensor, the first byte taken from it, 
 
 
 class Chunk:
-    """Bytes that travel as one message: several small tensors, or a part of a large one."""
+    """Bytes that travel as one message: several small tensors, or a part of a large one.
 
-    __slots__ = ("nbytes", "pieces")
+    A chunk is `cold` if its transfer is too large to stay in the cache. Copies of it then write past the cache.
+    """
 
-    def __init__(self, pieces: list[Piece], nbytes: int) -> None:
-        self.pieces, self.nbytes = pieces, nbytes
+    __slots__ = ("cold", "nbytes", "pieces")
+
+    def __init__(self, pieces: list[Piece], nbytes: int, cold: bool = False) -> None:
+        self.pieces, self.nbytes, self.cold = pieces, nbytes, cold
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Chunk:
-        return cls.within(tensor, 0, tensor.nbytes)
-
-    @classmethod
-    def within(cls, tensor: Tensor, start: int, nbytes: int) -> Chunk:
-        return cls([(tensor, start, nbytes, 0)], nbytes)
+    def within(cls, tensor: Tensor, start: int, nbytes: int, cold: bool = False) -> Chunk:
+        return cls([(tensor, start, nbytes, 0)], nbytes, cold)
 
     def is_direct(self) -> bool:
         """Whether the chunk lies in memory as it travels."""
@@ -59,7 +59,7 @@ class Chunk:
         base = buffer.data_ptr() + at
         for tensor, start, nbytes, offset in self.pieces:
             if tensor.is_cpu and is_plain(tensor) and (address := tensor.data_ptr()):
-                memmove(base + offset, address + start, nbytes)
+                copy(base + offset, address + start, nbytes, self.cold)
             else:
                 _copy_piece(tensor, start, buffer.narrow(0, at + offset, nbytes), outward=True)
 
@@ -68,7 +68,7 @@ class Chunk:
         base = buffer.data_ptr() + at
         for tensor, start, nbytes, offset in self.pieces:
             if tensor.is_cpu and is_plain(tensor) and (address := tensor.data_ptr()):
-                memmove(address + start, base + offset, nbytes)
+                copy(address + start, base + offset, nbytes, self.cold)
             else:
                 _copy_piece(tensor, start, buffer.narrow(0, at + offset, nbytes), outward=False)
 
@@ -104,13 +104,16 @@ def cut(tensors: Sequence[Tensor], alone: int, bucket: int, longest: int) -> lis
             filled = offset + nbytes
     if pieces:
         chunks.append(Chunk(pieces, filled))
+    if sum([chunk.nbytes for chunk in chunks]) >= SIZES.cold:
+        for chunk in chunks:
+            chunk.cold = True
     return chunks
 
 
-def copy_tensor(source: Tensor, target: Tensor) -> None:
+def copy_tensor(source: Tensor, target: Tensor, cold: bool = False) -> None:
     """Copy bit for bit, whatever the dtype and the strides."""
     if source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target) and source.data_ptr():
-        memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        copy(target.data_ptr(), source.data_ptr(), source.nbytes, cold or source.nbytes >= SIZES.cold)
         return
     with torch.inference_mode():
         if not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import queue
 import struct
@@ -26,7 +27,8 @@ from dualplane.config import SIZES
 from dualplane.planes.chunks import Chunk, host_bytes, view_bytes
 from dualplane.world.groups import break_gloo
 from dualplane.world.monitor import Monitor
-from dualplane.world.watch import TICK, Watch, is_over, set_going
+from dualplane.world.threads import TICK, is_over, set_going, without_preempting
+from dualplane.world.watch import Watch
 
 _HEADER = struct.Struct("<QqQ")  # a frame's length, the length's complement, and its checksum
 _FAREWELL_TAG = 0
@@ -35,6 +37,8 @@ _KEPT_FRAMES = 8  # frames are answered, so one that is this far back has been d
 _IN_FLIGHT = 512  # chunks: enough to keep gloo busy while Python waits for a core
 _STAGED_IN_FLIGHT = 9  # those of them that are copies, and so cost memory. A step of a reduction puts up to 8.
 _log = logging.getLogger("dualplane")
+
+Works = Sequence[tuple[int, dist.Work]]  # each with its peer
 
 
 class Connections:
@@ -99,7 +103,7 @@ class GlooPlane:
         self._connections, self._group, self._watch = connections, connections.group, watch
         self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * lane + 1, 3 * lane + 4)
         self._peers: dict[int, _Peer] = {}
-        self._puts: deque[list[tuple[int, dist.Work]]] = deque()
+        self._puts: deque[Works] = deque()
         self._waiter: _Waiter | None = None
 
     def send(self, peer: int, frame: bytes) -> None:
@@ -117,14 +121,14 @@ class GlooPlane:
 
     def recv(self, peer: int) -> bytes:
         state = self._peer(peer)
-        self._wait(state.arrival, peer)
+        self._wait([(peer, state.arrival)])
         length, complement, expected = _HEADER.unpack_from(state.inbox)
         if length != ~complement:
             raise self._watch.monitor.damaged(peer, "a frame's length is wrong")
         frame = bytes(state.inbox[_HEADER.size : _HEADER.size + length])
         if length > len(frame):
             rest = host_bytes(length - len(frame))
-            self._wait(self._start_recv(rest, peer, self._rest_tag), peer)
+            self._wait([(peer, self._start_recv(rest, peer, self._rest_tag))])
             frame += rest.numpy().data
         if checksum(frame) != expected:
             raise self._watch.monitor.damaged(peer, "a frame's checksum is wrong")
@@ -164,7 +168,7 @@ class GlooPlane:
 
     def borrow(self, peer: int, nbytes: int) -> Tensor:
         state = self._peers[peer]
-        self._wait(state.expected[0][0], peer)
+        self._wait([(peer, state.expected[0][0])])
         _, buffer, staged = state.expected.popleft()
         state.staged -= staged
         self.moved += nbytes
@@ -189,10 +193,10 @@ class GlooPlane:
         del self._connections, self._group  # the group's sockets and threads end with its last user
 
     def _retire(self, keep: int) -> None:
-        while len(self._puts) > keep:
-            for peer, work in self._puts[0]:
-                self._wait(work, peer)
-            self._puts.popleft()
+        if old := list(itertools.islice(self._puts, max(len(self._puts) - keep, 0))):
+            self._wait([send for sends in old for send in sends])
+            for _ in old:
+                self._puts.popleft()
             self._watch.since = None
 
     def _peer(self, peer: int) -> _Peer:
@@ -216,13 +220,18 @@ class GlooPlane:
         except RuntimeError:
             raise self._watch.monitor.lost(peer) from None
 
-    def _wait(self, work: dist.Work, peer: int) -> None:
+    def _wait(self, works: Works) -> None:
+        """All in one job, since each hand-over between threads costs as much as a small message."""
         waiter = self._waiter = self._waiter or _Waiter()
-        waiter.jobs.put(work)
+        waiter.done = done = 0
+        waiter.jobs.put(works)
         while not waiter.finished.acquire(timeout=TICK):
-            self._watch.tick(peer)
-        if waiter.failed:
-            raise self._watch.monitor.lost(peer)
+            if waiter.done > done:
+                done, self._watch.since = waiter.done, None
+            if done < len(works):
+                self._watch.tick(works[done][0])
+        if waiter.done < len(works):
+            raise self._watch.monitor.lost(works[waiter.done][0])
 
 
 class _Failed:
@@ -234,19 +243,20 @@ class _Failed:
 
 class _Waiter:
     def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[dist.Work | None] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[Works | None] = queue.SimpleQueue()
         self.finished = threading.Lock()
         self.finished.acquire()
-        self.failed = False
+        self.done = 0  # how many of the latest job's works have succeeded
         self._thread = threading.Thread(target=self._run, name="dualplane-gloo", daemon=True)
-        self._thread.start()
+        with without_preempting():
+            self._thread.start()
 
     def _run(self) -> None:
-        while (work := self.jobs.get()) is not None:
-            try:
-                work.wait()
-            except RuntimeError:
-                self.failed = True
+        while (works := self.jobs.get()) is not None:
+            with contextlib.suppress(RuntimeError):
+                for _, work in works:
+                    work.wait()
+                    self.done += 1
             self.finished.release()
 
     def stop(self) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane.codec import Placement
 from dualplane.world.groups import NCCL_NOTICE_SECONDS
-from dualplane.world.watch import TICK, Watch, run_aside
+from dualplane.world.threads import TICK, run_aside
+from dualplane.world.watch import Watch
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 

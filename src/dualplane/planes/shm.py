@@ -18,7 +18,8 @@ from torch import Tensor
 
 from dualplane.config import SIZES
 from dualplane.planes.chunks import Chunk, host_bytes
-from dualplane.world.watch import TICK, Watch
+from dualplane.world.threads import TICK
+from dualplane.world.watch import Watch
 
 _OFFSET = struct.Struct("<Q")
 _SPINS = range(200)  # about half a millisecond: waking a sleeper costs more than a small call does
@@ -90,14 +91,6 @@ class SharedMemoryPlane:
             self._links[peer].acks.send(b"k", socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass  # the writer has finished and left; its ring lives on in our mapping
-
-    def reclaim(self, chunk: Chunk) -> None:
-        """Fill `chunk` from where the latest put lies, once its reader has written over it and released it."""
-        start = self._in_flight[-1][0]
-        while self._in_flight:
-            self._retire()
-        chunk.unpack(self._ring, start)
-        self.moved += 2 * chunk.nbytes  # this answer, and the one that this rank gave
 
     def flush(self) -> None:
         """Nothing to wait for: chunks were copied."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
 from dualplane.world.faults import Fault
-from dualplane.world.watch import is_over, set_going
+from dualplane.world.threads import is_over, set_going, without_preempting
 
 _UNUSED_TAG = 0x7FFFFFFF
 _SETUP_SECONDS = 10.0  # gloo's timeout also bounds its own set-up, so until then it is at least this
@@ -83,7 +83,8 @@ class Groups:
     def make_private_gloo(self) -> dist.ProcessGroup:
         """It neither times out nor is aborted: its user keeps the time, and ends it with `break_gloo`."""
         store = dist.PrefixStore("private-gloo", self._store)
-        return _torch.make_group("gloo", store, self._rank, len(self._ranks), LONGEST_TIMEOUT)
+        with without_preempting():
+            return _torch.make_group("gloo", store, self._rank, len(self._ranks), LONGEST_TIMEOUT)
 
     def make_private_nccl(self, name: str, rank: int, size: int) -> dist.ProcessGroup:
         return self._make("nccl", f"private-nccl/{name}", rank, size, max(self._timeout, 60) + _NCCL_GRACE_SECONDS)

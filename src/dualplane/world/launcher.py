@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from dualplane.config import explain_invalid
 from dualplane.errors import CommTimeoutError, UsageError
-from dualplane.world.watch import run_aside
+from dualplane.world.threads import run_aside
 
 _REMEDY = "Start the job with torchrun or srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every rank."
 _TORCHRUN = {"rank": "RANK", "world_size": "WORLD_SIZE", "local_rank": "LOCAL_RANK"}

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from dualplane.errors import DualplaneError, name_ranks
 from dualplane.world.faults import Fault
 from dualplane.world.monitor import LAST_WORDS_SECONDS, Monitor, Status
+from dualplane.world.threads import TICK
 
-T = TypeVar("T")
-
-TICK = 0.05  # a blocked wait comes up for air this often
 _FIRST_LOG_SECONDS = 30.0
 _STILL_WAITING_SECONDS = 0.7  # a roll call holds up the ticks
 _MOST_STACKS = 3
@@ -111,39 +107,3 @@ class Watch:
             queue += causes - seen
             seen |= causes
         return sorted(late or suspects), answers
-
-
-def set_going(work: Callable[[], object]) -> threading.Thread:
-    """Start a daemon thread. Early Python 3.12 starts none in an atexit handler: then the work is done here."""
-    thread = threading.Thread(target=work, name="dualplane-aside", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        work()
-    return thread
-
-
-def is_over(thread: threading.Thread, seconds: float) -> bool:
-    """Wait that long at most for a thread from `set_going`."""
-    if thread.is_alive():
-        thread.join(seconds)
-    return not thread.is_alive()
-
-
-def run_aside(work: Callable[[], T], tick: Callable[[], None]) -> T:
-    """Run a call that blocks inside torch on a thread of its own, so that Ctrl-C and `tick` can end the wait."""
-    results: list[T] = []
-    failures: list[Exception] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except Exception as error:
-            failures.append(error)
-
-    thread = set_going(run)
-    while not is_over(thread, TICK):
-        tick()
-    if failures:
-        raise failures.pop()
-    return results.pop()

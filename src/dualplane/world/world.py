@@ -22,8 +22,8 @@ from dualplane.world.host import Host
 from dualplane.world.joining import Ticket
 from dualplane.world.monitor import Monitor
 from dualplane.world.rendezvous import Meeting
+from dualplane.world.threads import run_aside
 from dualplane.world.topology import Layout, Topology
-from dualplane.world.watch import run_aside
 
 _SETUP_SECONDS = 30.0  # once everybody has come, a short timeout is no reason to give up on connecting
 
