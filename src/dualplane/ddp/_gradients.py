@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch
+from dualplane.config import SIZES
 from dualplane.errors import DualplaneError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 class _Pass:
     """The reductions of one backward pass."""
 
+    has_met: bool = False  # all ranks are known to be in this pass
     calls: int = 0
     launches: int = 0  # the calls that went straight to NCCL
     pending: list[Any] = field(default_factory=list)
@@ -30,9 +32,10 @@ class _Pass:
 class Gradients:
     """Runs the all-reduces of one DDP module.
 
-    A pass opens with a barrier, so a rank that is doing something else is found before any data moves. An error is
-    held back until the reducer has finished: that leaves the reducer ready for the next step, and keeps the error out
-    of torch's futures, which would turn it into a plain RuntimeError. `after_pass` is told whether each worked.
+    A pass opens with a barrier or a blocking reduction, so a rank that is doing something else is found before any
+    data moves. An error is held back until the reducer has finished: that leaves the reducer ready for the next step,
+    and keeps the error out of torch's futures, which would turn it into a plain RuntimeError. `after_pass` is told
+    whether each worked.
     """
 
     def __init__(self, ctx: CommContext, label: str, after_pass: Callable[[bool], None]) -> None:
@@ -45,7 +48,7 @@ class Gradients:
 
         With `overlap`, None means only that it will be there by the time the reducer reads it.
         """
-        current = self.enter()
+        current = self._enter()
         if current is None:
             self._reduce_now(tensor, op)
         elif current.error is None:
@@ -53,17 +56,16 @@ class Gradients:
                 return self._reduce_in_pass(current, tensor, op, overlap)
         return None
 
-    def enter(self) -> _Pass | None:
-        """The pass in progress, opened now if this is a backward's first reduction. None outside a backward."""
-        if self._pass is None and _torch.in_backward():
-            self.open()
-            _torch.after_backward(self.finish)
-        return self._pass
+    def may_communicate(self) -> bool:
+        """For a hook, which may use any group: whether all ranks have come, and nothing has failed."""
+        current = self._enter()
+        if current is not None and current.error is None:
+            with self._holding_errors(current):
+                self._meet(current)
+        return current is None or current.error is None
 
     def open(self) -> None:
-        self._pass = current = _Pass()
-        with self._holding_errors(current):
-            self._ctx.barrier()
+        self._pass = _Pass()
 
     def finish(self) -> None:
         current, self._pass = self._pass, None
@@ -83,17 +85,33 @@ class Gradients:
         if not _torch.in_backward():
             self._pass = None
 
+    def _enter(self) -> _Pass | None:
+        """The pass in progress, opened now if this is a backward's first reduction. None outside a backward."""
+        if self._pass is None and _torch.in_backward():
+            self.open()
+            _torch.after_backward(self.finish)
+        return self._pass
+
+    def _meet(self, current: _Pass) -> None:
+        if not current.has_met:
+            self._ctx.barrier()
+            current.has_met = True
+
     def _reduce_in_pass(
         self, current: _Pass, tensor: torch.Tensor, op: dist.ReduceOp, overlap: bool
     ) -> dist.Work | None:
         ctx = self._ctx
         current.calls += 1
-        if tensor.is_sparse:
-            self._reduce_now(tensor, op)
-        elif ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group:
+        is_launched = ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group
+        if tensor.is_sparse or not (current.has_met or is_launched or tensor.nbytes > SIZES.segment):
+            self._reduce_now(tensor, op)  # a small first bucket stands in for the barrier
+            current.has_met = True
+            return None
+        self._meet(current)
+        if is_launched:
             current.launches += 1
             return self._launch(tensor, op)
-        elif overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
+        if overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
             current.pending.append(ctx.all_reduce(tensor, op=op, out=tensor, async_op=True))
             _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
         else:  # the last bucket has nothing to overlap with

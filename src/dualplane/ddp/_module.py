@@ -66,8 +66,7 @@ class DDP(_torch.DDPBase):
 
         @functools.wraps(hook)
         def in_agreed_pass(state: object, bucket: Any) -> Any:
-            current = gradients.enter()
-            if current is None or current.error is None:
+            if gradients.may_communicate():
                 return hook(state, bucket)
             return _torch.finished_future(bucket.buffer())
 
