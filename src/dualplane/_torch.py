@@ -104,15 +104,30 @@ def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> 
                     target.copy_(source)
 
 
+def owns_gradient_alone(parameter: torch.Tensor) -> bool:
+    """Whether the parameter has a gradient with no history, whose memory no other tensor is going to read."""
+    gradient = parameter.grad
+    if gradient is None or gradient.requires_grad:
+        return False
+    storage = gradient.untyped_storage()
+    others = torch._C._storage_Use_Count(storage._cdata) - 2  # than the gradient and this object
+    if others == 1 and gradient._version == 0:  # the engine still holds what the running node has just adopted
+        return getattr(torch._C._current_autograd_node(), "variable", None) is parameter
+    return bool(others == 0)
+
+
 def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 class DDPBase(torch.nn.parallel.DistributedDataParallel):
-    """Turns the private steps of torch's class that `dp.DDP` extends into the two methods at the top."""
+    """Turns the private steps of torch's class that `dp.DDP` extends into the three methods at the top."""
 
     def _before_module(self) -> None:
         """Runs in each forward, after torch's own collectives and before the module."""
+
+    def _after_rebuild(self) -> None:
+        """Runs when the reducer has sorted its buckets by the order in which gradients came."""
 
     def _before_shadow_backward(self) -> None:
         """Runs on a rank that has joined, at the point where the others run `_before_module` for a step."""
@@ -135,6 +150,13 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
                 table[group] = table[like]
                 weakref.finalize(self, table.pop, group, None)
 
+    def _bucket_parameters(self) -> list[list[torch.Tensor]]:
+        return [bucket.parameters() for bucket in self.reducer._get_zeros_like_grad_buckets()]
+
+    def _stop_copying_back(self) -> None:
+        """From now on the reducer leaves the gradients as they are when their buckets have been reduced."""
+        self.reducer._set_optimizer_in_backward()  # type: ignore[attr-defined]
+
     def _cancel_rebuild(self) -> None:
         """Forget the order of gradients in a first backward, so that the next forward does not set out to share it."""
         if not self._has_rebuilt_buckets:
@@ -147,7 +169,7 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
 
     @not_compiled
     def _prepare_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        config = self._join_config
+        config, had_rebuilt = self._join_config, self._has_rebuilt_buckets
         if config.enable and not torch.is_grad_enabled():  # torch would count an evaluation as a step
             self._join_config = config._replace(enable=False)
         try:
@@ -155,6 +177,8 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
         finally:
             if config.enable:
                 self._join_config = config
+        if self._has_rebuilt_buckets and not had_rebuilt:
+            self._after_rebuild()
         self._before_module()
         return prepared
 

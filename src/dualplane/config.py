@@ -74,6 +74,7 @@ class Sizes:
     segment: int = 4 << 20  # ... and reduced in pieces of this size
     ring: int = 8 << 20  # a rank's outbox in shared memory: at least twice `chunk` and `segment`
     cold: int = 4 << 20  # transfers from this size on are copied past the cache
+    landed: int = 64 << 10  # DDP reduces straight into CPU gradients that are this large on average
     device_alone: int = 4 << 20  # smaller GPU tensors are coalesced
     device_bucket: int = 32 << 20  # ... into launches of this size
     device_chunk: int = 256 << 20  # the largest single launch

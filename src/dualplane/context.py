@@ -351,6 +351,10 @@ class CommContext:
     def _raise_if_closed(self) -> None:
         self._engine.monitor.check()
 
+    def _all_reduce_into(self, flat: torch.Tensor, op: _Op, parts: Sequence[torch.Tensor], async_op: bool) -> Any:
+        """Reduce `flat` in place or, with `parts`, into those tensors end to end. Other ranks cannot tell which."""
+        return self._collective(reduce.all_reduce, (self._team, flat, op, None, flat, parts), None, async_op)
+
     @contextlib.contextmanager
     def _labelled(self, label: str) -> Iterator[None]:
         """Make the calls in the block match only calls with the same label. The outermost label counts."""

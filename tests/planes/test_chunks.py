@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.planes.chunks import cut, host_bytes
+from dualplane.planes.chunks import Chunk, cut, host_bytes
 from tests.support.tensors import DTYPES, LAYOUTS, assert_same, laid_out, sample
 
 SHAPES = st.lists(st.integers(0, 5), max_size=4).map(tuple)
@@ -38,3 +38,14 @@ def test_only_a_chunk_that_lies_as_it_travels_is_sent_without_a_copy():
     matrix = torch.ones(8, 8, dtype=torch.complex64)
     assert cut([matrix], 16, 16, 256)[1].direct().data_ptr() == matrix[4].data_ptr()
     assert [cut([view], 16, 16, 256)[0].direct() for view in (matrix.t(), matrix.conj())] == [None, None]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(SHAPES, WRITABLE), min_size=1, max_size=4), st.integers(1, 9))
+def test_parts_of_joined_tensors_fill_them_end_to_end(forms, step):
+    sources = [sample(torch.float32, shape, 1) for shape, _ in forms]
+    targets = [laid_out(sample(torch.float32, shape, 2), layout, "cpu") for shape, layout in forms]
+    flat, whole = torch.cat([source.flatten() for source in sources]), Chunk.joining(targets)
+    for at in range(0, whole.nbytes, 4 * step):
+        whole.part(at, min(4 * step, whole.nbytes - at), cold=True).unpack(flat.view(torch.uint8), at)
+    assert_same(targets, sources)

@@ -1,12 +1,13 @@
 """Turns a value into a small skeleton and its tensors, and back. Knows nothing of ranks."""
 
 from dualplane.codec.codec import Codec
+from dualplane.codec.collector import uncollected
 from dualplane.codec.kinds import register_type
 from dualplane.codec.matching import Targets
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
 from dualplane.codec.specs import Spec
-from dualplane.codec.strides import is_dense, overlaps_itself
+from dualplane.codec.strides import dense_order, is_dense, overlaps_itself
 from dualplane.codec.tree import Tree, flatten
 
 __all__ = [
@@ -15,9 +16,11 @@ __all__ = [
     "Spec",
     "Targets",
     "Tree",
+    "dense_order",
     "describe",
     "flatten",
     "is_dense",
     "overlaps_itself",
     "register_type",
+    "uncollected",
 ]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from dualplane.codec.collector import uncollected
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
 from dualplane.codec.placement import Placement
@@ -18,8 +18,6 @@ from dualplane.codec.writer import Writer, split_lone_tensor
 from dualplane.errors import DecodeError, EncodeError, MismatchError
 
 _LONE_TENSOR = pack((TENSOR, 0))
-
-_T = TypeVar("_T")
 
 
 class Codec:
@@ -38,7 +36,7 @@ class Codec:
             elif is_plain((value,), PLAIN_LEVELS):
                 return pack(value), [], []
             writer = Writer(self.placement, self._allow_pickle)
-            tree = _uncollected(lambda: pack(writer.write(value)))
+            tree = _packed_tree(writer, value)
             return seal(writer.table(), tree), writer.tensors, writer.specs
         except EncodeError:
             raise
@@ -66,12 +64,13 @@ class Codec:
                 raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
             if tree == _LONE_TENSOR:
                 return tensors[0]
-            return _uncollected(lambda: Reader(tensors, self._allow_pickle).read(unpack(tree)))
+            return _value_of(Reader(tensors, self._allow_pickle), tree)
         except DecodeError:
             raise
         except Exception as error:
             raise damaged(error) from error
 
+    @uncollected
     def match(self, skeleton: bytes, out: Any) -> Targets:
         """Check that `out` has a fitting tensor wherever the message has one, and no others. Raises MismatchError."""
         try:
@@ -103,16 +102,11 @@ class Codec:
         return found
 
 
-def _uncollected(work: Callable[[], _T]) -> _T:
-    """Run `work` with the cycle collector paused.
+@uncollected
+def _packed_tree(writer: Writer, value: Any) -> bytes:
+    return pack(writer.write(value))
 
-    A tree has a short-lived list for each leaf. A collector that met thousands would take them for old objects, and
-    soon walk the whole heap, which with torch loaded takes longer than the call.
-    """
-    if not gc.isenabled():
-        return work()
-    gc.disable()
-    try:
-        return work()
-    finally:
-        gc.enable()
+
+@uncollected
+def _value_of(reader: Reader, tree: bytes) -> Any:
+    return reader.read(unpack(tree))

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from dualplane.codec.specs import Spec
+
+_CPU = torch.device("cpu")
+
 
 class Placement:
     """Where this rank's device tensors live. A rank whose device is the CPU has none."""
@@ -24,3 +28,9 @@ class Placement:
     ) -> torch.Tensor:
         """An uninitialised tensor on the device."""
         return torch.empty(shape, dtype=dtype, device=self.device, memory_format=memory_format)
+
+    def room_for(self, spec: Spec) -> torch.Tensor:
+        """An uninitialised tensor that fits `spec`, on its plane."""
+        if spec.on_device:
+            return self.empty(spec.shape, spec.dtype, spec.memory_format)
+        return torch.empty(spec.shape, dtype=spec.dtype, device=_CPU, memory_format=spec.memory_format)

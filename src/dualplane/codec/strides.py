@@ -17,6 +17,10 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, each in a place of its own, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+    return tensor.is_contiguous() or dense_order(tensor) is not None
+
+
+def dense_order(tensor: Tensor) -> list[int] | None:
+    """The permutation that makes `tensor` contiguous. None if it needs none, or if there is none."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else None

@@ -24,6 +24,8 @@ def shield(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
 
     A source that is its own target, and overlaps no other, is safe: each element is read before it is written.
     """
+    if len(sources) == 1 and is_same_view(sources[0], targets[0]):
+        return list(sources)
     spans = sorted(_span(target) for target in targets if target.numel())
     starts, ends = [start for start, _ in spans], sorted(end for _, end in spans)
     safe = []

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from dualplane.codec import uncollected
 from dualplane.collectives.arithmetic import Recipe
 from dualplane.config import SIZES
 from dualplane.planes.chunks import Chunk, cut, host_bytes
@@ -25,41 +26,55 @@ class Folder(abc.ABC):
     def reduce(
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
     ) -> None:
-        for source, target in self.segments(recipe, inputs, outputs):
-            share = self.load(recipe, source, scale)
-            landing = self._direct(target) if target is not None and recipe.working == recipe.result else None
-            if landing is not None:
-                total = landing.view(recipe.wide) if recipe.in_pairs else landing
-            elif (own := self._direct(source)) is not None and own.data_ptr() == share.data_ptr():
-                total = torch.empty_like(share)
-            else:
-                total = share
-            self._fold(recipe, share, total, dst, source.cold)
-            if target is not None and landing is None:
-                self.store(recipe, total, target)
+        for source, target in self._segments(recipe, inputs, outputs):
+            self._reduce_segment(recipe, source, target, scale, dst, keeps_source=True)
 
-    def segments(
+    def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
+        """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
+        room = Chunk.joining(parts)
+        for source, _ in self._segments(recipe, [whole], ()):
+            target = room.part(source.pieces[0][1], source.nbytes, source.cold)
+            self._reduce_segment(recipe, source, target, None, None, keeps_source=False)
+
+    def _reduce_segment(
+        self,
+        recipe: Recipe,
+        source: Chunk,
+        target: Chunk | None,
+        scale: float | None,
+        dst: int | None,
+        keeps_source: bool,
+    ) -> None:
+        own = self._direct(source)
+        share = recipe.widen(self._pack(source).view(recipe.dtype) if own is None else own, scale)
+        landing = target if recipe.working == recipe.result else None
+        if keeps_source and landing is not None and (direct := self._direct(landing)) is not None:
+            total, landing, target = direct.view(recipe.wide) if recipe.in_pairs else direct, None, None
+        elif keeps_source and own is not None and own.data_ptr() == share.data_ptr():
+            total = torch.empty_like(share)
+        else:
+            total = share
+        self._fold(recipe, share, total, landing, dst, source.cold)
+        if target is not None and landing is None:
+            self._unpack(target, recipe.narrow(total).view(torch.uint8))
+
+    @uncollected
+    def _segments(
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> Iterator[tuple[Chunk, Chunk | None]]:
+    ) -> list[tuple[Chunk, Chunk | None]]:
         """Each chunk of the inputs, and the same elements of the outputs."""
         given, made = recipe.dtype.itemsize, recipe.result.itemsize
         output_of = dict(zip(map(id, inputs), outputs, strict=False))
-        for source in cut(inputs, *self._sizes(recipe, max(recipe.working.itemsize // given, 1))):
-            if not outputs:
-                yield source, None
-                continue
+
+        def counterpart(source: Chunk) -> Chunk:
             pieces = [
                 (output_of[id(tensor)], start * made // given, nbytes * made // given, offset * made // given)
                 for tensor, start, nbytes, offset in source.pieces
             ]
-            yield source, Chunk(pieces, source.nbytes * made // given, source.cold)
+            return Chunk(pieces, source.nbytes * made // given, source.cold)
 
-    def load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
-        elements = self._direct(source)
-        return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
-
-    def store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
-        self._unpack(target, recipe.narrow(total).view(torch.uint8))
+        sources = cut(inputs, *self._sizes(recipe, max(recipe.working.itemsize // given, 1)))
+        return [(source, counterpart(source) if outputs else None) for source in sources]
 
     @abc.abstractmethod
     def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
@@ -75,8 +90,13 @@ class Folder(abc.ABC):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
-        """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
+    def _fold(
+        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
+    ) -> None:
+        """Combine all ranks' shares and conclude, into `landing` if there is one, and else into `total`.
+
+        `total` may be `share`. It is scratch space where it does not get the result.
+        """
 
 
 class HostFolder(Folder):
@@ -102,16 +122,18 @@ class HostFolder(Folder):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.unpack(raw)
 
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
+    def _fold(
+        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
+    ) -> None:
         topology, wire, top = self._topology, self._wire, self._topology.highest
         for tier in topology.led:
-            self._fold_tier(recipe, tier, share, total, [self._rank], cold)
+            self._fold_tier(recipe, tier, share, total, None, [self._rank], cold)
             share = total
-        whole = Chunk.within(total, 0, total.nbytes, cold)
+        whole = landing or Chunk.within(total, 0, total.nbytes, cold)
         if topology.parent is None:
-            self._fold_tier(recipe, top, share, total, self._toward(top, dst), cold)
+            self._fold_tier(recipe, top, share, total, landing, self._toward(top, dst), cold)
         else:
-            self._fold_tier(recipe, top, share, total, [topology.parent], cold)
+            self._fold_tier(recipe, top, share, total, None, [topology.parent], cold)
             if self._rank in self._toward(top, dst):
                 list(wire.stream_from(topology.parent, [whole]))
         if below := [rank for tier in topology.led for rank in self._toward(tier, dst) if rank != self._rank]:
@@ -126,13 +148,21 @@ class HostFolder(Folder):
         return [] if speaker is None else [speaker]
 
     def _fold_tier(
-        self, recipe: Recipe, tier: Tier, share: Tensor, total: Tensor, takers: Sequence[int], cold: bool
+        self,
+        recipe: Recipe,
+        tier: Tier,
+        share: Tensor,
+        total: Tensor,
+        landing: Chunk | None,
+        takers: Sequence[int],
+        cold: bool,
     ) -> None:
         wire, rank, members = self._wire, self._rank, tier.members
         spans = _spans(members, share.numel(), share.itemsize)
         owners = [member for member in spans if member != rank]
         peers = [member for member in members if member != rank]
-        answers = {owner: Chunk.within(total, *spans[owner], cold) for owner in owners if rank in takers}
+        room_for = landing.part if landing else functools.partial(Chunk.within, total)
+        answers = {owner: room_for(*spans[owner], cold) for owner in owners if rank in takers}
         for peer in peers if rank in spans else ():
             wire[peer].expect(peer, spans[rank][1])
         for owner, chunk in answers.items():  # it cannot come before the owner has the share that it may overwrite
@@ -149,6 +179,8 @@ class HostFolder(Folder):
             if tier is self._topology.layout.top:
                 recipe.conclude(into, self._topology.size)
             wire.put([taker for taker in takers if taker != rank], Chunk.within(total, start, nbytes, cold))
+            if landing:
+                landing.part(start, nbytes, cold).unpack(into.view(torch.uint8))
         for owner, chunk in answers.items():
             wire[owner].take(owner, chunk)
 
@@ -184,7 +216,9 @@ class DeviceFolder(Folder):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.copy_on_device(raw, outward=False)
 
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
+    def _fold(
+        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
+    ) -> None:
         if share.is_complex():
             recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):
@@ -198,6 +232,8 @@ class DeviceFolder(Folder):
                 total.copy_(share)
             self._plane.reduce(total, recipe.kernel, dst)
         recipe.conclude(total, self._plane.size)
+        if landing:
+            self._unpack(landing, total.view(torch.uint8))
 
 
 def _flip(bits: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualplane.codec import Codec, Spec, Targets
+from dualplane.codec import Codec, Spec, Targets, uncollected
 from dualplane.collectives.agree import BULK, DEVICE, LONG, TENSORS
 from dualplane.collectives.aliasing import is_same_view, mark_written, shield
 from dualplane.errors import DecodeError
@@ -29,7 +29,6 @@ from dualplane.planes.chunks import copy_tensor, cut, host_bytes, view_bytes
 BARE, _WHOLE, _LEADING, _STUB = b"b", b"w", b"l", b"s"
 _LENGTH = struct.Struct("<Q")
 _NO_LIMIT = 1 << 62
-_CPU = torch.device("cpu")
 
 
 class Message:
@@ -57,11 +56,7 @@ class Message:
             (self.device if spec.on_device and self._has_nccl else self.host).append(tensor)
         self.device.sort(key=lambda tensor: str(tensor.dtype))  # so that few kernels pack them
 
-    def _empty(self, spec: Spec) -> Tensor:
-        if spec.on_device:
-            return self._codec.placement.empty(spec.shape, spec.dtype, spec.memory_format)
-        return torch.empty(spec.shape, dtype=spec.dtype, device=_CPU, memory_format=spec.memory_format)
-
+    @uncollected
     def _allocate(self, given: Sequence[Tensor | None]) -> list[Tensor]:
         made = []
         models: dict[int, Tensor] = {}  # by the id of a spec that recurs: empty_like takes half as long as empty
@@ -69,10 +64,10 @@ class Message:
             if tensor is None and (model := models.get(id(spec))) is not None:
                 tensor = torch.empty_like(model)
             elif tensor is None:
-                tensor = models[id(spec)] = self._empty(spec)
+                tensor = models[id(spec)] = self._codec.placement.room_for(spec)
             made.append(tensor)
         if sum(spec.nbytes for spec in self.specs) >= pages.HUGE_PAGE:
-            pages.prefer_huge_pages([tensor for tensor, old in zip(made, given, strict=True) if old is None])
+            pages.prepare([tensor for tensor, old in zip(made, given, strict=True) if old is None])
         return made
 
 

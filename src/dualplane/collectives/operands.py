@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Codec, Tree, describe, flatten
+from dualplane.codec import Codec, Tree, describe, flatten, uncollected
 from dualplane.collectives import scalars
 from dualplane.collectives.arithmetic import Recipe, recipe_for
 from dualplane.collectives.plans import NOTHING, NUMBER, Form, Part, Plan, plan_for
@@ -27,6 +27,7 @@ class Operands:
     own with no history.
     """
 
+    @uncollected
     def __init__(
         self, codec: Codec, values: Sequence[Any], dsts: Sequence[int | None], op: str, scale: float | None
     ) -> None:
@@ -43,6 +44,7 @@ class Operands:
                 path = self.paths()[len(self.leaves)]
                 raise EncodeError(f"{path} ({describe(leaf)}) cannot be reduced: {error}.") from None
 
+    @uncollected
     def plan(self) -> Plan:
         parts = [Part(tree.key, len(tree.leaves), dst) for tree, dst in zip(self.trees, self.dsts, strict=True)]
         return plan_for(tuple(parts), tuple(map(self._form, self.leaves)), self.op, self.scale is not None)

@@ -15,6 +15,7 @@ from torch import Tensor
 from dualplane.codec import Codec, flatten
 from dualplane.collectives import arithmetic, deliver
 from dualplane.collectives.agree import CONFLICT, SPARSE
+from dualplane.collectives.aliasing import mark_written
 from dualplane.collectives.folders import DeviceFolder, Folder
 from dualplane.collectives.lane import Rest, complete
 from dualplane.collectives.operands import Operands
@@ -26,10 +27,14 @@ from dualplane.collectives.targets import find_targets
 from dualplane.collectives.team import Team, sign
 from dualplane.config import SIZES
 from dualplane.errors import EncodeError, MismatchError
+from dualplane.planes.chunks import Chunk
 
 
-def all_reduce(team: Team, value: Any, op: Any, scale: Any, out: Any) -> Rest:
-    return _begin(team, "all_reduce(op={})", [value], [None], op, scale, out)
+def all_reduce(team: Team, value: Any, op: Any, scale: Any, out: Any, parts: Sequence[Tensor] = ()) -> Rest:
+    """With `parts`, the total of a lone CPU tensor is laid out over them, and what `out` then holds is undefined."""
+    reduction = _begin(team, "all_reduce(op={})", [value], [None], op, scale, out)
+    reduction.parts = parts
+    return reduction
 
 
 def reduce(team: Team, value: Any, dst: int, op: Any) -> Rest:
@@ -56,7 +61,7 @@ def _begin(
     op: Any,
     scale: Any = None,
     out: Any = None,
-) -> Rest:
+) -> _Reduction:
     name = arithmetic.op_name(op)
     call = form.format(f'"{name}"' if name else repr(op))
     try:
@@ -90,12 +95,21 @@ class _Reduction(Rest):
     def __init__(self, team: Team, call: str, operands: Operands, results: Results) -> None:
         self._team, self._call, self._operands, self._results = team, call, operands, results
         self._streamed: Sequence[Run] = ()
+        self.parts: Sequence[Tensor] = ()
         if not self._start(SPARSE if operands.sparse else 0):
             self._densify()
             self._start(0)
 
     def move(self) -> None:
-        self._fold(self._team.host_folder, self._streamed)
+        if not self.parts:
+            self._fold(self._team.host_folder, self._streamed)
+            return
+        mark_written(self.parts)
+        if self._streamed:
+            with torch.inference_mode():
+                self._team.host_folder.reduce_into(self._streamed[0].recipe, self._operands.leaves[0], self.parts)
+        else:
+            Chunk.joining(self.parts).unpack(self._results.totals[0].view(torch.uint8))
 
     def finish(self) -> Any:
         return self._results.value()

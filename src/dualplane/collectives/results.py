@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualplane.codec import uncollected
 from dualplane.collectives.aliasing import mark_written, shield
 from dualplane.collectives.operands import Operands
 from dualplane.collectives.plans import Run
@@ -28,6 +29,7 @@ class Results:
         self._fresh: list[Tensor] = []
         self._given: list[Tensor] = []
 
+    @uncollected
     def make_room(self, runs: Sequence[Run]) -> None:
         """Choose a tensor for each total that this rank gets."""
         for run in runs:
@@ -43,7 +45,8 @@ class Results:
 
     def prepare_to_stream(self, runs: Sequence[Run]) -> None:
         """A stream writes some totals before it has read every input, so inputs that an out= overlaps are copied."""
-        pages.prefer_huge_pages(self._fresh)
+        if self._fresh:
+            pages.prepare(self._fresh)
         if self._given:
             leaves, indices = self._operands.leaves, [index for run in runs for index in run.indices]
             safe = shield([leaves[index] for index in indices], [self.totals[index] for index in indices])

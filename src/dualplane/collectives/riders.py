@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from dualplane.collectives import scalars
-from dualplane.collectives.message import from_bytes, to_bytes
+from dualplane.collectives.message import to_bytes
 from dualplane.collectives.operands import Operands
 from dualplane.collectives.plans import Run
 from dualplane.collectives.results import Results
+from dualplane.planes.chunks import Chunk
 
 
 class Riders:
@@ -27,6 +28,8 @@ class Riders:
         self._numbers, self._runs = numbers, [run for run in runs if run.nbytes]
 
     def share(self) -> bytes:
+        if not (self._numbers or self._runs):
+            return b""
         leaves, op, scale = self._operands.leaves, self._operands.op, self._operands.scale
         shares = []
         for run in self._runs:
@@ -40,13 +43,15 @@ class Riders:
 
     def land(self, shares: Sequence[bytes], ranks: int) -> None:
         """Turn shares that stand for all `ranks` into results."""
+        if not (self._numbers or self._runs):
+            return
         numbers, totals = self._combine(shares)
         for index, number in zip(self._numbers, numbers, strict=True):
             self._results.totals[index] = scalars.conclude(number, self._operands.op, ranks)
         for run, total in zip(self._runs, totals, strict=True):
             if outputs := self._results.outputs(run):
                 run.recipe.conclude(total, ranks)
-                from_bytes(run.recipe.narrow(total).view(torch.uint8).numpy().tobytes(), outputs)
+                Chunk.joining(outputs).unpack(run.recipe.narrow(total).view(torch.uint8))
 
     def _combine(self, shares: Sequence[bytes]) -> tuple[list[Any], list[Tensor]]:
         numbers, *runs = zip(*(msgpack.unpackb(share, object_hook=_unpack_number) for share in shares), strict=True)

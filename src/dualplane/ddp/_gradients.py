@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.futures import Future
 
 from dualplane import _torch
 from dualplane.config import SIZES
+from dualplane.ddp._landing import Landing
 from dualplane.errors import DualplaneError
 
 if TYPE_CHECKING:
@@ -23,7 +26,9 @@ class _Pass:
     """The reductions of one backward pass."""
 
     has_met: bool = False  # all ranks are known to be in this pass
+    is_plain: bool = True  # only the reducer has called, and only with dense buckets
     calls: int = 0
+    buckets: int = 0  # the calls that the reducer made
     launches: int = 0  # the calls that went straight to NCCL
     pending: list[Any] = field(default_factory=list)
     error: DualplaneError | None = None
@@ -39,33 +44,52 @@ class Gradients:
     """
 
     def __init__(self, ctx: CommContext, label: str, after_pass: Callable[[bool], None]) -> None:
+        self.landing: Landing | None = None
+        self.was_plain = False  # of the last pass that worked
+        self._overlaps = _overlap_pays(ctx)
         self._ctx, self._label, self._after_pass = ctx, label, after_pass
         self._pass: _Pass | None = None
         self._usual_calls = 0
 
-    def all_reduce(self, tensor: torch.Tensor, op: dist.ReduceOp, overlap: bool) -> dist.Work | None:
+    def all_reduce(self, tensor: torch.Tensor, op: dist.ReduceOp, for_reducer: bool) -> dist.Work | None:
         """Reduce `tensor` in place. Returns NCCL's work, or None if the result is there.
 
-        With `overlap`, None means only that it will be there by the time the reducer reads it.
+        For the reducer, None means only that the result will be in the gradients when the backward ends.
         """
         current = self._enter()
         if current is None:
             self._reduce_now(tensor, op)
-        elif current.error is None:
+            return None
+        landing, index, work = self.landing if for_reducer and _torch.in_backward() else None, current.buckets, None
+        current.buckets += for_reducer
+        current.is_plain &= for_reducer and not tensor.is_sparse
+        if current.error is None:
+            parts = landing.begin(index, tensor) if landing else ()
             with self._holding_errors(current):
-                return self._reduce_in_pass(current, tensor, op, overlap)
-        return None
+                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self._overlaps)
+        if landing:
+            landing.end(index)
+        return work
 
-    def may_communicate(self) -> bool:
-        """For a hook, which may use any group: whether all ranks have come, and nothing has failed."""
+    def run_hook(self, hook: Callable[[], Future[torch.Tensor]], bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        """A hook may use any group, so it runs only once all ranks have come, and not after a failure."""
         current = self._enter()
-        if current is not None and current.error is None:
+        if current is None:
+            return hook()
+        current.is_plain = False
+        if current.error is None:
             with self._holding_errors(current):
                 self._meet(current)
-        return current is None or current.error is None
+        future = hook() if current.error is None else _torch.finished_future(bucket.buffer())
+        if self.landing and _torch.in_backward():  # the hook was registered late
+            self.landing.postpone(bucket.index(), future.wait)
+            self.landing.end(bucket.index())
+        return future
 
     def open(self) -> None:
         self._pass = _Pass()
+        if self.landing:
+            self.landing.forget()
 
     def finish(self) -> None:
         current, self._pass = self._pass, None
@@ -74,7 +98,9 @@ class Gradients:
         if current.error is not None:
             self._after_pass(False)
             raise current.error
-        self._usual_calls = current.calls
+        self._usual_calls, self.was_plain = current.calls, current.is_plain
+        if self.landing:
+            self.landing.keep_pages()
         if current.launches > 1:  # a rank that stalled between two launches would hang the GPU, where nobody watches
             with self._ctx._labelled(self._label):
                 self._ctx.barrier()
@@ -98,13 +124,13 @@ class Gradients:
             current.has_met = True
 
     def _reduce_in_pass(
-        self, current: _Pass, tensor: torch.Tensor, op: dist.ReduceOp, overlap: bool
+        self, current: _Pass, tensor: torch.Tensor, op: dist.ReduceOp, parts: Sequence[torch.Tensor], overlap: bool
     ) -> dist.Work | None:
         ctx = self._ctx
         current.calls += 1
         is_launched = ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group
         if tensor.is_sparse or not (current.has_met or is_launched or tensor.nbytes > SIZES.segment):
-            self._reduce_now(tensor, op)  # a small first bucket stands in for the barrier
+            self._reduce_now(tensor, op, parts)  # a small first bucket stands in for the barrier
             current.has_met = True
             return None
         self._meet(current)
@@ -112,18 +138,18 @@ class Gradients:
             current.launches += 1
             return self._launch(tensor, op)
         if overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
-            current.pending.append(ctx.all_reduce(tensor, op=op, out=tensor, async_op=True))
+            current.pending.append(ctx._all_reduce_into(tensor, op, parts, async_op=True))
             _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
         else:  # the last bucket has nothing to overlap with
-            self._reduce_now(tensor, op)
+            self._reduce_now(tensor, op, parts)
         return None
 
-    def _reduce_now(self, tensor: torch.Tensor, op: dist.ReduceOp) -> None:
+    def _reduce_now(self, tensor: torch.Tensor, op: dist.ReduceOp, parts: Sequence[torch.Tensor] = ()) -> None:
         with self._ctx._labelled(self._label):
             if tensor.is_sparse:
                 tensor.copy_(self._ctx.all_reduce(tensor, op=op))
             else:
-                self._ctx.all_reduce(tensor, op=op, out=tensor)
+                self._ctx._all_reduce_into(tensor, op, parts, async_op=False)
 
     def _launch(self, tensor: torch.Tensor, op: dist.ReduceOp) -> dist.Work:
         options = dist.AllreduceOptions()
@@ -146,3 +172,8 @@ class Gradients:
                 yield
         except DualplaneError as error:
             current.error = current.error or error
+
+
+def _overlap_pays(ctx: CommContext) -> bool:
+    """Within a host a reduction is CPU work, which can only run beside the backward pass on a spare core."""
+    return len(ctx._hosts) > 1 or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()

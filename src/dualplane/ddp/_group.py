@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class ContextGroup(dist.ProcessGroup):
     """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group.
 
-    Only the reducer may have a group with `overlap`: its futures are complete before their data is.
+    Only the reducer may have the group `for_reducer`: its futures are complete before their data is.
     """
 
-    def __init__(self, ctx: CommContext, label: str, gradients: Gradients, *, overlap: bool) -> None:
+    def __init__(self, ctx: CommContext, label: str, gradients: Gradients, *, for_reducer: bool) -> None:
         super().__init__(ctx.rank, ctx.world_size)  # type: ignore[call-arg]
-        self._ctx, self._label, self._gradients, self._overlap = ctx, label, gradients, overlap
+        self._ctx, self._label, self._gradients, self._for_reducer = ctx, label, gradients, for_reducer
 
     def getBackendName(self) -> str:
         return "dualplane"
@@ -31,7 +31,7 @@ class ContextGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
         if self._ctx.world_size > 1:
-            work = self._gradients.all_reduce(tensor, getattr(opts, "reduceOp", opts), self._overlap)
+            work = self._gradients.all_reduce(tensor, getattr(opts, "reduceOp", opts), self._for_reducer)
             if work is not None:
                 return work
         return _torch.finished_work([tensor])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from dualplane.ddp._buffers import Buffers
 from dualplane.ddp._compare import check_same, describe
 from dualplane.ddp._gradients import Gradients
 from dualplane.ddp._group import ContextGroup
+from dualplane.ddp._landing import Landing
 from dualplane.errors import UsageError
 
 if TYPE_CHECKING:
@@ -50,13 +50,13 @@ class DDP(_torch.DDPBase):
 
         this = weakref.proxy(self)  # a cycle would keep the reducer's hooks on the module after `del ddp`
         gradients = Gradients(ctx, f"{label} gradients", lambda worked: this._after_pass(worked))
-        reducer_group = ContextGroup(ctx, label, gradients, overlap=_overlap_pays(ctx))
+        reducer_group = ContextGroup(ctx, label, gradients, for_reducer=True)
         super().__init__(module, **{**ddp_kwargs, "process_group": reducer_group, "init_sync": False})
         self._ctx, self._label, self._options = ctx, label, ddp_kwargs
         self._gradients, self._replicas, self._reducer_group = gradients, buffers, reducer_group
         self._stepping = False  # a training forward has run, and its backward has not
         self._joined = False  # this rank has run out of batches under `join`
-        self._use_group(ContextGroup(ctx, label, gradients, overlap=False), like=ctx.data_group)
+        self._use_group(ContextGroup(ctx, label, gradients, for_reducer=False), like=ctx.data_group)
         if init_sync:
             self._follow(0, buffers=self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None)
 
@@ -66,9 +66,7 @@ class DDP(_torch.DDPBase):
 
         @functools.wraps(hook)
         def in_agreed_pass(state: object, bucket: Any) -> Any:
-            if gradients.may_communicate():
-                return hook(state, bucket)
-            return _torch.finished_future(bucket.buffer())
+            return gradients.run_hook(lambda: hook(state, bucket), bucket)
 
         super().register_comm_hook(state, in_agreed_pass if callable(hook) else hook)
 
@@ -104,6 +102,15 @@ class DDP(_torch.DDPBase):
             self._stepping = True
         elif self._stepping and not self.module.training and not self._is_joining:
             self._end_step()  # the backward never came
+
+    def _after_rebuild(self) -> None:
+        """Only the reducer knows which gradients no rank has used, so with those options it keeps the job."""
+        gradients = self._gradients
+        is_simple = not (self.gradient_as_bucket_view or self.static_graph or self.find_unused_parameters)
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        if gradients.landing or (is_simple and gradients.was_plain and Landing.pays_for(trained)):
+            gradients.landing = Landing(self._bucket_parameters())
+            self._stop_copying_back()
 
     def _before_shadow_backward(self) -> None:
         self._refresh_buffers()
@@ -173,11 +180,6 @@ def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
     if not numbered:
         return f"unsynced DDP({name})"
     return f"DDP({name} #{earlier + 1})" if earlier else f"DDP({name})"
-
-
-def _overlap_pays(ctx: CommContext) -> bool:
-    """Within a host a reduction is CPU work, which can only run beside the backward pass on a spare core."""
-    return len(ctx._hosts) > 1 or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()
 
 
 def _check_arguments(ctx: object, module: object, options: dict[str, Any]) -> None:

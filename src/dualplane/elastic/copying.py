@@ -14,11 +14,13 @@ import xxhash
 from torch import Tensor
 
 from dualplane.codec import Placement, Spec
+from dualplane.config import SIZES
 from dualplane.elastic.device import SideStream, Stage, word_sums
 from dualplane.elastic.layout import RECEIPT_BYTES, Block, Layout
 from dualplane.elastic.memory import Seal, Slot
 from dualplane.elastic.snapshot import Part, digest, raw_bytes, view
 from dualplane.errors import StateError
+from dualplane.planes.chunks import copy_tensor
 
 _POLL_SECONDS = 0.001
 
@@ -114,7 +116,7 @@ class Copier:
             if fingerprint:  # First, since it leaves the tensor in the cache for the copy.
                 digests.append(digest(self._layout.specs[index], self._tensors[index]))
             if write:
-                self._view(index).copy_(self._tensors[index])
+                copy_tensor(self._tensors[index], self._view(index), cold=self._layout.nbytes >= SIZES.cold)
         return xxhash.xxh3_128_digest(b"".join(digests))
 
     def _view(self, index: int) -> Tensor:

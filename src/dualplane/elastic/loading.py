@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualplane.codec import Codec, Spec, flatten
+from dualplane.codec import Codec, flatten
 from dualplane.elastic import shards
 from dualplane.elastic.inventory import Inventory
 from dualplane.elastic.items import GLOBAL_GENERATORS, Item, ValueItem, storage_of
@@ -19,7 +19,7 @@ from dualplane.elastic.resharding import Key
 from dualplane.elastic.shards import Box, Geometry
 from dualplane.elastic.snapshot import Entry, Record, dtype_named
 from dualplane.errors import EncodeError, StateError, name_ranks
-from dualplane.planes.pages import prefer_huge_pages
+from dualplane.planes import pages
 
 _log = logging.getLogger("dualplane")
 
@@ -183,17 +183,13 @@ class Loader:
 def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:
     """A record's value, with tensors of its own on their planes, except those whose id is given."""
     tensors = list(record.tensors)
-    copies = {at: empty_like(codec, spec) for at, spec in enumerate(record.specs) if id(tensors[at]) not in as_they_are}
-    prefer_huge_pages(list(copies.values()))
+    copies = {
+        at: codec.placement.room_for(spec) for at, spec in enumerate(record.specs) if id(tensors[at]) not in as_they_are
+    }
+    pages.prepare(list(copies.values()))
     for at, copy in copies.items():
         tensors[at] = copy.copy_(tensors[at].detach())
     return codec.join(record.entry.skeleton, tensors)
-
-
-def empty_like(codec: Codec, spec: Spec) -> Tensor:
-    if spec.on_device:
-        return codec.placement.empty(spec.shape, spec.dtype, spec.memory_format)
-    return torch.empty(spec.shape, dtype=spec.dtype, device="cpu", memory_format=spec.memory_format)
 
 
 def _copy(codec: Codec, state: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dualplane.codec import Codec, Spec
-from dualplane.elastic.loading import empty_like
 from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
 from dualplane.errors import StateError
 
@@ -126,7 +125,7 @@ class Transfer:
     def _on_its_plane(self, wanted: _Wanted) -> Tensor:
         tensor = self._have[wanted]
         if wanted.spec.on_device and not self._codec.placement.holds(tensor):
-            return empty_like(self._codec, wanted.spec).copy_(tensor)
+            return self._codec.placement.room_for(wanted.spec).copy_(tensor)
         return tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
 
     def _require_intact(self) -> None:

@@ -51,7 +51,7 @@ static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t count)
     PyThreadState *thread = nbytes < KEEPS_GIL ? NULL : PyEval_SaveThread();
     if (args[3] == Py_True && nbytes >= SHORT && are_apart) {
         copy_past_cache(target, source, nbytes);
-    } else {
+    } else if (target != source) {
         memmove(target, source, nbytes);
     }
     if (thread != NULL) {

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
+from dualplane.codec import uncollected
 from dualplane.config import SIZES
 from dualplane.planes.memory import copy
 
@@ -36,6 +37,20 @@ class Chunk:
     @classmethod
     def within(cls, tensor: Tensor, start: int, nbytes: int, cold: bool = False) -> Chunk:
         return cls([(tensor, start, nbytes, 0)], nbytes, cold)
+
+    @classmethod
+    def joining(cls, tensors: Sequence[Tensor]) -> Chunk:
+        """The tensors end to end."""
+        *offsets, nbytes = itertools.accumulate([tensor.nbytes for tensor in tensors], initial=0)
+        return cls([(tensor, 0, tensor.nbytes, at) for tensor, at in zip(tensors, offsets, strict=True)], nbytes)
+
+    def part(self, first: int, nbytes: int, cold: bool) -> Chunk:
+        """That many bytes from byte `first` on."""
+        pieces, end = [], first + nbytes
+        for tensor, start, length, offset in self.pieces:
+            if (low := max(first, offset)) < (high := min(end, offset + length)):
+                pieces.append((tensor, start + low - offset, high - low, low - first))
+        return Chunk(pieces, nbytes, cold)
 
     def is_direct(self) -> bool:
         """Whether the chunk lies in memory as it travels."""
@@ -86,6 +101,7 @@ class Chunk:
                 _torch.copy_each(*((views, tensors) if outward else (tensors, views)))
 
 
+@uncollected
 def cut(tensors: Sequence[Tensor], alone: int, bucket: int, longest: int) -> list[Chunk]:
     """Gather tensors under `alone` bytes into chunks of up to `bucket`; cut the others into chunks of `longest`."""
     chunks: list[Chunk] = []

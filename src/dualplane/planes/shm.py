@@ -41,8 +41,8 @@ class SharedMemoryPlane:
         self._ring, self._links, self._watch = ring, links, watch
         self._frames = {peer: _Inlet(link.frames, peer, watch) for peer, link in links.items()}
         self._acks = {peer: _Inlet(link.acks, peer, watch) for peer, link in links.items()}
-        self._in_flight: deque[tuple[int, int, Sequence[int]]] = deque()  # start, end, readers
-        self._head = 0
+        self._in_flight: deque[tuple[int, Sequence[int]]] = deque()  # each chunk's position and readers
+        self._head = 0  # positions count on through the laps
         self._longest = SIZES.frame
 
     def send(self, peer: int, frame: bytes) -> None:
@@ -110,16 +110,18 @@ class SharedMemoryPlane:
         return start
 
     def _reserve(self, nbytes: int, readers: Sequence[int]) -> int:
-        start = self._head if self._head + nbytes <= SIZES.ring else 0
-        end, in_flight = start + nbytes, self._in_flight
-        while len(in_flight) >= _MOST_IN_FLIGHT or any(start < used[1] and used[0] < end for used in in_flight):
+        ring, position, in_flight = SIZES.ring, self._head, self._in_flight
+        if position % ring + nbytes > ring:
+            position += -position % ring
+        end = position + nbytes
+        while in_flight and (end - in_flight[0][0] > ring or len(in_flight) >= _MOST_IN_FLIGHT):
             self._retire()
-        in_flight.append((start, end, readers))
+        in_flight.append((position, readers))
         self._head = end + -end % _CACHE_LINE
-        return start
+        return position % ring
 
     def _retire(self) -> None:
-        for reader in self._in_flight.popleft()[2]:
+        for reader in self._in_flight.popleft()[1]:
             self._acks[reader].read()
         self._watch.since = None
 

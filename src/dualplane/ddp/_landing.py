@@ -1,0 +1,104 @@
+"""Writing reduced CPU buckets straight into the gradients.
+
+torch's reducer reduces a bucket in place and then copies it back, which takes half as long as the reduction does in
+shared memory. That copy can be turned off, though only for good: from then on every bucket has to land through here.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import dense_order
+from dualplane.collectives.aliasing import mark_written
+from dualplane.config import SIZES
+from dualplane.planes import pages
+from dualplane.planes.chunks import copy_tensor
+
+
+class _Place(NamedTuple):
+    """Where a gradient lies in its bucket: as its parameter does in memory, or row-major if that has gaps."""
+
+    parameter: Tensor
+    order: list[int] | None
+    span: slice
+
+    def gradient(self) -> Tensor:
+        """With its elements in the bucket's order."""
+        if (gradient := self.parameter.grad) is None:  # its function gave none on this rank
+            gradient = self.parameter.grad = torch.empty_like(self.parameter)
+        return gradient if self.order is None else gradient.permute(self.order)
+
+
+class Landing:
+    """`buckets` are the parameters of each bucket, in the order in which the reducer sends them."""
+
+    def __init__(self, buckets: Sequence[Sequence[Tensor]]) -> None:
+        self._buckets = [list(_places(parameters)) for parameters in buckets]
+        self._late: list[tuple[Sequence[_Place], Callable[[], Tensor]]] = []
+        self._anchor: torch.UntypedStorage | None = None
+
+    @staticmethod
+    def pays_for(parameters: Sequence[Tensor]) -> bool:
+        """Each parameter costs some Python, so they must be large on average."""
+        is_usual = all(parameter.is_cpu and not parameter.is_complex() for parameter in parameters)
+        return is_usual and sum(parameter.nbytes for parameter in parameters) >= SIZES.landed * len(parameters)
+
+    def begin(self, index: int, flat: Tensor) -> list[Tensor]:
+        """The tensors that take the total of bucket `index`, end to end.
+
+        Autograd may have made a gradient of memory that the rest of backward is still to read. The total of such a
+        one stays in `flat` until backward ends.
+        """
+        parts, late = [], []
+        for place in self._buckets[index]:
+            if _torch.owns_gradient_alone(place.parameter):
+                parts.append(place.gradient())
+            else:
+                parts.append(flat[place.span])
+                late.append(place)
+        if late:
+            self._late.append((late, lambda: flat))
+        return parts
+
+    def postpone(self, index: int, total: Callable[[], Tensor]) -> None:
+        """Take the whole of bucket `index` from `total` when backward ends."""
+        self._late.append((self._buckets[index], total))
+
+    def end(self, index: int) -> None:
+        """Call once bucket `index` is on its way. After the last, this gets in just ahead of the reducer's own end."""
+        if index == len(self._buckets) - 1 and self._late:
+            _torch.queue_backward_callback(self._catch_up)
+
+    def keep_pages(self) -> None:
+        """Or `zero_grad` would hand the gradients' pages to the system, and each backward fault them in again."""
+        gradients = (place.parameter.grad for places in self._buckets for place in places)
+        storages = [gradient.untyped_storage() for gradient in gradients if gradient is not None]
+        self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
+
+    def forget(self) -> None:
+        self._late = []
+
+    def _catch_up(self) -> None:
+        late, self._late = self._late, []
+        for places, total in late:
+            flat = total()
+            for place in places:
+                gradient = place.gradient()
+                reduced = flat[place.span].view(gradient.shape)
+                if gradient.requires_grad or gradient.dtype != reduced.dtype:
+                    gradient.copy_(reduced)
+                else:
+                    copy_tensor(reduced, gradient, cold=flat.nbytes >= SIZES.cold)
+                    mark_written([gradient])
+
+
+def _places(parameters: Sequence[Tensor]) -> Iterator[_Place]:
+    bounds = itertools.accumulate([parameter.numel() for parameter in parameters], initial=0)
+    for parameter, span in zip(parameters, itertools.pairwise(bounds), strict=True):
+        yield _Place(parameter, dense_order(parameter), slice(*span))
