@@ -140,7 +140,7 @@ def broadcast_non_persistent_buffers_too():
 
 def reduce_complex_as_it_is():
     Recipe.in_pairs = False
-    folders.DeviceFolder._fold = lambda self, recipe, share, total, dst: self._plane.reduce(
+    folders.DeviceFolder._fold = lambda self, recipe, share, total, dst, cold: self._plane.reduce(
         total.copy_(share), "sum", dst
     )
 

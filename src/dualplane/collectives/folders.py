@@ -27,36 +27,24 @@ class Folder(abc.ABC):
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
     ) -> None:
         for source, target in self._segments(recipe, inputs, outputs):
-            self._reduce_segment(recipe, source, target, scale, dst, keeps_source=True)
+            share = self._load(recipe, source, scale)
+            direct = self._direct(target) if target is not None and recipe.working == recipe.result else None
+            if direct is not None:
+                total = direct.view(recipe.wide) if recipe.in_pairs else direct
+            elif (own := self._direct(source)) is not None and own.data_ptr() == share.data_ptr():
+                total = torch.empty_like(share)
+            else:
+                total = share
+            self._fold(recipe, share, total, dst, source.cold)
+            if target is not None and direct is None:
+                self._store(recipe, total, target)
 
-    def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
-        """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
-        room = Chunk.joining(parts)
-        for source, _ in self._segments(recipe, [whole], ()):
-            target = room.part(source.pieces[0][1], source.nbytes, source.cold)
-            self._reduce_segment(recipe, source, target, None, None, keeps_source=False)
+    def _load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
+        elements = self._direct(source)
+        return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
 
-    def _reduce_segment(
-        self,
-        recipe: Recipe,
-        source: Chunk,
-        target: Chunk | None,
-        scale: float | None,
-        dst: int | None,
-        keeps_source: bool,
-    ) -> None:
-        own = self._direct(source)
-        share = recipe.widen(self._pack(source).view(recipe.dtype) if own is None else own, scale)
-        landing = target if recipe.working == recipe.result else None
-        if keeps_source and landing is not None and (direct := self._direct(landing)) is not None:
-            total, landing, target = direct.view(recipe.wide) if recipe.in_pairs else direct, None, None
-        elif keeps_source and own is not None and own.data_ptr() == share.data_ptr():
-            total = torch.empty_like(share)
-        else:
-            total = share
-        self._fold(recipe, share, total, landing, dst, source.cold)
-        if target is not None and landing is None:
-            self._unpack(target, recipe.narrow(total).view(torch.uint8))
+    def _store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
+        self._unpack(target, recipe.narrow(total).view(torch.uint8))
 
     @uncollected
     def _segments(
@@ -90,13 +78,8 @@ class Folder(abc.ABC):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def _fold(
-        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
-    ) -> None:
-        """Combine all ranks' shares and conclude, into `landing` if there is one, and else into `total`.
-
-        `total` may be `share`. It is scratch space where it does not get the result.
-        """
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
+        """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
 
 
 class HostFolder(Folder):
@@ -107,6 +90,16 @@ class HostFolder(Folder):
 
     def __init__(self, wire: Wire, topology: Topology) -> None:
         self._wire, self._topology, self._rank = wire, topology, topology.rank
+
+    def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
+        """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
+        room = Chunk.joining(parts)
+        for source, _ in self._segments(recipe, [whole], ()):
+            share, target = self._load(recipe, source, None), room.part(source.pieces[0][1], source.nbytes, source.cold)
+            is_narrow = share.dtype == whole.dtype
+            self._fold(recipe, share, share, None, source.cold, target if is_narrow else None)
+            if not is_narrow:
+                self._store(recipe, share, target)
 
     def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
         longest = max(SIZES.segment // growth, recipe.dtype.itemsize)
@@ -123,8 +116,9 @@ class HostFolder(Folder):
         chunk.unpack(raw)
 
     def _fold(
-        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
+        self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool, landing: Chunk | None = None
     ) -> None:
+        """With `landing`, the result goes there, and `total` is only scratch space."""
         topology, wire, top = self._topology, self._wire, self._topology.highest
         for tier in topology.led:
             self._fold_tier(recipe, tier, share, total, None, [self._rank], cold)
@@ -216,9 +210,7 @@ class DeviceFolder(Folder):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.copy_on_device(raw, outward=False)
 
-    def _fold(
-        self, recipe: Recipe, share: Tensor, total: Tensor, landing: Chunk | None, dst: int | None, cold: bool
-    ) -> None:
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> None:
         if share.is_complex():
             recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):
@@ -232,8 +224,6 @@ class DeviceFolder(Folder):
                 total.copy_(share)
             self._plane.reduce(total, recipe.kernel, dst)
         recipe.conclude(total, self._plane.size)
-        if landing:
-            self._unpack(landing, total.view(torch.uint8))
 
 
 def _flip(bits: Tensor) -> Tensor:
