@@ -127,6 +127,7 @@ def large_rows(ctx: dp.CommContext, plain: dp.CommContext, mpi: Any) -> Iterator
     )
     yield Row("the same with out=, against one flat tensor", entries, {"stock": 2.5, "memcpy": 1 / 1.3}, 0)
     entries = {"dualplane": ours._replace(run=lambda: plain.broadcast(out, out=out)), "stock": stock}
+    entries["stock, 400"] = ours._replace(run=lambda: {k: dist.broadcast(t, 0) or t for k, t in out.items()})
     yield Row("the same with out=, without shared memory", entries, {"stock": 0.8}, 0)
 
     from mpi4py import MPI
@@ -156,7 +157,7 @@ def import_cost() -> str:
 def run_row(ctx: dp.CommContext, row: Row, turns: int, settle: Callable[[], None] = lambda: None) -> list[str]:
     entries, targets = row.entries, row.targets
     if ctx.world_size > 2:
-        entries, targets = {name: entries[name] for name in ("dualplane", "stock")}, {"stock": 1}
+        entries, targets = {name: entries[name] for name in entries if name not in ("mpi4py", "memcpy")}, {"stock": 1}
     timings = contest(ctx, entries, turns, settle)
     ours = timings.pop("dualplane")
     lines = [row.name, f"  dualplane  {ours}"]

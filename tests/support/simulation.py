@@ -93,6 +93,9 @@ class CountingPlane:
     def expect(self, peer, chunk):
         """Queues need no warning."""
 
+    def await_next(self, peer, count):
+        """Waiting costs nothing."""
+
     def release(self, peer):
         """Buffers are not reused."""
 

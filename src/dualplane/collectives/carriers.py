@@ -35,7 +35,8 @@ class HostCarrier:
         for src in sorted(loads):
             chunks = self._cut(loads[src])
             upstream, downstream = self._topology.relay(src, len(chunks))
-            for chunk in chunks if upstream is None else self._wire.stream_from(upstream, chunks):
+            at_once = len(chunks) // (4 * len(self._topology.layout.hosts))  # a chain still fills in a quarter's time
+            for chunk in chunks if upstream is None else self._wire.stream_from(upstream, chunks, min(at_once, 16)):
                 self._wire.put(downstream, chunk)
         self._wire.flush()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import xxhash
 from torch import Tensor
@@ -93,7 +93,7 @@ class Team:
 
 
 def checked_rank(argument: str, rank: object, size: int) -> int:
-    if isinstance(rank, SupportsIndex) and not isinstance(rank, bool | Tensor) and 0 <= operator.index(rank) < size:
+    if hasattr(rank, "__index__") and not isinstance(rank, (bool, Tensor)) and 0 <= operator.index(rank) < size:
         return operator.index(rank)
     raise MismatchError(f"{argument}={rank!r} is not a rank of this context, whose ranks are 0 to {size - 1}.")
 

@@ -55,6 +55,8 @@ class Connections:
         self._lock = threading.Lock()
 
     def open(self, peer: int) -> None:
+        if peer in self._farewells:
+            return
         with self._lock:
             if peer not in self._farewells:
                 self._farewells[peer] = self.group.send([host_bytes(1)], peer, _FAREWELL_TAG)
@@ -93,6 +95,7 @@ class _Peer:
     frames: deque[dist.Work] = dataclasses.field(default_factory=deque)
     expected: deque[tuple[dist.Work, Tensor, bool]] = dataclasses.field(default_factory=deque)
     staged: int = 0  # how many of those arrive in a buffer of their own
+    arrived: int = 0  # how many of those have been waited for
 
 
 class GlooPlane:
@@ -139,18 +142,18 @@ class GlooPlane:
         return frame
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
-        buffer = chunk.direct()
-        staged = buffer is None or not buffer.is_cpu
-        if buffer is None or staged:
+        buffer = _in_place(chunk)
+        staged = buffer is None
+        if buffer is None:
             chunk.pack(buffer := host_bytes(chunk.nbytes))
         self._puts.append([(peer, self._start_send(buffer, peer, self._chunk_tag)) for peer in peers])
         self._retire(_STAGED_IN_FLIGHT if staged else _IN_FLIGHT)
         self.moved += chunk.nbytes * len(peers)
 
     def expect(self, peer: int, chunk: Chunk | int) -> None:
-        buffer = None if isinstance(chunk, int) else chunk.direct()
-        staged = buffer is None or not buffer.is_cpu
-        if buffer is None or staged:
+        buffer = None if isinstance(chunk, int) else _in_place(chunk)
+        staged = buffer is None
+        if buffer is None:
             buffer = host_bytes(chunk if isinstance(chunk, int) else chunk.nbytes)
         state = self._peer(peer)
         state.expected.append((self._start_recv(buffer, peer, self._chunk_tag), buffer, staged))
@@ -160,6 +163,12 @@ class GlooPlane:
         state = self._peer(peer)
         return len(state.expected) < _IN_FLIGHT and state.staged < _STAGED_IN_FLIGHT
 
+    def await_next(self, peer: int, count: int) -> None:
+        state = self._peers[peer]
+        if works := [(peer, work) for work, _, _ in itertools.islice(state.expected, state.arrived, count)]:
+            self._wait(works)
+            state.arrived += len(works)
+
     def take(self, peer: int, chunk: Chunk) -> None:
         staged = self._peers[peer].expected[0][2]
         buffer = self.borrow(peer, chunk.nbytes)
@@ -168,9 +177,10 @@ class GlooPlane:
 
     def borrow(self, peer: int, nbytes: int) -> Tensor:
         state = self._peers[peer]
-        self._wait([(peer, state.expected[0][0])])
+        self.await_next(peer, 1)
         _, buffer, staged = state.expected.popleft()
         state.staged -= staged
+        state.arrived -= 1
         self.moved += nbytes
         self._watch.since = None
         return buffer
@@ -232,6 +242,14 @@ class GlooPlane:
                 self._watch.tick(works[done][0])
         if waiter.done < len(works):
             raise self._watch.monitor.lost(works[waiter.done][0])
+
+
+def _in_place(chunk: Chunk) -> Tensor | None:
+    """The chunk's own memory, if gloo can use it. Its sends and receives pay no heed to dtypes or shapes."""
+    tensor = chunk.pieces[0][0]
+    if not (tensor.is_cpu and chunk.is_direct()):
+        return None
+    return tensor if chunk.nbytes == tensor.nbytes and not tensor.requires_grad else chunk.elements()
 
 
 class _Failed:

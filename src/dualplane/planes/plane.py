@@ -31,6 +31,9 @@ class Plane(Protocol):
     def has_room(self, peer: int) -> bool:
         """Whether one more chunk of a stream may be expected. It may if none is."""
 
+    def await_next(self, peer: int, count: int) -> None:
+        """Wait for up to `count` expected chunks at once, if that is cheaper than one by one."""
+
     def take(self, peer: int, chunk: Chunk) -> None:
         """Fill the oldest expected chunk."""
 

@@ -79,6 +79,9 @@ class SharedMemoryPlane:
     def has_room(self, peer: int) -> bool:
         return True
 
+    def await_next(self, peer: int, count: int) -> None:
+        """The ring might not hold them all."""
+
     def take(self, peer: int, chunk: Chunk) -> None:
         chunk.unpack(self._links[peer].ring, self._await_chunk(peer, chunk.nbytes))
         self.release(peer)

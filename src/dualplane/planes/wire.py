@@ -34,13 +34,18 @@ class Wire(dict[int, Plane]):
             if reached := [peer for peer in peers if self[peer] is plane]:
                 plane.put(reached, chunk)
 
-    def stream_from(self, peer: int, chunks: Sequence[Chunk]) -> Iterator[Chunk]:
-        """Fill the chunks one after another, with the next few already on their way."""
+    def stream_from(self, peer: int, chunks: Sequence[Chunk], at_once: int = 1) -> Iterator[Chunk]:
+        """Fill the chunks one after another, with the next few already on their way.
+
+        Wait for several `at_once` only if the peer sends them whatever this rank does meanwhile.
+        """
         plane, ahead = self[peer], 0
-        for chunk in chunks:
+        for index, chunk in enumerate(chunks):
             while ahead < len(chunks) and plane.has_room(peer):
                 plane.expect(peer, chunks[ahead])
                 ahead += 1
+            if at_once > 1 and not index % at_once:
+                plane.await_next(peer, at_once)
             plane.take(peer, chunk)
             yield chunk
 
