@@ -4,7 +4,8 @@
     python benchmarks/ddp.py --gpu
 
 A step is zero_grad, forward, backward and a plain SGD update. The targets: dp.DDP is never more than 3% slower, and
-at least 1.5x faster on a CPU model whose step is mostly communication. The exit status is 1 if one is missed.
+on one host at least 1.5x faster on a CPU model whose step is mostly communication. The exit status is 1 if one is
+missed.
 """
 
 from __future__ import annotations
@@ -91,11 +92,17 @@ def measure(ctx: dp.CommContext, case: Case, seconds: float) -> list[list[float]
     module, x = case.build().to(ctx.device), torch.randn(case.input_shape, device=ctx.device)
     stock = nn.parallel.DistributedDataParallel(copy.deepcopy(module), process_group=ctx.data_group)
     ours = dp.DDP(ctx, copy.deepcopy(module))
+    for _ in range(3):  # with no update, since a deep net would magnify the last bits of sums in another order
+        for model in (stock, ours):
+            model.zero_grad()
+            model(x).square().mean().backward()
+        mine, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (ours, stock))
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()))
+    del mine, theirs
     timers = [timer(ctx, model, x) for model in (module, stock, ours)]
     for run in timers:
         run(3)
     pace = max(run(2) for run in timers)
-    torch.testing.assert_close(list(ours.parameters()), list(stock.parameters()), rtol=1e-3, atol=1e-4)
     steps = max(1, round(ROUND_SECONDS / pace))
     rounds = []
     for index in range(max(6, round(seconds / (3 * steps * pace)))):
@@ -104,8 +111,9 @@ def measure(ctx: dp.CommContext, case: Case, seconds: float) -> list[list[float]
     return rounds
 
 
-def report(ctx: dp.CommContext, gpu: bool, seconds: float) -> bool:
+def report(ctx: dp.CommContext, gpu: bool, over_gloo: bool, seconds: float) -> bool:
     torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True  # or the gradients could not be compared
     say = print if ctx.rank == 0 else lambda *_: None
     say(f"{ctx.world_size} ranks on {torch.cuda.get_device_name() if gpu else 'the CPU'}, torch {torch.__version__}\n")
     say("| model | no DDP | torch | dualplane | speed-up (quartiles) | target |\n|---|---|---|---|---|---|")
@@ -114,7 +122,7 @@ def report(ctx: dp.CommContext, gpu: bool, seconds: float) -> bool:
         rounds = measure(ctx, case, seconds)
         medians = " | ".join(f"{statistics.median(times) * 1e3:.2f} ms" for times in zip(*rounds, strict=True))
         low, ratio, high = statistics.quantiles([theirs / mine for _, theirs, mine in rounds], n=4)
-        target = case.target if ctx.world_size > 1 else NO_SLOWER
+        target = case.target if ctx.world_size > 1 and not over_gloo else NO_SLOWER
         met &= ratio >= target
         verdict = f"{target:.2f}x" + ("" if ratio >= target else ", missed")
         say(f"| {case.name} | {medians} | {ratio:.2f}x ({low:.2f}-{high:.2f}) | {verdict} |")
@@ -131,7 +139,9 @@ def main() -> None:
     if args.gpu and not torch.cuda.is_available():
         parser.error("--gpu needs a CUDA device")
     options = {"device": None if args.gpu else "cpu", "shared_memory": not args.no_shared_memory}
-    sys.exit(0 if all(dp.testing.spawn(report, args.ranks, args.gpu, args.seconds, **options)) else 1)
+    sys.exit(
+        0 if all(dp.testing.spawn(report, args.ranks, args.gpu, args.no_shared_memory, args.seconds, **options)) else 1
+    )
 
 
 if __name__ == "__main__":

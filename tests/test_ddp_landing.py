@@ -192,3 +192,15 @@ def _torchs_options(ctx):
 
 def test_torchs_options_join_and_checkpointing(ranks):
     ranks(_torchs_options)
+
+
+def _buckets(ctx):
+    _gradients._overlap_pays = lambda ctx: ctx.rank == 1
+    wide = nn.Sequential(nn.Linear(4, 400), *(nn.Linear(400, 400) for _ in range(3))).double()
+    ddp = warm(ctx, wide)
+    check_training(ctx, ddp, steps=1)
+    return len(ddp._bucket_parameters())
+
+
+def test_rank_0_merges_the_buckets_if_nothing_can_overlap():
+    assert dp.testing.spawn(_buckets, 2, device="cpu") == [1, 1]

@@ -46,7 +46,7 @@ class Gradients:
     def __init__(self, ctx: CommContext, label: str, after_pass: Callable[[bool], None]) -> None:
         self.landing: Landing | None = None
         self.was_plain = False  # of the last pass that worked
-        self._overlaps = _overlap_pays(ctx)
+        self.overlaps = _overlap_pays(ctx)
         self._ctx, self._label, self._after_pass = ctx, label, after_pass
         self._pass: _Pass | None = None
         self._usual_calls = 0
@@ -66,7 +66,7 @@ class Gradients:
         if current.error is None:
             parts = landing.begin(index, tensor) if landing else ()
             with self._holding_errors(current):
-                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self._overlaps)
+                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self.overlaps)
         if landing:
             landing.end(index)
         return work

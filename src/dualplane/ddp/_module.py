@@ -24,6 +24,7 @@ from dualplane.errors import UsageError
 if TYPE_CHECKING:
     from dualplane.context import CommContext
 
+_ONE_BUCKET_MB = 1024
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
 
 
@@ -51,7 +52,10 @@ class DDP(_torch.DDPBase):
         this = weakref.proxy(self)  # a cycle would keep the reducer's hooks on the module after `del ddp`
         gradients = Gradients(ctx, f"{label} gradients", lambda worked: this._after_pass(worked))
         reducer_group = ContextGroup(ctx, label, gradients, for_reducer=True)
-        super().__init__(module, **{**ddp_kwargs, "process_group": reducer_group, "init_sync": False})
+        options = {**ddp_kwargs, "process_group": reducer_group, "init_sync": False}
+        if not gradients.overlaps and _may_merge_buckets(module, ddp_kwargs):
+            options["bucket_cap_mb"] = _ONE_BUCKET_MB
+        super().__init__(module, **options)
         self._ctx, self._label, self._options = ctx, label, ddp_kwargs
         self._gradients, self._replicas, self._reducer_group = gradients, buffers, reducer_group
         self._stepping = False  # a training forward has run, and its backward has not
@@ -180,6 +184,15 @@ def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
     if not numbered:
         return f"unsynced DDP({name})"
     return f"DDP({name} #{earlier + 1})" if earlier else f"DDP({name})"
+
+
+def _may_merge_buckets(module: nn.Module, options: dict[str, Any]) -> bool:
+    """Buckets that overlap nothing only make ranks wait for each other more often.
+
+    Ranks may differ on this, since rank 0 lays the buckets out, except with `find_unused_parameters`.
+    """
+    is_chosen = any(options.get(name) is not None for name in ("bucket_cap_mb", "bucket_cap_mb_list"))
+    return not (is_chosen or options.get("find_unused_parameters")) and all(p.is_cpu for p in module.parameters())
 
 
 def _check_arguments(ctx: object, module: object, options: dict[str, Any]) -> None:
