@@ -94,6 +94,7 @@ def gpu_rank(rank, **changes):
             {"versions": {"dualplane": "9", "torch": "9"}},
             [("versions", "error", [0, 1]), ("versions", "warning", [0, 1])],
         ),
+        ({"has_extension": False}, [("extension", "warning", [1])]),
         ({"nccl_interfaces": "ib,eth"}, []),
         ({"nccl_interfaces": "^docker,lo"}, []),
         ({"nccl_interfaces": "=eth"}, [("interface", "error", [1])]),

@@ -20,6 +20,7 @@ from dualplane._version import __version__
 from dualplane.config import Options
 from dualplane.elastic import lifetime
 from dualplane.errors import name_ranks
+from dualplane.planes import memory
 from dualplane.world import devices, lines
 
 _T = TypeVar("_T")
@@ -42,6 +43,7 @@ class Facts(pydantic.BaseModel):
     nccl_identity: str | None = None
     versions: dict[str, str | None] = {}
     shm_free: int = 0
+    has_extension: bool = True
     data_backend: str = "auto"
     errors: list[str] = []
     planes: dict[str, str] | None = None  # known once a context has opened
@@ -58,6 +60,7 @@ class Finding(pydantic.BaseModel):
 def gather_facts(rank: int, local_rank: int) -> Facts:
     facts = Facts(rank=rank, host=socket.gethostname(), has_driver=_NVIDIA_DRIVER.exists(), versions=_versions())
     facts.interfaces = [name for _, name in socket.if_nameindex()]
+    facts.has_extension = memory.IS_NATIVE
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -76,7 +79,7 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
 
 
 def diagnose(ranks: Sequence[Facts]) -> list[Finding]:
-    checks = (_check_settings, _check_versions, _check_interfaces, _check_nccl, _check_shm)
+    checks = (_check_settings, _check_versions, _check_interfaces, _check_nccl, _check_shm, _check_extension)
     return [finding for check in checks for finding in check(ranks)]
 
 
@@ -164,6 +167,13 @@ def _check_shm(ranks: Sequence[Facts]) -> Iterator[Finding]:
             fix="Enlarge it: `docker run --shm-size=8g`, an emptyDir with `medium: Memory` in Kubernetes, or "
             "`mount -o remount,size=8g /dev/shm`.",
         )
+
+
+def _check_extension(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    if lacking := [facts.rank for facts in ranks if not facts.has_extension]:
+        problem = "dualplane's C extension is not built, so large copies within a host take up to twice as long."
+        fix = "Install a C compiler and Python's headers (gcc, python3-dev), and then install dualplane again."
+        yield Finding(severity="warning", check="extension", ranks=lacking, problem=problem, fix=fix)
 
 
 def _versions() -> dict[str, str | None]:

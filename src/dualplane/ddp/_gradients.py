@@ -47,6 +47,7 @@ class Gradients:
         self.landing: Landing | None = None
         self.was_plain = False  # of the last pass that worked
         self.overlaps = _overlap_pays(ctx)
+        self._is_async = self.overlaps or len(ctx._hosts) > 1  # over gloo, that at least hides each bucket's latency
         self._ctx, self._label, self._after_pass = ctx, label, after_pass
         self._pass: _Pass | None = None
         self._usual_calls = 0
@@ -66,7 +67,7 @@ class Gradients:
         if current.error is None:
             parts = landing.begin(index, tensor) if landing else ()
             with self._holding_errors(current):
-                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self.overlaps)
+                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self._is_async)
         if landing:
             landing.end(index)
         return work
@@ -175,5 +176,5 @@ class Gradients:
 
 
 def _overlap_pays(ctx: CommContext) -> bool:
-    """Within a host a reduction is CPU work, which can only run beside the backward pass on a spare core."""
-    return len(ctx._hosts) > 1 or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()
+    """Within a machine a reduction is CPU work, which can only run beside the backward pass on a spare core."""
+    return ctx._world.spans_machines or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()

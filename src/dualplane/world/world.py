@@ -68,6 +68,7 @@ class World:
     ) -> None:
         """Settle who shares a host, and which device and backend to use."""
         before_me = sum(card["host"] == cards[self.rank]["host"] for card in cards[: self.rank])
+        self.spans_machines = len({card["address"][0] for card in cards}) > 1
         self.local_rank = before_me if ticket.local_rank is None else ticket.local_rank
         index = self.local_rank if ticket.device_index is None else ticket.device_index
         self.device = devices.choose_device(device, index, ticket.adopted)
