@@ -97,11 +97,7 @@ def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> 
         kind[1].append(source)
     with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(targets)):
         for into, values in kinds.values():
-            if into[0].dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64):
-                torch._foreach_copy_(into, values)  # one kernel for all, but only for the common dtypes
-            else:
-                for target, source in zip(into, values, strict=True):
-                    target.copy_(source)
+            copy_each(into, values)
 
 
 def owns_gradient_alone(parameter: torch.Tensor) -> bool:
@@ -227,6 +223,8 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
 
+
+# Process groups
 
 _watchdog_lock = threading.Lock()
 _watchdog_users = 0
@@ -363,9 +361,17 @@ def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Te
     return list(torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
+_HALVES = (torch.float16, torch.bfloat16)
+BATCHED_DTYPES = {*_HALVES, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64}
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy many tensors of one dtype with few kernels, bit for bit."""
-    if targets[0].dtype in (torch.float16, torch.bfloat16):  # CUDA's kernel goes through float32, which alters NaNs
+    """Copy many tensors of one dtype bit for bit, with few kernels where torch has them."""
+    if targets[0].dtype not in BATCHED_DTYPES or any(tensor.is_neg() for tensor in (*targets, *sources)):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return
+    if targets[0].dtype in _HALVES:  # CUDA's kernel goes through float32, which alters NaNs
         targets, sources = ([tensor.view(torch.int16) for tensor in tensors] for tensors in (targets, sources))
     torch._foreach_copy_(targets, sources)
 
@@ -375,16 +381,6 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 # Elastic state
-
-
-def copy_many(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy tensors of one dtype, in one kernel where torch has one."""
-    common = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
-    if targets[0].dtype in common and not any(source.is_neg() for source in sources):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

@@ -44,7 +44,7 @@ class Stage:
 
     def fill(self, tensors: Sequence[Tensor]) -> None:
         for indices, views in self._by_dtype.values():
-            _torch.copy_many(views, [tensors[index] for index in indices])
+            _torch.copy_each(views, [tensors[index] for index in indices])
 
 
 class SideStream:

@@ -18,7 +18,6 @@ from dualplane.config import SIZES
 from dualplane.planes.memory import copy
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BATCHED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, *_INTEGER_OF_SIZE.values()}
 
 Piece = tuple[Tensor, int, int, int]  # a tensor, the first byte taken from it, how many, and their offset in the chunk
 
@@ -158,7 +157,9 @@ def _as_integers(tensor: Tensor) -> Tensor:
 
 def _batch_of(piece: Piece) -> torch.dtype | None:
     tensor, _, nbytes, _ = piece
-    return tensor.dtype if tensor.dtype in _BATCHED_DTYPES and nbytes == tensor.nbytes and is_plain(tensor) else None
+    return (
+        tensor.dtype if tensor.dtype in _torch.BATCHED_DTYPES and nbytes == tensor.nbytes and is_plain(tensor) else None
+    )
 
 
 def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> None:
