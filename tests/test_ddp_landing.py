@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import dualplane as dp
 from dualplane.config import SIZES
@@ -89,21 +90,41 @@ def test_the_bits_are_those_of_the_reducers_own_copy_whichever_ranks_land(ranks)
     ranks(_same_bits)
 
 
-class Shifted(nn.Module):
-    """The gradients of its shifts are views of a tensor that the backward of `first` has still to read."""
+class _AddThroughNumpy(torch.autograd.Function):
+    """Its gradients are two storages over the same bytes."""
 
-    def __init__(self):
+    @staticmethod
+    def forward(ctx, a, b):
+        return a + b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(gradient.numpy()), torch.from_numpy(gradient.numpy())
+
+
+class Shifted(nn.Module):
+    """The gradient of its shift lies in memory that the backward of its input has still to read."""
+
+    def __init__(self, through_numpy):
         super().__init__()
         torch.manual_seed(0)
-        self.first = nn.Linear(4, 50, dtype=torch.float64)
-        self.shifts = nn.ParameterList(torch.randn(150, dtype=torch.float64) for _ in range(2))
+        self.shift, self.through_numpy = nn.Parameter(torch.randn(3, 200, dtype=torch.float64)), through_numpy
 
     def forward(self, x):
-        return self.first(x).tanh() + self.shifts[0].view(3, 50) + self.shifts[1].view(3, 50)
+        return _AddThroughNumpy.apply(x, self.shift) if self.through_numpy else x + self.shift.view(600).view(3, 200)
 
 
 def _shared_memory(ctx):
-    check_training(ctx, warm(ctx, Shifted(), bucket_cap_mb=TINY))
+    for through_numpy in (False, True):
+        ddp = dp.DDP(ctx, Shifted(through_numpy))
+        for step in range(3):
+            ours, alone = (batch(ctx, step).repeat(1, 50).requires_grad_() for _ in range(2))
+            squares(copy.deepcopy(ddp.module), alone.tanh()).backward()
+            squares(ddp, ours.tanh()).backward()
+            assert_close(ours.grad, alone.grad)
+            check_equal_everywhere(ctx, gradients(ddp))
+            descend(ddp)
+        assert ddp._gradients.landing is not None
 
 
 def test_a_gradient_is_not_overwritten_while_backward_needs_its_memory(ranks):
@@ -167,6 +188,34 @@ def _late_changes(ctx):
 
 def test_a_rank_with_no_gradients_and_a_hook_that_comes_late(ranks):
     ranks(_late_changes)
+
+
+def _hook_that_clips(ctx):
+    """As with torch's class, what it does to gradients that are already in their buckets is lost."""
+    ddp = warm(ctx, mlp(ctx), bucket_cap_mb=TINY)
+    head = ddp.module[-1].weight
+
+    def clip(_):
+        head.grad.mul_(ctx.rank + 2)
+
+    ddp.module[0].weight.register_post_accumulate_grad_hook(clip)
+    check_training(ctx, ddp)
+
+
+def test_a_hook_that_writes_other_gradients_leaves_the_ranks_equal(ranks):
+    ranks(_hook_that_clips)
+
+
+def _twice_in_one_backward(ctx):
+    def loss(model, x, rank):
+        inputs = (x.clone().requires_grad_(), (2 * x).requires_grad_())
+        return sum(checkpoint(model, each, use_reentrant=True).square().mean() for each in inputs)
+
+    check_training(ctx, warm(ctx, mlp(ctx), bucket_cap_mb=TINY), loss)
+
+
+def test_the_reducer_goes_round_twice_in_one_backward(ranks):
+    ranks(_twice_in_one_backward)
 
 
 def _skipped_backward(ctx):

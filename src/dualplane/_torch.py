@@ -106,6 +106,8 @@ def owns_gradient_alone(parameter: torch.Tensor) -> bool:
     if gradient is None or gradient.requires_grad:
         return False
     storage = gradient.untyped_storage()
+    if not storage.resizable():  # the memory is numpy's, say, and may have other users that torch cannot count
+        return False
     others = torch._C._storage_Use_Count(storage._cdata) - 2  # than the gradient and this object
     if others == 1 and gradient._version == 0:  # the engine still holds what the running node has just adopted
         return getattr(torch._C._current_autograd_node(), "variable", None) is parameter

@@ -351,9 +351,9 @@ class CommContext:
     def _raise_if_closed(self) -> None:
         self._engine.monitor.check()
 
-    def _all_reduce_into(self, flat: torch.Tensor, op: _Op, parts: Sequence[torch.Tensor], async_op: bool) -> Any:
+    def _all_reduce_into(self, flat: torch.Tensor, op: _Op, parts: Sequence[torch.Tensor]) -> None:
         """Reduce `flat` in place or, with `parts`, into those tensors end to end. Other ranks cannot tell which."""
-        return self._collective(reduce.all_reduce, (self._team, flat, op, None, flat, parts), None, async_op)
+        self._collective(reduce.all_reduce, (self._team, flat, op, None, flat, parts), None, False)
 
     @contextlib.contextmanager
     def _labelled(self, label: str) -> Iterator[None]:

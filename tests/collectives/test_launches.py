@@ -1,6 +1,7 @@
 """What reaches NCCL, as the strict stand-in sees it, and that the stand-in is as strict as it claims."""
 
 import concurrent.futures
+import time
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane.config import SIZES
+from dualplane.testing._processes import run_ranks
+from dualplane.world import groups
 from tests.support import strict_nccl
-from tests.support.setups import on
+from tests.support.setups import SETUPS, on
 from tests.support.strict_nccl import NcclError
 
 
@@ -77,3 +80,18 @@ def misuses_nccl(ctx):
 @on("strict-2")
 def test_the_stand_in_rejects_what_nccl_rejects(ranks):
     ranks(misuses_nccl)
+
+
+def closes_with_slow_work_pending():
+    options, aborts, end = SETUPS["strict-2"].prepare(), [], []
+    groups._SHUTDOWN_SECONDS = 0.2
+    strict_nccl.StrictNccl._wait_for_pending_works = lambda self: time.sleep(max(end[0] - time.monotonic(), 0))
+    strict_nccl.StrictNccl.abort = lambda self: aborts.append(self)
+    with dp.CommContext(**options) as ctx:
+        ctx.all_reduce(torch.ones(4, device=ctx.device))
+        end.append(time.monotonic() + 0.8)
+    return len(aborts), time.monotonic() >= end[0]
+
+
+def test_a_clean_close_waits_for_pending_work():
+    assert [outcome[:2] for outcome in run_ranks(closes_with_slow_work_pending, 2)] == [((0, True), None)] * 2

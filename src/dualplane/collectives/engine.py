@@ -118,10 +118,11 @@ class Engine:
             _log.error("rank %d raised %s after its context had failed: %s", rank, type(error).__name__, fault.text)
 
     def close(self) -> None:
-        """Let async calls finish, except receives, which nobody may ever send to. Then leave."""
+        """Let async calls and NCCL work finish, except receives, which nobody may ever send to. Then leave."""
         try:
             for lane in (self._lane, *(channel.lane for channel in list(self._channels.values()) if channel.sends)):
                 lane.drain()
+            self.world.groups.drain()
         finally:
             self.monitor.leave(self._lane.issued)
             self._tear_down()

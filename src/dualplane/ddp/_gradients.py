@@ -28,7 +28,6 @@ class _Pass:
     has_met: bool = False  # all ranks are known to be in this pass
     is_plain: bool = True  # only the reducer has called, and only with dense buckets
     calls: int = 0
-    buckets: int = 0  # the calls that the reducer made
     launches: int = 0  # the calls that went straight to NCCL
     pending: list[Any] = field(default_factory=list)
     error: DualplaneError | None = None
@@ -60,17 +59,12 @@ class Gradients:
         current = self._enter()
         if current is None:
             self._reduce_now(tensor, op)
-            return None
-        landing, index, work = self.landing if for_reducer and _torch.in_backward() else None, current.buckets, None
-        current.buckets += for_reducer
-        current.is_plain &= for_reducer and not tensor.is_sparse
-        if current.error is None:
-            parts = landing.begin(index, tensor) if landing else ()
+        elif current.error is None:
+            current.is_plain &= for_reducer and not tensor.is_sparse
+            parts = self.landing.room_for(tensor) if self.landing and for_reducer and _torch.in_backward() else ()
             with self._holding_errors(current):
-                work = self._reduce_in_pass(current, tensor, op, parts, for_reducer and self._is_async)
-        if landing:
-            landing.end(index)
-        return work
+                return self._reduce_in_pass(current, tensor, op, parts, for_reducer and self._is_async and not parts)
+        return None
 
     def run_hook(self, hook: Callable[[], Future[torch.Tensor]], bucket: dist.GradBucket) -> Future[torch.Tensor]:
         """A hook may use any group, so it runs only once all ranks have come, and not after a failure."""
@@ -83,8 +77,7 @@ class Gradients:
                 self._meet(current)
         future = hook() if current.error is None else _torch.finished_future(bucket.buffer())
         if self.landing and _torch.in_backward():  # the hook was registered late
-            self.landing.postpone(bucket.index(), future.wait)
-            self.landing.end(bucket.index())
+            self.landing.postpone(future.wait)
         return future
 
     def open(self) -> None:
@@ -139,7 +132,7 @@ class Gradients:
             current.launches += 1
             return self._launch(tensor, op)
         if overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
-            current.pending.append(ctx._all_reduce_into(tensor, op, parts, async_op=True))
+            current.pending.append(ctx.all_reduce(tensor, op=op, out=tensor, async_op=True))
             _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
         else:  # the last bucket has nothing to overlap with
             self._reduce_now(tensor, op, parts)
@@ -150,7 +143,7 @@ class Gradients:
             if tensor.is_sparse:
                 tensor.copy_(self._ctx.all_reduce(tensor, op=op))
             else:
-                self._ctx._all_reduce_into(tensor, op, parts, async_op=False)
+                self._ctx._all_reduce_into(tensor, op, parts)
 
     def _launch(self, tensor: torch.Tensor, op: dist.ReduceOp) -> dist.Work:
         options = dist.AllreduceOptions()

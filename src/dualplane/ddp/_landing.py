@@ -41,6 +41,7 @@ class Landing:
     def __init__(self, buckets: Sequence[Sequence[Tensor]]) -> None:
         self._buckets = [list(_places(parameters)) for parameters in buckets]
         self._late: list[tuple[Sequence[_Place], Callable[[], Tensor]]] = []
+        self._next = 0
         self._anchor: torch.UntypedStorage | None = None
 
     @staticmethod
@@ -49,31 +50,23 @@ class Landing:
         is_usual = all(parameter.is_cpu and not parameter.is_complex() for parameter in parameters)
         return is_usual and sum(parameter.nbytes for parameter in parameters) >= SIZES.landed * len(parameters)
 
-    def begin(self, index: int, flat: Tensor) -> list[Tensor]:
-        """The tensors that take the total of bucket `index`, end to end.
+    def room_for(self, flat: Tensor) -> list[Tensor]:
+        """The tensors that take the next bucket's total, end to end, before this node of backward returns.
 
-        Autograd may have made a gradient of memory that the rest of backward is still to read. The total of such a
-        one stays in `flat` until backward ends.
+        With none, it stays in `flat` until backward ends. That is so for all buckets but the last, since hooks that run
+        meanwhile expect local gradients, and for a gradient whose memory the rest of backward may still read.
         """
-        parts, late = [], []
-        for place in self._buckets[index]:
-            if _torch.owns_gradient_alone(place.parameter):
-                parts.append(place.gradient())
-            else:
-                parts.append(flat[place.span])
-                late.append(place)
-        if late:
-            self._late.append((late, lambda: flat))
-        return parts
+        places = self._advance()
+        if self._next:
+            self._late.append((places, lambda: flat))
+            return []
+        is_free = [_torch.owns_gradient_alone(place.parameter) for place in places]
+        self._late.append(([place for place, free in zip(places, is_free, strict=True) if not free], lambda: flat))
+        return [place.gradient() if free else flat[place.span] for place, free in zip(places, is_free, strict=True)]
 
-    def postpone(self, index: int, total: Callable[[], Tensor]) -> None:
-        """Take the whole of bucket `index` from `total` when backward ends."""
-        self._late.append((self._buckets[index], total))
-
-    def end(self, index: int) -> None:
-        """Call once bucket `index` is on its way. After the last, this gets in just ahead of the reducer's own end."""
-        if index == len(self._buckets) - 1 and self._late:
-            _torch.queue_backward_callback(self._catch_up)
+    def postpone(self, total: Callable[[], Tensor]) -> None:
+        """Take the whole of the next bucket from `total` when backward ends."""
+        self._late.append((self._advance(), total))
 
     def keep_pages(self) -> None:
         """Or `zero_grad` would hand the gradients' pages to the system, and each backward fault them in again."""
@@ -82,7 +75,14 @@ class Landing:
         self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
 
     def forget(self) -> None:
-        self._late = []
+        self._late, self._next = [], 0
+
+    def _advance(self) -> Sequence[_Place]:
+        """Under reentrant checkpointing the reducer can go round more than once in a backward."""
+        places, self._next = self._buckets[self._next], (self._next + 1) % len(self._buckets)
+        if not self._next:
+            _torch.queue_backward_callback(self._catch_up)  # just ahead of the reducer's own
+        return places
 
     def _catch_up(self) -> None:
         late, self._late = self._late, []

@@ -24,7 +24,7 @@ from dualplane.world.watch import Watch
 _OFFSET = struct.Struct("<Q")
 _SPINS = range(200)  # about half a millisecond: waking a sleeper costs more than a small call does
 _CACHE_LINE = 64
-_MOST_IN_FLIGHT = 128  # so that unread offsets and acknowledgements always fit in a socket's buffer
+_MOST_IN_FLIGHT = 128  # to one reader, so that unread offsets and acknowledgements always fit in a socket's buffer
 
 
 class Link(NamedTuple):
@@ -42,6 +42,7 @@ class SharedMemoryPlane:
         self._frames = {peer: _Inlet(link.frames, peer, watch) for peer, link in links.items()}
         self._acks = {peer: _Inlet(link.acks, peer, watch) for peer, link in links.items()}
         self._in_flight: deque[tuple[int, Sequence[int]]] = deque()  # each chunk's position and readers
+        self._unanswered = dict.fromkeys(links, 0)
         self._head = 0  # positions count on through the laps
         self._longest = SIZES.frame
 
@@ -117,8 +118,12 @@ class SharedMemoryPlane:
         if position % ring + nbytes > ring:
             position += -position % ring
         end = position + nbytes
-        while in_flight and (end - in_flight[0][0] > ring or len(in_flight) >= _MOST_IN_FLIGHT):
+        while in_flight and end - in_flight[0][0] > ring:
             self._retire()
+        for reader in readers:
+            while self._unanswered[reader] >= _MOST_IN_FLIGHT:
+                self._retire()
+            self._unanswered[reader] += 1
         in_flight.append((position, readers))
         self._head = end + -end % _CACHE_LINE
         return position % ring
@@ -126,6 +131,7 @@ class SharedMemoryPlane:
     def _retire(self) -> None:
         for reader in self._in_flight.popleft()[1]:
             self._acks[reader].read()
+            self._unanswered[reader] -= 1
         self._watch.since = None
 
     def _send_part(self, peer: int, part: bytes) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import threading
 import time
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
 from dualplane.world.faults import Fault
-from dualplane.world.threads import is_over, set_going, without_preempting
+from dualplane.world.threads import TICK, is_over, set_going, without_preempting
 
 _UNUSED_TAG = 0x7FFFFFFF
 _SETUP_SECONDS = 10.0  # gloo's timeout also bounds its own set-up, so until then it is at least this
@@ -24,6 +25,8 @@ _NCCL_GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours
 _NCCL_POLL_SECONDS = 0.25
 NCCL_NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
 _SHUTDOWN_SECONDS = 5.0
+_UNFINISHED = "rank %d aborted NCCL as it closed: the results of any work that was pending are undefined"
+_log = logging.getLogger("dualplane")
 
 _default_users: list[Groups] = []  # if dualplane made torch's default group: the open contexts that rely on it
 
@@ -128,6 +131,19 @@ class Groups:
             break_gloo(group)
         _are_over(stoppers)
 
+    def drain(self) -> None:
+        """Let pending NCCL work finish. Call it while a fault can still abort that work, and so end the wait."""
+        deadline = time.monotonic() + self._timeout + _NCCL_GRACE_SECONDS
+        threads = [] if self._aborted else self._start_draining()
+        for thread in threads:
+            while not (is_over(thread, TICK) or self._aborted or time.monotonic() > deadline):
+                pass
+        if threads and self._aborted:
+            _log.warning(_UNFINISHED, self._rank)
+
+    def _start_draining(self) -> list[threading.Thread]:
+        return [set_going(functools.partial(_torch.drain_nccl, group)) for group in self._nccl]
+
     def close(self) -> None:
         self._over.set()
         if self._lookout is not None:
@@ -157,9 +173,10 @@ class Groups:
         It may still wait for the host's other ranks, which made their channels in another order. So each group gets a
         thread, and one that takes too long is left to finish when they come.
         """
-        if _are_over([set_going(functools.partial(_torch.drain_nccl, group)) for group in self._nccl]):
+        if _are_over(self._start_draining()):
             _are_over([set_going(group.shutdown) for group in self._nccl])
         else:
+            _log.warning(_UNFINISHED, self._rank)
             self.abort()
 
 
