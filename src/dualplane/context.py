@@ -256,7 +256,10 @@ class CommContext:
     @overload
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: _Async) -> Handle[None]: ...
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Send a value to one rank. It waits until that rank's `recv` has started. Messages keep their order."""
+        """Send a value to one rank. It waits until that rank's `recv` has started. Messages keep their order.
+
+        GPU tensors take NCCL if the `send` and the `recv` both block. If either is async, they go through the CPU.
+        """
         return self._engine.send(value, dst, timeout, async_op)
 
     @overload

@@ -171,6 +171,23 @@ def test_async_sends_go_around_a_ring(ranks):
     ranks(passes_around_a_ring)
 
 
+def sends_on_side_streams(ctx):
+    for step, ends in enumerate([(False, False), (False, True), (True, False), (True, True)] * 2, 1):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x, is_async = late(ctx, -1 if ctx.rank else step), ends[ctx.rank]
+            call = ctx.recv(src=0, out=x, async_op=is_async) if ctx.rank else ctx.send(x, dst=1, async_op=is_async)
+            assert is_async or x.unique().tolist() == [step]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if is_async:
+                call.wait()
+                assert x.unique().tolist() == [step]
+
+
+@on("nccl-2")
+def test_messages_keep_to_the_streams_whichever_end_is_async(ranks):
+    ranks(sends_on_side_streams)
+
+
 def counts_kernels(ctx):
     warm_up(ctx)
     value = [torch.full((3,), index, device=ctx.device, dtype=torch.float32) for index in range(1000)]

@@ -1,6 +1,7 @@
 """What reaches NCCL, as the strict stand-in sees it, and that the stand-in is as strict as it claims."""
 
 import concurrent.futures
+import itertools
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from dualplane.world import groups
 from tests.support import strict_nccl
 from tests.support.setups import SETUPS, on
 from tests.support.strict_nccl import NcclError
+from tests.support.tensors import assert_same
 
 
 def launches_of(call, *args, **options):
@@ -50,6 +52,65 @@ def keeps_the_cpu_off_nccl(ctx):
 @on("strict-3")
 def test_each_tensor_keeps_to_its_plane(ranks):
     ranks(keeps_the_cpu_off_nccl)
+
+
+def message(ctx, number, count):
+    tied = torch.arange(count, device=ctx.device) + number
+    columns = torch.full((count, 2), number / 2, device=ctx.device).t()
+    return {"tied": [tied, tied], "host": torch.full((count,), number), "columns": columns, "n": number}
+
+
+def passes(ctx, value, out, is_async):
+    """Rank 0's or rank 1's side of a message. Returns what gives the result."""
+    result = ctx.recv(src=0, out=out, async_op=is_async) if ctx.rank else ctx.send(value, dst=1, async_op=is_async)
+    return result.wait if is_async else lambda: result
+
+
+def routes_messages(ctx):
+    for count, *ends in itertools.product((3, 50_000), (False, True), (False, True)):
+        value, before = message(ctx, 1, count), ctx.stats()
+        result = passes(ctx, value, None, ends[ctx.rank])()
+        moved = {plane: after["bytes"] - before[plane]["bytes"] for plane, after in ctx.stats().items()}
+        assert moved["data"] == (0 if any(ends) else 16 * count)
+        assert 24 * count <= moved["control"] + moved["data"] < 24 * count + 1000
+        if ctx.rank:
+            assert_same(result, value)
+            assert result["tied"][0] is result["tied"][1]
+
+
+@on("strict-2", "nccl-2")
+def test_a_message_takes_nccl_only_if_both_ends_block(ranks):
+    ranks(routes_messages)
+
+
+def mixes_blocking_and_async_messages(ctx):
+    kinds, pending = list(itertools.product((False, True), repeat=2)), []
+    for number, ends in enumerate(itertools.chain(*itertools.product(kinds, repeat=2)) if ctx.rank < 2 else ()):
+        value, out = message(ctx, number, 150), message(ctx, -1, 150) if number % 3 else None
+        pending.append((passes(ctx, value, out, ends[ctx.rank]), value, out))
+    for wait, value, out in reversed(pending):
+        assert_same(result := wait(), value if ctx.rank else None)
+        assert not (result and out) or result["columns"] is out["columns"]
+
+
+@on("strict-2", "strict-3", "nccl-3")
+def test_blocking_and_async_messages_keep_their_order(ranks):
+    ranks(mixes_blocking_and_async_messages)
+
+
+def rings_beside_a_collective(ctx):
+    ahead, behind = (ctx.rank + 1) % ctx.world_size, (ctx.rank - 1) % ctx.world_size
+    strict_nccl.launches.clear()
+    received = ctx.recv(src=behind, async_op=True)
+    sent = ctx.send(message(ctx, ctx.rank, 500), dst=ahead, async_op=True)
+    ctx.all_reduce(torch.ones(4, device=ctx.device))
+    assert_same([received.wait(), sent.wait()], [message(ctx, behind, 500), None])
+    assert strict_nccl.launches == [("SUM to None", 16)]
+
+
+@on("strict-2", "strict-3")
+def test_an_async_ring_launches_nothing(ranks):
+    ranks(rings_beside_a_collective)
 
 
 def misuses_nccl(ctx):

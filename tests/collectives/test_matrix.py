@@ -84,6 +84,10 @@ def moves(ctx, dtypes):
     ctx.recv(src=(rank - 1) % size, out=out)
     sent.wait()
     assert_same(out, values[(rank - 1) % size])
+    if rank == 0 != last:  # only with both ends blocking does a message take NCCL
+        ctx.send(values[size], dst=last)
+    elif rank == last != 0:
+        assert_same(ctx.recv(src=0, out=out), values[size])
     assert portrait(values) == before
 
 

@@ -36,33 +36,25 @@ def install():
     fake_device.install()
     post = _Post()
     make_group, make_default = _torch.make_group, groups.Groups.make_default
-    make_private = groups.Groups.make_private_nccl
 
     def make_any_group(backend, store, rank, size, seconds):
         if backend == "nccl":
             return StrictNccl(post, store, rank, size)
         return make_group(backend, store, rank, size, seconds)
 
-    def make_private_nccl(self, name, rank, size):
-        group = make_private(self, name, rank, size)
-        group.is_channel = name != "all"
-        return group
-
     _torch.make_group = make_any_group
-    groups.Groups.make_private_nccl = make_private_nccl
     groups.Groups.make_default = lambda self, backend: make_default(self, "gloo")
     devices.choose_device = lambda wanted, *_: wanted or fake_device.DEVICE
     devices.nccl_identity = lambda device: post.address if device == fake_device.DEVICE else None
 
 
 class StrictNccl(dist.ProcessGroup):
-    """Only a channel's communicator, which carries send and recv one way, has an order and a thread of its own."""
+    """Any thread may connect, but only the main one may launch."""
 
     group_name = ""
 
     def __init__(self, post, store, rank, size):
         super().__init__(rank, size)
-        self.is_channel = False
         self.error = ErrorType.SUCCESS  # what the watchdog has found
         self._post, self._store, self._ended, self._batch = post, store, False, None
         store.set(f"member/{rank}", f"{post.address} {secrets.token_hex(4)}")
@@ -151,7 +143,7 @@ class StrictNccl(dist.ProcessGroup):
     def _begin(self, what, tensors):
         if self._ended:
             raise NcclError("the communicator was aborted")
-        if not self.is_channel and threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
             raise NcclError("a launch from a helper thread has no place in the order of launches")
         for tensor in tensors:
             _check(tensor)
@@ -169,10 +161,10 @@ class StrictNccl(dist.ProcessGroup):
     def _tell(self, peer, what, tensors):
         name = self._members[0][1]
         data = [tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors]
-        self._post.send(self._members[peer][0], self.is_channel and name, (name, what, data))
+        self._post.send(self._members[peer][0], (name, what, data))
 
     def _await_letter(self, peer):
-        inbox = self._post.inbox(self._members[peer][0], self.is_channel and self._members[0][1])
+        inbox = self._post.inbox(self._members[peer][0])
         while not self._ended:
             with contextlib.suppress(queue.Empty):
                 return inbox.get(timeout=0.05)
@@ -223,16 +215,16 @@ class _Post:
         self._lock, self._lines, self._inboxes = threading.Lock(), {}, {}
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def inbox(self, sender, lane):
-        return self._inboxes.setdefault((sender, lane), queue.SimpleQueue())
+    def inbox(self, sender):
+        return self._inboxes.setdefault(sender, queue.SimpleQueue())
 
-    def send(self, address, lane, letter):
+    def send(self, address, letter):
         if address == self.address:
-            return self.inbox(address, lane).put(letter)
+            return self.inbox(address).put(letter)
         with self._lock, contextlib.suppress(OSError):  # like NCCL, it does not notice a death
             if address not in self._lines:
                 self._lines[address] = Client(address)
-            self._lines[address].send((self.address, lane, letter))
+            self._lines[address].send((self.address, letter))
 
     def _accept(self):
         while True:
@@ -241,5 +233,5 @@ class _Post:
     def _read(self, line):
         with contextlib.suppress(EOFError, OSError):
             while True:
-                sender, lane, letter = line.recv()
-                self.inbox(sender, lane).put(letter)
+                sender, letter = line.recv()
+                self.inbox(sender).put(letter)

@@ -75,8 +75,8 @@ class Engine:
         if (dst := checked_rank("dst", dst, self.world.size)) == rank:
             self.monitor.check()
             return self._loopback.send(value) if async_op else self._loopback.send(value).wait()
-        channel = self._users_channel(rank, dst)
-        return self._dispatch(channel.lane, "send", channel.send, (value,), timeout, async_op, False, channel.refuse)
+        channel, args = self._users_channel(rank, dst), (value, async_op)
+        return self._dispatch(channel.lane, "send", channel.send, args, timeout, async_op, False, channel.refuse)
 
     def recv(self, src: Any, out: Any, timeout: Any, async_op: bool) -> Any:
         if is_dynamo_compiling():
@@ -85,8 +85,8 @@ class Engine:
         if (src := checked_rank("src", src, self.world.size)) == rank:
             self.monitor.check()
             return self._loopback.recv(out) if async_op else self._loopback.recv(out).wait()
-        channel = self._users_channel(src, rank)
-        return self._dispatch(channel.lane, "recv", channel.recv, (out,), timeout, async_op, False, channel.refuse)
+        channel, args = self._users_channel(src, rank), (out, async_op)
+        return self._dispatch(channel.lane, "recv", channel.recv, args, timeout, async_op, False, channel.refuse)
 
     def stats(self) -> dict[str, dict[str, float]]:
         if self._last_stats is not None:

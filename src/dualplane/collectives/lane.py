@@ -32,7 +32,7 @@ class Rest:  # not an ABC, whose isinstance would slow every call down
 
     @abc.abstractmethod
     def move(self) -> None:
-        """Move the CPU tensors. Any thread may do this."""
+        """Move what travels on the control plane. Any thread may do this, so it must not launch NCCL."""
 
     @abc.abstractmethod
     def finish(self) -> Any:

@@ -2,6 +2,10 @@
 
 The sender offers a message's head, and the receiver answers. If either objects, they trade reports and raise the
 same error; otherwise the tensors follow.
+
+GPU tensors take NCCL only if both calls are blocking, and are otherwise staged through the control plane. An async
+call would launch from its lane's thread, in no order with the rank's other launches, and a receive that spins on the
+GPU can hold up the very send that its peer waits for.
 """
 
 from __future__ import annotations
@@ -24,7 +28,8 @@ from dualplane.planes.nccl import NcclPlane
 from dualplane.planes.wire import Wire
 from dualplane.world.topology import Topology
 
-_YES, _NO = b"y", b"!"
+# An offer's first byte, and the whole of an answer. The answer is _DIRECT only if the offer was.
+_DIRECT, _STAGED, _NO = b"d", b"s", b"!"
 
 
 class Channel:
@@ -49,34 +54,36 @@ class Channel:
         self._rank, self._codec, self._open_nccl, self._untangle = topology.rank, codec, open_nccl, untangle
         self._plane, self._host = wire[self.peer], HostCarrier(wire, topology)
 
-    def send(self, value: Any) -> Rest:
+    def send(self, value: Any, is_async: bool) -> Rest:
         try:
             parts = self._codec.split(value)
         except EncodeError as error:
             problem = error
         else:
             message = Outgoing(self._codec, self._open_nccl is not None, parts, max(SIZES.ride, len(parts[0])))
-            if self._offer(message.head) != _YES:
+            answer = self._offer((_STAGED if is_async else _DIRECT) + message.head)
+            if answer == _NO:
                 raise self._quarrel(self.report())
-            return self._transfer(message)
+            return self._transfer(message, answer)
         raise self.refuse(problem)
 
-    def recv(self, out: Any) -> Rest:
-        head = self._offer(None)
-        report = None
+    def recv(self, out: Any, is_async: bool) -> Rest:
+        offer = self._offer(None)
+        answer, report = _NO, None
         try:
-            if head != _NO:
-                message = Incoming(self._codec, self._open_nccl is not None, head)
+            if offer != _NO:
+                message = Incoming(self._codec, self._open_nccl is not None, offer[1:])
                 message.read_specs()
                 if out is not None:
                     message.aim(out)
                 message.prepare()
+                answer = _STAGED if is_async else offer[:1]
         except (DecodeError, MismatchError) as error:
             report = self.report().with_problem(error)
-        self._plane.send(self.peer, _NO if report or head == _NO else _YES)
-        if report or head == _NO:
+        self._plane.send(self.peer, answer)
+        if answer == _NO:
             raise self._quarrel(report or self.report())
-        return self._transfer(message)
+        return self._transfer(message, answer)
 
     def refuse(self, problem: DualplaneError) -> DualplaneError:
         """Meet the peer's call only to stop it."""
@@ -93,10 +100,10 @@ class Channel:
     def report(self) -> Report:
         return Report(self.lane.describe(self.call), self.lane.site())
 
-    def _offer(self, head: bytes | None) -> bytes:
+    def _offer(self, offer: bytes | None) -> bytes:
         self.is_unanswered = True
-        if head is not None:
-            self._plane.send(self.peer, head)
+        if offer is not None:
+            self._plane.send(self.peer, offer)
         frame = self._plane.recv(self.peer)
         self.is_unanswered = False
         return frame
@@ -118,8 +125,10 @@ class Channel:
         sides = sorted([(self._rank, report), (self.peer, theirs)])
         return conflicts.explain({report: [rank] for rank, report in sides}, f"message {self.lane.watch.number}")
 
-    def _transfer(self, message: Message) -> Rest:
-        if message.device and self._open_nccl:
+    def _transfer(self, message: Message, route: bytes) -> Rest:
+        if route == _STAGED:
+            message.host += message.device
+        elif message.device and self._open_nccl:
             self.nccl = self.nccl or self._open_nccl()
             DeviceCarrier(self.nccl).share({0: message.device})  # the sender is rank 0 of the pair's communicator
         loads = {self.peer: message.host} if message.host else {}

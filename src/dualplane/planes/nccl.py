@@ -1,4 +1,8 @@
-"""The data plane: NCCL. Every operand is a flat, contiguous device tensor, and nothing here waits on the host."""
+"""The data plane: NCCL. Every operand is a flat, contiguous device tensor.
+
+A communicator's first launch blocks the host while it connects, as does the first of each new kind, or to a new peer.
+Later ones only enqueue. Launches come from the thread that made the call, never from a helper.
+"""
 
 from __future__ import annotations
 
