@@ -367,6 +367,17 @@ _HALVES = (torch.float16, torch.bfloat16)
 BATCHED_DTYPES = {*_HALVES, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64}
 
 
+def copy_across(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`target.copy_(source)`, for tensors that may be on different devices.
+
+    There CUDA makes a conj or neg source contiguous, which applies its sign, and then sets the bit again. A target's
+    bits are safe: they go on a temporary that holds nothing yet.
+    """
+    if source.device != target.device:
+        source = source.resolve_conj().resolve_neg()
+    return target.copy_(source)
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy many tensors of one dtype bit for bit, with few kernels where torch has them."""
     if targets[0].dtype not in BATCHED_DTYPES or any(tensor.is_neg() for tensor in (*targets, *sources)):

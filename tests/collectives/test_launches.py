@@ -134,6 +134,8 @@ def misuses_nccl(ctx):
         (other.data_group if ctx.rank else group).allreduce(ones)
     with pytest.raises(TypeError, match="numpy"):
         (ones + 1).numpy()
+    with pytest.raises(RuntimeError, match="twice"):
+        torch.empty(2, 2, dtype=torch.complex64).copy_((ones * 1j).mH)
     group.allreduce(largest := torch.tensor([torch.nan if ctx.rank else 1.0], device=ctx.device), dist.ReduceOp.MAX)
     assert largest.item() == 1
 

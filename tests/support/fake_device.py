@@ -1,7 +1,8 @@
 """A device that is really the CPU, so that code for GPU tensors can be tested without a GPU.
 
 A tensor is on the device if its storage is marked. Such a tensor says so in `device` and `is_cpu`, passes the mark on
-to what is computed from it, and refuses `numpy()`. This patches torch for good: use it only in a rank's own process.
+to what is computed from it, and refuses `numpy()` and the copies that CUDA gets wrong. This patches torch for good: use
+it only in a rank's own process.
 """
 
 import threading
@@ -43,6 +44,8 @@ class _Marking(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is torch.ops.aten.copy_.default:
+            _check_copy(*args[:2])
         result = op(*args, **kwargs)
         if op.is_view and not torch.is_inference_mode_enabled():  # there, ops that only may be views come here too
             return result
@@ -53,6 +56,12 @@ class _Marking(TorchDispatchMode):
                 if tensor.layout is not torch.strided or not any(_storage_of(tensor) is storage for storage in given):
                     _mark(tensor)
         return result
+
+
+def _check_copy(target, source):
+    is_lazy = isinstance(source, Tensor) and (source.is_conj() or source.is_neg())
+    if is_lazy and not source.is_contiguous() and is_on_device(source) != is_on_device(target):
+        raise RuntimeError("between devices, CUDA applies the sign of a strided conj or neg view twice")
 
 
 def _tensors_in(things):

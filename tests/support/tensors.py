@@ -14,6 +14,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COMPLEX = [torch.complex32, torch.complex64, torch.complex128]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *FP8, *COMPLEX]
 LAYOUTS = ["contiguous", "transposed", "strided", "expanded", "channels_last", "conj", "neg", "offset"]
+LAYOUTS += ["transposed conj", "strided neg"]
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -37,11 +38,14 @@ def sample(dtype, shape, seed, layout="contiguous", small=False):
 
 def laid_out(values, layout, device):
     """A new tensor on `device` that equals `values`. Where the layout does not apply, it is contiguous."""
-    dtype, bits = values.dtype, raw(values).to(device, copy=True)
-    if layout == "conj" and dtype.is_complex:
-        return values.conj().resolve_conj().to(device).conj()
-    if layout == "neg" and dtype in (*FLOATS, torch.complex64, torch.int32):
-        return torch._neg_view((-values).to(device))
+    dtype, (strides, _, sign) = values.dtype, layout.rpartition(" ")
+    if sign == "conj" and dtype.is_complex:
+        return laid_out(values.conj().resolve_conj(), strides, device).conj()
+    if sign == "neg" and dtype in (*FLOATS, torch.complex64, torch.int32):
+        # Part by part, since only some of torch's kernels flip the sign of a complex zero.
+        negated = torch.view_as_complex(-torch.view_as_real(values)) if dtype.is_complex else -values
+        return torch._neg_view(laid_out(negated, strides, device))
+    bits = raw(values).to(device, copy=True)
     if layout == "offset":
         bits = bits.new_zeros(bits.numel() + 3)[1:-2].view(bits.shape).copy_(bits)
     elif layout == "transposed" and bits.dim() > 1:

@@ -122,7 +122,7 @@ class ValueItem(Item):
         storage = storage_of(self.value)
         sharers = restored.get(storage, ()) if storage else ()
         digests, former = _digests(sharers), self.value.clone() if sharers else self.value
-        self.value.copy_(state)
+        _torch.copy_across(self.value, state)
         if _digests(sharers) != digests:
             self.value.copy_(former)
             return False

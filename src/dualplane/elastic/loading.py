@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualplane import _torch
 from dualplane.codec import Codec, flatten
 from dualplane.elastic import shards
 from dualplane.elastic.inventory import Inventory
@@ -188,7 +189,7 @@ def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> 
     }
     pages.prepare(list(copies.values()))
     for at, copy in copies.items():
-        tensors[at] = copy.copy_(tensors[at].detach())
+        tensors[at] = _torch.copy_across(copy, tensors[at].detach())
     return codec.join(record.entry.skeleton, tensors)
 
 

@@ -137,7 +137,7 @@ def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Ten
     """Fill `target`, which stands for `box`, from the pieces that overlap it."""
     for source, piece in pieces:
         if (common := box.overlap(source)) is not None:
-            common.within(target, box.offset).copy_(common.within(piece, source.offset))
+            _torch.copy_across(common.within(target, box.offset), common.within(piece, source.offset))
     return target
 
 

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
 
 ALIGNMENT = 64
@@ -95,7 +96,7 @@ class Part:
         buffer = allocate(sum(aligned(spec.nbytes) for spec in self.specs))
         copies, offset = [], 0
         for spec, tensor in zip(self.specs, self.tensors, strict=True):
-            copies.append(view(buffer, offset, spec).copy_(tensor.detach()))
+            copies.append(_torch.copy_across(view(buffer, offset, spec), tensor.detach()))
             offset += aligned(spec.nbytes)
         return self.with_tensors(copies)
 
@@ -123,7 +124,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order; a copy only if they do not already lie so on the host."""
     if tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.numel():  # The usual case, in half the time.
         return tensor.numpy(force=True).data.cast("B")
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 

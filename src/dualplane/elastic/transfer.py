@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from dualplane import _torch
 from dualplane.codec import Codec, Spec
 from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
 from dualplane.errors import StateError
@@ -125,7 +126,7 @@ class Transfer:
     def _on_its_plane(self, wanted: _Wanted) -> Tensor:
         tensor = self._have[wanted]
         if wanted.spec.on_device and not self._codec.placement.holds(tensor):
-            return self._codec.placement.room_for(wanted.spec).copy_(tensor)
+            return _torch.copy_across(self._codec.placement.room_for(wanted.spec), tensor)
         return tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
 
     def _require_intact(self) -> None:

@@ -133,7 +133,7 @@ def copy_tensor(source: Tensor, target: Tensor, cold: bool = False) -> None:
     with torch.inference_mode():
         if not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
             source, target = _as_integers(source), _as_integers(target)
-        target.copy_(source)
+        _torch.copy_across(target, source)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -163,7 +163,7 @@ def _batch_of(piece: Piece) -> torch.dtype | None:
 
 
 def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> None:
-    """Copy between `raw` and the tensor's bytes from `start` on, touching nothing else and staging nothing."""
+    """Copy between `raw` and the tensor's bytes from `start` on, touching and staging nothing else."""
     with torch.inference_mode():  # no autograd, and tensors made in inference mode can be written too
         if not tensor.is_conj() and not tensor.is_neg():
             tensor = _as_integers(tensor)
@@ -173,7 +173,7 @@ def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> No
             part = flat[done : done + box.numel()].view(box.shape)
             done += box.numel()
             if outward:
-                part.copy_(box)
+                _torch.copy_across(part, box)
             else:
                 box.copy_(part)
 
