@@ -1,6 +1,8 @@
-"""dp.DDP and dp.autograd on the device plane, with the strict stand-in for NCCL."""
+"""dp.DDP and dp.autograd on the device plane, with the strict stand-in for NCCL, and with NCCL itself."""
 
 from __future__ import annotations
+
+import contextlib
 
 import pytest
 
@@ -10,18 +12,30 @@ from dualplane.testing._processes import run_ranks
 from tests import test_autograd, test_ddp, test_ddp_buffers, test_ddp_failures
 from tests.support import fake_device, strict_nccl
 from tests.support.models import batch, check_training, mlp, squares
+from tests.support.setups import SETUPS, Pool, on
+
+OPTIONS = {
+    "join": (test_ddp._joins, [1, 3]),
+    "unused parameters": (test_ddp._unused,),
+    "hooks": (test_ddp._hooks,),
+    "sparse gradients": (test_ddp._odd_parameters,),
+}
 
 
 def install():
     """The reducer makes its buckets in C++, where the fake device is the CPU, so they are moved to it on arrival."""
     strict_nccl.install()
-    all_reduce = Gradients.all_reduce
+    all_reduce, run_hook = Gradients.all_reduce, Gradients.run_hook
 
     def on_device(self, tensor, *args):
         fake_device._mark(tensor)
         return all_reduce(self, tensor, *args)
 
-    Gradients.all_reduce = on_device
+    def hook_on_device(self, hook, bucket):
+        fake_device._mark(bucket.buffer())
+        return run_hook(self, hook, bucket)
+
+    Gradients.all_reduce, Gradients.run_hook = on_device, hook_on_device
 
 
 def _on_the_stand_in(scenario, args, data_backend):
@@ -47,15 +61,21 @@ def run(scenario, world_size, *args, data_backend="nccl"):
         test_ddp.complex_parameters,
         test_ddp_buffers.reassigned_buffers,
         test_autograd.transposed_tensors,
-        test_ddp._unused,
     ],
 )
 def test_on_nccl(scenario):
     assert min(run(scenario, 2)) > 0
 
 
-def test_join():
-    assert min(run(test_ddp._uneven, 2, [1, 3])) > 0
+@on("strict-2", "nccl-2")
+@pytest.mark.parametrize("option", OPTIONS)
+def test_torchs_options(setup, option):
+    scenario, *args = OPTIONS[option]
+    if setup == "strict-2":
+        assert min(run(scenario, 2, *args)) > 0
+    else:
+        with contextlib.closing(Pool(SETUPS[setup])) as ranks:
+            ranks(scenario, *args)
 
 
 def test_a_skipped_backward_launches_nothing():
