@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dualplane as dp
+from dualplane.errors import UsageError
 from dualplane.testing._processes import run_ranks
 
 WORLDS = [1, 2, 3]
@@ -396,6 +397,19 @@ def _bad_arguments(ctx):
 
 def test_bad_arguments_on_one_rank_raise_on_all():
     dp.testing.spawn(_bad_arguments, 2)
+
+
+def _meets_another_thread(ctx):
+    total = dp.autograd.all_reduce(ctx, leaf(ctx, [1.0]))
+    with ctx._engine._lane._turn:  # as another thread's call holds it
+        with pytest.raises(UsageError, match=r"torch\.autograd\.set_multithreading_enabled\(False\)"):
+            total.sum().backward()
+        with pytest.raises(UsageError, match=r"ctx\.split"):
+            ctx.barrier()
+
+
+def test_a_backward_that_finds_the_context_busy_names_the_remedy():
+    dp.testing.spawn(_meets_another_thread, 1)
 
 
 def _dies_before_backward():

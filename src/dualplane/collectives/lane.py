@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from dualplane import _torch
 from dualplane.collectives.sites import call_site
 from dualplane.errors import DecodeError, DualplaneError, EncodeError, MismatchError, UsageError
 from dualplane.planes.streams import Detour
@@ -261,7 +262,13 @@ def _then_move(call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
 
 def _busy(name: str) -> DualplaneError:
+    remedy = "give each thread a context of its own, with ctx.split(0)."
+    if _torch.in_backward():
+        remedy = (
+            "run backward under torch.autograd.set_multithreading_enabled(False): "
+            "autograd otherwise has one thread for CPU tensors and another for each GPU."
+        )
     return UsageError(
         f"{name} was called while another thread or a signal handler is inside a call on the same context. "
-        "Ranks match calls by their order, so give each thread a context of its own, with ctx.split(0)."
+        f"Ranks match calls by their order, so {remedy}"
     )
