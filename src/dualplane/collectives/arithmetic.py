@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dualplane.planes.memory import add_natively
+
 OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
 _REDUCE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
@@ -80,7 +82,9 @@ class Recipe(NamedTuple):
         return wide if scale is None else wide * scale
 
     def combine(self, shares: Sequence[Tensor], into: Tensor) -> None:
-        """Combine wide shares from left to right. `into` may be one of them."""
+        """Combine wide, contiguous shares from left to right. `into` may be one of them."""
+        if self.kernel == "sum" and add_natively(shares, into):
+            return
         if len(shares) == 1:
             into.copy_(shares[0])
             return

@@ -1,4 +1,5 @@
-/* A memory copy whose stores can bypass the cache. Optional: without it, dualplane copies with memmove.
+/* A memory copy whose stores can bypass the cache, and a sum of many arrays in one pass.
+ * Optional: without them, dualplane copies with memmove and adds with torch.
  *
  * An ordinary store first fetches the line that it overwrites, from memory or from the core that last read it. libc
  * avoids that only within one very large call, and never for the chunks that a large transfer is cut into.
@@ -60,7 +61,60 @@ static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t count)
     return Py_BuildValue("");
 }
 
+#define MOST_TERMS 64
+
+/* Every term of a line is read before the line is written, so the target may be one of the terms. */
+#define DEFINE_SUM(name, real)                                                                \
+    static void name(char *target, const char *const *terms, int count, size_t nbytes) {      \
+        typedef real lanes __attribute__((vector_size(16), aligned(1), may_alias));           \
+        size_t done = 0;                                                                      \
+        for (; done + LINE <= nbytes; done += LINE) {                                         \
+            const lanes *from = (const lanes *)(terms[0] + done);                             \
+            lanes a = from[0], b = from[1], c = from[2], d = from[3];                         \
+            for (int term = 1; term < count; term++) {                                        \
+                from = (const lanes *)(terms[term] + done);                                   \
+                a += from[0], b += from[1], c += from[2], d += from[3];                       \
+            }                                                                                 \
+            lanes *to = (lanes *)(target + done);                                             \
+            to[0] = a, to[1] = b, to[2] = c, to[3] = d;                                       \
+        }                                                                                     \
+        for (; done < nbytes; done += sizeof(real)) {                                         \
+            real total = *(const real *)(terms[0] + done);                                    \
+            for (int term = 1; term < count; term++) {                                        \
+                total += *(const real *)(terms[term] + done);                                 \
+            }                                                                                 \
+            *(real *)(target + done) = total;                                                 \
+        }                                                                                     \
+    }
+
+DEFINE_SUM(sum_floats, float)
+DEFINE_SUM(sum_doubles, double)
+
+static PyObject *add_up(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    const char *terms[MOST_TERMS];
+    int count = (int)given - 3;
+    if (count < 1 || count > MOST_TERMS) {
+        PyErr_SetString(PyExc_TypeError, "add_up takes an address, a size, a flag, and 1 to 64 more addresses");
+        return NULL;
+    }
+    char *target = PyLong_AsVoidPtr(args[0]);
+    size_t nbytes = PyLong_AsSize_t(args[1]);
+    for (int term = 0; term < count; term++) {
+        terms[term] = PyLong_AsVoidPtr(args[3 + term]);
+    }
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    PyThreadState *thread = nbytes < KEEPS_GIL ? NULL : PyEval_SaveThread();
+    (args[2] == Py_True ? sum_doubles : sum_floats)(target, terms, count, nbytes);
+    if (thread != NULL) {
+        PyEval_RestoreThread(thread);
+    }
+    return Py_BuildValue("");
+}
+
 static PyMethodDef methods[] = {
+    {"add_up", (PyCFunction)(void (*)(void))add_up, METH_FASTCALL, "add_up(target, nbytes, are_doubles, *terms)"},
     {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, "copy(target, source, nbytes, past_cache)"},
     {NULL, NULL, 0, NULL},
 };
