@@ -354,9 +354,20 @@ class CommContext:
     def _raise_if_closed(self) -> None:
         self._engine.monitor.check()
 
-    def _all_reduce_into(self, flat: torch.Tensor, op: _Op, parts: Sequence[torch.Tensor]) -> None:
-        """Reduce `flat` in place or, with `parts`, into those tensors end to end. Other ranks cannot tell which."""
-        self._collective(reduce.all_reduce, (self._team, flat, op, None, flat, parts), None, False)
+    def _reduce_bucket(
+        self,
+        flat: torch.Tensor,
+        op: _Op,
+        parts: Sequence[torch.Tensor],
+        async_op: bool = False,
+        agree_now: bool = False,
+    ) -> Any:
+        """Reduce `flat` in place or, with `parts`, into those tensors end to end. Other ranks cannot tell which.
+
+        With `agree_now`, an async call returns once the ranks have agreed, or with a handle that has failed.
+        """
+        args = self._team, flat, op, None, flat, parts if flat.is_cpu else None
+        return self._collective(reduce.all_reduce, args, None, async_op, agree_now)
 
     @contextlib.contextmanager
     def _labelled(self, label: str) -> Iterator[None]:

@@ -93,13 +93,13 @@ class CountingPlane:
     def expect(self, peer, chunk):
         """Queues need no warning."""
 
-    def await_next(self, peer, count):
+    def await_next(self, peers, count):
         """Waiting costs nothing."""
 
     def release(self, peer):
         """Buffers are not reused."""
 
-    def flush(self):
+    def flush(self, keep=0):
         """Chunks were copied."""
 
 

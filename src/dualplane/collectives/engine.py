@@ -58,15 +58,17 @@ class Engine:
             parent.monitor.on_fault.append(self._inherit)
             self._inherit()
 
-    def collective(self, call: Callable[..., Any], args: tuple[Any, ...], timeout: Any, async_op: bool) -> Any:
-        """Run `call(*args)`, whose first argument is the team."""
+    def collective(
+        self, call: Callable[..., Any], args: tuple[Any, ...], timeout: Any, async_op: bool, agree_now: bool = False
+    ) -> Any:
+        """Run `call(*args)`, whose first argument is the team. With `agree_now`, this thread agrees, async or not."""
         if is_dynamo_compiling():
-            return _untraced(self.collective, call, args, timeout, async_op)
+            return _untraced(self.collective, call, args, timeout, async_op, agree_now)
         if timeout is None and not async_op and not _is_profiling():
             return self._lane.run(call.__name__, self.label, None, call, args)
-        launches = async_op and self.team.nccl is not None and self._may_launch(call, args)
+        here = agree_now or (async_op and self.team.nccl is not None and self._may_launch(call, args))
         refuse = functools.partial(self.team.refuse, f"{call.__name__}()")
-        return self._dispatch(self._lane, call.__name__, call, args, timeout, async_op, launches, refuse)
+        return self._dispatch(self._lane, call.__name__, call, args, timeout, async_op, here, refuse)
 
     def send(self, value: Any, dst: Any, timeout: Any, async_op: bool) -> Any:
         if is_dynamo_compiling():

@@ -30,11 +30,13 @@ from dualplane.errors import EncodeError, MismatchError
 from dualplane.planes.chunks import Chunk
 
 
-def all_reduce(team: Team, value: Any, op: Any, scale: Any, out: Any, parts: Sequence[Tensor] = ()) -> Rest:
-    """With `parts`, the total of a lone CPU tensor is laid out over them, and what `out` then holds is undefined."""
-    reduction = _begin(team, "all_reduce(op={})", [value], [None], op, scale, out)
-    reduction.parts = parts
-    return reduction
+def all_reduce(team: Team, value: Any, op: Any, scale: Any, out: Any, parts: Sequence[Tensor] | None = None) -> Rest:
+    """`parts`, given by all ranks or none, marks a bucket: a lone CPU tensor that is its own `out`.
+
+    If there are any, the total is laid out over them, and what the bucket then holds is undefined.
+    """
+    form = "all_reduce(op={})" if parts is None else "all_reduce(bucket, op={})"  # they are cut differently
+    return _begin(team, form, [value], [None], op, scale, out, parts)
 
 
 def reduce(team: Team, value: Any, dst: int, op: Any) -> Rest:
@@ -61,6 +63,7 @@ def _begin(
     op: Any,
     scale: Any = None,
     out: Any = None,
+    parts: Sequence[Tensor] | None = None,
 ) -> _Reduction:
     name = arithmetic.op_name(op)
     call = form.format(f'"{name}"' if name else repr(op))
@@ -74,7 +77,7 @@ def _begin(
     except (EncodeError, MismatchError) as error:
         problem = error
     else:
-        return _Reduction(team, call, operands, Results(team.rank, operands, targets))
+        return _Reduction(team, call, operands, Results(team.rank, operands, targets), parts)
     raise team.refuse(call, problem)
 
 
@@ -92,24 +95,29 @@ def _checked_scale(scale: Any, op: str) -> float | None:
 class _Reduction(Rest):
     """Making one agrees with the other ranks, and does all the work but that of streaming large CPU tensors."""
 
-    def __init__(self, team: Team, call: str, operands: Operands, results: Results) -> None:
+    def __init__(
+        self, team: Team, call: str, operands: Operands, results: Results, parts: Sequence[Tensor] | None
+    ) -> None:
         self._team, self._call, self._operands, self._results = team, call, operands, results
         self._streamed: Sequence[Run] = ()
-        self.parts: Sequence[Tensor] = ()
+        self._parts = parts
         if not self._start(SPARSE if operands.sparse else 0):
             self._densify()
             self._start(0)
 
     def move(self) -> None:
-        if not self.parts:
-            self._fold(self._team.host_folder, self._streamed)
+        folder, parts = self._team.host_folder, self._parts
+        if parts is None:
+            self._fold(folder, self._streamed)
             return
-        mark_written(self.parts)
+        bucket = self._results.totals[0]
         if self._streamed:
             with torch.inference_mode():
-                self._team.host_folder.reduce_into(self._streamed[0].recipe, self._operands.leaves[0], self.parts)
-        else:
-            Chunk.joining(self.parts).unpack(self._results.totals[0].view(torch.uint8))
+                folder.reduce_into(self._streamed[0].recipe, bucket, parts or [bucket])
+        elif parts:
+            Chunk.joining(parts).unpack(bucket.view(torch.uint8))
+        if parts:
+            mark_written(parts)
 
     def finish(self) -> Any:
         return self._results.value()

@@ -14,8 +14,8 @@ from dualplane.codec import Codec, Spec
 from dualplane.collectives import conflicts
 from dualplane.collectives.agree import CONFLICT, SIGNATURE_BYTES, Agreement
 from dualplane.collectives.carriers import DeviceCarrier, HostCarrier
-from dualplane.collectives.folders import HostFolder
 from dualplane.collectives.lane import Lane
+from dualplane.collectives.tiers import HostFolder
 from dualplane.config import SIZES
 from dualplane.errors import DualplaneError, EncodeError, MismatchError
 from dualplane.planes.nccl import NcclPlane

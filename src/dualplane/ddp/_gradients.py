@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from dualplane import _torch
-from dualplane.config import SIZES
 from dualplane.ddp._landing import Landing
 from dualplane.errors import DualplaneError
 
@@ -36,10 +35,10 @@ class _Pass:
 class Gradients:
     """Runs the all-reduces of one DDP module.
 
-    A pass opens with a barrier or a blocking reduction, so a rank that is doing something else is found before any
-    data moves. An error is held back until the reducer has finished: that leaves the reducer ready for the next step,
-    and keeps the error out of torch's futures, which would turn it into a plain RuntimeError. `after_pass` is told
-    whether each worked.
+    A pass opens with a barrier or its first reduction's agree round, which finds a rank that is doing something else
+    before data moves. An error is held back until the reducer has finished: that leaves the reducer ready for the next
+    step, and keeps the error out of torch's futures, which would turn it into a plain RuntimeError. `after_pass` is
+    told whether each worked.
     """
 
     def __init__(self, ctx: CommContext, label: str, after_pass: Callable[[bool], None]) -> None:
@@ -122,20 +121,18 @@ class Gradients:
     ) -> dist.Work | None:
         ctx = self._ctx
         current.calls += 1
-        is_launched = ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group
-        if tensor.is_sparse or not (current.has_met or is_launched or tensor.nbytes > SIZES.segment):
-            self._reduce_now(tensor, op, parts)  # a small first bucket stands in for the barrier
-            current.has_met = True
-            return None
-        self._meet(current)
-        if is_launched:
+        if not tensor.is_sparse and ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group:
+            self._meet(current)
             current.launches += 1
             return self._launch(tensor, op)
-        if overlap and current.calls != self._usual_calls and _torch.in_autograd_node():
-            current.pending.append(ctx.all_reduce(tensor, op=op, out=tensor, async_op=True))
+        if overlap and not tensor.is_sparse and current.calls != self._usual_calls and _torch.in_autograd_node():
+            current.pending.append(handle := ctx._reduce_bucket(tensor, op, (), True, agree_now=not current.has_met))
             _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
+            if not current.has_met and handle.done():  # if the ranks disagree, no other bucket may follow
+                self._wait(current)
         else:  # the last bucket has nothing to overlap with
             self._reduce_now(tensor, op, parts)
+        current.has_met = True
         return None
 
     def _reduce_now(self, tensor: torch.Tensor, op: dist.ReduceOp, parts: Sequence[torch.Tensor] = ()) -> None:
@@ -143,7 +140,7 @@ class Gradients:
             if tensor.is_sparse:
                 tensor.copy_(self._ctx.all_reduce(tensor, op=op))
             else:
-                self._ctx._all_reduce_into(tensor, op, parts)
+                self._ctx._reduce_bucket(tensor, op, parts)
 
     def _launch(self, tensor: torch.Tensor, op: dist.ReduceOp) -> dist.Work:
         options = dist.AllreduceOptions()

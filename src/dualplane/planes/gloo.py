@@ -25,6 +25,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from dualplane.config import SIZES
 from dualplane.planes.chunks import Chunk, host_bytes, view_bytes
+from dualplane.planes.spares import Spares
 from dualplane.world.groups import break_gloo
 from dualplane.world.monitor import Monitor
 from dualplane.world.threads import TICK, is_over, set_going, without_preempting
@@ -93,16 +94,17 @@ class _Peer:
     inbox: bytearray
     arrival: dist.Work  # always posted, so that a frame crosses in one trip
     frames: deque[dist.Work] = dataclasses.field(default_factory=deque)
-    expected: deque[tuple[dist.Work, Tensor, bool]] = dataclasses.field(default_factory=deque)
-    staged: int = 0  # how many of those arrive in a buffer of their own
+    expected: deque[tuple[dist.Work, Tensor, Tensor | None]] = dataclasses.field(default_factory=deque)
+    staged: int = 0  # how many of those arrive in a spare buffer, which is the third item
     arrived: int = 0  # how many of those have been waited for
+    lent: Tensor | None = None  # the spare buffer that is being read
 
 
 class GlooPlane:
     """`lane` keeps apart the traffic of planes that share a pair of ranks."""
 
-    def __init__(self, connections: Connections, lane: int, watch: Watch) -> None:
-        self.moved = 0
+    def __init__(self, connections: Connections, lane: int, watch: Watch, spares: Spares) -> None:
+        self.moved, self._spares = 0, spares
         self._connections, self._group, self._watch = connections, connections.group, watch
         self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * lane + 1, 3 * lane + 4)
         self._peers: dict[int, _Peer] = {}
@@ -147,49 +149,61 @@ class GlooPlane:
         if buffer is None:
             chunk.pack(buffer := host_bytes(chunk.nbytes))
         self._puts.append([(peer, self._start_send(buffer, peer, self._chunk_tag)) for peer in peers])
-        self._retire(_STAGED_IN_FLIGHT if staged else _IN_FLIGHT)
+        self.flush(_STAGED_IN_FLIGHT if staged else _IN_FLIGHT)
         self.moved += chunk.nbytes * len(peers)
 
     def expect(self, peer: int, chunk: Chunk | int) -> None:
         buffer = None if isinstance(chunk, int) else _in_place(chunk)
-        staged = buffer is None
+        state, spare = self._peer(peer), None
         if buffer is None:
-            buffer = host_bytes(chunk if isinstance(chunk, int) else chunk.nbytes)
-        state = self._peer(peer)
-        state.expected.append((self._start_recv(buffer, peer, self._chunk_tag), buffer, staged))
-        state.staged += staged
+            nbytes = chunk if isinstance(chunk, int) else chunk.nbytes
+            spare = self._spares.take(nbytes)
+            buffer = spare if spare.nbytes == nbytes else spare[:nbytes]
+            state.staged += 1
+        state.expected.append((self._start_recv(buffer, peer, self._chunk_tag), buffer, spare))
 
     def has_room(self, peer: int) -> bool:
         state = self._peer(peer)
         return len(state.expected) < _IN_FLIGHT and state.staged < _STAGED_IN_FLIGHT
 
-    def await_next(self, peer: int, count: int) -> None:
-        state = self._peers[peer]
-        if works := [(peer, work) for work, _, _ in itertools.islice(state.expected, state.arrived, count)]:
+    def await_next(self, peers: Sequence[int], count: int) -> None:
+        works = []
+        for peer in peers:
+            state = self._peers[peer]
+            works += [(peer, work) for work, _, _ in itertools.islice(state.expected, state.arrived, count)]
+            state.arrived = max(state.arrived, min(count, len(state.expected)))
+        if works:
             self._wait(works)
-            state.arrived += len(works)
 
     def take(self, peer: int, chunk: Chunk) -> None:
-        staged = self._peers[peer].expected[0][2]
         buffer = self.borrow(peer, chunk.nbytes)
-        if staged:
+        if self._peers[peer].lent is not None:
             chunk.unpack(buffer)
+            self.release(peer)
 
     def borrow(self, peer: int, nbytes: int) -> Tensor:
         state = self._peers[peer]
-        self.await_next(peer, 1)
-        _, buffer, staged = state.expected.popleft()
-        state.staged -= staged
+        if not state.arrived:
+            self.await_next([peer], 1)
+        _, buffer, state.lent = state.expected.popleft()
+        state.staged -= state.lent is not None
         state.arrived -= 1
         self.moved += nbytes
         self._watch.since = None
         return buffer
 
     def release(self, peer: int) -> None:
-        """Nothing to give back: the bytes were this rank's own."""
+        state = self._peers[peer]
+        if state.lent is not None:
+            self._spares.give_back(state.lent)
+            state.lent = None
 
-    def flush(self) -> None:
-        self._retire(0)
+    def flush(self, keep: int = 0) -> None:
+        if old := list(itertools.islice(self._puts, max(len(self._puts) - keep, 0))):
+            self._wait([send for sends in old for send in sends])
+            for _ in old:
+                self._puts.popleft()
+            self._watch.since = None
 
     def unfinished(self) -> dict[int, Sequence[dist.Work]]:
         """The latest frames, which may still be on their way."""
@@ -200,14 +214,7 @@ class GlooPlane:
             self._waiter.stop()
         self._peers.clear()
         self._puts.clear()
-        del self._connections, self._group  # the group's sockets and threads end with its last user
-
-    def _retire(self, keep: int) -> None:
-        if old := list(itertools.islice(self._puts, max(len(self._puts) - keep, 0))):
-            self._wait([send for sends in old for send in sends])
-            for _ in old:
-                self._puts.popleft()
-            self._watch.since = None
+        del self._spares, self._connections, self._group  # the group's sockets and threads end with its last user
 
     def _peer(self, peer: int) -> _Peer:
         if peer not in self._peers:

@@ -31,8 +31,8 @@ class Plane(Protocol):
     def has_room(self, peer: int) -> bool:
         """Whether one more chunk of a stream may be expected. It may if none is."""
 
-    def await_next(self, peer: int, count: int) -> None:
-        """Wait for up to `count` expected chunks at once, if that is cheaper than one by one."""
+    def await_next(self, peers: Sequence[int], count: int) -> None:
+        """Wait for up to `count` expected chunks of each peer at once, if that is cheaper than one by one."""
 
     def take(self, peer: int, chunk: Chunk) -> None:
         """Fill the oldest expected chunk."""
@@ -42,7 +42,7 @@ class Plane(Protocol):
 
     def release(self, peer: int) -> None: ...
 
-    def flush(self) -> None:
-        """Wait until the tensors of every chunk that was put are free again."""
+    def flush(self, keep: int = 0) -> None:
+        """Wait until the tensors of every chunk that was put, but for the latest `keep`, are free again."""
 
     def close(self) -> None: ...

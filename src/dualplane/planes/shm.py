@@ -80,7 +80,7 @@ class SharedMemoryPlane:
     def has_room(self, peer: int) -> bool:
         return True
 
-    def await_next(self, peer: int, count: int) -> None:
+    def await_next(self, peers: Sequence[int], count: int) -> None:
         """The ring might not hold them all."""
 
     def take(self, peer: int, chunk: Chunk) -> None:
@@ -96,7 +96,7 @@ class SharedMemoryPlane:
         except ConnectionError:
             pass  # the writer has finished and left; its ring lives on in our mapping
 
-    def flush(self) -> None:
+    def flush(self, keep: int = 0) -> None:
         """Nothing to wait for: chunks were copied."""
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from dualplane.planes.chunks import Chunk, view_bytes
 from dualplane.planes.gloo import Connections, GlooPlane
 from dualplane.planes.plane import Plane
 from dualplane.planes.shm import Link, SharedMemoryPlane
+from dualplane.planes.spares import Spares
 from dualplane.world.watch import Watch
 from dualplane.world.world import World
 
@@ -45,13 +46,18 @@ class Wire(dict[int, Plane]):
                 plane.expect(peer, chunks[ahead])
                 ahead += 1
             if at_once > 1 and not index % at_once:
-                plane.await_next(peer, at_once)
+                plane.await_next([peer], at_once)
             plane.take(peer, chunk)
             yield chunk
 
-    def flush(self) -> None:
+    def await_each(self, peers: Sequence[int]) -> None:
+        """Wait for the oldest expected chunk of each of these peers, which one plane reaches."""
+        if peers:
+            self[peers[0]].await_next(peers, 1)
+
+    def flush(self, keep: int = 0) -> None:
         for plane in self.planes:
-            plane.flush()
+            plane.flush(keep)
 
 
 class Wiring:
@@ -110,5 +116,6 @@ class Wiring:
     def _far(self, lane: int, watch: Watch) -> Plane | None:
         if self._connections is None:
             return None
-        self._planes.append(GlooPlane(self._connections, lane, watch))
+        spares = Spares(0 if lane else 4 * SIZES.far_segment)  # lanes for pairs can be many
+        self._planes.append(GlooPlane(self._connections, lane, watch, spares))
         return self._planes[-1]
