@@ -8,12 +8,15 @@ The delay is 1 ms on each host's link, so 2 ms from host to host. It needs vde-s
 from __future__ import annotations
 
 import argparse
+import copy
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from ddp import mlp
 from harness import Entry
 from speed import Row, metrics, run_row, same_tensors, state_dict, stock_all_gather, stock_broadcast
 
@@ -22,6 +25,17 @@ from dualplane.testing._processes import run_ranks
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.hosts import Host, Network
+
+
+def backward(model: torch.nn.Module) -> Callable[[], torch.Tensor]:
+    """Every rank has the same batch, so the mean gradient is one process's."""
+
+    def run() -> torch.Tensor:
+        model.zero_grad()
+        model(torch.ones(1, 512)).square().mean().backward()
+        return next(model.parameters()).grad
+
+    return run
 
 
 def measure(hosts: list[Host], turns: int) -> list[str]:
@@ -36,6 +50,15 @@ def measure(hosts: list[Host], turns: int) -> list[str]:
             dist.all_reduce(ones, dist.ReduceOp.MAX)
             return ones
 
+        torch.manual_seed(0)
+        module = mlp(512, 4)()
+        steps = [
+            backward(dp.DDP(ctx, copy.deepcopy(module))),
+            backward(torch.nn.parallel.DistributedDataParallel(copy.deepcopy(module))),
+        ]
+        gradient = backward(module)()
+        for step in steps * 2:  # buckets are laid out anew after the first
+            step()
         work = {
             "all_gather of a 5-key dict": (
                 lambda: ctx.all_gather(mine),
@@ -53,6 +76,7 @@ def measure(hosts: list[Host], turns: int) -> list[str]:
                 stock_max,
                 lambda got: bool((got == 1).all()),
             ),
+            "DDP's forward and backward, 4 MB MLP": (*steps, lambda got: torch.allclose(got, gradient, rtol=1e-4)),
         }
         lines = []
         for name, (ours, stock, check) in work.items():

@@ -72,7 +72,7 @@ class Sizes:
     alone: int = 256 << 10  # larger CPU tensors cross between hosts from their own memory, and not coalesced
     chunk: int = 2 << 20  # CPU tensors are streamed in pieces of this size
     segment: int = 4 << 20  # ... and reduced in pieces of this size
-    far_segment: int = 16 << 20  # ... or of about this, for DDP's buckets if no two ranks share memory
+    far_slice: int = 3 << 20  # ... or of about this much a rank, for DDP's buckets if no two ranks share memory
     ring: int = 8 << 20  # a rank's outbox in shared memory: at least twice `chunk` and `segment`
     cold: int = 4 << 20  # transfers from this size on are copied past the cache
     landed: int = 64 << 10  # DDP reduces straight into CPU gradients that are this large on average

@@ -18,7 +18,7 @@ from dualplane.world import host
 from tests.support import strict_nccl
 
 TINY = {"ride": 384, "frame": 256, "alone": 160, "chunk": 512, "segment": 512, "ring": 1536, "cold": 1024}
-TINY |= {"far_segment": 640, "device_alone": 160, "device_bucket": 512, "device_chunk": 1024}
+TINY |= {"far_slice": 256, "device_alone": 160, "device_bucket": 512, "device_chunk": 1024}
 _PATIENCE = 100  # seconds for one function. Ranks that share a GPU take turns on it at every launch.
 
 

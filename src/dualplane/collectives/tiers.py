@@ -43,7 +43,7 @@ class HostFolder(Folder):
 
         # Over gloo a segment costs much Python. It can be longer if neither a ring nor a wide copy has to hold it.
         if len(self._topology.layout.hosts) == self._topology.size and recipe.working == recipe.dtype:
-            count = max(round(whole.nbytes / SIZES.far_segment), 1)
+            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.layout.top.members))), 1)
             longest = max(-(-whole.numel() // count), 1) * whole.itemsize
             sources = cut([whole], 0, longest, longest)
         else:
@@ -126,14 +126,16 @@ class HostFolder(Folder):
             mine = slice(start // share.itemsize, (start + nbytes) // share.itemsize)
             wire.await_each(peers)
             slices = [share[mine] if m == rank else wire[m].borrow(m, nbytes).view(share.dtype) for m in members]
-            recipe.combine(slices, into := total[mine])
+            room = landing.part(start, nbytes, cold) if landing else None
+            direct = room.direct() if room else None
+            recipe.combine(slices, into := total[mine] if direct is None else direct.view(share.dtype))
             for peer in peers:
                 wire[peer].release(peer)
             if tier is self._topology.layout.top:
                 recipe.conclude(into, self._topology.size)
-            wire.put([taker for taker in takers if taker != rank], Chunk.within(total, start, nbytes, cold))
-            if landing:
-                landing.part(start, nbytes, cold).unpack(into.view(torch.uint8))
+            wire.put([taker for taker in takers if taker != rank], Chunk.within(into, 0, nbytes, cold))
+            if room and direct is None:
+                room.unpack(into.view(torch.uint8))
         yield
         wire.await_each(list(answers))
         for owner, chunk in answers.items():

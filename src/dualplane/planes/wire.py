@@ -116,6 +116,6 @@ class Wiring:
     def _far(self, lane: int, watch: Watch) -> Plane | None:
         if self._connections is None:
             return None
-        spares = Spares(0 if lane else 4 * SIZES.far_segment)  # lanes for pairs can be many
+        spares = Spares(0 if lane else 4 * SIZES.fan_out * SIZES.far_slice)  # lanes for pairs can be many
         self._planes.append(GlooPlane(self._connections, lane, watch, spares))
         return self._planes[-1]
