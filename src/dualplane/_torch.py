@@ -100,6 +100,11 @@ def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> 
             copy_each(into, values)
 
 
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """Some gradients, such as that of `sgn`, are zeros that take no memory."""
+    return bool(tensor._is_zerotensor())
+
+
 def owns_gradient_alone(parameter: torch.Tensor) -> bool:
     """Whether the parameter has a gradient with no history, whose memory no other tensor is going to read."""
     gradient = parameter.grad

@@ -7,7 +7,7 @@ from dualplane.codec.matching import Targets
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
 from dualplane.codec.specs import Spec
-from dualplane.codec.strides import dense_order, is_dense, overlaps_itself
+from dualplane.codec.strides import dense_order, is_dense, lacks_memory, overlaps_itself
 from dualplane.codec.tree import Tree, flatten
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "describe",
     "flatten",
     "is_dense",
+    "lacks_memory",
     "overlaps_itself",
     "register_type",
     "uncollected",

@@ -21,7 +21,7 @@ from dualplane.codec.placement import Placement
 from dualplane.codec.reader import Reader, open_node
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack
 from dualplane.codec.specs import Spec
-from dualplane.codec.strides import overlaps_itself
+from dualplane.codec.strides import lacks_memory, overlaps_itself
 from dualplane.codec.writer import descend, fingerprint, identity
 from dualplane.errors import MismatchError
 
@@ -219,6 +219,8 @@ class Matcher:
                 raise _Differs(f"cannot be filled: {problem}") from None
         if out.dtype is not spec.dtype or out.layout is not layout or out.shape != shape:
             raise _differs(out, describe_tensor(spec.dtype, shape, layout))
+        if layout is torch.strided and not out.is_meta and lacks_memory(out):
+            raise _Differs("cannot be filled: it has no memory. Pass torch.empty_like of it")
         held = self._placement.holds(out)
         if held == spec.on_device and (held or out.is_cpu):
             return

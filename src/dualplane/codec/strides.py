@@ -1,8 +1,13 @@
-"""What a tensor's strides say about writing into it."""
+"""How a strided tensor lies in memory, and what that says about reading and writing it."""
 
 from __future__ import annotations
 
 from torch import Tensor
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """Whether it has elements and no address for them: its storage was freed, or it is one of autograd's zeros."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -13,12 +13,13 @@ from dualplane import _torch
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.custom import PICKLED, REGISTERED
 from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts, Unsendable
-from dualplane.codec.kinds.tensors import refuse_special
+from dualplane.codec.kinds.tensors import given_memory, refuse_special
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
 from dualplane.codec.placement import Placement
 from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
 from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
+from dualplane.codec.strides import lacks_memory
 from dualplane.errors import EncodeError
 
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
@@ -132,6 +133,8 @@ class Writer:
                 f"it is on {tensor.device}, and this context's device is {self._placement.device}",
                 "Move it with `tensor.to(ctx.device)` or `tensor.cpu()`.",
             )
+        if lacks_memory(tensor):
+            return self._dense(given_memory(tensor), borrowed)
         entry = self._rows.get(key)
         if entry is None:
             entry = self._rows[key] = len(self._rows), *_spec_and_row(key)
@@ -166,7 +169,7 @@ def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, Spec
     """A shortcut to the skeleton and the spec of the commonest value, one dense tensor. None for any other tensor."""
     is_ordinary = tensor.layout is torch.strided and not _torch.is_under_transform(tensor)
     key = _row_key(tensor, placement.holds(tensor)) if is_ordinary else None
-    return None if key is None else _lone_skeleton(key)
+    return None if key is None or lacks_memory(tensor) else _lone_skeleton(key)
 
 
 @functools.lru_cache(maxsize=1024)

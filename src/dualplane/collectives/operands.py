@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Codec, Tree, describe, flatten, uncollected
+from dualplane.codec import Codec, Tree, describe, flatten, lacks_memory, uncollected
 from dualplane.collectives import scalars
 from dualplane.collectives.arithmetic import Recipe, recipe_for
 from dualplane.collectives.plans import NOTHING, NUMBER, Form, Part, Plan, plan_for
@@ -85,6 +85,10 @@ class Operands:
                 raise ValueError(self._objection_to(leaf))
             if leaf.layout is not torch.strided:
                 self.sparse.append(len(self.leaves))
+            elif lacks_memory(leaf):
+                if not _torch.is_symbolic_zero(leaf):
+                    raise ValueError(self._objection_to(leaf))
+                [leaf] = self._codec.split(leaf)[1]
             tensor = leaf.detach()
         elif type(leaf) is np.ndarray or isinstance(leaf, np.generic | np.memmap):
             tensor = _from_numpy(np.asarray(leaf))

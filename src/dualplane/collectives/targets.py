@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane.codec import describe, flatten, overlaps_itself
+from dualplane.codec import describe, flatten, lacks_memory, overlaps_itself
 from dualplane.collectives import sparse
 from dualplane.collectives.aliasing import is_same_view
 from dualplane.collectives.operands import ORDINARY, Operands
@@ -79,6 +79,8 @@ def _tensor_misfit(operands: Operands, leaf: Tensor, target: Any) -> str | None:
     if target.layout is not torch.strided:
         if leaf.layout is not target.layout or sparse.format_of(leaf) != sparse.format_of(target):
             return f"its {describe(target)} there is laid out unlike the value's {describe(leaf)}. Pass a dense tensor"
+    elif lacks_memory(target):
+        return "its tensor there has no memory. Pass torch.empty_like of it"
     elif not target.is_contiguous() and overlaps_itself(target):
         return "its tensor there is expanded or unfolded, so its elements share memory. Pass a .contiguous() one"
     return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dualplane import _torch
-from dualplane.codec import is_dense
+from dualplane.codec import is_dense, lacks_memory
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -84,4 +84,5 @@ def _can_hold(old: Tensor, new: Tensor) -> bool:
         and old.device == new.device
         and not old.is_inference()
         and is_dense(old)
+        and not lacks_memory(old)
     )

@@ -30,7 +30,8 @@ class _Place(NamedTuple):
 
     def gradient(self) -> Tensor:
         """With its elements in the bucket's order."""
-        if (gradient := self.parameter.grad) is None:  # its function gave none on this rank
+        gradient = self.parameter.grad
+        if gradient is None or _torch.is_symbolic_zero(gradient):  # its function gave none on this rank
             gradient = self.parameter.grad = torch.empty_like(self.parameter)
         return gradient if self.order is None else gradient.permute(self.order)
 

@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import describe, is_dense
+from dualplane.codec import describe, is_dense, lacks_memory
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.errors import StateError, UsageError
 
@@ -246,4 +246,5 @@ def can_overwrite(old: Any, new: Any) -> bool:
         and not old.is_inference()
         and not old.is_meta
         and is_dense(old)
+        and not lacks_memory(old)
     )

@@ -36,7 +36,7 @@ _FAREWELL_TAG = 0
 _EXIT_SECONDS = 0.25  # gloo never releases a wait for a message that was cut halfway, so that thread is left asleep
 _KEPT_FRAMES = 8  # frames are answered, so one that is this far back has been delivered
 _IN_FLIGHT = 512  # chunks: enough to keep gloo busy while Python waits for a core
-_STAGED_IN_FLIGHT = 9  # those of them that are copies, and so cost memory. A step of a reduction puts up to 8.
+_STAGED_IN_FLIGHT = 9  # those of them that are copies, and so cost memory
 _log = logging.getLogger("dualplane")
 
 Works = Sequence[tuple[int, dist.Work]]  # each with its peer

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Parameter
 from torch.torch_version import TorchVersion
 
+from dualplane import _torch
 from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Unsendable, atom
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
@@ -36,6 +37,13 @@ def refuse_special(tensor: torch.Tensor) -> None:
             f"it is a {cls.__qualname__}, a tensor subclass that keeps its data elsewhere",
             "Send the ordinary tensors inside it, or say how with dp.register_type(cls, to_plain, from_plain).",
         )
+
+
+def given_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of a tensor that lacks memory, if it has any."""
+    if not _torch.is_symbolic_zero(tensor):
+        raise Unsendable("its storage has been freed, as FSDP does between uses", "Use it while it holds its data.")
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _wraps_others(cls: Any) -> bool:
