@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether it has elements and no address for them: its storage was freed, or it is one of autograd's zeros."""
-    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+    return (
+        tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+        and tensor.numel() > 0
+        and not wraps_others(type(tensor))
+    )
+
+
+def wraps_others(cls: Any) -> bool:
+    """Whether this tensor subclass keeps its data in other tensors, as DTensor does."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Un
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
 from dualplane.codec.specs import DTYPE_NAMES, DTYPES
+from dualplane.codec.strides import wraps_others
 
 
 def refuse_special(tensor: torch.Tensor) -> None:
@@ -32,7 +33,7 @@ def refuse_special(tensor: torch.Tensor) -> None:
         raise Unsendable("it is a meta tensor, which has no data", "Give it data, or send its shape and dtype.")
     if tensor.is_mkldnn:
         raise Unsendable("it is an MKL-DNN tensor", "Send `tensor.to_dense()`.")
-    if _wraps_others(cls):
+    if wraps_others(cls):
         raise Unsendable(
             f"it is a {cls.__qualname__}, a tensor subclass that keeps its data elsewhere",
             "Send the ordinary tensors inside it, or say how with dp.register_type(cls, to_plain, from_plain).",
@@ -44,10 +45,6 @@ def given_memory(tensor: torch.Tensor) -> torch.Tensor:
     if not _torch.is_symbolic_zero(tensor):
         raise Unsendable("its storage has been freed, as FSDP does between uses", "Use it while it holds its data.")
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def _wraps_others(cls: Any) -> bool:
-    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _content(children: dict[str, Any]) -> torch.Tensor:
@@ -69,7 +66,7 @@ def _open_subclass(tensor: torch.Tensor) -> Parts:
 
 
 def _build_subclass(cls: Any, children: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]) -> Any:
-    if _wraps_others(cls):
+    if wraps_others(cls):
         raise ValueError("it keeps its data elsewhere here")
     tensor = _content(children).detach().as_subclass(cls)
     if requires_grad:
