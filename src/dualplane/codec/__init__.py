@@ -7,7 +7,7 @@ from dualplane.codec.matching import Targets
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
 from dualplane.codec.specs import Spec
-from dualplane.codec.strides import dense_order, is_dense, lacks_memory, overlaps_itself
+from dualplane.codec.strides import can_hold, dense_order, is_dense, lacks_memory, overlaps_itself
 from dualplane.codec.tree import Tree, flatten
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Spec",
     "Targets",
     "Tree",
+    "can_hold",
     "dense_order",
     "describe",
     "flatten",

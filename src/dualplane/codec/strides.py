@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -34,6 +35,17 @@ def overlaps_itself(tensor: Tensor) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, each in a place of its own, in whatever order."""
     return tensor.is_contiguous() or dense_order(tensor) is not None
+
+
+def can_hold(old: Tensor, new: Tensor) -> bool:
+    """Whether `old` has a writable place of its own for each element of `new`, on whatever device."""
+    return (
+        old.layout == new.layout == torch.strided
+        and (old.dtype, old.shape) == (new.dtype, new.shape)
+        and not old.is_inference()
+        and is_dense(old)
+        and not lacks_memory(old)
+    )
 
 
 def dense_order(tensor: Tensor) -> list[int] | None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from dualplane import _torch
-from dualplane.codec import is_dense, lacks_memory
+from dualplane.codec import can_hold
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -65,7 +64,8 @@ class Buffers:
                 old is not None
                 and new is not None
                 and old is self._known.get(name)
-                and _can_hold(old, new)
+                and old.device == new.device
+                and can_hold(old, new)
                 and sources.setdefault(id(old), new) is new  # two names for one tensor may need two values
             ):
                 targets[id(old)] = old
@@ -74,15 +74,3 @@ class Buffers:
                 _torch.set_persistent_buffer(self._owners[path + dot], attribute, new)
                 mine[name] = new
         _torch.copy_unnoticed(list(targets.values()), list(sources.values()))
-
-
-def _can_hold(old: Tensor, new: Tensor) -> bool:
-    return (
-        old.layout == new.layout == torch.strided
-        and old.dtype == new.dtype
-        and old.shape == new.shape
-        and old.device == new.device
-        and not old.is_inference()
-        and is_dense(old)
-        and not lacks_memory(old)
-    )

@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import describe, is_dense, lacks_memory
+from dualplane.codec import can_hold, describe
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.errors import StateError, UsageError
 
@@ -237,14 +237,5 @@ def _digests(tensors: Sequence[Tensor]) -> list[bytes]:
 
 def can_overwrite(old: Any, new: Any) -> bool:
     """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
-    return (
-        isinstance(old, Tensor)
-        and isinstance(new, Tensor)
-        and old.layout == new.layout == torch.strided
-        and (old.dtype, old.shape) == (new.dtype, new.shape)
-        and old.grad_fn is None
-        and not old.is_inference()
-        and not old.is_meta
-        and is_dense(old)
-        and not lacks_memory(old)
-    )
+    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+    return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
