@@ -46,7 +46,10 @@ def _look_at_own_files(ctx):
     ctx.all_reduce(torch.ones(1 << 20))
     segments, listeners = [], 0
     for path in list(Path("/proc/self/fd").iterdir()):
-        target = os.readlink(path) if path.exists() else ""
+        try:
+            target = os.readlink(path)
+        except FileNotFoundError:  # closed since the listing, by the listing itself or by another thread
+            continue
         if "dualplane" in target:
             segments.append((stat.S_IMODE(path.stat().st_mode), path.stat().st_nlink))
     for sock in list(sockets._private):
