@@ -226,6 +226,22 @@ def pytree_nodes() -> Mapping[Any, Any]:
     return torch.utils._pytree.SUPPORTED_NODES
 
 
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Dense tensors, with no conj or neg bit, that lie in a tensor's memory."""
+    if tensor._is_zerotensor():
+        return []
+    if tensor.layout is torch.strided:
+        plain = tensor.conj() if tensor.is_conj() else tensor
+        return [torch._neg_view(plain) if plain.is_neg() else plain]
+    if tensor.is_sparse:
+        indices = [tensor._indices()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = [tensor.crow_indices(), tensor.col_indices()]
+    else:
+        indices = [tensor.ccol_indices(), tensor.row_indices()]
+    return [*indices, *plain_parts(tensor._values() if tensor.is_sparse else tensor.values())]
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
@@ -233,9 +249,17 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 # Process groups
 
+_PASSIVE_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # torchrun always sets it, so it is nobody's wish
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # turns the first back on, as the debug level DETAIL does
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # a second thread, which kills the process some minutes after a dump
+    "TORCH_NCCL_BLOCKING_WAIT": "0",  # with it there is no watchdog at all, and every launch blocks the host
+}
+_DUMP_SIGNAL = "exception_dump"
 _watchdog_lock = threading.Lock()
 _watchdog_users = 0
-_watchdog_replaced: dict[str, str | None] = {}
+_watchdog_undo = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -248,56 +272,89 @@ def passive_watchdog() -> Iterator[None]:
     global _watchdog_users
     with _watchdog_lock:
         if not _watchdog_users:
-            settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # torchrun always sets it, so it is nobody's wish
-            if "TORCH_NCCL_DUMP_ON_TIMEOUT" not in os.environ:
-                settings["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
-                settings["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
-            _watchdog_replaced.update({name: os.environ.get(name) for name in settings})
-            os.environ.update(settings)
+            _quiet_watchdog(_watchdog_undo)
         _watchdog_users += 1
     try:
         yield
     finally:
         with _watchdog_lock:
             _watchdog_users -= 1
-            while _watchdog_replaced and not _watchdog_users:
-                name, value = _watchdog_replaced.popitem()
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
+            if not _watchdog_users:
+                _watchdog_undo.close()
+
+
+def _quiet_watchdog(undo: contextlib.ExitStack) -> None:
+    dumps = "TORCH_NCCL_DUMP_ON_TIMEOUT" in os.environ
+    defaults = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000" if dumps else "0"}
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    for name, value in (_PASSIVE_WATCHDOG | unset).items():
+        if name in os.environ:
+            undo.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            undo.callback(os.environ.pop, name, None)
+        os.environ[name] = value
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        undo.callback(dist.set_debug_level, dist.DebugLevel.DETAIL)
+        dist.set_debug_level(dist.DebugLevel.INFO)
+
+
+def withdraw_dump_signal(store: dist.Store) -> None:
+    """A failed NCCL group leaves a key outside every prefix, which the next worker would take for its own failure."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if store.check([_DUMP_SIGNAL]):
+        store.delete_key(_DUMP_SIGNAL)
+
+
+def registered_nccl_groups() -> list[dist.ProcessGroup]:
+    """Those that `torch.distributed` calls take, whoever made them."""
+    configs = dist.distributed_c10d._world.pg_backend_config
+    return [group for group, config in list(configs.items()) if "cuda:nccl" in config]
 
 
 def nccl_failure(group: dist.ProcessGroup) -> str | None:
     """What the group's watchdog has found, if anything: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
     backend: Any = group._get_backend(torch.device("cuda"))
-    name: str = backend.get_error().name
+    name: str = getattr(backend, "wrapped_pg", backend).get_error().name  # the debug level DETAIL wraps it
     return None if name == "SUCCESS" else name
 
 
-def drain_nccl(group: dist.ProcessGroup) -> None:
-    """Wait until the GPU has finished the group's work. Unlike in `shutdown`, an abort can end this wait."""
-    group._wait_for_pending_works()
-
-
-def make_group(backend: str, store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
-    """Build a gloo or NCCL group straight on `store`. Unlike `new_group`, it needs no call from other ranks."""
+def make_gloo_group(store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
+    """Build a group straight on `store`. Unlike `new_group`, it needs no call from ranks outside it."""
     group = dist.ProcessGroup(store, rank, size)
-    timeout = datetime.timedelta(seconds=seconds)
-    inner: Any
-    if backend == "gloo":
-        kind, devices = dist.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
-        inner = dist.ProcessGroupGloo(store, rank, size, timeout)
-    else:
-        kind, devices = dist.ProcessGroup.BackendType.NCCL, ["cuda"]
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        with passive_watchdog():
-            inner = dist.ProcessGroupNCCL(store, rank, size, options)
-    group._set_default_backend(kind)
-    for device in devices:
-        group._register_backend(torch.device(device), kind, inner)
+    backend = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=seconds))
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)
     return group
+
+
+def make_nccl_group(store: dist.Store, rank: int, size: int, seconds: float, device: torch.device) -> dist.ProcessGroup:
+    """The same for NCCL. The group connects at its first launch."""
+    group = dist.ProcessGroup(store, rank, size)
+    group.bound_device_id = device  # or newer releases take the rank for the GPU's index
+    with passive_watchdog():
+        backend = dist.ProcessGroupNCCL(store, rank, size, _nccl_options(seconds))
+    group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+    group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
+    return group
+
+
+def default_nccl_arguments(device: torch.device, seconds: float) -> dict[str, Any]:
+    """For `init_process_group`. Releases with `lazy_init` need the device; the others would connect if given it."""
+    options = _nccl_options(seconds)
+    device_id = device if hasattr(options, "lazy_init") else None
+    return {"backend": "cpu:gloo,cuda:nccl", "pg_options": options, "device_id": device_id}
+
+
+def _nccl_options(seconds: float) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = datetime.timedelta(seconds=seconds)
+    if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+        options.config.blocking = 0  # NCCL promises a safe abort only for such a communicator
+    if hasattr(options, "lazy_init"):  # those releases otherwise connect as the group is made
+        options.lazy_init = True
+    return options
 
 
 def register_group(group: dist.ProcessGroup, backend: str, store: dist.Store, name: str, ranks: Sequence[int]) -> None:
@@ -325,8 +382,10 @@ def forget_group(group: dist.ProcessGroup) -> None:
         return
     for table in (world.pg_map, world.pg_backend_config, world.pg_group_ranks, world.pg_to_tag):
         table.pop(group, None)
+    for groups in world.tags_to_pg.values():
+        if group in groups:
+            groups.remove(group)
     world.tags_to_pg.pop(f"ptd:{name}", None)
-    world.tags_to_pg[""].remove(group)
     torch._C._distributed_c10d._unregister_process_group(name)
 
 
@@ -344,9 +403,9 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def connect_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Make the group's communicator now, without launching anything. Every rank of the group must call."""
-    group._get_backend(device).eager_connect_single_device(device)
+def has_launched(group: dist.ProcessGroup) -> bool:
+    """Whether an NCCL group has launched a collective."""
+    return bool(group._get_sequence_number_for_group())
 
 
 def launch_together(group: dist.ProcessGroup, device: torch.device, enqueue: Callable[[], None]) -> dist.Work:

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 import torch.distributed as dist
 
+from dualplane import accelerator
 from dualplane.collectives import deliver, reduce, splitting
 from dualplane.collectives.engine import Engine
 from dualplane.collectives.explain import Explanation, explain
@@ -91,6 +92,7 @@ class CommContext:
         self._closers: list[Callable[[BaseException | None], None]] = []
         _open.append(self)
         _close_with_process(os.getpid())
+        self._keep_backward_on_this_thread()
 
     @property
     def rank(self) -> int:
@@ -351,6 +353,12 @@ class CommContext:
         """Run `callback(error)` first thing at close, the last one registered first."""
         self._closers.append(callback)
 
+    def _keep_backward_on_this_thread(self) -> None:
+        """autograd otherwise runs GPU nodes on a second thread, and a backward's calls would come in no fixed order."""
+        if accelerator.is_gpu(self.device) and torch.autograd.is_multithreading_enabled():
+            torch.autograd.set_multithreading_enabled(False)
+            self._on_close(_allow_multithreaded_backward)
+
     def _raise_if_closed(self) -> None:
         self._engine.monitor.check()
 
@@ -378,6 +386,10 @@ class CommContext:
             yield
         finally:
             self._engine.label = outer
+
+
+def _allow_multithreaded_backward(error: BaseException | None) -> None:
+    torch.autograd.set_multithreading_enabled(True)
 
 
 def _as_failure(error: BaseException | None) -> BaseException | None:

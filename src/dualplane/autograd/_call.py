@@ -31,6 +31,7 @@ class Call:
 
     def __init__(self, ctx: CommContext, name: str, values: Any, timeout: Timeout) -> None:
         self._ctx, self._timeout = ctx, timeout
+        ctx._keep_backward_on_this_thread()
         with ctx._labelled(f"autograd.{name}"):
             headers = ctx.all_gather((next(_numbers), _requiring_grad(values)), timeout=timeout)
         self.places = {place for _, places in headers for place in places}

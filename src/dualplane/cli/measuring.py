@@ -12,6 +12,7 @@ import pydantic
 import torch
 import torch.distributed as dist
 
+from dualplane import accelerator
 from dualplane.context import CommContext
 from dualplane.errors import DualplaneError
 
@@ -28,7 +29,7 @@ def measure(ctx: CommContext) -> Speeds:
     """Collective. Each result is checked, so that a link which garbles data does not pass for a fast one."""
     latency = _time(ctx, lambda: ctx.all_gather(ctx.rank), repeats=100)
     devices = {"cpu": torch.device("cpu")}
-    if all(ctx.all_gather(ctx.device.type == "cuda")):
+    if all(ctx.all_gather(accelerator.is_gpu(ctx.device))):
         devices["gpu"] = ctx.device
     bandwidths = {}
     for name, device in devices.items():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from dualplane import accelerator
 from dualplane.codec.specs import Spec
 
 _CPU = torch.device("cpu")
@@ -15,8 +16,8 @@ class Placement:
     """Where this rank's device tensors live. A rank whose device is the CPU has none."""
 
     def __init__(self, device: torch.device) -> None:
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        if accelerator.is_gpu(device) and device.index is None:
+            device = accelerator.current_device()
         self.device = device
 
     def holds(self, tensor: torch.Tensor) -> bool:

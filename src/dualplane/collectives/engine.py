@@ -116,6 +116,7 @@ class Engine:
         is_cause = rank in fault.ranks or fault.kind == "CommTimeoutError"
         faults.tell_torchrun(error, is_cause)  # first: once a peer has exited, torchrun ends this process
         self.monitor.declare(fault)
+        self.monitor.was_raised = True
         if rank not in fault.ranks and isinstance(error, Exception) and not isinstance(error, DualplaneError):
             _log.error("rank %d raised %s after its context had failed: %s", rank, type(error).__name__, fault.text)
 
@@ -124,7 +125,7 @@ class Engine:
         try:
             for lane in (self._lane, *(channel.lane for channel in list(self._channels.values()) if channel.sends)):
                 lane.drain()
-            self.world.groups.drain()
+            self.world.nccl.drain()
         finally:
             self.monitor.leave(self._lane.issued)
             self._tear_down()
@@ -219,7 +220,8 @@ class Engine:
         return Lane(Watch(self.monitor, self.world.options.timeout, partner), self.world.device, self._wiring.cut)
 
     def _open_nccl(self, name: str, rank: int, size: int, watch: Watch) -> NcclPlane:
-        return NcclPlane(self.world.groups.make_private_nccl(name, rank, size), self.codec.placement, watch)
+        group = self.world.groups.make_private_nccl(name, rank, size)
+        return NcclPlane(group, self.world.nccl, self.codec.placement, watch)
 
     def _status(self) -> Status:
         blocked_on = next(

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from dualplane import _torch
+from dualplane import accelerator
 from dualplane.collectives.sites import call_site
 from dualplane.errors import DecodeError, DualplaneError, EncodeError, MismatchError, UsageError
 from dualplane.planes.streams import Detour
@@ -54,8 +54,9 @@ def complete(outcome: Any) -> Any:
 class Handle(Generic[T]):
     """A call that was made with `async_op=True`."""
 
-    def __init__(self, lane: Lane, number: int) -> None:
+    def __init__(self, lane: Lane, number: int, args: tuple[Any, ...]) -> None:
         self._lane, self._number = lane, number
+        self._args = args  # a registered type's `to_plain` may read, on the side stream, tensors that are not sent
         self._detour = Detour(lane.side_stream())
         self._moved = threading.Event()
         self._outcome: Any = None
@@ -69,7 +70,10 @@ class Handle(Generic[T]):
         """The call's result, or its error. GPU results are ordered on the current stream."""
         self._await_move()
         if self._error is None and isinstance(rest := self._outcome, Rest):
+            if self._lane.watch.monitor.spoilings:  # the call's kernels may be among those that were aborted
+                self._lane.watch.monitor.check()
             self._detour.rejoin(rest.tensors())
+            self._args = ()
             try:
                 self._outcome = rest.finish()
             except Exception as error:
@@ -128,7 +132,7 @@ class Lane:
         self.label = ""  # the higher-level operation that it is a part of
         self._site: str | None = None
         self._default_timeout, self._device = watch.timeout, device
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: accelerator.Stream | None = None
         self._turn = threading.Lock()
         self._last: Handle[Any] | None = None
         self._jobs: queue.SimpleQueue[tuple[Handle[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
@@ -172,7 +176,7 @@ class Lane:
                 self.drain()
                 self.awaited = self.issued + 1
             self.issued += 1
-            handle: Handle[Any] = Handle(self, self.issued)
+            handle: Handle[Any] = Handle(self, self.issued, args)
             context = (self.issued, name, label, call_site(), timeout)
             if not here:
                 self._submit(handle, lambda: self._execute(*context, _then_move, (call, args), False))
@@ -198,11 +202,12 @@ class Lane:
         if monitor.fault is not faults.CLOSED:
             monitor.catch_up()
             monitor.declare(faults.exception(error, monitor.rank))
+            monitor.was_raised = True
             self._cut()
 
-    def side_stream(self) -> torch.cuda.Stream | None:
-        if self._stream is None and self._device.type == "cuda":
-            self._stream = torch.cuda.Stream(self._device)
+    def side_stream(self) -> accelerator.Stream | None:
+        if self._stream is None and accelerator.is_gpu(self._device):
+            self._stream = accelerator.new_stream(self._device)
         return self._stream
 
     def close(self) -> None:
@@ -262,13 +267,7 @@ def _then_move(call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
 
 def _busy(name: str) -> DualplaneError:
-    remedy = "give each thread a context of its own, with ctx.split(0)."
-    if _torch.in_backward():
-        remedy = (
-            "run backward under torch.autograd.set_multithreading_enabled(False): "
-            "autograd otherwise has one thread for CPU tensors and another for each GPU."
-        )
     return UsageError(
         f"{name} was called while another thread or a signal handler is inside a call on the same context. "
-        f"Ranks match calls by their order, so {remedy}"
+        "Ranks match calls by their order, so give each thread a context of its own, with ctx.split(0)."
     )

@@ -123,7 +123,9 @@ class _Reduction(Rest):
         return self._results.value()
 
     def tensors(self) -> Sequence[Tensor]:
-        things = (*self._operands.leaves, *self._results.totals.values())
+        operands, results = self._operands, self._results
+        unions = [leaf.union for leaf in results.sparse.values()]
+        things = (*operands.originals, *operands.leaves, *results.totals.values(), *unions)
         return [thing for thing in things if isinstance(thing, Tensor)]
 
     def _start(self, flags: int) -> bool:

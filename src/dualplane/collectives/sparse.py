@@ -25,7 +25,7 @@ class SparseLeaf:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self._union: Tensor | None = None  # the positions that are reduced, if not all
+        self.union: Tensor | None = None  # the positions that are reduced, if not all
         sparse_dims = tensor.dim() - tensor.dense_dim()
         self._grid, self._row_shape = tensor.shape[:sparse_dims], tensor.shape[sparse_dims:]
         indices, self._rows = _torch.coo_parts(tensor) if tensor.is_sparse else self._decompress()
@@ -39,12 +39,12 @@ class SparseLeaf:
         alike = [pattern[1] for pattern in patterns if pattern is not None and pattern[0] == len(self._grid)]
         if len(alike) < len(patterns):
             return self._add_up(self._positions, math.prod(self._grid)).view(self._tensor.shape)
-        self._union = union = torch.from_numpy(np.unique(np.concatenate(alike))).to(self._positions.device)
+        self.union = union = torch.from_numpy(np.unique(np.concatenate(alike))).to(self._positions.device)
         return self._add_up(torch.searchsorted(union, self._positions), len(union))
 
     def rebuild(self, rows: Tensor) -> Tensor:
         """The inverse of `densify`."""
-        positions = self._union
+        positions = self.union
         if positions is None:
             rows = rows.reshape(math.prod(self._grid), *self._row_shape)
             positions = _bytes_of(rows).any(1).nonzero()[:, 0]

@@ -28,6 +28,7 @@ class _Pass:
     is_plain: bool = True  # only the reducer has called, and only with dense buckets
     calls: int = 0
     launches: int = 0  # the calls that went straight to NCCL
+    last_launch: dist.Work | None = None
     pending: list[Any] = field(default_factory=list)
     error: DualplaneError | None = None
 
@@ -94,6 +95,8 @@ class Gradients:
         self._usual_calls, self.was_plain = current.calls, current.is_plain
         if self.landing:
             self.landing.keep_pages()
+        if current.last_launch is not None:  # under `join`, torch never waits for the last one
+            current.last_launch.wait()
         if current.launches > 1:  # a rank that stalled between two launches would hang the GPU, where nobody watches
             with self._ctx._labelled(self._label):
                 self._ctx.barrier()
@@ -121,10 +124,11 @@ class Gradients:
     ) -> dist.Work | None:
         ctx = self._ctx
         current.calls += 1
-        if not tensor.is_sparse and ctx._codec.placement.holds(tensor) and ctx.data_group is not ctx.control_group:
+        if not tensor.is_sparse and ctx._codec.placement.holds(tensor) and ctx._world.backend == "nccl":
             self._meet(current)
             current.launches += 1
-            return self._launch(tensor, op)
+            current.last_launch = self._launch(tensor, op)
+            return current.last_launch
         if overlap and not tensor.is_sparse and current.calls != self._usual_calls and _torch.in_autograd_node():
             current.pending.append(handle := ctx._reduce_bucket(tensor, op, (), True, agree_now=not current.has_met))
             _torch.queue_backward_callback(lambda: self._wait(current))  # ahead of the one that the reducer queues
@@ -146,7 +150,7 @@ class Gradients:
         options = dist.AllreduceOptions()
         options.reduceOp = op
         try:
-            return self._ctx.data_group.allreduce([tensor], options)
+            return self._ctx._world.connected_data_group().allreduce([tensor], options)
         except RuntimeError:
             self._ctx._raise_if_closed()  # the context aborts NCCL when a peer fails, and knows which peer it was
             raise

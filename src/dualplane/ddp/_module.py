@@ -99,6 +99,7 @@ class DDP(_torch.DDPBase):
 
     def _before_module(self) -> None:
         """Buffers are sent after each backward, so before a forward they are only sent if something changed them."""
+        self._ctx._keep_backward_on_this_thread()
         self._gradients.forget()
         steps = torch.is_grad_enabled() and self.require_backward_grad_sync
         if steps and (self.module.training or self._is_joining):

@@ -1,20 +1,22 @@
 """The commit: ranks agree that all can take part, each host fills its spare slots, and they agree that all did.
 
 With device tensors the filling goes on behind the next training step, and that last agreement opens the next call.
+Slots are sealed only once the GPU has finished the step, and none of its results has been spoiled.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
-from dualplane.elastic import device
+from dualplane.elastic import device, soundness
 from dualplane.elastic.copying import Copier
 from dualplane.elastic.filling import Filling, Plan
 from dualplane.elastic.inventory import Inventory
@@ -28,6 +30,7 @@ from dualplane.elastic.worker import Worker
 from dualplane.errors import StateError, name_ranks
 
 _WAIT_SECONDS = 0.2  # Between looks at whether the other ranks are alive.
+_log = logging.getLogger("dualplane")
 
 
 class _Status(NamedTuple):
@@ -58,7 +61,8 @@ class Committer:
         self._team, self._inventory, self._saver = team, inventory, saver
         self._whole, self._shards = Copier(inventory.codec.placement), Copier(inventory.codec.placement)
         self._finisher, self._snapshots = Worker("commits"), Worker("snapshots")
-        self._pending: Future[None] | None = None
+        self._soundness = soundness.Soundness(team.ctx._world)
+        self._pending: Future[bool] | None = None  # Whether the last commit has been sealed.
         self._unsettled = self._shards_checked = False
         self._staged_bytes, self._can_stage = 0, True
         self._replica_specs: tuple[object, int] = ([], 0)
@@ -67,12 +71,13 @@ class Committer:
         self.last: Commit | None = None
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
-        self.settle()
+        soundness.require(self.settle())
         if number is None:
             number = self.last.number + 1 if self.last else 1
         captures: list[_Capture] = []
 
         def begin() -> tuple[object, ...]:
+            soundness.require(self._soundness.holds())
             captures.append(self._capture())
             return tuple(self._status(captures[0], number))
 
@@ -82,7 +87,7 @@ class Committer:
         self._require_whole_shards(captures[0])
         plan, filling = self._prepare(commit, captures[0], statuses)
         shared = any(len(host) > 1 and statuses[host[0]].replicas for host in self._team.hosts)
-        self._fill(commit, filling, staged=plan.staged, shared=shared)
+        self._fill(commit, filling, plan, shared)
         if self._saver is not None:
             self._schedule(self._saver, commit, statuses, filling, save)
         self._raise_failures([status.failure for status in statuses])
@@ -90,18 +95,25 @@ class Committer:
 
     def wait_for_disk(self) -> None:
         """Wait for every rank's latest write, and raise on all if any has failed."""
-        self.settle()
+        soundness.require(self.settle())
         if self._saver is not None:
             self._wait_together(self._writing)
             self._raise_failures(self._team.ctx.all_gather(self._saver.failure))
 
-    def settle(self) -> None:
-        """Wait until the last commit is sealed on every host."""
-        if self._unsettled:
-            pending, self._pending, self._unsettled = self._pending, None, False
-            last, self.last = self.last, self._agreed
-            self._wait_together(pending)
+    def settle(self) -> bool:
+        """Wait until the last commit is sealed on every host. If it was spoiled, the one before is the last again."""
+        if not self._unsettled:
+            return True
+        pending, self._pending, self._unsettled = self._pending, None, False
+        last, self.last = self.last, self._agreed
+        is_sealed = False not in self._wait_together(pending)
+        if is_sealed:
             self._agree_on(last)
+        return is_sealed
+
+    def prepare_to_restore(self) -> None:
+        self.settle()
+        self._soundness.reset()
 
     def retire(self, keep: Commit | None) -> None:
         """Unseal every commit but the elected one."""
@@ -118,7 +130,7 @@ class Committer:
             if at_once:
                 self._store(part)
             else:
-                self._pending = self._finisher.submit(lambda: self._store(part))
+                self._pending = self._finisher.submit(functools.partial(self._store, part))
 
     def close(self, healthy: bool) -> None:
         if self._pending is not None:
@@ -191,16 +203,19 @@ class Committer:
         shards = capture.shards and (self._shards, Part(commit, team.rank, [capture.shards], is_shards=True))
         return plan, Filling(team, plan, (self._whole, whole), shards)
 
-    def _fill(self, commit: Commit, filling: Filling, *, staged: bool, shared: bool) -> None:
+    def _fill(self, commit: Commit, filling: Filling, plan: Plan, shared: bool) -> None:
         """Ranks meet between the steps only if some share the copying."""
         team = self._team
+        is_sound = self._soundness.verdict()
+        if plan.on_device and not plan.staged:
+            team.gather(lambda: soundness.require(is_sound()))
         begin: Callable[[], object] = filling.open_slots
         if shared:
             begin = functools.partial(filling.join_in, team.gather(filling.open_slots)[team.host[0]])
-        if staged:
+        if plan.staged:
             team.gather(_chain(begin))
             self.last, self._unsettled = commit, True
-            self._pending = self._finisher.submit(_chain(filling.copy, filling.seal))
+            self._pending = self._finisher.submit(functools.partial(_finish, commit, filling, is_sound))
             if self._saver is not None:
                 self._saver.sealing, self._saver.agreed = self._pending, self._agreed or commit
             return
@@ -242,13 +257,14 @@ class Committer:
                 slot.reader = parts
             self._writing = saver.submit(commit, parts, sum(len(slot.buffer) for slot in slots), rotate)
 
-    def _store(self, part: Part) -> None:
+    def _store(self, part: Part) -> bool:
         copier, slot = Copier(self._inventory.codec.placement), self._team.memory.whole.spare(None)
         specs = [spec._replace(on_device=False) for spec in part.specs]
         slot.open(copier.plan(specs))
         copier.start(part.with_tensors(tensor.detach() for tensor in part.tensors), slot)
         copier.copy()
         copier.finish()
+        return True
 
     def _raise_failures(self, failures: list[str | None]) -> None:
         if self._saver is not None and failures[self._team.rank] is not None:
@@ -261,14 +277,29 @@ class Committer:
         if self._saver is not None:
             self._saver.agreed = commit
 
-    def _wait_together(self, future: Future[None] | None) -> None:
-        def is_done() -> bool:
-            if future is not None and wait([future], _WAIT_SECONDS).done:
-                future.result()
-            return future is None or future.done()
+    def _wait_together(self, future: Future[Any] | None) -> list[Any]:
+        """Every rank's result of its future, or None for a rank that has none."""
 
-        while not all(self._team.gather(is_done)):
-            pass
+        def look() -> tuple[bool, Any]:
+            if future is None:
+                return True, None
+            return (True, future.result()) if wait([future], _WAIT_SECONDS).done else (False, None)
+
+        while True:
+            are_done, results = zip(*self._team.gather(look), strict=True)
+            if all(are_done):
+                return list(results)
+
+
+def _finish(commit: Commit, filling: Filling, is_sound: Callable[[], bool]) -> bool:
+    """Judge first, before a later step can spoil anything. Copy either way: the host's other ranks wait for it."""
+    may_seal = is_sound()
+    filling.copy()
+    if may_seal:
+        filling.seal()
+    else:
+        _log.warning("Commit %d is dropped: NCCL work was aborted before the GPU had finished its step.", commit.number)
+    return may_seal
 
 
 def _chain(*steps: Callable[[], object]) -> Callable[[], None]:

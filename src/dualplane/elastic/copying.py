@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dualplane.codec import Placement, Spec
 from dualplane.config import SIZES
-from dualplane.elastic.device import SideStream, Stage, word_sums
+from dualplane.elastic.device import Drain, Stage
 from dualplane.elastic.layout import RECEIPT_BYTES, Block, Layout
 from dualplane.elastic.memory import Seal, Slot
 from dualplane.elastic.snapshot import Part, digest, raw_bytes, view
@@ -34,7 +34,7 @@ class Copier:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._side = SideStream(placement.device)
+        self._drain: Drain | None = None
         self._layout = Layout([], 0, 1, False)
         self._views: dict[Slot, tuple[Tensor, dict[int, Tensor]]] = {}
         self._stage: Stage | None = None
@@ -60,10 +60,9 @@ class Copier:
             self._views[slot] = self._buffer, {}
         self._slot_views = self._views[slot][1]
         if staged:
-            on_device = [block for _, block in self._blocks if block.on_device]
-            self._stage = self._stage or Stage(self._placement, self._layout, on_device)
-            self._stage.fill(self._tensors)
-            self._side.follow()
+            if on_device := [block for _, block in self._blocks if block.on_device]:
+                self._stage = self._stage or Stage(self._placement, self._layout, on_device)
+                self._stage.fill(self._tensors)
             for _, block in self._blocks:
                 if not block.on_device:
                     self._pass(block, write=True)
@@ -72,8 +71,6 @@ class Copier:
 
     def copy(self) -> None:
         """Copy this rank's share. Helpers post receipts, and the lowest rank works out what they should say."""
-        if any(block.on_device for _, block in self._blocks):
-            self._side.pin(self._slot, self._buffer)
         self._expected = {}
         for number, block in self._blocks:
             found = self._pass(block, write=block.copier == self._me, fingerprint=block.copier != 0)
@@ -93,7 +90,8 @@ class Copier:
         self._slot.seal(self._seal)
 
     def close(self) -> None:
-        self._side.close()
+        if self._drain is not None:
+            self._drain.close()
 
     def _receipt(self, number: int) -> bytes:
         commit, offset = self._seal.commit.id.encode(), number * RECEIPT_BYTES
@@ -105,12 +103,7 @@ class Copier:
     def _pass(self, block: Block, *, write: bool, fingerprint: bool = False) -> bytes:
         """Go over a block once, to copy it, to fingerprint it, or both."""
         if block.on_device:
-            flat = self._flat(block)
-            with self._side.running():
-                if write:
-                    self._buffer[block.start : block.stop].copy_(flat, non_blocking=True)
-                sums = word_sums(flat).to("cpu", non_blocking=True) if fingerprint else None
-            return b"" if sums is None else xxhash.xxh3_128_digest(raw_bytes(sums))
+            return self._pass_on_device(block, write, fingerprint)
         digests = []
         for index in block.indices:
             if fingerprint:  # First, since it leaves the tensor in the cache for the copy.
@@ -124,11 +117,15 @@ class Copier:
             self._slot_views[index] = view(self._buffer, self._layout.offsets[index], self._layout.specs[index])
         return self._slot_views[index]
 
-    def _flat(self, block: Block) -> Tensor:
-        """A device block as flat bytes: from the stage, or, where there is no room for one, packed just now."""
+    def _pass_on_device(self, block: Block, write: bool, fingerprint: bool) -> bytes:
+        """From the stage, or, where there is no room for one, from a copy of this block alone."""
         stage = self._stage
         if stage is None:
             stage = Stage(self._placement, self._layout, [block])
             stage.fill(self._tensors)
-            self._side.follow()
-        return stage.flat[block.start]
+        self._drain = self._drain or Drain(self._placement.device)
+        self._drain.pin(self._slot, self._buffer)
+        sums = self._drain.pass_over(
+            stage, block, self._buffer[block.start : block.stop] if write else None, fingerprint
+        )
+        return b"" if sums is None else xxhash.xxh3_128_digest(raw_bytes(sums))

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane import _torch
+from dualplane import _torch, accelerator
 from dualplane.codec import Placement
 from dualplane.elastic.layout import Block, Layout
 from dualplane.elastic.snapshot import view
 
 _KEY_WORDS = 1 << 21
-_PINNED: dict[int, Tensor] = {}  # A mapping must outlive its registration with the driver.
 
 
 def has_room(device: torch.device, nbytes: int) -> bool:
     """Whether a lasting copy of `nbytes` is unlikely to starve training, which may not have peaked yet."""
-    if device.type != "cuda":
-        return True
-    free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return nbytes <= min(total // 16, (free + cached) // 2)
+    free, total = accelerator.memory_of(device)
+    return nbytes <= min(total // 16, free // 2)
 
 
 class Stage:
     """Flat copies of some blocks, which stay as they are while training goes on."""
 
     def __init__(self, placement: Placement, layout: Layout, blocks: Sequence[Block]) -> None:
+        self._device = placement.device
         self.flat = {block.start: placement.empty((block.stop - block.start,), torch.uint8).zero_() for block in blocks}
         self._by_dtype: dict[torch.dtype, tuple[list[int], list[Tensor]]] = {}
         for block in blocks:
@@ -43,59 +39,44 @@ class Stage:
                     views.append(view(self.flat[block.start], layout.offsets[index] - block.start, spec))
 
     def fill(self, tensors: Sequence[Tensor]) -> None:
+        """Copy on the current stream. Another stream must follow `filled` before it reads."""
         for indices, views in self._by_dtype.values():
             _torch.copy_each(views, [tensors[index] for index in indices])
+        self.filled = accelerator.record_event(self._device)
 
 
-class SideStream:
-    """The stream that empties a stage, and the slots pinned for it."""
+class Drain:
+    """The side stream that empties stages, and the slots that are pinned for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = accelerator.new_stream(device)
         self._pinned: dict[object, Tensor] = {}
 
-    def follow(self) -> None:
-        """Order the next work on this stream after what the caller's stream has been given so far."""
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Run the block's work on this stream, and sleep until it is done."""
-        if self._stream is None:
-            yield
-            return
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            yield
-            done = torch.cuda.Event(blocking=True)
-            done.record()
-            done.synchronize()
-
     def pin(self, slot: object, buffer: Tensor) -> None:
-        """Register a slot's memory with the driver. If it refuses, copies still work, through its own buffers."""
-        if self._stream is None or self._pinned.get(slot) is buffer:
-            return
-        with torch.cuda.device(self._device):
-            self._unpin(slot)
+        if (old := self._pinned.get(slot)) is not buffer:
+            if old is not None:
+                accelerator.unpin(old, self._device)
             self._pinned[slot] = buffer
-            if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0)) == 0:
-                _PINNED[buffer.data_ptr()] = buffer
-            else:
-                with contextlib.suppress(RuntimeError):  # The thread's next launch reports the refusal, and clears it.
-                    torch.ones(1, device=self._device)
+            accelerator.pin(buffer, self._device)
+
+    def pass_over(self, stage: Stage, block: Block, into: Tensor | None, fingerprint: bool) -> Tensor | None:
+        """Copy a block `into` host memory, take its word sums, or both. It sleeps until that is done."""
+        flat = stage.flat[block.start]
+        with accelerator.on_stream(self._stream):
+            accelerator.follow(stage.filled, self._device)
+            if into is not None:
+                into.copy_(flat, non_blocking=True)
+            sums = _word_sums(flat).to("cpu", non_blocking=True) if fingerprint else None
+            accelerator.wait_for(accelerator.record_event(self._device, for_host=True))
+        return sums
 
     def close(self) -> None:
-        for slot in list(self._pinned):
-            self._unpin(slot)
-
-    def _unpin(self, slot: object) -> None:
-        buffer = self._pinned.pop(slot, None)
-        if buffer is not None and _PINNED.pop(buffer.data_ptr(), None) is not None:
-            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
+        while self._pinned:
+            accelerator.unpin(self._pinned.popitem()[1], self._device)
 
 
-def word_sums(flat: Tensor) -> Tensor:
+def _word_sums(flat: Tensor) -> Tensor:
     """Hash bytes where they lie: sums of 32-bit words times random 64-bit keys. A change escapes 1 time in 2**32."""
     keys = _keys(flat.device)
     return torch.stack([(words * keys[: len(words)]).sum() for words in flat.view(torch.int32).split(_KEY_WORDS)])

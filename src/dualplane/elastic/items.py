@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dualplane import _torch
+from dualplane import _torch, accelerator
 from dualplane.codec import can_hold, describe
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.errors import StateError, UsageError
@@ -177,8 +177,8 @@ class GlobalGenerators(Item):
             numpy["state"]["key"] = numpy["state"]["key"].tobytes()
         state = {"python": [version, _WORDS.pack(*words), gauss], "numpy": numpy}
         state["torch"] = torch.get_rng_state().numpy().tobytes()
-        if self.value.type == "cuda":
-            state["cuda"] = torch.cuda.get_rng_state(self.value).numpy().tobytes()
+        if accelerator.is_gpu(self.value):
+            state["cuda"] = accelerator.get_rng_state(self.value).numpy().tobytes()
         return state
 
     def may_refuse(self) -> bool:
@@ -192,8 +192,8 @@ class GlobalGenerators(Item):
             numpy = {**numpy, "state": {"key": np.frombuffer(numpy["state"]["key"], np.uint32), "pos": position}}
         np.random.set_state(numpy)
         torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
-        if "cuda" in state and self.value.type == "cuda":
-            torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8), self.value)
+        if "cuda" in state and accelerator.is_gpu(self.value):
+            accelerator.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8), self.value)
 
 
 class ObjectItem(Item):

@@ -42,7 +42,7 @@ class Recovery:
         return Election(self._team, self._saver.directory if self._saver else None)
 
     def sync(self) -> SyncReport:
-        self._committer.settle()
+        self._committer.prepare_to_restore()
         election = self.election()
         winner = election.run()
         if winner is None:
@@ -53,7 +53,7 @@ class Recovery:
         return report
 
     def rollback(self) -> None:
-        self._committer.settle()
+        self._committer.prepare_to_restore()
         last = self._committer.last
         if last is None:
             raise StateError("there is no commit to roll back to. Call sync() first.")

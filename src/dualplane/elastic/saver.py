@@ -42,7 +42,7 @@ class Saver:
         self._queued: list[int] = []
         self.failure: str | None = None
         self.agreed: Commit | None = None  # The newest commit known to be sealed on every host.
-        self.sealing: Future[None] | None = None  # The last commit's copying, if it goes on in the background.
+        self.sealing: Future[bool] | None = None  # The last commit's copying, if it goes on in the background.
         self._from_disk: Commit | None = None
         self.written = 0  # The newest commit whose checkpoint this rank has seen appear.
         self.written_everywhere = 0

@@ -26,6 +26,7 @@ from dualplane.elastic.saver import Saver
 from dualplane.elastic.snapshot import Commit
 from dualplane.elastic.team import Team
 from dualplane.errors import PeerLostError, StateError, UsageError
+from dualplane.world.nccl_groups import heed_deterministic_mode
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -146,6 +147,7 @@ class State:
             yield self._machinery
 
     def _set_up(self) -> _Machinery:
+        heed_deterministic_mode()  # Training may go on to connect torch's default group, as FSDP does.
         settings = self._checkpoints
         summary = f"every={settings._every}, keep={settings._keep}" if settings else "no checkpoints"
         team = Team(self._ctx, f"{self._key}-{self._serial}", settings._directory if settings else None, summary)

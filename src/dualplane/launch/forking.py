@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import stat
@@ -15,7 +14,6 @@ from pathlib import Path
 
 from dualplane.launch import linux
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
 # The thread of pyarrow's allocator, which copes with a fork; and NVML's, since initialised CUDA is ruled out first.
 _HARMLESS_THREADS = ("jemalloc_bg_thd", "cuda")
 
@@ -49,7 +47,9 @@ def flush_output() -> None:
 
 def find_hazard(own_descriptor: int) -> str | None:
     """Say why copies of this process would not behave as fresh processes do, or None if they would."""
-    if _cuda_is_initialised():
+    from dualplane import accelerator  # It imports torch, which the keeper does without.
+
+    if accelerator.is_driver_initialised():
         return "initialises CUDA"
     if threads := {thread.name for thread in threading.enumerate()[1:]} or _native_threads():
         return f"starts threads ({', '.join(sorted(threads))})"
@@ -57,15 +57,6 @@ def find_hazard(own_descriptor: int) -> str | None:
         if descriptor > 2 and descriptor != own_descriptor and _would_be_shared(descriptor):
             return f"keeps {os.readlink(f'/proc/self/fd/{descriptor}')} open"
     return None
-
-
-def _cuda_is_initialised() -> bool:
-    """Ask the driver, since libraries other than torch use it too."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
 
 
 def _native_threads() -> set[str]:

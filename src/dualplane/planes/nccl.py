@@ -1,7 +1,7 @@
 """The data plane: NCCL. Every operand is a flat, contiguous device tensor.
 
 A communicator's first launch blocks the host while it connects, as does the first of each new kind, or to a new peer.
-Later ones only enqueue. Launches come from the thread that made the call, never from a helper.
+Later ones only enqueue. Launches come from the thread that made the call.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement
-from dualplane.world.groups import NCCL_NOTICE_SECONDS
-from dualplane.world.threads import TICK, run_aside
+from dualplane.world.nccl_groups import NOTICE_SECONDS, NcclGroups
+from dualplane.world.threads import TICK
 from dualplane.world.watch import Watch
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -26,36 +26,34 @@ _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.Red
 class NcclPlane:
     """One communicator. Each method is one launch, ordered on the current stream."""
 
-    def __init__(self, group: dist.ProcessGroup, placement: Placement, watch: Watch) -> None:
+    def __init__(self, group: dist.ProcessGroup, groups: NcclGroups, placement: Placement, watch: Watch) -> None:
         self.rank, self.size, self.placement = group.rank(), group.size(), placement
         self.calls, self.moved, self.seconds = 0, 0, 0.0
-        self._group, self._watch = group, watch
-        self._connected = False
+        self._group, self._groups, self._watch = group, groups, watch
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """Holds the launches of one call. Every rank must enter, also one with nothing to move."""
         start = time.perf_counter()
+        monitor = self._watch.monitor
+        peer = (self.rank + 1) % self.size if self._watch.partner is None else self._watch.partner
         try:
-            if not self._connected:  # made on first use, since a communicator costs time and GPU memory
-                peer = (self.rank + 1) % self.size if self._watch.partner is None else self._watch.partner
-                run_aside(self._connect, lambda: self._watch.tick(peer))
-                self._connected = True
+            self._groups.connect(self._group, lambda: self._watch.tick(peer))
             yield
         except RuntimeError as error:
-            monitor, deadline = self._watch.monitor, time.monotonic() + NCCL_NOTICE_SECONDS
+            deadline = time.monotonic() + NOTICE_SECONDS
             while isinstance(error, dist.DistError) and not monitor.fault and time.monotonic() < deadline:
                 time.sleep(TICK)
             monitor.check()  # if a peer has died or the group was aborted, say so
             raise
+        self._groups.note_launches(self._group)
+        if self._groups.is_aborted:  # the abort may not have known of these launches
+            monitor.check()
         self.calls += 1
         self.seconds += time.perf_counter() - start
 
     def close(self) -> None:
         del self._group
-
-    def _connect(self) -> None:
-        _torch.connect_nccl(self._group, self.placement.device)
 
     def empty(self, nbytes: int) -> Tensor:
         return self.placement.empty((nbytes,), torch.uint8)

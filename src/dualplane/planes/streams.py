@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-import torch
 from torch import Tensor
+
+from dualplane import accelerator
 
 
 class Detour:
-    """Leaves the current stream for `side` when it is made, and comes back at `rejoin`. With no GPU it does nothing."""
+    """One async call's stay on a side stream: it leaves the current stream when it is made, and is back at `rejoin`.
 
-    def __init__(self, side: torch.cuda.Stream | None) -> None:
+    With no GPU there is no side stream, and it does nothing.
+    """
+
+    def __init__(self, side: accelerator.Stream | None) -> None:
         self._side = side
-        self._start = None if side is None else torch.cuda.current_stream(side.device).record_event()
-        self._end: torch.cuda.Event | None = None
+        self._start = None if side is None else accelerator.record_event(side.device)
+        self._end: accelerator.Event | None = None
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -23,24 +27,21 @@ class Detour:
         if self._side is None or self._start is None:
             yield
             return
-        with torch.cuda.device(self._side.device), torch.cuda.stream(self._side):
-            self._side.wait_event(self._start)
+        with accelerator.on_stream(self._side):
+            accelerator.follow(self._start, self._side.device)
             yield
-            self._end = self._side.record_event()
+            self._end = accelerator.record_event(self._side.device)
 
     def is_over(self) -> bool:
-        return self._end is None or bool(self._end.query())
+        return self._end is None or accelerator.has_happened(self._end)
 
     def hold(self, tensors: Iterable[Tensor]) -> None:
         """Keep the allocator from reusing the tensors' memory before the current stream is done with it."""
         if self._side is not None:
-            current = torch.cuda.current_stream(self._side.device)
-            for tensor in tensors:
-                if tensor.is_cuda:
-                    tensor.record_stream(current)
+            accelerator.keep_for_current_stream(tensors, self._side.device)
 
     def rejoin(self, tensors: Iterable[Tensor]) -> None:
         """Order the current stream behind the detour, and hand it the tensors."""
         if self._side is not None and self._end is not None:
-            torch.cuda.current_stream(self._side.device).wait_event(self._end)
+            accelerator.follow(self._end, self._side.device)
             self.hold(tensors)

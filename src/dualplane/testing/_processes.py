@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dualplane import accelerator
 from dualplane.elastic import lifetime
 from dualplane.errors import DualplaneError, UsageError
 
@@ -74,7 +75,7 @@ def _environment(rank: int, world_size: int, port: int, launch: str) -> dict[str
     env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
     env |= {"LOCAL_WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "DUALPLANE_LAUNCH": launch}
-    if 0 < torch.cuda.device_count() < world_size:
+    if 0 < accelerator.device_count() < world_size:
         env["NCCL_HOSTID"] = (
             f"{launch}-{rank}"  # NCCL lets ranks share a GPU only if they seem to be on different hosts
         )

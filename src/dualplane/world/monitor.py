@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import secrets
 import select
 import socket
 import threading
@@ -41,6 +42,8 @@ class Monitor:
     def __init__(self, rank: int, names: list[str], lines: dict[int, Line]) -> None:
         self.rank, self.size, self.names = rank, len(names), names
         self.fault: Fault | None = None
+        self.was_raised = False  # the program knows of the fault
+        self.spoilings: set[str] = set()  # a token for each time that a rank's GPU results may have become garbage
         self.left: dict[int, int] = {}  # ranks that closed their context, and the collectives that each had made
         self.status: Callable[[], Status] = lambda: Status(0, False, None, None, "")
         self.on_letter: Callable[[Any], None] = lambda letter: None
@@ -58,6 +61,7 @@ class Monitor:
 
     def check(self) -> None:
         if self.fault:
+            self.was_raised = True
             raise self.error(self.fault)
 
     def error(self, fault: Fault) -> errors.DualplaneError:
@@ -83,6 +87,11 @@ class Monitor:
                 self._news.notify_all()
                 self._wake()
             return self.error(self.fault)
+
+    def spoil(self) -> None:
+        """Tell everybody that this rank's GPU results may be garbage from now on."""
+        with self._news:
+            self._hear("spoiled", [secrets.token_hex(8)])
 
     def is_past_hope(self) -> bool:
         """Whether there has been a fault, so long ago that nothing can still be on its way."""
@@ -202,6 +211,9 @@ class Monitor:
             self._flood(kind, *body)
         elif kind == "ready" and body[0] not in self._ready:
             self._ready.add(body[0])
+            self._flood(kind, *body)
+        elif kind == "spoiled" and body[0] not in self.spoilings:
+            self.spoilings.add(body[0])
             self._flood(kind, *body)
         elif kind == "status":
             rank, roll, status = body

@@ -21,6 +21,7 @@ from dualplane.world.groups import Groups
 from dualplane.world.host import Host
 from dualplane.world.joining import Ticket
 from dualplane.world.monitor import Monitor
+from dualplane.world.nccl_groups import NcclGroups
 from dualplane.world.rendezvous import Meeting
 from dualplane.world.threads import run_aside
 from dualplane.world.topology import Layout, Topology
@@ -85,14 +86,17 @@ class World:
 
     def _make_groups(self, prefix: str, ticket: Ticket) -> None:
         self.store = dist.PrefixStore(prefix, ticket.store)
-        self.groups = Groups(self.store, prefix.replace("/", "-"), self.rank, self.global_ranks, self.options.timeout)
+        self.nccl = NcclGroups(self.monitor, self.device, self.options.timeout)
+        name = prefix.replace("/", "-")
+        self.groups = Groups(self.store, name, self.rank, self.global_ranks, self.options.timeout, self.nccl)
         self._resources.callback(self.groups.close)
         self.monitor.on_fault.append(self.groups.abort)
-        self.groups.on_failure = self.monitor.declare
         self.wire_group: dist.ProcessGroup | None = None
         self._public: dict[str, dist.ProcessGroup] = {}
 
         def make() -> None:
+            if self.backend == "nccl":
+                self.groups.prepare_for_nccl()
             if ticket.makes_default:
                 self.groups.make_default(self.backend)
             else:
@@ -130,7 +134,15 @@ class World:
         """The group that users are given for the "control" or the "data" plane."""
         if plane not in self._public:
             self.monitor.check()
+        if plane == "data" and self.backend == "nccl":
+            self.nccl.expect_unseen_launches()
         return self._public[plane]
+
+    def connected_data_group(self) -> dist.ProcessGroup:
+        """The data group, for a launch that every rank is about to make. A peer's death ends the wait to connect."""
+        group = self.group("data")
+        self.nccl.connect(group, self._patience(self.monitor.check))
+        return group
 
     def close(self) -> None:
         self.monitor.close()  # first: it finishes aborting the groups, if there was a fault

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, Generator, Philox, RandomState, SeedSequence
 
+from dualplane import accelerator
 from dualplane.codec.kinds.kind import NoneType, Unsendable, atom
 
 _BIT_GENERATORS = {cls.__name__: cls for cls in (MT19937, PCG64, PCG64DXSM, Philox, SFC64)}
@@ -74,8 +75,8 @@ def _take_torch(generator: torch.Generator) -> list[Any]:
 
 def _make_torch(device_type: str, state: bytes) -> torch.Generator:
     device = torch.device(device_type)
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device())
+    if accelerator.is_gpu(device):
+        device = accelerator.current_device()
     elif device.type != "cpu":
         raise ValueError(f"it belongs to a {device.type} device")
     return torch.Generator(device).set_state(torch.from_numpy(np.frombuffer(bytearray(state), np.uint8)))

@@ -1,0 +1,52 @@
+"""Whether a commit may hold what the GPU has computed. It may not if aborted NCCL work could have gone into that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from dualplane import accelerator
+from dualplane.errors import StateError
+
+if TYPE_CHECKING:
+    from dualplane.world.world import World
+
+
+class Soundness:
+    """One rank's view of whether GPU results have been spoiled since its State was last restored."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._has_gpu = accelerator.is_gpu(world.device)
+        self._known = self._count()
+
+    def reset(self) -> None:
+        """The items are about to be restored, so what was spoiled until now does not matter."""
+        self._known = self._count()
+
+    def holds(self) -> bool:
+        """As far as is known now. Work that is still pending may yet be aborted."""
+        return self._count() == self._known
+
+    def verdict(self) -> Callable[[], bool]:
+        """A call for any thread, which waits for all that the current stream has now, and says whether it is sound."""
+        if not self._has_gpu:
+            return self.holds
+        end = accelerator.record_event(self._world.device, for_host=True)
+
+        def wait_and_judge() -> bool:
+            accelerator.wait_for(end)
+            return self.holds()
+
+        return wait_and_judge
+
+    def _count(self) -> int:
+        return self._world.nccl.count_spoilings() if self._has_gpu else len(self._world.monitor.spoilings)
+
+
+def require(is_sound: bool) -> None:
+    if not is_sound:
+        raise StateError(
+            "NCCL work has failed or was aborted since the last commit, so the items may hold garbage, and were not "
+            "committed. Call rollback() to go on from the last good commit."
+        )

@@ -1,0 +1,215 @@
+"""The life of a context's NCCL groups: connecting, watching for failures, aborting, and ending in bounded time.
+
+An aborted kernel leaves garbage in its outputs, and can pass it to a peer whose own kernel then seems to succeed. So
+before pending work is aborted, every rank that shares a context with this process is told that GPU results are
+*spoiled*. Whoever is about to trust a result, as a commit is, waits for it and then looks at `count_spoilings`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+
+import torch
+import torch.distributed as dist
+
+from dualplane import _torch, accelerator
+from dualplane.world.faults import Fault
+from dualplane.world.monitor import Monitor
+from dualplane.world.threads import TICK, is_over, run_aside, set_going
+
+GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
+NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
+_POLL_SECONDS = 0.25
+_LAST_WORK_SECONDS = 0.5  # after a fault, work that needs nothing more of the failed rank has this long to finish
+_WARNING_SECONDS = 0.2  # for the news of a spoiling to get ahead of the garbage
+_SHUTDOWN_SECONDS = 5.0
+
+_open: weakref.WeakSet[NcclGroups] = weakref.WeakSet()
+_accounted_for: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # groups whose failure or abort is old news
+
+
+class NcclGroups:
+    """The NCCL groups that end with one context. With torch's default group, those are the program's own too."""
+
+    def __init__(self, monitor: Monitor, device: torch.device, timeout: float) -> None:
+        self.is_aborted = False
+        self._monitor, self.device, self._timeout = monitor, device, timeout
+        self._own: list[dist.ProcessGroup] = []
+        self._last_launches: dict[dist.ProcessGroup, accelerator.Event] = {}
+        self._has_unseen_launches = False
+        self._over = threading.Event()  # aborted, or closing
+        self._lookout = threading.Thread(target=self._look_out, name="dualplane-nccl", daemon=True)
+        _open.add(self)
+
+    def add(self, group: dist.ProcessGroup) -> None:
+        self._own.append(group)
+        self._has_unseen_launches |= group is dist.group.WORLD
+        if self._lookout.ident is None:
+            self._lookout.start()
+
+    def hand_default_to(self, heir: NcclGroups) -> None:
+        if (default := dist.group.WORLD) in self._own:
+            self._own.remove(default)
+            heir.add(default)
+
+    def expect_unseen_launches(self) -> None:
+        """A group has been handed out, so from now on any work on the device may be NCCL's."""
+        self._has_unseen_launches = True
+        heed_deterministic_mode()
+
+    def connect(self, group: dist.ProcessGroup, tick: Callable[[], None]) -> None:
+        """Make the group's communicator, if this is its first use. Every rank of the group must call.
+
+        A first launch blocks until all have come, and no abort ends that. So a helper thread makes one, in this
+        thread's place and on its stream, and `tick` can give up on it.
+        """
+        if _torch.has_launched(group):
+            return
+        heed_deterministic_mode()
+        stream = accelerator.current_stream(self.device)
+
+        def launch() -> None:
+            with accelerator.on_stream(stream):
+                group.allreduce(torch.zeros(1, device=self.device)).wait()
+
+        run_aside(launch, tick)
+
+    def note_launches(self, group: dist.ProcessGroup) -> None:
+        """The current stream has waited for all that was launched on the group."""
+        self._last_launches[group] = accelerator.record_event(self.device)
+
+    def count_spoilings(self) -> int:
+        """How often GPU results may have been spoiled so far, on any rank. It covers all work that has finished."""
+        self._find_failure()
+        self._monitor.catch_up()
+        return len(self._monitor.spoilings)
+
+    def abort(self) -> None:
+        """After a fault: cancel pending work, which releases every thread that waits for the GPU."""
+        self.is_aborted = True
+        self._over.set()
+        if not (groups := self._groups()):
+            return
+        if not _has_succeeded(self._await_work(), _LAST_WORK_SECONDS):
+            _announce_spoiling()
+            time.sleep(_WARNING_SECONDS)
+        _accounted_for.update(groups)
+        _run_at_once(group.abort for group in groups)
+
+    def drain(self) -> None:
+        """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
+        monitor = self._monitor
+        if not self._own or monitor.was_raised:
+            return
+        work = self._await_work()
+        deadline = time.monotonic() + self._timeout + GRACE_SECONDS
+        while not (wait([work], TICK).done or time.monotonic() > deadline):
+            pass
+        if not _has_succeeded(work, 0):
+            raise monitor.declare(self._fault_for("COMM_ERROR" if work.done() else "TIMEOUT"))
+        if self.count_spoilings():
+            monitor.check()
+
+    def close(self) -> None:
+        """Shut the groups down, and keep torch from doing it again, which it would with no time limit."""
+        self._over.set()
+        is_over(self._lookout, _SHUTDOWN_SECONDS)
+        groups = self._groups()
+        if not self.is_aborted:
+            _run_at_once(group.shutdown for group in groups)
+        for group in groups:
+            _torch.forget_group(group)
+        _open.discard(self)
+        self._own.clear()
+        self._last_launches.clear()
+
+    def _groups(self) -> list[dist.ProcessGroup]:
+        if dist.group.WORLD not in self._own:
+            return list(self._own)
+        ours = {group for context in list(_open) for group in context._own}
+        return [*self._own, *(group for group in _torch.registered_nccl_groups() if group not in ours)]
+
+    def _await_work(self) -> Future[None]:
+        """Ask the GPU, since torch's watchdog drops failed work from its list as if it had finished."""
+        outcome: Future[None] = Future()
+        events = list(self._last_launches.values())
+
+        def wait_for_all() -> None:
+            try:
+                for event in events:
+                    accelerator.wait_for(event)
+                if self._has_unseen_launches:
+                    accelerator.wait_for_all_streams(self.device)
+            except RuntimeError as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        set_going(wait_for_all)
+        return outcome
+
+    def _look_out(self) -> None:
+        """Turn what torch's watchdogs find into the context's fault, which aborts the groups."""
+        while not self._over.wait(_POLL_SECONDS):
+            failure = self._find_failure()
+            if failure and not self._over.wait(0 if failure == "TIMEOUT" else NOTICE_SECONDS):
+                self._monitor.declare(self._fault_for(failure))
+
+    def _find_failure(self) -> str | None:
+        """The failure of one of this context's groups. That of any group, an adopted one too, is a spoiling."""
+        mine = self._groups()
+        failures = {group: _torch.nccl_failure(group) for group in (*mine, *_torch.registered_nccl_groups())}
+        if news := [group for group, failure in failures.items() if failure and group not in _accounted_for]:
+            _announce_spoiling()
+            _accounted_for.update(news)
+        return next((failures[group] for group in mine if failures[group]), None)
+
+    def _fault_for(self, failure: str) -> Fault:
+        rank = self._monitor.rank
+        if failure == "TIMEOUT":
+            text = (
+                f"NCCL work on rank {rank} did not finish in time: a rank has not made the same call, or its GPU "
+                "is stuck. If that is only slow, raise timeout= or DUALPLANE_TIMEOUT."
+            )
+            return Fault("CommTimeoutError", text)
+        text = f"GPU work failed on rank {rank}. See that rank's output, and run with NCCL_DEBUG=WARN."
+        return Fault("RemoteError", text, [rank])
+
+
+def order_launches() -> None:
+    """Have NCCL keep the kernels of different communicators in the order of their launches, or they can deadlock.
+
+    It reads this once, at the process's first launch. It then also takes launches from two threads at once for a fatal
+    error, which is turned off, since they lose only an order that they never had.
+    """
+    if "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ:
+        os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+        os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
+
+
+def heed_deterministic_mode() -> None:
+    """NVLS adds in no fixed order. torch turns it off only if the mode is set when a group is made, but NCCL looks
+    when the group connects, at its first use."""
+    if torch.are_deterministic_algorithms_enabled():
+        os.environ.setdefault("NCCL_ALGO", "^NVLS")
+
+
+def _announce_spoiling() -> None:
+    for context in list(_open):
+        context._monitor.spoil()
+
+
+def _has_succeeded(work: Future[None], seconds: float) -> bool:
+    return bool(wait([work], seconds).done) and work.exception() is None
+
+
+def _run_at_once(calls: Iterable[Callable[[], None]]) -> None:
+    """Each on a thread of its own, since one can wait for another, and for a bounded time."""
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    for thread in [set_going(call) for call in calls]:
+        is_over(thread, deadline - time.monotonic())
