@@ -2,10 +2,11 @@ import os
 import signal
 
 import pytest
-import torch
 from hypothesis import settings
 
 from dualplane.testing import _processes
+from tests.support import gpu
+from tests.support.gpu import faults
 
 # Ranks are forked from one warm server, so what they all need is imported only once.
 _processes.PRELOAD += [
@@ -17,6 +18,7 @@ _processes.PRELOAD += [
     "dualplane.ddp",
     "dualplane.elastic.state",
     "dualplane.loader",
+    "tests.support.gpu",
 ]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell starts background jobs with Ctrl-C ignored, and every process of the tests would inherit that.
@@ -27,7 +29,42 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not (torch.cuda.is_available() and torch.distributed.is_nccl_available()):
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device and NCCL"))
+    for item in items:
+        if not (markers := list(item.iter_markers("gpu"))):
+            continue
+        limits = {name: reason for marker in markers for name, reason in marker.kwargs.items()}
+        if (reason := limits.get("real_only")) and not gpu.is_real():
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU: {reason}"))
+        if (reason := limits.get("simulated_only")) and gpu.is_real():
+            item.add_marker(pytest.mark.skip(reason=f"needs the simulated GPU: {reason}"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ()))
+    if count := sum(("gpu", True) in report.user_properties for report in reports):
+        terminalreporter.write_line(f"{count} gpu tests ran on {gpu.describe()}")
+
+
+@pytest.fixture(scope="session")
+def gpu_fault_log(tmp_path_factory):
+    log = tmp_path_factory.mktemp("gpu") / "faults"
+    log.touch()
+    return str(log)
+
+
+@pytest.fixture(autouse=True)
+def gpu_for_gpu_tests(request):
+    """Without a real GPU, every process that a `gpu` test starts gets the simulated one, whose faults fail the test."""
+    if request.node.get_closest_marker("gpu") is None:
+        yield
+        return
+    request.node.user_properties.append(("gpu", True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(faults.LOG_VARIABLE, request.getfixturevalue("gpu_fault_log"))
+        if not gpu.is_real():
+            patch.setenv("SIMULATED_GPU_SEED", str(gpu.seed()))
+            patch.setenv("PYTHONPATH", str(gpu.STARTUP), prepend=os.pathsep)
+            patch.setattr(_processes, "_run_rank", gpu.run_rank_with_a_gpu)
+        yield
+        if found := faults.take():
+            pytest.fail(f"the simulated GPU found {len(found)} faults, the first on {found[0]}", pytrace=False)

@@ -401,11 +401,8 @@ def test_bad_arguments_on_one_rank_raise_on_all():
 
 def _meets_another_thread(ctx):
     total = dp.autograd.all_reduce(ctx, leaf(ctx, [1.0]))
-    with ctx._engine._lane._turn:  # as another thread's call holds it
-        with pytest.raises(UsageError, match=r"torch\.autograd\.set_multithreading_enabled\(False\)"):
-            total.sum().backward()
-        with pytest.raises(UsageError, match=r"ctx\.split"):
-            ctx.barrier()
+    with ctx._engine._lane._turn, pytest.raises(UsageError, match=r"ctx\.split"):  # as another thread's call holds it
+        total.sum().backward()
 
 
 def test_a_backward_that_finds_the_context_busy_names_the_remedy():

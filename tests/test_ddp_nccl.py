@@ -1,112 +1,108 @@
-"""dp.DDP and dp.autograd on the device plane, with the strict stand-in for NCCL, and with NCCL itself."""
-
-from __future__ import annotations
+"""dp.DDP and dp.autograd on the GPU."""
 
 import contextlib
+import threading
 
 import pytest
+import torch
 
 import dualplane as dp
-from dualplane.ddp._gradients import Gradients
 from dualplane.testing._processes import run_ranks
 from tests import test_autograd, test_ddp, test_ddp_buffers, test_ddp_failures
-from tests.support import fake_device, strict_nccl
+from tests.support.gpu import nccl
 from tests.support.models import batch, check_training, mlp, squares
-from tests.support.setups import SETUPS, Pool, on
+from tests.support.setups import SETUPS, Pool, simulated
 
-OPTIONS = {
+pytestmark = pytest.mark.gpu
+
+SCENARIOS = {
+    "options": (test_ddp._options,),
+    "accumulation": (test_ddp._accumulate,),
     "join": (test_ddp._joins, [1, 3]),
     "unused parameters": (test_ddp._unused,),
     "hooks": (test_ddp._hooks,),
     "sparse gradients": (test_ddp._odd_parameters,),
+    "complex parameters": (test_ddp.complex_parameters,),
+    "batch norm": (test_ddp_buffers._batch_norm,),
+    "rotary encoder": (test_ddp_buffers.rotary_encoder,),
+    "reassigned buffers": (test_ddp_buffers.reassigned_buffers,),
+    "transposed tensors": (test_autograd.transposed_tensors,),
+    "contrastive loss": (test_autograd._contrastive, False),
 }
 
 
-def install():
-    """The reducer makes its buckets in C++, where the fake device is the CPU, so they are moved to it on arrival."""
-    strict_nccl.install()
-    all_reduce, run_hook = Gradients.all_reduce, Gradients.run_hook
-
-    def on_device(self, tensor, *args):
-        fake_device._mark(tensor)
-        return all_reduce(self, tensor, *args)
-
-    def hook_on_device(self, hook, bucket):
-        fake_device._mark(bucket.buffer())
-        return run_hook(self, hook, bucket)
-
-    Gradients.all_reduce, Gradients.run_hook = on_device, hook_on_device
+@pytest.fixture(scope="module")
+def pair():
+    with contextlib.closing(Pool(SETUPS["nccl-2"])) as pool:
+        yield pool
 
 
-def _on_the_stand_in(scenario, args, data_backend):
-    install()
-    with dp.CommContext(data_backend=data_backend) as ctx:
-        scenario(ctx, *args)
-    return len(strict_nccl.launches)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_nccl(pair, scenario):
+    pair(*SCENARIOS[scenario])
 
 
-def run(scenario, world_size, *args, data_backend="nccl"):
-    """Returns how often each rank launched NCCL."""
-    outcomes = run_ranks(_on_the_stand_in, world_size, scenario, args, data_backend)
-    for outcome in outcomes:
-        if outcome.error is not None and not isinstance(outcome.error, dp.RemoteError):
-            raise outcome.error
-    return [outcome.result for outcome in outcomes]
+def _mix_cpu_and_gpu_calls(ctx):
+    threads, model = set(), dp.DDP(ctx, mlp(ctx))
+    for step in range(5):
+        xs = [torch.ones(3, device=place, requires_grad=True) for place in ("cpu", ctx.device) * 3]
+        sums = [dp.autograd.all_reduce(ctx, x * (index + 1)) for index, x in enumerate(xs)]
+        for total in sums:
+            total.register_hook(
+                lambda _: threads.add((threading.get_ident(), torch.autograd.is_multithreading_enabled()))
+            )
+        loss = sum(total.sum().to(ctx.device) for total in sums) + squares(model, batch(ctx, step))
+        loss.backward()
+        assert [x.grad.tolist() for x in xs] == [[2 * (index + 1)] * 3 for index in range(6)]
+    assert threads == {(threading.get_ident(), False)}
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        test_ddp_buffers.rotary_encoder,
-        test_ddp.complex_parameters,
-        test_ddp_buffers.reassigned_buffers,
-        test_autograd.transposed_tensors,
-    ],
-)
-def test_on_nccl(scenario):
-    assert min(run(scenario, 2)) > 0
+def test_a_backward_with_cpu_and_gpu_calls_makes_them_in_one_order(pair):
+    pair(_mix_cpu_and_gpu_calls)
 
 
-@on("strict-2", "nccl-2")
-@pytest.mark.parametrize("option", OPTIONS)
-def test_torchs_options(setup, option):
-    scenario, *args = OPTIONS[option]
-    if setup == "strict-2":
-        assert min(run(scenario, 2, *args)) > 0
-    else:
-        with contextlib.closing(Pool(SETUPS[setup])) as ranks:
-            ranks(scenario, *args)
+def _open_and_close():
+    with dp.CommContext():
+        inside = torch.autograd.is_multithreading_enabled()
+    return inside, torch.autograd.is_multithreading_enabled()
 
 
+def test_autograd_has_its_threads_back_when_the_context_closes():
+    assert run_ranks(_open_and_close, 1)[0].result == (False, True)
+
+
+def _count_launches(ctx, scenario, *args):
+    scenario(ctx, *args)
+    return len(nccl.launches)
+
+
+@simulated("it keeps the list of launches")
 def test_a_skipped_backward_launches_nothing():
-    assert len(set(run(test_ddp_failures._skipped_backward, 3))) == 1
+    assert len(set(dp.testing.spawn(_count_launches, 3, test_ddp_failures._skipped_backward))) == 1
 
 
 def test_gloo_as_the_data_backend():
-    assert run(test_ddp._uneven, 2, [3, 2], data_backend="gloo") == [0, 0]
+    assert dp.testing.spawn(_count_launches, 2, test_ddp._uneven, [3, 2], data_backend="gloo") == [0, 0]
 
 
 def _straight(ctx):
     ddp = dp.DDP(ctx, mlp(ctx), bucket_cap_mb=test_ddp.TINY)
     check_training(ctx, ddp, steps=2)
-    before, launches = ctx.stats(), len(strict_nccl.launches)
+    before, launches = ctx.stats(), len(nccl.launches)
     squares(ddp, batch(ctx)).backward()
-    sizes = [nbytes for _, nbytes in strict_nccl.launches[launches:]]
+    sizes = [nbytes for _, nbytes in nccl.launches[launches:]]
     assert len(sizes) > 2
     assert sum(sizes) == sum(parameter.nbytes for parameter in ddp.parameters())
     assert ctx.stats()["data"] == before["data"]
     assert ctx.stats()["control"]["calls"] == before["control"]["calls"] + 2
 
 
-def test_gradients_go_straight_to_the_data_group():
-    run(_straight, 2)
-
-
-def _with_a_fault(*args):
-    install()
-    return test_ddp_failures._with_a_fault(*args)
+@simulated("it keeps the list of launches")
+def test_gradients_go_straight_to_the_data_group(pair):
+    pair(_straight)
 
 
 def test_an_aborted_launch_raises_the_cause(tmp_path):
-    survivor, _ = run_ranks(_with_a_fault, 2, test_ddp_failures._between_buckets, "kill", tmp_path / "released")
+    scenario, released = test_ddp_failures._between_buckets, tmp_path / "released"
+    survivor, _ = run_ranks(test_ddp_failures._with_a_fault, 2, scenario, "kill", released)
     assert (survivor.error, survivor.result) == (None, (dp.PeerLostError, (1,)))

@@ -398,12 +398,16 @@ def test_dropping_every_sample_warns(caplog):
     assert "no batch to give" in caplog.text
 
 
-@pytest.mark.gpu
-def test_batches_are_pinned_and_the_cuda_generator_is_left_alone():
+def loads_pinned_batches(ctx):
     before = torch.cuda.get_rng_state()
     loader = make(Noisy(4), global_batch_size=2, pin_memory=True)
     assert [batch.is_pinned() for batch in loader] == [True, True]
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.gpu
+def test_batches_are_pinned_and_the_cuda_generator_is_left_alone():
+    dp.testing.spawn(loads_pinned_batches, 1, data_backend="gloo")
 
 
 def fit(ctx, directory, steps, max_batch_size):

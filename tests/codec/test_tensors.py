@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
+import dualplane as dp
 from dualplane import EncodeError
 from dualplane.codec import Codec, Placement
 from dualplane.codec.skeleton import pack, seal
@@ -148,8 +149,7 @@ def test_a_dtensor_is_refused_with_a_remedy():
         CODEC.split([torch.Tensor._make_wrapper_subclass(DTensor, (2,))])
 
 
-@pytest.mark.gpu
-def test_gpu_tensors_take_the_data_plane_and_a_foreign_one_is_refused():
+def splits_gpu_tensors(ctx):
     codec = Codec(Placement(torch.device("cuda")))
     value = [torch.ones(2, device="cuda"), SAMPLES["coo"].cuda(), SAMPLES["bsr"].cuda(), torch.ones(2)]
     skeleton, tensors, specs = codec.split(value)
@@ -162,6 +162,11 @@ def test_gpu_tensors_take_the_data_plane_and_a_foreign_one_is_refused():
 
 
 @pytest.mark.gpu
+def test_gpu_tensors_take_the_data_plane_and_a_foreign_one_is_refused():
+    dp.testing.spawn(splits_gpu_tensors, 1, data_backend="gloo")
+
+
+@pytest.mark.gpu(real_only="only the default generator is simulated")
 def test_a_cuda_generator_goes_on_where_the_senders_stood():
     generator = torch.Generator("cuda").manual_seed(3)
     torch.rand(5, device="cuda", generator=generator)

@@ -97,7 +97,7 @@ def is_pending_until_the_peer_comes(ctx):
     assert handle.done()
 
 
-@on("shm-2", "gloo-2", "strict-2", "nccl-2")
+@on("shm-2", "gloo-2", "nccl-2")
 def test_an_async_call_returns_before_the_peer_comes(ranks):
     ranks(is_pending_until_the_peer_comes)
 
@@ -198,7 +198,7 @@ def carries_own_types(ctx):
     assert total.right == Config(ctx.world_size)
 
 
-@on("alone", "shm-3", "three-tiers", "strict-2", "nccl-2")
+@on("alone", "shm-3", "three-tiers", "nccl-2")
 def test_registered_types_and_dataclasses_travel_and_reduce(ranks):
     ranks(carries_own_types)
 
@@ -219,7 +219,7 @@ def pickles_only_if_allowed(ctx):
         return lenient.stats()["data"]["bytes"] >= value.tensor.nbytes
 
 
-@on("shm-2", "strict-2", "nccl-2")
+@on("shm-2", "nccl-2")
 def test_pickled_objects_put_their_tensors_on_their_plane(ranks):
     assert ranks(pickles_only_if_allowed) == [ranks.setup.data_backend == "nccl"] * 2
 
@@ -260,7 +260,7 @@ def splits(ctx):
     assert ctx.all_gather(rank) == list(range(size))
 
 
-@on("alone", "shm-3", "gloo-2", "two-hosts", "strict-3", "nccl-3")
+@on("alone", "shm-3", "gloo-2", "two-hosts", "nccl-3")
 def test_split_makes_contexts_with_ranks_of_their_own(ranks):
     ranks(splits)
 
@@ -275,7 +275,7 @@ def accounts(ctx):
     return {route.path: (route.plane, route.bytes) for route in routes}, str(routes), spent
 
 
-@on("shm-2", "gloo-2", "strict-2", "strict-staged", "nccl-2")
+@on("shm-2", "gloo-2", "nccl-2", "staged-2")
 def test_explain_and_stats_tell_the_plane(ranks):
     nccl = ranks.setup.data_backend == "nccl"
     for routes, table, spent in ranks(accounts):

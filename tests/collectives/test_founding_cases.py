@@ -1,7 +1,8 @@
-"""Five failures that people hit with NCCL. Each case passes, and fails on the stand-in if its fix is taken out."""
+"""Five failures that people hit with NCCL. Each case passes, and fails on the simulated GPU if its fix is taken out."""
 
 import contextlib
 import os
+import re
 from unittest.mock import patch
 
 import pytest
@@ -16,9 +17,9 @@ from dualplane.collectives.arithmetic import Recipe
 from dualplane.ddp._buffers import Buffers
 from dualplane.elastic import lifetime
 from dualplane.testing._processes import run_ranks
+from tests.support.gpu import faults
 from tests.support.models import batch, check_training
-from tests.support.setups import SETUPS, on
-from tests.support.strict_nccl import NcclError
+from tests.support.setups import SETUPS, on, simulated
 from tests.support.tensors import assert_same
 
 
@@ -158,20 +159,20 @@ CASES = [
 ]
 
 
-@on("alone", "shm-2", "strict-3", "nccl-3")
+@on("alone", "shm-2", "nccl-3")
 @pytest.mark.parametrize("case", [case for case, _, _ in CASES])
 def test_the_case_passes(ranks, case):
     ranks(case)
 
 
 def without_the_fix(case, take_out):
-    with dp.CommContext(**SETUPS["strict-3"].prepare()) as ctx:
+    with dp.CommContext(**SETUPS["nccl-3"].prepare()) as ctx:
         take_out()
         case(ctx)
 
 
+@simulated("the mistakes would hang a real one")
 @pytest.mark.parametrize(("case", "take_out", "complaint"), CASES)
 def test_the_case_fails_without_its_fix(case, take_out, complaint):
-    errors = [outcome.error for outcome in run_ranks(without_the_fix, 3, case, take_out)]
-    with pytest.raises(NcclError, match=complaint):
-        raise min(errors, key=lambda error: (not isinstance(error, NcclError), "aborted" in str(error)))
+    errors = [str(outcome.error) for outcome in run_ranks(without_the_fix, 3, case, take_out)]
+    assert any(re.search(complaint, text) for text in (*errors, *faults.take())), errors

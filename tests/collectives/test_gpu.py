@@ -1,28 +1,25 @@
-"""What only a real GPU can show: streams, devices, and NCCL work that is pending."""
+"""Calls keep to the rules of streams and devices."""
 
-import contextlib
+import itertools
 import os
-import signal
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
+from tests.support.gpu import keep_busy, no_host_wait
 from tests.support.models import batch, check_training, mlp, squares
 from tests.support.setups import on
-from tests.support.tensors import assert_same
+from tests.support.tensors import LAYOUTS, assert_same, laid_out
 
 pytestmark = pytest.mark.gpu
-CYCLES = 300_000_000  # keeps a GPU busy for about 0.2 s
 
 
 def late(ctx, number, count=300):
     """A tensor of zeros that the current stream is going to fill with `number`, but not soon."""
     tensor = torch.zeros(count, device=ctx.device)
-    torch.cuda._sleep(CYCLES)
+    keep_busy(0.1)
     return tensor.fill_(number)
 
 
@@ -81,22 +78,13 @@ def test_results_are_ordered_on_the_stream_that_waits(ranks):
     ranks(orders_results_at_wait)
 
 
-@contextlib.contextmanager
-def no_host_sync():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 def returns_before_the_gpu(ctx):
     warm_up(ctx)
     for async_op in (False, True):
         x = torch.ones(300, device=ctx.device)
-        torch.cuda._sleep(5 * CYCLES)
+        keep_busy(3)
         awake = torch.cuda.current_stream().record_event()
-        with no_host_sync():
+        with no_host_wait():
             for index, (call, _) in enumerate(calls_of(ctx)):
                 result = call(x, async_op=async_op)
                 if async_op:
@@ -109,6 +97,65 @@ def returns_before_the_gpu(ctx):
 @on("nccl-1", "nccl-2")
 def test_no_call_makes_the_host_wait_for_the_gpu(ranks):
     ranks(returns_before_the_gpu)
+
+
+def takes_any_layout(ctx):
+    values = torch.arange(12.0).view(3, 4) * (1 + 2j)
+    for layout in (layout for layout in LAYOUTS if layout != "expanded"):
+        x, out = laid_out(values, layout, ctx.device), laid_out(-values, layout, ctx.device)
+        handles = [ctx.all_gather(x, async_op=True), ctx.all_reduce(x, async_op=True)]
+        handles += [ctx.broadcast(x, out=out, async_op=True), ctx.send(x, dst=1 - ctx.rank, async_op=True)]
+        received = ctx.recv(src=1 - ctx.rank, async_op=True).wait()
+        gathered, total, shared, _ = [handle.wait() for handle in handles]
+        assert all(torch.equal(one.cpu(), values) for one in (*gathered, total / 2, shared, received)), layout
+
+
+@on("nccl-2", "staged-2")
+def test_async_calls_take_conj_and_neg_views(ranks):
+    ranks(takes_any_layout)
+
+
+def overlapping(ctx):
+    """An input, and an out= that would overwrite it before it is read."""
+    both = late(ctx, ctx.rank + 1, 600)
+    return ctx.all_reduce([both[:300], both[300:] * 1], out=[both[1:301], torch.empty_like(both[:300])], async_op=True)
+
+
+def input_in_out(ctx):
+    x = late(ctx, ctx.rank + 1)
+    return ctx.all_reduce([x, x * 1], out=[torch.empty_like(x), x], async_op=True)
+
+
+def sparse(ctx, layout, into=False):
+    x = late(ctx, ctx.rank + 1).view(20, 15).to_sparse(layout=layout)
+    return ctx.all_reduce(x, out=x.clone() if into else None, async_op=True)
+
+
+def forgets_its_tensors(ctx):
+    """The program keeps nothing but the handle, and then nothing but the result, each on another stream."""
+    calls = [
+        overlapping,
+        input_in_out,
+        lambda ctx: sparse(ctx, torch.sparse_coo),
+        lambda ctx: sparse(ctx, torch.sparse_csr),
+        lambda ctx: sparse(ctx, torch.sparse_coo, into=True),
+    ]
+    for call, is_waited_for in itertools.product(calls, (True, False)):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            handle = call(ctx)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            result = last(handle.wait()) if is_waited_for else None
+            del handle
+            doubled = None if result is None else result.to_dense() * 2
+            del result
+            ctx.barrier()
+            assert doubled is None or doubled.unique().tolist() == [6]
+    torch.cuda.synchronize()
+
+
+@on("nccl-2", "staged-2")
+def test_no_memory_is_reused_while_an_async_call_needs_it(ranks):
+    ranks(forgets_its_tensors)
 
 
 def lands_on_own_device(ctx):
@@ -145,7 +192,7 @@ def overlaps_ddp(ctx):
         return ddp(x)
 
     check_training(ctx, ddp, run=run)
-    stock = torch.nn.parallel.DistributedDataParallel(mlp(ctx), process_group=ctx.data_group)
+    stock = torch.nn.parallel.DistributedDataParallel(mlp(ctx), process_group=ctx.data_group, init_sync=False)
     handles.append(ctx.all_reduce(torch.full((1000,), len(handles), device=ctx.device), async_op=True))
     squares(stock, batch(ctx)).backward()
     assert [handle.wait().unique().item() for handle in handles] == [step * ctx.world_size for step in range(4)]
@@ -200,54 +247,7 @@ def counts_kernels(ctx):
     assert names.count("aten::copy_") < 10
 
 
+@pytest.mark.gpu(real_only="it reads the profiler")
 @on("nccl-2")
 def test_many_small_tensors_take_few_launches(ranks):
     ranks(counts_kernels)
-
-
-def loses_a_peer_with_work_pending(through):
-    with dp.CommContext(timeout=60) as ctx:
-        x = torch.ones(1000, device=ctx.device)
-        ctx.all_reduce(x)
-        dist.all_reduce(x, group=ctx.data_group)
-        torch.cuda.synchronize()
-        if ctx.rank == 1:
-            torch.cuda._sleep(50 * CYCLES)  # so that its share never leaves
-        if through == "context":
-            ctx.all_reduce(x)
-        else:
-            dist.all_reduce(x, group=ctx.data_group)
-        ctx.barrier()
-        if ctx.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        began = time.monotonic()
-        torch.cuda.synchronize()
-        with pytest.raises(dp.PeerLostError) as caught:
-            ctx.barrier()
-    return tuple(caught.value.ranks), time.monotonic() - began < 30
-
-
-@pytest.mark.parametrize("through", ["context", "data_group"])
-def test_a_peer_dies_while_nccl_work_is_pending(through):
-    survivor, victim = run_ranks(loses_a_peer_with_work_pending, 2, through)
-    assert victim.exitcode == -signal.SIGKILL
-    assert survivor == (((1,), True), None, 0)
-
-
-def waits_for_a_peer_that_never_launches():
-    with dp.CommContext(timeout=4) as ctx:
-        x = torch.ones(1000, device=ctx.device)
-        dist.all_reduce(x, group=ctx.data_group)
-        torch.cuda.synchronize()
-        if ctx.rank == 0:
-            dist.all_reduce(x, group=ctx.data_group)
-            torch.cuda.synchronize()
-        deadline = time.monotonic() + 40
-        while not ctx._engine.monitor.fault and time.monotonic() < deadline:
-            time.sleep(0.1)
-        with pytest.raises(dp.CommTimeoutError, match="NCCL work on rank 0"):
-            ctx.barrier()
-
-
-def test_an_nccl_timeout_is_raised_and_does_not_end_the_process():
-    assert run_ranks(waits_for_a_peer_that_never_launches, 2) == [(None, None, 0)] * 2

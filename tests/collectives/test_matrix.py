@@ -25,14 +25,11 @@ from tests.support.tensors import (
 )
 
 FAMILIES = {"integers": [torch.bool, *INTEGERS], "floats": FLOATS, "fp8": FP8, "complex": COMPLEX}
-EACH_PLANE = ("alone", "shm-3", "gloo-2", "strict-3", "nccl-3")
+EACH_PLANE = ("alone", "shm-3", "gloo-2", "nccl-3")
 OTHERS = (
     "shm-2",
     "two-hosts",
     "three-tiers",
-    "strict-1",
-    "strict-2",
-    "strict-staged",
     "nccl-1",
     "nccl-2",
     "cuda-staged",

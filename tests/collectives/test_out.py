@@ -8,7 +8,7 @@ import dualplane as dp
 from tests.support.setups import on
 from tests.support.tensors import assert_same, portrait
 
-PLANES = ("alone", "shm-pair", "shm-3", "gloo-2", "strict-3", "strict-staged", "nccl-3", "cuda-staged")
+PLANES = ("alone", "shm-pair", "shm-3", "gloo-2", "nccl-3", "cuda-staged")
 
 
 def ramp(ctx, count, factor):
@@ -113,7 +113,7 @@ def misfits(ctx):
     assert ctx.all_reduce(1) == ctx.world_size
 
 
-@on("alone", "shm-3", "three-tiers", "strict-2", "nccl-2")
+@on("alone", "shm-3", "three-tiers", "nccl-2")
 def test_an_out_that_does_not_fit_is_left_alone(ranks):
     ranks(misfits)
 
@@ -127,7 +127,7 @@ def tells_autograd(ctx):
             loss.backward()
 
 
-@on("shm-2", "strict-2", "nccl-2")
+@on("shm-2", "nccl-2")
 def test_autograd_hears_of_the_writes(ranks):
     ranks(tells_autograd)
 

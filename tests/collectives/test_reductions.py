@@ -13,8 +13,8 @@ from tests.collectives.reference import assert_equal
 from tests.support.setups import on
 from tests.support.tensors import FLOATS, assert_same, bits_of, portrait
 
-PAIRS = ("shm-2", "gloo-2", "strict-2", "nccl-2")
-TRIOS = ("shm-3", "strict-3", "nccl-3")
+PAIRS = ("shm-2", "gloo-2", "nccl-2")
+TRIOS = ("shm-3", "nccl-3")
 NAN, INF = math.nan, math.inf
 
 
@@ -224,6 +224,6 @@ def refuses(ctx):
         assert ctx.all_reduce(ones).tolist() == [ctx.world_size] * 2
 
 
-@on("shm-2", "three-tiers", "strict-2", "nccl-2")
+@on("shm-2", "three-tiers", "nccl-2")
 def test_what_cannot_be_reduced_is_refused_on_every_rank(ranks):
     ranks(refuses)

@@ -9,7 +9,7 @@ from tests.support.setups import on
 from tests.support.tensors import DTYPES, assert_fresh, assert_same, portrait, raw, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
-PLANES = ("alone", "shm-3", "strict-2", "nccl-2")
+PLANES = ("alone", "shm-3", "nccl-2")
 WITH_ZERO = [dtype for dtype in DTYPES if "e8m0" not in str(dtype)]
 FORMS = {
     "coo": ((4, 6), {"layout": torch.sparse_coo}),

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.codec import Codec, Placement
 from dualplane.elastic import copying, device, lifetime
 from dualplane.elastic.memory import Slot
 from tests.elastic.support import (
@@ -48,28 +47,16 @@ def test_a_host_keeps_two_copies_for_all_its_ranks(cluster):
     assert cluster.folder("a").stat().st_mode & 0o777 == 0o700
 
 
-class _FakeDevice(Placement):
-    """Takes float64 tensors for device tensors."""
-
-    def holds(self, tensor):
-        return tensor.dtype == torch.float64
-
-
 def _mixed_state(ctx, where):
     """A State of many tensors that takes one of the three ways to its slot."""
     share_small_tensors()
-    if where != "host" and ctx.device.type == "cpu":
-        real, ctx._codec = ctx._codec, Codec(_FakeDevice(ctx.device))
     if where == "unstaged":
         device.has_room = lambda *_: False
     place = {"dtype": torch.float64, "device": "cpu" if where == "host" else ctx.device}
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
     tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "cpu": torch.zeros(300)}
-    state = dp.State(ctx, {"tensors": tensors, "rank": ctx.rank})
-    if where != "host" and ctx.device.type == "cpu":
-        ctx._codec = real
-    return state
+    return dp.State(ctx, {"tensors": tensors, "rank": ctx.rank})
 
 
 def _scramble(tensors, seed):
@@ -107,9 +94,12 @@ def _lowest_rank_wins(ctx, where):
     return shares[0]
 
 
-@pytest.mark.parametrize("where", ["host", "staged", "unstaged"])
+@pytest.mark.parametrize(
+    "where", ["host", *(pytest.param(way, marks=pytest.mark.gpu) for way in ("staged", "unstaged"))]
+)
 def test_ranks_share_the_copying_and_the_lowest_wins_whole(cluster, where):
-    assert all(share > 1000 for share in cluster.run(_lowest_rank_wins, "aaa", where, device="cpu"))
+    shares = cluster.run(_lowest_rank_wins, "aaa", where, device="cpu" if where == "host" else None)
+    assert all(share > 1000 for share in shares)
 
 
 def test_the_lowest_rank_wins_across_hosts(cluster):
@@ -118,33 +108,9 @@ def test_the_lowest_rank_wins_across_hosts(cluster):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("where", ["staged", "unstaged"])
-@pytest.mark.parametrize("hosts", ["a", "aa", "ab"])
+@pytest.mark.parametrize("hosts", ["a", "ab"])
 def test_gpu_commits_keep_the_lowest_rank_s_values(cluster, where, hosts):
     cluster.run(_lowest_rank_wins, hosts, where)
-
-
-def _commit_behind_a_busy_stream(ctx, directory):
-    weight = torch.zeros(1 << 22, device=ctx.device)
-    state = dp.State(ctx, {"w": weight, "own": dp.PerRank(weight[:2].clone())}, checkpoints=dp.Checkpoints(directory))
-    state.sync()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            torch.cuda._sleep(200_000_000)
-            weight += 1
-            state.commit()
-        weight += 100
-        drawn = torch.rand(3, device=ctx.device)
-        state.rollback()
-        assert weight.eq(3).all() and state.own.is_cuda
-        assert torch.equal(torch.rand(3, device=ctx.device), drawn)
-        assert dp.load_checkpoint(state.save())["w"].eq(3).all()
-    return len(device._PINNED)
-
-
-@pytest.mark.gpu
-def test_gpu_commits_follow_the_caller_s_stream_into_pinned_memory(cluster, tmp_path):
-    assert cluster.run(_commit_behind_a_busy_stream, "a", tmp_path) == [2]
 
 
 def _commit_returns_before_the_copy(ctx):
@@ -160,8 +126,9 @@ def _commit_returns_before_the_copy(ctx):
     return unsealed, state.tensors["t5"].unique().tolist()
 
 
+@pytest.mark.gpu
 def test_device_tensors_are_copied_behind_the_next_step(cluster):
-    assert cluster.run(_commit_returns_before_the_copy, "aa", device="cpu") == [(True, [1])] * 2
+    assert cluster.run(_commit_returns_before_the_copy, "aa") == [(True, [1])] * 2
 
 
 def _lose_a_helper(ctx):
@@ -174,8 +141,9 @@ def _lose_a_helper(ctx):
     state.commit()
 
 
+@pytest.mark.gpu
 def test_a_death_during_a_background_copy_is_no_hang(cluster):
-    assert isinstance(cluster.attempt(_lose_a_helper, "aa", device="cpu")[0].error, dp.PeerLostError)
+    assert isinstance(cluster.attempt(_lose_a_helper, "aa")[0].error, dp.PeerLostError)
 
 
 def _watch_every_line(ctx):

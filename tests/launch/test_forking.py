@@ -34,7 +34,7 @@ def test_hazards(code, hazard, tmp_path):
     assert hazard in hazard_after(code, tmp_path)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real_only="it asks what torch does to the driver")
 @pytest.mark.parametrize(
     ("code", "hazard"),
     [

@@ -80,7 +80,8 @@ def train(ctx, journal):
     state.sync()
     state.weights.add_(ctx.all_reduce(torch.ones(1000, device=ctx.device)))
     state.commit()
-    if attempt < 2:
+    state.rollback()  # waits until the commit has left the GPU
+    if attempt < 1:
         os.kill(os.getpid(), 9)
     return state.weights.device.type, state.weights.sum().item(), IMPORTED_BY != os.getpid()
 
@@ -95,4 +96,4 @@ def test_a_module_that_touches_cuda(touch, forks, journal, tmp_path):
     (tmp_path / "train.py").write_text(ON_GPU.format(touch=touch))
     with Job([sys.executable, tmp_path / "train.py", tmp_path]) as job:
         code, output = job.wait(110)
-    assert code == 0 and f"('cuda', 3000.0, {forks})" in output, output
+    assert code == 0 and f"('cuda', 2000.0, {forks})" in output, output

@@ -36,7 +36,7 @@ def keeps_signs(ctx, factor):
         assert raw_bytes(tensors[0]) == bits_of(values)
 
 
-@on("strict-1", "nccl-1")
+@on("nccl-1")
 def test_conj_and_neg_views_keep_their_sign_between_devices(ranks):
     ranks(keeps_signs, 1 + 2j)
     ranks(keeps_signs, 1.0)

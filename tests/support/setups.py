@@ -15,17 +15,16 @@ import dualplane as dp
 from dualplane.config import SIZES
 from dualplane.testing._processes import run_ranks
 from dualplane.world import host
-from tests.support import strict_nccl
 
 TINY = {"ride": 384, "frame": 256, "alone": 160, "chunk": 512, "segment": 512, "ring": 1536, "cold": 1024}
 TINY |= {"far_slice": 256, "device_alone": 160, "device_bucket": 512, "device_chunk": 1024}
-_PATIENCE = 100  # seconds for one function. Ranks that share a GPU take turns on it at every launch.
+_PATIENCE = 100  # seconds for one function
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
     hosts: str  # a letter for each rank: ranks with the same one can share memory
-    device: str = "cpu"  # or "fake", or "cuda"
+    device: str = "cpu"  # or "cuda"
     data_backend: str = "auto"
     shared_memory: bool = True
     tiny: bool = True  # whether thresholds are shrunk, so that small inputs cross them all
@@ -34,8 +33,6 @@ class Setup:
         """Make this process, one of the ranks, fit the set-up. Returns the options to open a context with."""
         host._machine_hint = lambda: self.hosts[int(os.environ["RANK"])]
         vars(SIZES).update(TINY if self.tiny else {}, fan_out=2)
-        if self.device == "fake":
-            strict_nccl.install()
         device = "cpu" if self.device == "cpu" else None
         return {"device": device, "data_backend": self.data_backend, "shared_memory": self.shared_memory, "timeout": 30}
 
@@ -48,19 +45,21 @@ SETUPS = {
     "gloo-2": Setup("aa", shared_memory=False),
     "two-hosts": Setup("abbab"),
     "three-tiers": Setup("abac"),
-    "strict-1": Setup("a", "fake", "nccl"),
-    "strict-2": Setup("ab", "fake", "nccl", tiny=False),
-    "strict-3": Setup("aaa", "fake", "nccl"),
-    "strict-staged": Setup("aa", "fake", "gloo"),
     "nccl-1": Setup("a", "cuda", "nccl"),
     "nccl-2": Setup("aa", "cuda", "nccl", tiny=False),
     "nccl-3": Setup("aaa", "cuda", "nccl"),
+    "staged-2": Setup("aa", "cuda", "gloo"),
     "cuda-staged": Setup("aba", "cuda", "gloo"),
 }
 
 
 def param(name):
     return pytest.param(name, marks=[pytest.mark.gpu] if SETUPS[name].device == "cuda" else [])
+
+
+def simulated(reason):
+    """Marks a `gpu` test that looks inside the simulation, or makes a mistake that would hang a real GPU."""
+    return pytest.mark.gpu(simulated_only=reason)
 
 
 def on(*names):

@@ -65,13 +65,11 @@ def raw(tensor):
 
 
 def bits_of(tensor):
-    with torch._C._DisableTorchDispatch():  # the fake device is slow, and need not see this
-        return raw(tensor).cpu().numpy().tobytes()
+    return raw(tensor).cpu().numpy().tobytes()
 
 
 def numbers_in(tensor):
-    with torch._C._DisableTorchDispatch():
-        return tensor.detach().resolve_conj().resolve_neg().reshape(-1).tolist()
+    return tensor.detach().resolve_conj().resolve_neg().reshape(-1).tolist()
 
 
 def parts_of(sparse):

@@ -40,7 +40,8 @@ class Job:
     ) -> None:
         self._mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by close()
-        defaults = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT)}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        defaults = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "PYTHONPATH": path}
         self.process = subprocess.Popen(
             [*_tied_to_us(), *map(str, command)],
             env={**os.environ, **defaults, **(env or {}), "TEST_JOB_MARK": self._mark},

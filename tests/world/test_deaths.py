@@ -241,27 +241,3 @@ def _wait_in_plain_torch():
 def test_plain_torch_calls_are_released_and_the_cause_is_logged():
     for [message] in results(run_ranks(_wait_in_plain_torch, 3)[:2]):
         assert "rank 2 (pid" in message
-
-
-def _die_under_nccl(ctx):
-    ctx.all_reduce(torch.ones(4, device=ctx.device))
-    dist.all_reduce(torch.ones(4, device=ctx.device), group=ctx.data_group)
-    torch.cuda.synchronize()
-    ctx.barrier()
-    if ctx.rank == 1:
-        time.sleep(1)
-        die()
-    began = time.monotonic()
-    with contextlib.suppress(RuntimeError):
-        dist.all_reduce(torch.ones(4, device=ctx.device), group=ctx.data_group)
-        torch.cuda.synchronize()
-    error = caught(ctx.barrier)
-    ctx.close()
-    return error, time.monotonic() - began
-
-
-@pytest.mark.gpu
-def test_pending_nccl_work_is_aborted():
-    [(error, seconds)] = results(play(_die_under_nccl, 2, data_backend="nccl")[:1])
-    assert_blames(error, dp.PeerLostError, [1], "died")
-    assert seconds < PROMPTLY

@@ -1,0 +1,75 @@
+"""A simulated GPU with NCCL, on which the `gpu` tests run where there is no real one.
+
+It stands in for what lies below dualplane: `torch.cuda`, a tensor's device, and `ProcessGroupNCCL`. Work is
+asynchronous, and finishes in an order that SIMULATED_GPU_SEED picks. Each rule that it enforces names its source.
+
+    streams.py   streams and events: what is ordered after what, and when it runs
+    memory.py    races, early frees, and copies to and from pinned memory
+    kernels.py   torch's operators, as launches on the current stream
+    tensors.py   tensors that say they are on the GPU
+    runtime.py   the functions of `torch.cuda`, and CUDA graphs
+    nccl.py      ProcessGroupNCCL and its watchdog, over the mail of post.py
+    faults.py    the log through which any process fails the test that is running
+
+It patches torch for good, so it is installed only in processes that a test starts.
+"""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from dualplane.testing import _processes
+
+STARTUP = Path(__file__).with_name("startup")  # on PYTHONPATH, it installs the simulation in every new interpreter
+CYCLES_A_SECOND = 1.5e9
+_run_rank = _processes._run_rank
+
+
+@functools.cache
+def is_real():
+    """Setting SIMULATED_GPU_SEED asks for the simulation even where there is a GPU."""
+    return "SIMULATED_GPU_SEED" not in os.environ and torch.cuda.device_count() > 0
+
+
+def seed():
+    return int(os.environ.get("SIMULATED_GPU_SEED", "0"))
+
+
+def describe():
+    if is_real():
+        return f"{torch.cuda.device_count()} real GPU(s): {torch.cuda.get_device_name(0)}"
+    return f"the simulated GPU, with SIMULATED_GPU_SEED={seed()}"
+
+
+def keep_busy(seconds):
+    """Put a kernel that takes about that long on the current stream."""
+    torch.cuda._sleep(int(seconds * CYCLES_A_SECOND))
+
+
+@contextlib.contextmanager
+def no_host_wait():
+    """Fail if this thread waits for the GPU in the block."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@functools.cache
+def simulate():
+    from tests.support.gpu import kernels, nccl, runtime, tensors
+
+    runtime.install()
+    tensors.install()
+    nccl.install()
+    kernels.install()
+
+
+def run_rank_with_a_gpu(*args):
+    """Takes the place of the function with which a forked rank starts."""
+    simulate()
+    _run_rank(*args)
