@@ -4,15 +4,24 @@ import contextlib
 import io
 import json
 import os
+import re
+import time
 
 import pytest
 import torch
 
-from dualplane.cli import main
+import dualplane as dp
+from dualplane.cli import doctor as cli_doctor
+from dualplane.cli import gpu_checks, main, measuring
 from dualplane.cli.diagnosis import Facts, diagnose
+from dualplane.config import SIZES
+from dualplane.ddp._gradients import Gradients
+from dualplane.elastic import lifetime, soundness
+from dualplane.elastic.recovery import Recovery
+from dualplane.planes.nccl import NcclPlane
 from dualplane.testing._processes import run_ranks
 from tests.support.hosts import Network
-from tests.support.torchrun import free_port
+from tests.support.torchrun import free_port, run_torchrun
 
 
 def doctor(*flags):
@@ -106,8 +115,159 @@ def test_faults_of_gpu_hosts(changes, expected):
     assert all(finding.fix for finding in findings)
 
 
+def doctor_with_small_transfers():
+    measuring._ELEMENTS = 1 << 19
+    return doctor("--json")
+
+
 @pytest.mark.gpu
 def test_ranks_with_gpus():
-    code, report = report_of(run_ranks(doctor, 2, "--json"))
+    code, report = report_of(run_ranks(doctor_with_small_transfers, 2))
     assert code == 0 and report["speeds"]["bandwidth_gb_s"]["gpu all_reduce"] > 0
     assert all(rank["device"].startswith("cuda") and rank["versions"]["nccl"] for rank in report["ranks"])
+
+
+CHECKS = ["context", *gpu_checks.WORK, "abort"]
+
+
+def doctor_gpu(plant=None, *flags):
+    """`plant(rank)` first changes this rank's process. "Large" is then smaller, which saves time."""
+    if plant is not None:
+        SIZES.device_alone = 4096
+        plant(int(os.environ["RANK"]))
+    outcome = doctor("--gpu", "--json", *flags)
+    assert not list(lifetime.ROOT.glob(f"*{lifetime.current_launch()}*"))
+    return outcome
+
+
+def failures_of(report):
+    failures = {check["name"]: check["ranks"] for check in report["checks"] if check["status"] == "failed"}
+    assert failures == {one["check"]: one["ranks"] for one in report["findings"] if one["severity"] == "error"}
+    return failures
+
+
+def without_a_gpu(rank):
+    if rank == 1:
+        torch.cuda.is_available = lambda: False
+
+
+def with_gloo(rank):
+    os.environ["DUALPLANE_DATA_BACKEND"] = "gloo"
+
+
+def with_commits_apart(rank):
+    """As on hosts of one GPU each, where any rank's commit can be resumed from."""
+    os.environ["DUALPLANE_LAUNCH"] += f"-{rank}"
+
+
+@pytest.mark.gpu
+def test_gpu_checks_need_a_gpu_on_every_rank():
+    code, report = report_of(run_ranks(doctor_gpu, 2, without_a_gpu))
+    [error] = [finding for finding in report["findings"] if finding["severity"] == "error"]
+    assert (code, report["checks"], error["check"], error["ranks"]) == (1, [], "gpu", [1])
+    assert "CUDA_VISIBLE_DEVICES" in error["fix"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "plant", "gap"), [(1, None, "world of one"), (2, with_gloo, "staged"), (3, with_commits_apart, None)]
+)
+def test_gpu_checks_pass(size, plant, gap):
+    code, report = report_of(run_ranks(doctor_gpu, size, plant))
+    assert failures_of(report) == {}, report["findings"]
+    assert code == 0
+    assert [(check["name"], check["status"]) for check in report["checks"]] == [(name, "passed") for name in CHECKS]
+    assert [gap in text for text in report["not_covered"]] == [True] * bool(gap)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(90)
+def test_gpu_checks_under_torchrun():
+    before = set(lifetime.ROOT.glob("*-doctor-*"))
+    code, output = run_torchrun("-m", "dualplane", "doctor", "--gpu")
+    assert code == 0 and output.endswith("A job can run here.\n"), output
+    assert re.findall(r"^  (\w[\w ]*?) +passed", output, re.MULTILINE) == CHECKS
+    assert not re.search("Traceback|dropped|Deliberate|Not covered", output), output
+    assert set(lifetime.ROOT.glob("*-doctor-*")) <= before
+
+
+def with_wrong_sums(rank):
+    reduce, launch = NcclPlane.reduce, Gradients._launch
+
+    def reduce_wrongly(self, buffer, op, dst):
+        reduce(self, buffer, op, dst)
+        if rank == 1:
+            buffer[-1:] += 1
+
+    NcclPlane.reduce = reduce_wrongly
+    Gradients._launch = lambda self, bucket, op: launch(self, bucket.mul_(1.01), op)
+
+
+def with_three_faults(rank):
+    """A result on the wrong device, a rollback that does nothing on the GPU, and a spoiled commit that is kept."""
+    scatter, rollback = dp.CommContext.scatter, Recovery.rollback
+    if rank == 0:
+        dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
+    Recovery.rollback = lambda self: None if "replica_cuda" in self._inventory.names else rollback(self)
+    soundness.Soundness.holds = lambda self: True
+
+
+@pytest.mark.gpu
+def test_wrong_sums_fail_the_checks_that_use_them():
+    code, report = report_of(run_ranks(doctor_gpu, 2, with_wrong_sums))
+    failures = failures_of(report)
+    assert code == 1
+    assert [failures.get(name) for name in ("all_reduce", "reduce", "async collectives")] == [[1]] * 3
+    assert {"DDP", "abort"} <= failures.keys() and not {"broadcast", "async ring"} & failures.keys()
+
+
+@pytest.mark.gpu
+def test_misplaced_results_and_wrong_commits_are_reported():
+    code, report = report_of(run_ranks(doctor_gpu, 2, with_three_faults))
+    assert (code, failures_of(report)) == (1, {"scatter": [0], "commit": [0, 1], "abort": [0, 1]})
+    assert "result['commits'] is 3" in report["findings"][-1]["problem"]
+
+
+def with_an_exception(rank):
+    if rank == 1:
+        gpu_checks.WORK["gather"] = lambda ctx, device: 1 / 0
+
+
+@pytest.mark.gpu
+def test_an_exception_ends_the_checks():
+    code, report = report_of(run_ranks(doctor_gpu, 2, with_an_exception))
+    assert (code, failures_of(report)) == (1, {"gather": [1]})
+    assert "ZeroDivisionError" in report["findings"][-1]["problem"]
+    assert [check["status"] for check in report["checks"][2:5]] == ["passed", "failed", "not run"]
+
+
+def with_a_death(rank):
+    if rank == 1:
+        gpu_checks.WORK["all_gather"] = lambda ctx, device: os._exit(9)
+    cli_doctor._REPORT_SECONDS = 0.5
+
+
+@pytest.mark.gpu
+def test_a_rank_that_dies_is_named():
+    survivor, _ = run_ranks(doctor_gpu, 2, with_a_death, "--timeout=4")
+    code, report = report_of([survivor])
+    assert code == 1
+    assert [(one["check"], one["ranks"]) for one in report["findings"][-2:]] == [
+        ("connection", [1]),
+        ("all_gather", [1]),
+    ]
+    assert [check["status"] for check in report["checks"][1:4]] == ["incomplete", "failed", "not run"]
+
+
+def doctor_with_rank_zero_stuck(path):
+    if os.environ["RANK"] == "0":
+        gpu_checks.WORK["broadcast"] = lambda ctx, device: time.sleep(600)
+    with open(path, "a") as file, contextlib.redirect_stdout(file):
+        return main(["doctor", "--gpu", "--json", "--timeout=4"])
+
+
+@pytest.mark.gpu
+def test_a_rank_that_is_stuck_still_reports(tmp_path):
+    stuck, other = run_ranks(doctor_with_rank_zero_stuck, 2, tmp_path / "report")
+    assert (stuck.exitcode, other.result) == (1, 1)
+    assert failures_of(json.loads((tmp_path / "report").read_text())) == {"broadcast": [0]}

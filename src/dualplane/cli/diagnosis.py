@@ -1,4 +1,4 @@
-"""What `dualplane doctor` learns of each rank without opening a context, and the faults that follow from that."""
+"""What `dualplane doctor` learns of each rank's surroundings, and the faults that follow from that."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from typing import Literal, TypeVar
 
 import pydantic
 import torch
-import torch.distributed as dist
 
+from dualplane import accelerator
 from dualplane._version import __version__
 from dualplane.config import Options
+from dualplane.context import CommContext
 from dualplane.elastic import lifetime
 from dualplane.errors import name_ranks
 from dualplane.planes import memory
@@ -74,13 +75,30 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
     with _noting_errors(facts):
         device = devices.choose_device(None, local_rank, None)
         facts.device, facts.nccl_identity = str(device), devices.nccl_identity(device)
-        facts.gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+        facts.gpu = accelerator.name_of(device) if accelerator.is_gpu(device) else None
     return facts
+
+
+def planes_of(ctx: CommContext) -> dict[str, str]:
+    is_alone = ctx.world_size == 1
+    shares = ctx._options.shared_memory if is_alone else any(ctx.rank in host and host[1:] for host in ctx._hosts)
+    control = "gloo" if not shares else "shm" if len(ctx._hosts) == 1 else "shm+gloo"
+    return {"control": control, "data": "gloo" if ctx.data_group is ctx.control_group else "nccl"}
 
 
 def diagnose(ranks: Sequence[Facts]) -> list[Finding]:
     checks = (_check_settings, _check_versions, _check_interfaces, _check_nccl, _check_shm, _check_extension)
     return [finding for check in checks for finding in check(ranks)]
+
+
+def require_gpus(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    if lacking := [facts.rank for facts in ranks if facts.gpu is None]:
+        problem = "--gpu needs a GPU on every rank, but torch finds none."
+        fix = (
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits the driver. "
+            "For a job on CPUs, leave --gpu out."
+        )
+        yield Finding(severity="error", check="gpu", ranks=lacking, problem=problem, fix=fix)
 
 
 def _check_settings(ranks: Sequence[Facts]) -> Iterator[Finding]:
@@ -177,13 +195,13 @@ def _check_extension(ranks: Sequence[Facts]) -> Iterator[Finding]:
 
 
 def _versions() -> dict[str, str | None]:
-    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+    nccl = accelerator.nccl_version()
     return {
         "dualplane": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
-        "cuda": torch.version.cuda if torch.cuda.is_available() else None,
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        "cuda": accelerator.cuda_version(),
+        "nccl": ".".join(map(str, nccl)) if nccl else None,
     }
 
 

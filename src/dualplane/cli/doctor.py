@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
+import time
+from typing import NoReturn
 
 import pydantic
 import torch.distributed as dist
 
-from dualplane.cli.diagnosis import Facts, Finding, diagnose, gather_facts
+from dualplane.cli.checkup import Check, Checkup, Outcomes, gaps, judge
+from dualplane.cli.diagnosis import Facts, Finding, diagnose, gather_facts, planes_of, require_gpus
 from dualplane.cli.measuring import Speeds, measure, measure_with_a_partner
 from dualplane.context import CommContext
 from dualplane.errors import DualplaneError, name_ranks
 from dualplane.world.launcher import open_store, read_launcher
 from dualplane.world.rendezvous import Meeting
 
+_REPORT_SECONDS = 5.0  # after the limit of the GPU checks, for each step of trading their outcomes
+
 
 class Report(pydantic.BaseModel):
     ranks: list[Facts] = []
     speeds: Speeds | None = None
+    checks: list[Check] = []
+    not_covered: list[str] = []
     findings: list[Finding] = []
 
     @pydantic.computed_field  # type: ignore[prop-decorator]
@@ -30,7 +38,17 @@ class Report(pydantic.BaseModel):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "For a whole job, give torchrun its usual flags and then `-m dualplane doctor`."
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--timeout", type=_seconds, default=60, help="seconds to wait for other ranks (default: 60)")
+    parser.add_argument(
+        "--gpu",
+        action="store_true",
+        help="in place of measuring, check collectives, DDP, a commit and an abort on the GPUs, against the CPU",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60,
+        help="seconds to wait for other ranks, and for all the checks of --gpu (default: 60)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,10 +67,18 @@ def run(args: argparse.Namespace) -> int:
         print(_render(report, args.json))  # This rank has met no other that could speak for it.
         return 1
     report.findings = diagnose(report.ranks)
-    if report.ok:
+    if args.gpu:
+        report.findings += require_gpus(report.ranks)
+    if report.ok and args.gpu:
+        _check_gpus(report, meeting, rank, args)
+    elif report.ok:
         _try_context(report, meeting, rank, args.timeout)
+    return _conclude(report, meeting, rank, args.json)
+
+
+def _conclude(report: Report, meeting: Meeting | None, rank: int, as_json: bool) -> int:
     if rank == 0:
-        print(_render(report, args.json), flush=True)
+        print(_render(report, as_json), flush=True)
     if meeting is not None:
         _await_rank_zero(meeting, rank)
     return 0 if report.ok else 1
@@ -63,7 +89,7 @@ def _try_context(report: Report, meeting: Meeting | None, rank: int, timeout: fl
     failures = []
     try:
         with CommContext(timeout=timeout) as ctx:
-            for facts, planes in zip(report.ranks, ctx.all_gather(_planes(ctx)), strict=True):
+            for facts, planes in zip(report.ranks, ctx.all_gather(planes_of(ctx)), strict=True):
                 facts.planes = planes
             report.speeds = measure(ctx) if meeting else None
         report.speeds = report.speeds or measure_with_a_partner(timeout)
@@ -78,19 +104,53 @@ def _try_context(report: Report, meeting: Meeting | None, rank: int, timeout: fl
     report.findings += map(Finding.model_validate, {failure["problem"]: failure for failure in failures}.values())
 
 
+def _check_gpus(report: Report, meeting: Meeting | None, rank: int, args: argparse.Namespace) -> None:
+    checkup = Checkup(rank, args.timeout, token=meeting.prefix.rpartition("/")[2] if meeting else str(os.getpid()))
+
+    def report_and_exit() -> NoReturn:
+        try:
+            _add_checks(report, meeting, rank, checkup)
+            checkup.free_commits()
+            _conclude(report, meeting, rank, args.json)
+        finally:
+            os._exit(1)  # An orderly exit would wait for the thread that is stuck.
+
+    try:
+        checkup.run(give_up=report_and_exit)
+        _add_checks(report, meeting, rank, checkup)
+    finally:
+        checkup.free_commits()
+
+
+def _add_checks(report: Report, meeting: Meeting | None, rank: int, checkup: Checkup) -> None:
+    """Trade outcomes over the store, which works whatever has become of the contexts."""
+    outcomes = [Outcomes()] * len(report.ranks)
+    outcomes[rank] = checkup.outcomes
+    if meeting is not None:
+        meeting.timeout = max(checkup.deadline - time.monotonic(), 0) + _REPORT_SECONDS
+        try:
+            outcomes = list(map(Outcomes.model_validate, meeting.share("checks", checkup.outcomes.model_dump())))
+        except DualplaneError as error:
+            problem = "These ranks did not report on their checks: they have died, or are stopped or cut off."
+            fix = "Read their output, and their hosts' logs."
+            silent = list(error.ranks)
+            report.findings.append(
+                Finding(severity="error", check="connection", ranks=silent, problem=problem, fix=fix)
+            )
+        meeting.timeout = _REPORT_SECONDS
+    for facts, theirs in zip(report.ranks, outcomes, strict=True):
+        facts.planes = theirs.planes
+    report.checks, findings = judge(outcomes)
+    report.findings += findings
+    report.not_covered = gaps(len(report.ranks), checkup.outcomes.planes)
+
+
 def _await_rank_zero(meeting: Meeting, rank: int) -> None:
     """torchrun ends every rank when one fails, so none may leave before the report is out."""
     try:
         meeting.share("printed", rank)
     except DualplaneError:
         return  # Rank 0 has left, and its store with it.
-
-
-def _planes(ctx: CommContext) -> dict[str, str]:
-    is_alone = ctx.world_size == 1
-    shares = ctx._options.shared_memory if is_alone else any(ctx.rank in host and host[1:] for host in ctx._hosts)
-    control = "gloo" if not shares else "shm" if len(ctx._hosts) == 1 else "shm+gloo"
-    return {"control": control, "data": "gloo" if ctx.data_group is ctx.control_group else "nccl"}
 
 
 def _failure(check: str, error: Exception, rank: int) -> Finding:
@@ -114,10 +174,20 @@ def _render(report: Report, as_json: bool) -> str:
         parts.append(
             "\n".join([*lines, *(f"  {name:16}{rate:8.2f} GB/s" for name, rate in speeds.bandwidth_gb_s.items())])
         )
+    if report.checks:
+        parts.append("\n".join(["On the GPU, against the CPU's results:", *map(_check_line, report.checks)]))
+    parts += [f"Not covered: {gap}" for gap in report.not_covered]
     for finding in report.findings:
         fix = f"\n  fix: {finding.fix}" if finding.fix else ""
         parts.append(f"{finding.severity} ({name_ranks(finding.ranks)}): {finding.problem}{fix}")
     return "\n\n".join([*parts, "A job can run here." if report.ok else "A job could not run here."])
+
+
+def _check_line(check: Check) -> str:
+    if check.status == "not run":
+        return f"  {check.name:19}not run"
+    blame = f"  {name_ranks(check.ranks)}" if check.ranks else ""
+    return f"  {check.name:19}{check.status}{check.seconds:7.2f} s{blame}"
 
 
 def _table(ranks: list[Facts]) -> str:

@@ -1,0 +1,182 @@
+"""Running the checks of `dualplane doctor --gpu` within a time limit, and judging them from every rank's outcomes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NoReturn
+
+import pydantic
+
+from dualplane.cli import gpu_checks
+from dualplane.cli.diagnosis import Finding, planes_of
+from dualplane.context import CommContext
+from dualplane.elastic import lifetime
+
+_NAMES = ("context", *gpu_checks.WORK, "abort")
+_LONGEST_PROBLEM = 400  # Every rank reads every rank's.
+_FIX = (
+    "Run again with NCCL_DEBUG=WARN, and read those ranks' output. If it passes with DUALPLANE_DATA_BACKEND=gloo, "
+    "suspect NCCL or the links that it uses. If the job is only slow, raise --timeout."
+)
+_log = logging.getLogger("dualplane")
+
+
+class Outcome(pydantic.BaseModel):
+    """How one check went on one rank."""
+
+    seconds: float
+    problem: str | None = None
+    blamed: list[int] = []
+
+
+class Outcomes(pydantic.BaseModel):
+    """All that one rank has to tell the others. A check that it did not come to is left out."""
+
+    planes: dict[str, str] | None = None
+    checks: dict[str, Outcome] = {}
+
+
+class Check(pydantic.BaseModel):
+    """How one check went in the whole job."""
+
+    name: str
+    status: Literal["passed", "failed", "incomplete", "not run"]  # incomplete: only some ranks are known to have passed
+    seconds: float  # on the slowest rank
+    ranks: list[int]  # those to blame
+
+
+class Checkup:
+    """One rank's run through the checks. It goes on after a wrong result, and ends at the first exception.
+
+    Args:
+        rank: This process's rank in the job.
+        seconds: The time limit for all checks together.
+        token: The same on every rank, and new for each run.
+    """
+
+    def __init__(self, rank: int, seconds: float, token: str) -> None:
+        self.outcomes = Outcomes()
+        self.deadline = time.monotonic() + seconds
+        self._rank = rank
+        self._seconds = seconds
+        self._launch = f"{lifetime.current_launch()}-doctor-{token}"  # so that its commits are apart from any job's
+        self._name = _NAMES[0]
+        self._start = time.monotonic()
+        self._ending = threading.Lock()
+
+    def run(self, give_up: Callable[[], NoReturn]) -> None:
+        """Nothing frees a thread that is stuck in the driver, so at the limit another one calls `give_up`."""
+        timer = threading.Timer(self._seconds, self._time_out, [give_up])
+        timer.daemon = True
+        timer.start()
+        try:
+            # torchrun would take the abort's fault, in its error file, for the cause of any later failure.
+            with _variable("DUALPLANE_LAUNCH", self._launch), _variable("TORCHELASTIC_ERROR_FILE", ""):
+                self._run_checks()
+        except Exception as error:
+            headline = str(error).partition("\n")[0]
+            self._note(f"{type(error).__name__}: {headline}", getattr(error, "ranks", ()))
+        finally:
+            timer.cancel()
+            self._ending.acquire()  # If the timer has it, this process is about to end.
+
+    def free_commits(self) -> None:
+        """Call it once every rank has ended its checks."""
+        lifetime.release(self._launch)
+
+    def _run_checks(self) -> None:
+        with self._open_context() as ctx:
+            self.outcomes.planes = planes_of(ctx)
+            self._note(None)
+            for name in gpu_checks.WORK:
+                self._begin(name)
+                problem = gpu_checks.compare(name, ctx)
+                ctx.barrier()  # so that a failure meets every rank in the same check
+                self._note(problem)
+        self._begin("abort")
+        with _without_warnings():
+            self._note(gpu_checks.abort(self._open_context))
+
+    def _open_context(self) -> CommContext:
+        return CommContext(timeout=self._seconds / 2)  # Its timeout comes first, since it can say who is late.
+
+    def _begin(self, name: str) -> None:
+        self._name = name
+        self._start = time.monotonic()
+
+    def _note(self, problem: str | None, blamed: Sequence[int] = ()) -> None:
+        if not self._ending.locked():
+            self._record(problem, blamed)
+
+    def _record(self, problem: str | None, blamed: Sequence[int] = ()) -> None:
+        outcome = Outcome(seconds=round(time.monotonic() - self._start, 3))
+        if problem is not None:
+            outcome.problem = problem[:_LONGEST_PROBLEM]
+            outcome.blamed = list(blamed) or [self._rank]
+        self.outcomes.checks[self._name] = outcome
+
+    def _time_out(self, give_up: Callable[[], NoReturn]) -> None:
+        if self._ending.acquire(blocking=False):
+            self._record(f"it had not finished when the {self._seconds:g} s for all checks were over.")
+            give_up()
+
+
+def judge(ranks: Sequence[Outcomes]) -> tuple[list[Check], list[Finding]]:
+    """Each check's verdict, and a finding for each that has failed, in the words of the lowest rank that saw it."""
+    checks = []
+    findings = []
+    for name in _NAMES:
+        outcomes = [rank.checks[name] for rank in ranks if name in rank.checks]
+        blamed = sorted({rank for outcome in outcomes for rank in outcome.blamed})
+        seconds = max((outcome.seconds for outcome in outcomes), default=0.0)
+        check = Check(name=name, status="passed", seconds=seconds, ranks=blamed)
+        if problem := next((outcome.problem for outcome in outcomes if outcome.problem), None):
+            check.status = "failed"
+            text = f"The check `{name}` failed: {problem}"
+            findings.append(Finding(severity="error", check=name, ranks=blamed, problem=text, fix=_FIX))
+        elif len(outcomes) < len(ranks):
+            check.status = "incomplete" if outcomes else "not run"
+        checks.append(check)
+    return checks, findings
+
+
+def gaps(world_size: int, planes: dict[str, str] | None) -> list[str]:
+    """What the checks cannot show in this job."""
+    found = []
+    if world_size == 1:
+        found.append(
+            "Traffic between GPUs, and an abort of pending NCCL work, since this is a world of one. For those, run "
+            "`torchrun --nproc-per-node=gpu -m dualplane doctor --gpu` on two GPUs or more."
+        )
+    if planes is not None and planes["data"] == "gloo":
+        found.append("NCCL and its abort. The data backend is gloo, so GPU tensors were staged through the CPU.")
+    return found
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    old = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if old is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = old
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The abort drops a commit on purpose, which is logged."""
+    level = _log.level
+    _log.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        _log.setLevel(level)
