@@ -28,6 +28,7 @@ SMALLEST_IMAGE = {"alexnet": 63, "inception_v3": 75, "maxvit_t": 224, "vit_h_14"
 def train(ctx: dp.CommContext, args: argparse.Namespace, train_set: Images, val_set: Images) -> None:
     """Runs from the top on every rank after each failure. All that has to outlast one is in `state`."""
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")  # the optimizer stepped before the restart
+    torch.use_deterministic_algorithms(args.deterministic)
     torch.manual_seed(args.seed + ctx.rank)
     model = dp.DDP(ctx, make_model(args, len(train_set.classes)).to(ctx.device))
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=args.momentum, weight_decay=args.wd)
@@ -43,7 +44,8 @@ def train(ctx: dp.CommContext, args: argparse.Namespace, train_set: Images, val_
     state = dp.State(ctx, items, checkpoints=dp.Checkpoints(args.checkpoint_dir, every=timedelta(minutes=5)))
     report = state.sync()
     check_classes(args, state.classes, train_set)
-    say(ctx, f"starting at commit {report.commits} ({report.source}), worker pids {ctx.all_gather(os.getpid())}")
+    pids = ctx.all_gather(os.getpid())
+    say(ctx, f"starting at commit {report.commits} ({report.source}) on {ctx.device.type}, worker pids {pids}")
     write_metrics(ctx, args, state.history)
 
     while len(state.history) < args.epochs:
@@ -177,6 +179,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("-p", "--print-freq", type=int, default=10, help="steps between progress lines (10)")
     add("--image-size", type=int, help="side of the model's input (224; digits: 32)")
     add("--seed", type=int, default=0, help="fixes the weights, the order and the augmentations (0)")
+    add("--deterministic", action="store_true", help="use only GPU kernels that give the same bits each time")
     add("--checkpoint-dir", type=Path, default=Path("checkpoints"), help="a run resumes from here (checkpoints)")
     add("-e", "--evaluate", action="store_true", help="score the best model in --checkpoint-dir, and exit")
     args = parser.parse_args(argv)
@@ -197,6 +200,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
     args = parse_args()
+    if args.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:  # the folders are listed once, not at each restart
         train_set, val_set = open_folders(args.data, args.image_size) if args.data else open_digits(args.image_size)
         if args.evaluate:

@@ -20,6 +20,7 @@ example = import_example("imagenet_elastic")
 
 MAIN = EXAMPLES / "imagenet_elastic/main.py"
 SMALL = ["-a", "shufflenet_v2_x0_5", "--image-size=32", "-j0", "-b4", "--lr=0.01", "--lr-step=1", "--epochs=2"]
+QUIET_SECONDS = 28
 
 
 @pytest.fixture(scope="module")
@@ -152,18 +153,34 @@ def test_the_demo_recovers_learns_and_leaves_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"cache"}
 
 
-@pytest.mark.gpu
-@pytest.mark.timeout(300)
-def test_two_gpu_ranks_recover_and_learn(tmp_path):
-    pytest.importorskip("sklearn")
+def run_on_two_gpus(directory, *flags, kill_at=None):
+    """Returns the job's output. It fails if the job prints nothing for a while, so that a hang costs little."""
     share_one_gpu = ["--no-python", "sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", sys.executable]
     env = {"NCCL_SOCKET_IFNAME": "lo", "DUALPLANE_DATA_BACKEND": "nccl"}
-    flags = ["--checkpoint-dir", tmp_path, "--epochs=6", "--lr-step=4", "-j1", "-p1"]
-    with start_torchrun(*share_one_gpu, MAIN, *flags, env=env) as job:
-        job.until(lambda: "epoch 1/6 step 5/" in job.output, timeout=200)
-        kill_worker(job, rank=1)
-        returncode, output = job.wait(200)
+    with start_torchrun(*share_one_gpu, MAIN, "--checkpoint-dir", directory, "-p1", *flags, env=env) as job:
+        while job.process.poll() is None:
+            seen = job.output
+            if kill_at and kill_at in seen:
+                kill_worker(job, rank=1)
+                kill_at = None
+            job.until(lambda: job.output != seen or job.process.poll() is not None, QUIET_SECONDS)  # noqa: B023
+        returncode, output = job.wait()
     assert returncode == 0, output
-    assert re.findall(r"starting at commit \d+ \((\w+)\)", output) == ["fresh", "memory"]
-    assert [(row["epoch"], row["val_images"]) for row in metrics(tmp_path)] == [(n, 360) for n in range(1, 7)]
-    assert metrics(tmp_path)[-1]["top1"] >= 95
+    return output
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+def test_two_gpu_ranks_recover_with_the_bits_of_an_undisturbed_run(tmp_path):
+    pytest.importorskip("sklearn")
+    flags = ["-a", "resnet18", "--image-size=16", "-b256", "--epochs=2", "-j1", "--deterministic"]
+    run_on_two_gpus(tmp_path / "undisturbed", *flags)
+    output = run_on_two_gpus(tmp_path / "killed", *flags, kill_at="epoch 1/2 step 3/")
+
+    assert re.findall(r"starting at commit \d+ \((\w+)\) on (\w+)", output) == [("fresh", "cuda"), ("memory", "cuda")]
+    assert metrics(tmp_path / "killed") == metrics(tmp_path / "undisturbed")
+    first, last = metrics(tmp_path / "killed")
+    assert last["loss"] < first["loss"] / 2 and last["val_images"] == 360
+    ours, theirs = (dp.load_checkpoint(tmp_path / name) for name in ("killed", "undisturbed"))
+    for item in (lambda saved: saved["model"], lambda saved: saved["optimizer"]["state"]):
+        torch.testing.assert_close(item(ours), item(theirs), rtol=0, atol=0)
