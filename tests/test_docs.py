@@ -33,6 +33,7 @@ def test_a_sample_runs(name, tmp_path):
         with Job([sys.executable, script], cwd=tmp_path) as job:
             code, output = job.wait()
         assert code == 0, output
+        assert "leaked" not in output  # as extensions, such as triton's, report at exit
     else:
         assert run_ranks(run_script, 1, script)[0] == (None, None, 0)
 

@@ -66,6 +66,36 @@ def test_a_script_with_no_guard_is_told_so(tmp_path):
     assert code == 1 and 'put the call under `if __name__ == "__main__":`' in output
 
 
+UNFLUSHED = """
+import sys
+import dualplane as dp
+from tests.launch.support import skip_warm_imports
+
+class Log:
+    def __init__(self):
+        self.lines = []
+        self.itself = self  # so only the collector can end it
+
+    def __del__(self):
+        sys.stdout.writelines(self.lines)
+
+LOG = Log()
+
+def train(ctx):
+    LOG.lines.append("written at exit")
+
+if __name__ == "__main__":
+    skip_warm_imports()
+    dp.run_elastic(train)
+"""
+
+
+def test_a_worker_finalises_what_its_module_made(tmp_path):
+    (tmp_path / "train.py").write_text(UNFLUSHED)
+    with Job([sys.executable, tmp_path / "train.py"]) as job:
+        assert job.wait() == (0, "written at exit")
+
+
 ON_GPU = """
 import os, pathlib, sys, torch
 import dualplane as dp

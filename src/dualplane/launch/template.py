@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -43,6 +44,7 @@ def serve(descriptor: int, keeper: int) -> None:
         elif isinstance(request, Run) and seeds is not None:
             os.environ.update(request.environment)
             seeds.renew_unused()
+            atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised, nor the files in them flushed.
             return worker.work(call, channel)
         else:
             os._exit(0)
