@@ -158,6 +158,7 @@ def test_a_grad_scaler_forgets_half_a_step(ctx):
     assert scaler.get_scale() == 65536
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_optimizer_state_keeps_its_own_dtype(ctx):
     weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
     optimizer = torch.optim.SGD([weight], lr=1)

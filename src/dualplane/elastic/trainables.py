@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 import xxhash
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -118,7 +119,10 @@ class OptimizerItem(Item):
         return {"state": {key: dict.fromkeys(entries, parameter) for key, parameter, entries in self._pairs(state)}}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.value.load_state_dict(state)
+        # Newer releases of torch warn of the cast that is undone below, unless they are told to leave it out.
+        keep_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+        with keep_dtypes():
+            self.value.load_state_dict(state)
         _torch.mark_stepped(self.value)
         for _, parameter, entries in self._pairs(state):
             loaded = self.value.state[parameter]
