@@ -20,8 +20,18 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def not_compiled(function: _F) -> _F:
-    """`torch.compiler.disable`, except that the compiler is only imported at the first call."""
-    return cast(_F, torch._disable_dynamo(function))
+    """Make a call of `function` a graph break under `torch.compile`, and keep the compiler out of all that it calls.
+
+    Unlike `torch.compiler.disable`, this neither wraps the function nor imports the compiler, so a call costs no more.
+    Asking `is_dynamo_compiling()` would not do: it is false in a frame that the compiler has passed over, although the
+    compiler still takes up the frames below. The mark is on the code object, so apply it before any other decorator,
+    and not to a generator, whose mark the compiler overwrites.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # this frame, and below
+    vars(function)["_torchdynamo_disable"] = True  # or a caller that is being traced would inline it
+    return function
 
 
 def in_backward() -> bool:
@@ -41,12 +51,14 @@ def queue_backward_callback(callback: Callable[[], None]) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the end of the outermost backward, after the callbacks that its nodes queue."""
 
+    @not_compiled
     def at_end() -> None:
         outer = torch._C._current_autograd_node()  # the node whose backward is reentrant, if there is one
         if outer is None:
             queue_backward_callback(callback)
             return
 
+        @not_compiled
         def resume(*_: object) -> None:
             hook.remove()
             after_backward(callback)
@@ -205,9 +217,11 @@ class ScopedJoin(Join):
         self._process_group, self._device = module.join_process_group, module.join_device
         self._rank = self._process_group.rank()
 
+    @not_compiled
     def __enter__(self) -> None:
         self._set_joinable_configs()
 
+    @not_compiled
     def __exit__(self, *error: Any) -> None:
         try:
             super().__exit__(*error)

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from dualplane import accelerator
+from dualplane import _torch, accelerator
 from dualplane.collectives import deliver, reduce, splitting
 from dualplane.collectives.engine import Engine
 from dualplane.collectives.explain import Explanation, explain
@@ -61,6 +61,7 @@ class CommContext:
     DUALPLANE_SHARED_MEMORY where those are set.
     """
 
+    @_torch.not_compiled
     def __init__(
         self,
         *,
@@ -296,10 +297,12 @@ class CommContext:
         args = (self._team, self._world, color, key, self._open_child)
         return self._collective(splitting.split, args, timeout, async_op)
 
+    @_torch.not_compiled
     def explain(self, value: Any) -> Explanation:
         """Each leaf's `path`, `plane` and `bytes`, as a list that prints as a table. Nothing is sent."""
         return explain(self._codec, value, self._team.nccl is not None)
 
+    @_torch.not_compiled
     def stats(self) -> dict[str, dict[str, float]]:
         """This rank's `calls`, `bytes` (sent and received) and `seconds` so far, under "control" and "data"."""
         return self._engine.stats()
@@ -337,6 +340,7 @@ class CommContext:
         child._on_close(disown)
         return child
 
+    @_torch.not_compiled
     def _close(self, error: BaseException | None) -> None:
         if self not in _open:
             return

@@ -17,6 +17,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
+from dualplane import _torch
 from dualplane.errors import StateError, UsageError
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class ElasticLoader:
         ends_step: Whether it is the last of the micro-batches into which `max_batch_size` cuts a share.
     """
 
+    @_torch.not_compiled
     def __init__(
         self,
         ctx: CommContext,
@@ -100,7 +102,7 @@ class ElasticLoader:
             if self._prefetching is not this:
                 batches = self._prefetch()
                 self._prefetching = this
-            found = next(batches, None)
+            found = _next_batch(batches)
             if found is None:
                 break
             task, batch = found
@@ -124,6 +126,7 @@ class ElasticLoader:
         if (position, plan) != (self._position, self._plan):
             self._position, self._plan, self._prefetching = position, plan, None
 
+    @_torch.not_compiled
     def _prefetch(self) -> Iterator[tuple[_Task, Any]]:
         if len(self._dataset) != self._plan.size:
             raise UsageError(
@@ -200,6 +203,12 @@ class _Plan:
                 weight = len(piece) * self.world_size / len(whole)
                 yield _Task(self.seed, order[places.start : places.stop].tolist(), weight, then)
             skipped = 0
+
+
+@_torch.not_compiled
+def _next_batch(batches: Iterator[tuple[_Task, Any]]) -> tuple[_Task, Any] | None:
+    """Keeps the compiler out of the planning, seeding and loading of a batch, when a compiled function iterates."""
+    return next(batches, None)
 
 
 def _part(whole: range, number: int, count: int) -> range:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from dualplane import _torch
 from dualplane.codec import Codec, Placement
@@ -58,21 +57,19 @@ class Engine:
             parent.monitor.on_fault.append(self._inherit)
             self._inherit()
 
+    @_torch.not_compiled
     def collective(
         self, call: Callable[..., Any], args: tuple[Any, ...], timeout: Any, async_op: bool, agree_now: bool = False
     ) -> Any:
         """Run `call(*args)`, whose first argument is the team. With `agree_now`, this thread agrees, async or not."""
-        if is_dynamo_compiling():
-            return _untraced(self.collective, call, args, timeout, async_op, agree_now)
         if timeout is None and not async_op and not _is_profiling():
             return self._lane.run(call.__name__, self.label, None, call, args)
         here = agree_now or (async_op and self.team.nccl is not None and self._may_launch(call, args))
         refuse = functools.partial(self.team.refuse, f"{call.__name__}()")
         return self._dispatch(self._lane, call.__name__, call, args, timeout, async_op, here, refuse)
 
+    @_torch.not_compiled
     def send(self, value: Any, dst: Any, timeout: Any, async_op: bool) -> Any:
-        if is_dynamo_compiling():
-            return _untraced(self.send, value, dst, timeout, async_op)
         rank = self.world.rank
         if (dst := checked_rank("dst", dst, self.world.size)) == rank:
             self.monitor.check()
@@ -80,9 +77,8 @@ class Engine:
         channel, args = self._users_channel(rank, dst), (value, async_op)
         return self._dispatch(channel.lane, "send", channel.send, args, timeout, async_op, False, channel.refuse)
 
+    @_torch.not_compiled
     def recv(self, src: Any, out: Any, timeout: Any, async_op: bool) -> Any:
-        if is_dynamo_compiling():
-            return _untraced(self.recv, src, out, timeout, async_op)
         rank = self.world.rank
         if (src := checked_rank("src", src, self.world.size)) == rank:
             self.monitor.check()
@@ -229,12 +225,6 @@ class Engine:
         )
         lane = self._lane
         return Status(lane.issued, lane.is_blocking(), blocked_on, lane.watch.stalled_on(), stack_of(self._home_thread))
-
-
-@_torch.not_compiled
-def _untraced(call: Callable[..., Any], *args: Any) -> Any:
-    """Under `torch.compile` a call is a break in the graph."""
-    return call(*args)
 
 
 def _raise(make_error: Callable[[], DualplaneError]) -> None:

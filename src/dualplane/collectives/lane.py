@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from dualplane import accelerator
+from dualplane import _torch, accelerator
 from dualplane.collectives.sites import call_site
 from dualplane.errors import DecodeError, DualplaneError, EncodeError, MismatchError, UsageError
 from dualplane.planes.streams import Detour
@@ -62,10 +62,12 @@ class Handle(Generic[T]):
         self._outcome: Any = None
         self._error: BaseException | None = None
 
+    @_torch.not_compiled
     def done(self) -> bool:
         """Whether the call has finished or failed."""
         return self._moved.is_set() and (self._error is not None or self._detour.is_over())
 
+    @_torch.not_compiled
     def wait(self) -> T:
         """The call's result, or its error. GPU results are ordered on the current stream."""
         self._await_move()

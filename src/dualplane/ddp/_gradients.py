@@ -85,6 +85,7 @@ class Gradients:
         if self.landing:
             self.landing.forget()
 
+    @_torch.not_compiled
     def finish(self) -> None:
         current, self._pass = self._pass, None
         if current is None:
@@ -155,6 +156,7 @@ class Gradients:
             self._ctx._raise_if_closed()  # the context aborts NCCL when a peer fails, and knows which peer it was
             raise
 
+    @_torch.not_compiled
     def _wait(self, current: _Pass) -> None:
         while current.pending:
             with self._holding_errors(current):

@@ -85,6 +85,7 @@ class Landing:
             _torch.queue_backward_callback(self._catch_up)  # just ahead of the reducer's own
         return places
 
+    @_torch.not_compiled
     def _catch_up(self) -> None:
         late, self._late = self._late, []
         for places, total in late:

@@ -38,6 +38,7 @@ class DDP(_torch.DDPBase):
         MismatchError: on every rank, if the modules or the options differ. It names the first parameter that does.
     """
 
+    @_torch.not_compiled
     def __init__(self, ctx: CommContext, module: nn.Module, **ddp_kwargs: Any) -> None:
         _check_arguments(ctx, module, ddp_kwargs)
         init_sync = ddp_kwargs.get("init_sync", True)
@@ -64,16 +65,19 @@ class DDP(_torch.DDPBase):
         if init_sync:
             self._follow(0, buffers=self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None)
 
+    @_torch.not_compiled
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As torch's. Give the hook `self.process_group` to have its traffic on the context."""
         gradients = self._gradients
 
         @functools.wraps(hook)
+        @_torch.not_compiled
         def in_agreed_pass(state: object, bucket: Any) -> Any:
             return gradients.run_hook(lambda: hook(state, bucket), bucket)
 
         super().register_comm_hook(state, in_agreed_pass if callable(hook) else hook)
 
+    @_torch.not_compiled
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
     ) -> Join:
@@ -82,6 +86,7 @@ class DDP(_torch.DDPBase):
             [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
         )
 
+    @_torch.not_compiled
     def join_hook(self, **kwargs: Any) -> JoinHook:
         return _Shadow(self, super().join_hook(**kwargs))  # type: ignore[no-untyped-call]
 
@@ -166,6 +171,7 @@ class _Shadow(JoinHook):
     def __init__(self, ddp: DDP, stock: JoinHook) -> None:
         self._ddp, self._stock = ddp, stock
 
+    @_torch.not_compiled
     def main_hook(self) -> None:
         self._ddp._joined = True
         try:
@@ -174,6 +180,7 @@ class _Shadow(JoinHook):
         finally:
             self._ddp._joined = False
 
+    @_torch.not_compiled
     def post_hook(self, is_last_joiner: bool) -> None:
         self._ddp._follow(self._ddp._lowest_rank(is_last_joiner), buffers=self._ddp.broadcast_buffers)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dualplane import _torch
 from dualplane.codec import Codec
 from dualplane.elastic import directory as folders
 from dualplane.elastic import shards, tensorfile
@@ -49,6 +50,7 @@ class Checkpoints:
         return f"Checkpoints({str(self._directory)!r}, every={self._every!r}, keep={self._keep!r})"
 
 
+@_torch.not_compiled
 def load_checkpoint(path: str | os.PathLike[str], *, allow_pickle: bool = False) -> dict[str, Any]:
     """The items' states in a checkpoint, or in a directory's newest sound one, with every tensor whole on the CPU.
 

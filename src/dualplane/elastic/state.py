@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import xxhash
 
+from dualplane import _torch
 from dualplane.elastic import lifetime
 from dualplane.elastic.checkpoints import Checkpoints
 from dualplane.elastic.committing import Committer
@@ -54,6 +55,7 @@ class State:
     are read and assigned as attributes. They are replicas unless wrapped in `PerRank`. Every method is collective.
     """
 
+    @_torch.not_compiled
     def __init__(self, ctx: CommContext, items: Mapping[str, Any], *, checkpoints: Checkpoints | None = None) -> None:
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             raise UsageError(f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}")
@@ -74,11 +76,13 @@ class State:
         last = self._machinery.committer.last if self._machinery else None
         return last.number if last else self._commits_at_close
 
+    @_torch.not_compiled
     def commit(self) -> None:
         """Make now the point to return to. Call it between optimizer steps."""
         with self._calling("commit") as machinery:
             self._commit(machinery)
 
+    @_torch.not_compiled
     def sync(self) -> SyncReport:
         """Bring every rank to the newest whole commit. With none, rank 0's items become commit 0."""
         start = time.perf_counter()
@@ -90,11 +94,13 @@ class State:
             self._log_recovery(machinery, report, time.perf_counter() - start)
         return report
 
+    @_torch.not_compiled
     def rollback(self) -> None:
         """Return to the last commit, and clear gradients."""
         with self._calling("rollback") as machinery:
             machinery.recovery.rollback()
 
+    @_torch.not_compiled
     def save(self, name: str | None = None) -> Path:
         """Commit, and return the checkpoint's path once it is on disk. A named one is never rotated or resumed from."""
         with self._calling("save" if name is None else f"save({name!r:.80})") as machinery:
