@@ -2,29 +2,43 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_VENV ?= .venv-oldest
+GPU_VENV ?= .venv-gpu
 BUILD_INPUTS := pyproject.toml setup.py src/dualplane/planes/_native.c
-CORE_VENV ?= .venv-core
-CORE_TORCH ?= torch==2.13.0
-CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py tests/elastic/test_sync.py
+
+# Whole jobs and outside packages, which `make test` leaves to `make test-all`, but for their `gpu` tests.
+QUICK := -m "gpu or not long"
+CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py \
+	tests/test_autograd.py tests/test_compile.py $(wildcard tests/test_ddp*.py) tests/test_simulated_gpu.py \
+	tests/elastic/test_sync.py tests/elastic/test_gpu.py tests/world/test_nccl.py
+PARTS ?= all
+WHEELS_PYTHON ?= 3.12
+
+# The GPU targets use the torch that $(PYTHON) already has, since that is the one that suits the machine's driver.
+HAS_TORCH := $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" if u.find_spec("torch") else "")')
+GPU_READY := $(if $(HAS_TORCH),$(GPU_VENV)/.ready,$(VENV)/.has-example $(VENV)/.has-test)
+GPU_PYTHON := $(if $(HAS_TORCH),$(GPU_VENV),$(VENV))/bin/python
+GPU_PIP := $(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check $(if $(wildcard wheels),--no-index -f wheels)
 
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-gpu test-install lint bench bench-gpu
+.PHONY: demo test test-all test-oldest test-gpu test-install lint bench bench-gpu wheels
 
 demo: $(VENV)/.has-example
 	$(BIN)/python examples/imagenet_elastic/demo.py
 
-test: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
+test: $(VENV)/.has-example $(VENV)/.has-test
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
+
+test-all: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
 	$(BIN)/python -m pytest $(ARGS)
 
-# The core, on an older torch and with no extras.
-test-core: $(CORE_VENV)/.ready
-	$(CORE_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+test-oldest: $(OLDEST_VENV)/.ready
+	$(OLDEST_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
 
-# Without a GPU, every test is skipped with that reason.
-test-gpu: $(VENV)/.has-example $(VENV)/.has-test
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+test-gpu: $(GPU_READY)
+	$(GPU_PYTHON) -m pytest --gpu-parts=$(PARTS) --timeout=25 $(ARGS)
 
 test-install: $(VENV)/.has-example
 	.ci/check-install $(BIN)/python
@@ -39,18 +53,31 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/state.py
 
-bench-gpu: $(VENV)/.has-example
-	$(BIN)/python benchmarks/gpu.py
-	$(BIN)/python benchmarks/state.py --gpu
+bench-gpu: $(GPU_READY)
+	$(GPU_PYTHON) benchmarks/gpu.py
+	$(GPU_PYTHON) benchmarks/state.py --gpu
+
+wheels:
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version=$(WHEELS_PYTHON) --dest=wheels \
+		--requirement requirements/offline.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/.has-%: $(BUILD_INPUTS) requirements/newest.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement requirements/newest.txt --editable ".[$*]"
 	touch $@
 
-$(CORE_VENV)/.ready: $(BUILD_INPUTS)
-	$(PYTHON) -m venv $(CORE_VENV)
-	$(CORE_VENV)/bin/python -m pip install --quiet "$(CORE_TORCH)" --editable ".[test]"
+$(OLDEST_VENV)/.ready: $(BUILD_INPUTS) requirements/oldest.txt
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --requirement requirements/oldest.txt --editable ".[test]"
+	touch $@
+
+# It sees all that $(PYTHON) has, pip too, and adds only what is missing.
+$(GPU_VENV)/.ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
+		>"$$($(GPU_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
+	$(GPU_PIP) "setuptools>=75"
+	$(GPU_PIP) --no-build-isolation --editable ".[test]"
 	touch $@

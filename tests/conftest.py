@@ -28,15 +28,40 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+# The `gpu` tests by where they lie, the most valuable first. The last part takes the rest.
+GPU_PARTS = {
+    "streams": ("collectives/test_gpu.py", "collectives/test_launches.py", "collectives/test_founding_cases.py"),
+    "training": ("test_ddp",),
+    "state": ("elastic/",),
+    "failures": ("world/",),
+    "jobs": ("cli/", "examples/", "launch/"),
+    "values": ("",),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-parts", help=f"run only these gpu tests, in this order: all, or of {','.join(GPU_PARTS)}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--gpu-parts"):
+        items[:] = _gpu_tests_in(list(GPU_PARTS) if chosen == "all" else chosen.split(","), items)
     for item in items:
-        if not (markers := list(item.iter_markers("gpu"))):
-            continue
-        limits = {name: reason for marker in markers for name, reason in marker.kwargs.items()}
+        limits = {name: reason for marker in item.iter_markers("gpu") for name, reason in marker.kwargs.items()}
         if (reason := limits.get("real_only")) and not gpu.is_real():
             item.add_marker(pytest.mark.skip(reason=f"needs a real GPU: {reason}"))
         if (reason := limits.get("simulated_only")) and gpu.is_real():
             item.add_marker(pytest.mark.skip(reason=f"needs the simulated GPU: {reason}"))
+
+
+def _gpu_tests_in(parts, items):
+    if unknown := [part for part in parts if part not in GPU_PARTS]:
+        raise pytest.UsageError(f"the gpu tests have no part {unknown[0]!r}. Their parts are {', '.join(GPU_PARTS)}.")
+
+    def part_of(item):
+        return next(part for part, places in GPU_PARTS.items() if item.nodeid.removeprefix("tests/").startswith(places))
+
+    return [item for part in parts for item in items if item.get_closest_marker("gpu") and part_of(item) == part]
 
 
 def pytest_terminal_summary(terminalreporter):

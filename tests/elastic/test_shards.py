@@ -165,7 +165,33 @@ def test_fsdp_over_tensor_parallelism(cluster, tmp_path):
     assert_same(cluster.run(_tensor_parallel, "bbb", (3, 1), tmp_path, 1)[0], saved)
 
 
+def _count_in_shards(ctx, directory):
+    """Returns this rank's rows as they were resumed. It then adds 100 to all, commits, and returns them too."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    rows = torch.arange(12.0, device=ctx.device).view(6, 2).chunk(ctx.world_size)[ctx.rank].clone()
+    weight = DTensor.from_local(rows, _mesh(ctx, (ctx.world_size,)), [Shard(0)])
+    state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    resumed = rows[:, 0].tolist()
+    rows += 100
+    state.commit()
+    rows.zero_()
+    state.rollback()
+    return resumed, rows[:, 0].tolist()
+
+
 @pytest.mark.gpu
-def test_gpu_shards_are_resharded(cluster, tmp_path):
+def test_gpu_shards_are_committed_and_resharded(cluster, tmp_path):
+    assert cluster.run(_count_in_shards, "aa", tmp_path) == [
+        ([0, 2, 4], [100, 102, 104]),
+        ([6, 8, 10], [106, 108, 110]),
+    ]
+    resumed = [rows for rows, _ in cluster.run(_count_in_shards, "aaa", tmp_path)]
+    assert resumed == [[100, 102], [104, 106], [108, 110]]
+
+
+@pytest.mark.gpu(real_only="FSDP's functional collectives and its own handling of streams are not simulated")
+def test_fsdp_is_resharded_on_the_gpu(cluster, tmp_path):
     last = cluster.run(_train, "aa", (2,), 3, tmp_path)[0]["end"]
     assert_same(cluster.run(_train, "aaa", (3,), 1, tmp_path, 1)[0]["start"], last)

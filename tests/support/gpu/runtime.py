@@ -69,7 +69,8 @@ def properties(place=None):
     """With SIMULATED_GPU_MIG set, the devices are slices of one card."""
     index = place.index if isinstance(place, torch.device) and place.index is not None else device.index
     bus = 0 if os.environ.get("SIMULATED_GPU_MIG") else index
-    return types.SimpleNamespace(uuid=f"simulated-{index}", pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
+    place = {"uuid": f"simulated-{index}", "pci_domain_id": 0, "pci_bus_id": bus, "pci_device_id": 0}
+    return types.SimpleNamespace(**place, major=9, minor=0)
 
 
 def _set_device(place):

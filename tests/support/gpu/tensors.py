@@ -51,7 +51,6 @@ def install():
     for name in _VIEWS.split():
         setattr(Tensor, name, _unwatched(getattr(_real, name)))
     Tensor._make_wrapper_subclass = staticmethod(_wrapper)
-    Tensor.__getitem__ = _get_item
     _place_what_cpp_makes()
 
 
@@ -72,13 +71,6 @@ def _unwatched(view):
             return view(self, *args, **kwargs)
 
     return viewed
-
-
-_slice = _unwatched(_real.__getitem__)
-
-
-def _get_item(self, index):
-    return (_slice if type(index) in (int, slice) else _real.__getitem__)(self, index)
 
 
 def _is_gpu(place):
