@@ -10,7 +10,7 @@ BUILD_INPUTS := pyproject.toml setup.py src/dualplane/planes/_native.c
 QUICK := -m "gpu or not long"
 CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py \
 	tests/test_autograd.py tests/test_compile.py $(wildcard tests/test_ddp*.py) tests/test_simulated_gpu.py \
-	tests/elastic/test_sync.py tests/elastic/test_gpu.py tests/world/test_nccl.py
+	tests/elastic/test_sync.py tests/elastic/test_items.py tests/elastic/test_gpu.py tests/world/test_nccl.py
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 
@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-example
 	$(BIN)/python examples/imagenet_elastic/demo.py
 
-test: $(VENV)/.has-example $(VENV)/.has-test
+test: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
 	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
 test-all: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks

@@ -46,14 +46,14 @@ def rows(ctx: dp.CommContext) -> Iterator[Row]:
         source,
         lambda: flat.zero_() if ctx.rank else flat.copy_(source),
     )
-    yield Row("broadcast of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.05})
+    yield Row("broadcast of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.03})
     entries = pair(
         lambda: ctx.all_reduce(flat, out=flat),
         lambda: dist.all_reduce(flat, group=ctx.data_group),
         source * ctx.world_size,
         lambda: flat.copy_(source),
     )
-    yield Row("all_reduce of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.05})
+    yield Row("all_reduce of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.03})
 
 
 def measure(ctx: dp.CommContext, turns: int) -> list[str]:

@@ -167,7 +167,7 @@ def main() -> int:
     if args.gpu:
         print(f"ResNet-50, batch {args.batch}, bfloat16, {torch.cuda.get_device_name()}, torch {torch.__version__}")
         return not show(
-            dp.testing.spawn(resnet_steps, args.ranks or 1, args.batch)[0], "step", {"step and commit": 1.05}
+            dp.testing.spawn(resnet_steps, args.ranks or 1, args.batch)[0], "step", {"step and commit": 1.02}
         )
     print(f"{args.megabytes} MB in {TENSORS} tensors, {args.ranks or 2} ranks, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as directory:

@@ -25,6 +25,7 @@ def run_script(path):
     runpy.run_path(str(path))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_runs(name, tmp_path):
     script = tmp_path / "sample.py"

@@ -419,7 +419,7 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 def has_launched(group: dist.ProcessGroup) -> bool:
     """Whether an NCCL group has launched a collective."""
-    return bool(group._get_sequence_number_for_group())
+    return bool(cast(Any, group)._get_sequence_number_for_group())
 
 
 def launch_together(group: dist.ProcessGroup, device: torch.device, enqueue: Callable[[], None]) -> dist.Work:

@@ -10,6 +10,8 @@ from dualplane import __version__
 from dualplane.cli import main, run
 from tests.support.torchrun import Job
 
+pytestmark = pytest.mark.long
+
 
 def configure(line):
     return torchrun.config_from_args(run.parse(line.split()))

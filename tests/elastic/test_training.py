@@ -2,12 +2,15 @@
 
 import os
 
+import pytest
 import torch
 
 import dualplane as dp
 from tests.elastic import job
 from tests.elastic.support import assert_same, die
 from tests.support.torchrun import run_torchrun
+
+pytestmark = pytest.mark.long
 
 EVERY_SAMPLE = [(epoch, index) for epoch in range(3) for index in range(23)]
 

@@ -12,6 +12,8 @@ import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker
 from tests.support.torchrun import start_torchrun
 
+pytestmark = pytest.mark.long
+
 transformers = pytest.importorskip("transformers")
 
 TEXT = "the-quick-brown-fox-jumps-over-the-lazy-dog-" * 5  # 27 sequences of 8 letters: each epoch ends raggedly

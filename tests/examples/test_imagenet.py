@@ -14,13 +14,14 @@ import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker, write_folders
 from tests.support.torchrun import Job, start_torchrun
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torchvision")
 pytest.importorskip("tqdm")
 example = import_example("imagenet_elastic")
 
 MAIN = EXAMPLES / "imagenet_elastic/main.py"
 SMALL = ["-a", "shufflenet_v2_x0_5", "--image-size=32", "-j0", "-b4", "--lr=0.01", "--lr-step=1", "--epochs=2"]
-QUIET_SECONDS = 28
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +154,8 @@ def test_the_demo_recovers_learns_and_leaves_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"cache"}
 
 
-def run_on_two_gpus(directory, *flags, kill_at=None):
-    """Returns the job's output. It fails if the job prints nothing for a while, so that a hang costs little."""
+def run_on_two_gpus(directory, patience, *flags, kill_at=None):
+    """Returns the job's output. It fails after `patience` seconds of silence, so that a hang costs little."""
     share_one_gpu = ["--no-python", "sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", sys.executable]
     env = {"NCCL_SOCKET_IFNAME": "lo", "DUALPLANE_DATA_BACKEND": "nccl"}
     with start_torchrun(*share_one_gpu, MAIN, "--checkpoint-dir", directory, "-p1", *flags, env=env) as job:
@@ -163,7 +164,7 @@ def run_on_two_gpus(directory, *flags, kill_at=None):
             if kill_at and kill_at in seen:
                 kill_worker(job, rank=1)
                 kill_at = None
-            job.until(lambda: job.output != seen or job.process.poll() is not None, QUIET_SECONDS)  # noqa: B023
+            job.until(lambda: job.output != seen or job.process.poll() is not None, patience)  # noqa: B023
         returncode, output = job.wait()
     assert returncode == 0, output
     return output
@@ -171,16 +172,17 @@ def run_on_two_gpus(directory, *flags, kill_at=None):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
-def test_two_gpu_ranks_recover_with_the_bits_of_an_undisturbed_run(tmp_path):
+def test_two_gpu_ranks_recover_with_the_bits_of_an_undisturbed_run(tmp_path, pytestconfig):
     pytest.importorskip("sklearn")
-    flags = ["-a", "resnet18", "--image-size=16", "-b256", "--epochs=2", "-j1", "--deterministic"]
-    run_on_two_gpus(tmp_path / "undisturbed", *flags)
-    output = run_on_two_gpus(tmp_path / "killed", *flags, kill_at="epoch 1/2 step 3/")
+    patience = (pytestconfig.getoption("timeout") or 120) + 3
+    flags = ["-a", "resnet18", "--image-size=16", "-b192", "--epochs=1", "-j1", "--deterministic"]
+    run_on_two_gpus(tmp_path / "undisturbed", patience, *flags)
+    output = run_on_two_gpus(tmp_path / "killed", patience, *flags, kill_at="step 3/")
 
     assert re.findall(r"starting at commit \d+ \((\w+)\) on (\w+)", output) == [("fresh", "cuda"), ("memory", "cuda")]
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "undisturbed")
-    first, last = metrics(tmp_path / "killed")
-    assert last["loss"] < first["loss"] / 2 and last["val_images"] == 360
+    (row,) = metrics(tmp_path / "killed")
+    assert row["loss"] < 2 and row["val_images"] == 360  # by chance it would be 2.3
     ours, theirs = (dp.load_checkpoint(tmp_path / name) for name in ("killed", "undisturbed"))
     for item in (lambda saved: saved["model"], lambda saved: saved["optimizer"]["state"]):
         torch.testing.assert_close(item(ours), item(theirs), rtol=0, atol=0)

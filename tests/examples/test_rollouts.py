@@ -11,6 +11,8 @@ import pytest
 from tests.examples.support import EXAMPLES
 from tests.support.torchrun import Job, free_port
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_the_policy_learns_from_rollouts_of_its_newest_weights(device):

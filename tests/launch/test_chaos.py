@@ -1,6 +1,10 @@
 """A short run of the chaos benchmark."""
 
+import pytest
+
 from benchmarks import chaos
+
+pytestmark = pytest.mark.long
 
 
 def test_a_disturbed_job_ends_with_the_same_bits():

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 PROBE = """
 import os, sys
 from dualplane.launch.forking import find_hazard

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.hosts import Host, Network
 
-pytestmark = pytest.mark.netns
+pytestmark = [pytest.mark.long, pytest.mark.netns]
 
 KNOCK = """
 import socket, sys

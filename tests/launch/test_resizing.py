@@ -15,6 +15,8 @@ import dualplane as dp
 from tests.launch.support import Journal, skip_warm_imports
 from tests.support.hosts import Network
 
+pytestmark = pytest.mark.long
+
 SAMPLES, BATCH = 50, 6
 
 

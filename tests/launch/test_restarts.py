@@ -19,6 +19,8 @@ from dualplane.testing._processes import run_ranks
 from tests.launch.support import skip_warm_imports, supervise
 from tests.support.hosts import Network
 
+pytestmark = pytest.mark.long
+
 IMPORTED_BY = os.getpid()
 CALLS = []
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.torchrun import Job
 
+pytestmark = pytest.mark.long
+
 THREADED = """
 import concurrent.futures, dataclasses, logging, os, random, sys
 import numpy, torch

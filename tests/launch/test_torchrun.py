@@ -6,10 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import dualplane as dp
 from dualplane.elastic import lifetime
 from tests.launch.support import Journal, skip_warm_imports
 from tests.support.torchrun import run_torchrun, start_torchrun
+
+pytestmark = pytest.mark.long
 
 
 def exit_once(ctx, journal):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -9,6 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
 from tests.support.models import check_training, mlp
+
+pytestmark = pytest.mark.long
 
 
 def _on_a_mesh():

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import dualplane as dp
 
+pytestmark = pytest.mark.long
+
 
 def tokenizer():
     import tokenizers

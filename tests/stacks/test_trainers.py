@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.torchrun import run_torchrun
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("package", ["accelerate", "lightning"])
 def test_the_group_is_adopted_and_left_working(package, tmp_path):

@@ -12,7 +12,7 @@ from dualplane.testing._processes import run_ranks
 from tests.support.hosts import Network
 from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, results, until
 
-pytestmark = pytest.mark.netns
+pytestmark = [pytest.mark.long, pytest.mark.netns]
 
 
 @pytest.fixture
@@ -42,8 +42,10 @@ def _run(net, directory, sabotage, fate, shared_memory=True, timeout=None, after
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(run_ranks, _work_through, 4, net.hosts, directory, shared_memory, timeout, fate)
         until(lambda: job.done() or len(list(directory.iterdir())) == 4)
-        sabotage()
-        (directory / "go").touch()
+        try:
+            sabotage()
+        finally:  # it may skip the test
+            (directory / "go").touch()
         afterwards()
         return job.result()
 

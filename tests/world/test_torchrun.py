@@ -5,9 +5,13 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 import dualplane as dp
 from tests.support.torchrun import run_torchrun
 from tests.world.support import play
+
+pytestmark = pytest.mark.long
 
 
 def test_the_summary_s_root_cause_is_the_first_failure_with_its_traceback():

@@ -21,7 +21,7 @@ class ContextGroup(dist.ProcessGroup):
     """
 
     def __init__(self, ctx: CommContext, label: str, gradients: Gradients, *, for_reducer: bool) -> None:
-        super().__init__(ctx.rank, ctx.world_size)  # type: ignore[call-arg]
+        super().__init__(ctx.rank, ctx.world_size)
         self._ctx, self._label, self._gradients, self._for_reducer = ctx, label, gradients, for_reducer
 
     def getBackendName(self) -> str:

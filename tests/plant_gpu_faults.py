@@ -1,0 +1,188 @@
+"""Plant faults in a copy of the source, one at a time, and see whether the simulated GPU's tests catch each.
+
+python tests/plant_gpu_faults.py [WORDS OF A FAULT'S NAME]
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    parts: str  # of the gpu tests
+
+
+FAULTS = [
+    Fault(
+        "an async call does not wait for the caller's stream",
+        "planes/streams.py",
+        "accelerator.follow(self._start, self._side.device)",
+        "pass",
+        "streams",
+    ),
+    Fault(
+        "wait() does not order the current stream",
+        "planes/streams.py",
+        "accelerator.follow(self._end, self._side.device)",
+        "pass",
+        "streams",
+    ),
+    Fault(
+        "inputs get no record_stream for the side stream",
+        "collectives/lane.py",
+        "self._detour.hold(self._outcome.tensors())",
+        "pass",
+        "streams",
+    ),
+    Fault(
+        "results get no record_stream for the stream that waits",
+        "planes/streams.py",
+        "            self.hold(tensors)",
+        "",
+        "streams",
+    ),
+    Fault(
+        "record_stream is given conj views",
+        "accelerator.py",
+        "_torch.plain_parts(tensor)",
+        "[tensor]",
+        "streams",
+    ),
+    Fault(
+        "no stream waits for NCCL",
+        "planes/nccl.py",
+        "work.wait()  # the current stream waits, not the host",
+        "pass",
+        "streams",
+    ),
+    Fault(
+        "the host waits for NCCL",
+        "planes/nccl.py",
+        "self.moved += nbytes",
+        "self.moved += nbytes; torch.cuda.current_stream().synchronize()",
+        "streams",
+    ),
+    Fault(
+        "async collectives launch from the helper thread",
+        "collectives/engine.py",
+        "async_op and self.team.nccl is not None and self._may_launch(call, args)",
+        "False",
+        "streams",
+    ),
+    Fault(
+        "communicators are not ordered with each other",
+        "world/groups.py",
+        "        order_launches()\n",
+        "",
+        "streams",
+    ),
+    Fault(
+        "DDP does not wait for its last launch under join",
+        "ddp/_gradients.py",
+        "current.last_launch.wait()",
+        "pass",
+        "training",
+    ),
+    Fault(
+        "a commit's side stream does not wait for the stage",
+        "elastic/device.py",
+        "accelerator.follow(stage.filled, self._device)",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "pinned memory is sealed and reused before its copy has ended",
+        "elastic/device.py",
+        "accelerator.wait_for(accelerator.record_event(self._device, for_host=True))",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "a staged commit is sealed whatever became of its step",
+        "elastic/committing.py",
+        "may_seal = is_sound()",
+        "may_seal = True",
+        "state",
+    ),
+    Fault(
+        "an unstaged commit is sealed whatever became of its step",
+        "elastic/committing.py",
+        "team.gather(lambda: soundness.require(is_sound()))",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "a commit is judged before the GPU has finished its step",
+        "elastic/soundness.py",
+        "accelerator.wait_for(end)",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "the commit's thread ignores the capture of a graph",
+        "accelerator.py",
+        "_IGNORE_OTHER_THREADS = 1",
+        "_IGNORE_OTHER_THREADS = 0",
+        "state",
+    ),
+    Fault(
+        "the program's own subgroups are not aborted",
+        "world/nccl_groups.py",
+        "if dist.group.WORLD not in self._own:",
+        "if True:",
+        "failures",
+    ),
+    Fault(
+        "TORCH_NCCL_DESYNC_DEBUG is left on",
+        "_torch.py",
+        '"TORCH_NCCL_DESYNC_DEBUG": "0",',
+        "",
+        "failures",
+    ),
+]
+
+
+def failure_with(fault):
+    """The first test that fails with this fault in the source, or None."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(shutil.copytree(ROOT / "src/dualplane", Path(folder, "dualplane")), fault.file)
+        source = file.read_text()
+        if source.count(fault.right) != 1:
+            sys.exit(f"{fault.file} must hold {fault.right!r} exactly once. Bring {__file__} up to date.")
+        file.write_text(source.replace(fault.right, fault.wrong))
+        env = {"SIMULATED_GPU_SEED": "0", **os.environ, "PYTHONPATH": folder}
+        command = [sys.executable, "-m", "pytest", "-qx", "--timeout=25", f"--gpu-parts={fault.parts}"]
+        run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    if run.returncode == 0:
+        return None
+    if run.returncode != 1:
+        sys.exit(f"pytest could not run the tests:\n{run.stdout}{run.stderr}")
+    test = re.search(r"^(?:FAILED|ERROR) (\S+)", run.stdout, re.MULTILINE)[1]
+    rule = re.search(r"the simulated GPU found \d+ faults, the first on (.*)", run.stdout)
+    return f"{test}\n        {rule[1]}" if rule else test
+
+
+def main():
+    chosen = [fault for fault in FAULTS if " ".join(sys.argv[1:]) in fault.name]
+    caught = 0
+    for fault in chosen:
+        failure = failure_with(fault)
+        caught += failure is not None
+        print(f"caught: {fault.name}\n    by {failure}" if failure else f"MISSED: {fault.name}", flush=True)
+    print(f"{caught} of {len(chosen)} caught")
+    sys.exit(caught < len(chosen))
+
+
+if __name__ == "__main__":
+    main()
