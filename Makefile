@@ -34,8 +34,9 @@ test: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
 test-all: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
 	$(BIN)/python -m pytest $(ARGS)
 
+# Here the simulated ranks share one card and talk over sockets. Elsewhere each has its own.
 test-oldest: $(OLDEST_VENV)/.ready
-	$(OLDEST_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+	SIMULATED_GPU_COUNT=1 $(OLDEST_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
 
 test-gpu: $(GPU_READY)
 	$(GPU_PYTHON) -m pytest --gpu-parts=$(PARTS) --timeout=25 $(ARGS)

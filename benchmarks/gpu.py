@@ -35,6 +35,7 @@ def rows(ctx: dp.CommContext) -> Iterator[Row]:
 
     source = torch.arange(FLOATS, device=ctx.device).remainder_(1024).float()
     flat = torch.empty_like(source)
+    stock = dist.new_group(backend="nccl")  # with torch's own options, and not those of the context's groups
 
     def pair(ours, bare, expected: torch.Tensor, reset) -> dict[str, Entry]:
         runs = {"dualplane": ours, "stock": bare}
@@ -42,14 +43,14 @@ def rows(ctx: dp.CommContext) -> Iterator[Row]:
 
     entries = pair(
         lambda: ctx.broadcast(flat, out=flat),
-        lambda: dist.broadcast(flat, 0, group=ctx.data_group),
+        lambda: dist.broadcast(flat, 0, group=stock),
         source,
         lambda: flat.zero_() if ctx.rank else flat.copy_(source),
     )
     yield Row("broadcast of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.03})
     entries = pair(
         lambda: ctx.all_reduce(flat, out=flat),
-        lambda: dist.all_reduce(flat, group=ctx.data_group),
+        lambda: dist.all_reduce(flat, group=stock),
         source * ctx.world_size,
         lambda: flat.copy_(source),
     )

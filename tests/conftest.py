@@ -1,5 +1,6 @@
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -90,6 +91,7 @@ def gpu_for_gpu_tests(request):
             patch.setenv("SIMULATED_GPU_SEED", str(gpu.seed()))
             patch.setenv("PYTHONPATH", str(gpu.STARTUP), prepend=os.pathsep)
             patch.setattr(_processes, "_run_rank", gpu.run_rank_with_a_gpu)
+            patch.setattr(_processes, "accelerator", SimpleNamespace(device_count=gpu.simulated_count))
         yield
         if found := faults.take():
             pytest.fail(f"the simulated GPU found {len(found)} faults, the first on {found[0]}", pytrace=False)

@@ -150,6 +150,27 @@ FAULTS = [
         "",
         "failures",
     ),
+    Fault(
+        "the program's own subgroups keep a watchdog that kills",
+        "world/groups.py",
+        "_default_settings.push(lasting.pop_all())",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "a communicator that DDP shares is shut down twice",
+        "_torch.py",
+        " and type(group) is dist.ProcessGroup",
+        "",
+        "failures",
+    ),
+    Fault(
+        "a launch during an abort goes unnoticed",
+        "world/nccl_groups.py",
+        "return list(map(_torch.count_launches, groups)) != launches",
+        "return False",
+        "failures",
+    ),
 ]
 
 

@@ -81,8 +81,13 @@ def test_a_skipped_backward_launches_nothing():
     assert len(set(dp.testing.spawn(_count_launches, 3, test_ddp_failures._skipped_backward))) == 1
 
 
+def _join_without_nccl(ctx):
+    test_ddp._uneven(ctx, [3, 2])
+    return ctx.device.type, ctx.data_group is ctx.control_group
+
+
 def test_gloo_as_the_data_backend():
-    assert dp.testing.spawn(_count_launches, 2, test_ddp._uneven, [3, 2], data_backend="gloo") == [0, 0]
+    assert dp.testing.spawn(_join_without_nccl, 2, data_backend="gloo") == [("cuda", True)] * 2
 
 
 def _straight(ctx):

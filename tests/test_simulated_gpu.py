@@ -190,7 +190,7 @@ def test_ranks_that_launch_differently_are_found(program, rule):
 
 
 def _abort_pending_work():
-    torch.cuda.set_device(int(os.environ["RANK"]))
+    torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl")
     dist.all_reduce(x := torch.ones(8, device="cuda"))
     torch.cuda.synchronize()

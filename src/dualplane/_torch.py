@@ -157,6 +157,7 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
             self.process_group = like
             return
         self.process_group = group
+        group.bound_device_id = like.bound_device_id  # or registering would unbind the backends
         for device in like._device_types:
             group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, like._get_backend(device))
         world: Any = dist.distributed_c10d._world
@@ -307,9 +308,17 @@ def _quiet_watchdog(undo: contextlib.ExitStack) -> None:
         else:
             undo.callback(os.environ.pop, name, None)
         os.environ[name] = value
-    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
-        undo.callback(dist.set_debug_level, dist.DebugLevel.DETAIL)
-        dist.set_debug_level(dist.DebugLevel.INFO)
+
+
+@contextlib.contextmanager
+def below_debug_level_detail() -> Iterator[None]:
+    """At that level, the watchdog of a group that is made kills the process, whatever the variables say."""
+    level = dist.get_debug_level()
+    dist.set_debug_level(dist.DebugLevel.INFO if level == dist.DebugLevel.DETAIL else level)
+    try:
+        yield
+    finally:
+        dist.set_debug_level(level)
 
 
 def withdraw_dump_signal(store: dist.Store) -> None:
@@ -321,15 +330,19 @@ def withdraw_dump_signal(store: dist.Store) -> None:
 
 
 def registered_nccl_groups() -> list[dist.ProcessGroup]:
-    """Those that `torch.distributed` calls take, whoever made them."""
-    configs = dist.distributed_c10d._world.pg_backend_config
-    return [group for group, config in list(configs.items()) if "cuda:nccl" in config]
+    """Those that `torch.distributed` calls take, whoever made them. A subclass, as DDP's is, only borrows a backend."""
+    configs = list(dist.distributed_c10d._world.pg_backend_config.items())
+    return [group for group, config in configs if "cuda:nccl" in config and type(group) is dist.ProcessGroup]
+
+
+def _nccl_backend(group: dist.ProcessGroup) -> Any:
+    backend = group._get_backend(torch.device("cuda"))
+    return getattr(backend, "wrapped_pg", backend)  # the debug level DETAIL wraps it
 
 
 def nccl_failure(group: dist.ProcessGroup) -> str | None:
     """What the group's watchdog has found, if anything: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
-    backend: Any = group._get_backend(torch.device("cuda"))
-    name: str = getattr(backend, "wrapped_pg", backend).get_error().name  # the debug level DETAIL wraps it
+    name: str = _nccl_backend(group).get_error().name
     return None if name == "SUCCESS" else name
 
 
@@ -347,7 +360,7 @@ def make_nccl_group(store: dist.Store, rank: int, size: int, seconds: float, dev
     """The same for NCCL. The group connects at its first launch."""
     group = dist.ProcessGroup(store, rank, size)
     group.bound_device_id = device  # or newer releases take the rank for the GPU's index
-    with passive_watchdog():
+    with passive_watchdog(), below_debug_level_detail():
         backend = dist.ProcessGroupNCCL(store, rank, size, _nccl_options(seconds))
     group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
     group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
@@ -417,9 +430,9 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def has_launched(group: dist.ProcessGroup) -> bool:
-    """Whether an NCCL group has launched a collective."""
-    return bool(cast(Any, group)._get_sequence_number_for_group())
+def count_launches(group: dist.ProcessGroup) -> int:
+    """How many collectives an NCCL group has launched."""
+    return int(_nccl_backend(group)._get_sequence_number_for_group())
 
 
 def launch_together(group: dist.ProcessGroup, device: torch.device, enqueue: Callable[[], None]) -> dist.Work:

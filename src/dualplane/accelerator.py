@@ -97,7 +97,8 @@ def is_driver_initialised() -> bool:
 
 
 def new_stream(device: torch.device) -> Stream:
-    return torch.cuda.Stream(device)
+    """torch deals streams out of a pool for each priority. Graphs are captured on those of the default one."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def current_stream(device: torch.device) -> Stream:

@@ -20,6 +20,7 @@ from dualplane.elastic import lifetime, soundness
 from dualplane.elastic.recovery import Recovery
 from dualplane.planes.nccl import NcclPlane
 from dualplane.testing._processes import run_ranks
+from tests.support.gpu import SHARING_A_GPU, short_timeout
 from tests.support.hosts import Network
 from tests.support.torchrun import free_port, run_torchrun
 
@@ -181,10 +182,9 @@ def test_gpu_checks_pass(size, plant, gap):
 
 
 @pytest.mark.gpu
-@pytest.mark.timeout(90)
 def test_gpu_checks_under_torchrun():
     before = set(lifetime.ROOT.glob("*-doctor-*"))
-    code, output = run_torchrun("-m", "dualplane", "doctor", "--gpu")
+    code, output = run_torchrun(*SHARING_A_GPU, "-m", "dualplane", "doctor", "--gpu")
     assert code == 0 and output.endswith("A job can run here.\n"), output
     assert re.findall(r"^  (\w[\w ]*?) +passed", output, re.MULTILINE) == CHECKS
     assert not re.search("Traceback|dropped|Deliberate|Not covered", output), output
@@ -249,7 +249,7 @@ def with_a_death(rank):
 
 @pytest.mark.gpu
 def test_a_rank_that_dies_is_named():
-    survivor, _ = run_ranks(doctor_gpu, 2, with_a_death, "--timeout=4")
+    survivor, _ = run_ranks(doctor_gpu, 2, with_a_death, f"--timeout={short_timeout()}")
     code, report = report_of([survivor])
     assert code == 1
     assert [(one["check"], one["ranks"]) for one in report["findings"][-2:]] == [
@@ -263,7 +263,7 @@ def doctor_with_rank_zero_stuck(path):
     if os.environ["RANK"] == "0":
         gpu_checks.WORK["broadcast"] = lambda ctx, device: time.sleep(600)
     with open(path, "a") as file, contextlib.redirect_stdout(file):
-        return main(["doctor", "--gpu", "--json", "--timeout=4"])
+        return main(["doctor", "--gpu", "--json", f"--timeout={short_timeout()}"])
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import dualplane as dp
 from dualplane import accelerator
 from dualplane.elastic import copying, device
 from tests.elastic.support import die
-from tests.support.gpu import keep_busy, no_host_wait
+from tests.support.gpu import keep_busy, no_host_wait, short_timeout
 from tests.world.support import until
 
 pytestmark = pytest.mark.gpu
@@ -135,7 +135,7 @@ def _use_another_context(ctx, is_pending):
     state = dp.State(ctx, {"weight": weight})
     state.sync()
     with contextlib.suppress(ZeroDivisionError, dp.RemoteError), ctx.split(0) as other:
-        other.all_reduce(torch.ones(4, device=ctx.device))
+        weight += other.all_reduce(torch.zeros(4, device=ctx.device))  # loading a kernel can wait for the GPU
         torch.cuda.synchronize()
         if is_pending and ctx.rank == 1:
             keep_busy(2)
@@ -166,10 +166,7 @@ def test_a_failure_of_another_context_that_aborts_nothing_is_no_obstacle(cluster
 
 
 def _time_out_in_a_group_of_ones_own(ctx):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-        patch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")
-        group = dist.new_group(backend="nccl", timeout=timedelta(seconds=5))
+    group = dist.new_group(backend="nccl", timeout=timedelta(seconds=short_timeout()))
     weight = torch.ones(4, device=ctx.device)
     state = dp.State(ctx, {"weight": weight})
     state.sync()

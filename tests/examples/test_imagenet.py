@@ -12,6 +12,7 @@ import torch
 
 import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker, write_folders
+from tests.support.gpu import SHARING_A_GPU
 from tests.support.torchrun import Job, start_torchrun
 
 pytestmark = pytest.mark.long
@@ -156,9 +157,8 @@ def test_the_demo_recovers_learns_and_leaves_nothing(tmp_path):
 
 def run_on_two_gpus(directory, patience, *flags, kill_at=None):
     """Returns the job's output. It fails after `patience` seconds of silence, so that a hang costs little."""
-    share_one_gpu = ["--no-python", "sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", sys.executable]
-    env = {"NCCL_SOCKET_IFNAME": "lo", "DUALPLANE_DATA_BACKEND": "nccl"}
-    with start_torchrun(*share_one_gpu, MAIN, "--checkpoint-dir", directory, "-p1", *flags, env=env) as job:
+    env = {"DUALPLANE_DATA_BACKEND": "nccl"}
+    with start_torchrun(*SHARING_A_GPU, MAIN, "--checkpoint-dir", directory, "-p1", *flags, env=env) as job:
         while job.process.poll() is None:
             seen = job.output
             if kill_at and kill_at in seen:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
 from dualplane.world import groups, nccl_groups
-from tests.support.gpu import keep_busy
+from tests.support.gpu import keep_busy, short_timeout
 from tests.support.setups import simulated
 from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, play, results, until_failed
 
@@ -82,6 +83,36 @@ def test_a_launch_that_races_with_the_abort_is_released():
     assert_blames(*results(play(_launch_after_a_death, 2)[:1]), dp.PeerLostError, [1], "died")
 
 
+def _fail_with_an_idle_gpu_and_launch(ctx):
+    """The launch comes while the abort gives earlier work its time to finish."""
+    with contextlib.suppress(ZeroDivisionError, dp.RemoteError), ctx.split(0) as other:
+        add_up = summing(other, "data_group")
+        await_work = nccl_groups.NcclGroups._await_work
+        is_waiting, has_launched = threading.Event(), threading.Event()
+
+        def await_work_slowly(groups):
+            (work := await_work(groups)).result()
+            is_waiting.set()
+            has_launched.wait()
+            return work
+
+        if ctx.rank == 0:
+            nccl_groups.NcclGroups._await_work = await_work_slowly
+        other.barrier()
+        if ctx.rank == 0:
+            is_waiting.wait()
+            nccl_groups.NcclGroups._await_work = await_work
+            add_up(ones(ctx))
+            has_launched.set()
+        other.broadcast(1 / (1 - ctx.rank))
+    ctx.barrier()
+    return ctx._world.nccl.poll_spoilings() > 0
+
+
+def test_a_launch_during_an_abort_counts_as_spoiled():
+    assert results(play(_fail_with_an_idle_gpu_and_launch, 2)) == [True, True]
+
+
 def _wait_for_an_aborted_call(ctx):
     summing(ctx, "context")
     if ctx.rank == 1:
@@ -113,9 +144,9 @@ def test_a_peer_dies_while_a_communicator_connects(through):
 
 @contextlib.contextmanager
 def impatient(**options):
-    """A context whose NCCL groups time out soon, though not while they connect."""
+    """A context whose NCCL groups time out soon."""
     groups.GRACE_SECONDS = nccl_groups.GRACE_SECONDS = 0
-    with dp.CommContext(timeout=4, **options) as ctx:
+    with dp.CommContext(timeout=short_timeout(), **options) as ctx:
         yield ctx
 
 
@@ -198,6 +229,17 @@ def test_a_clean_close_waits_for_pending_work():
     assert results(run_ranks(_close_with_slow_work, 2)) == [2, 2]
 
 
+def _close_with_a_live_ddp():
+    with dp.CommContext() as ctx:
+        model = dp.DDP(ctx, torch.nn.Linear(1000, 1).to(ctx.device))
+        model(ones(ctx)).sum().backward()
+    return model.module.bias.grad.item()
+
+
+def test_a_group_that_ddp_shares_is_shut_down_once():
+    assert results(run_ranks(_close_with_a_live_ddp, 2)) == [1, 1]
+
+
 def _outlive_the_maker_of_the_default_group():
     first, second = dp.CommContext(), dp.CommContext()
     first.close()
@@ -262,7 +304,7 @@ def test_deterministic_mode_may_be_set_after_the_context_is_open():
 
 def _choose_a_backend(settings):
     os.environ.pop("NCCL_HOSTID", None)
-    os.environ.update(settings)
+    os.environ.update(settings, SIMULATED_GPU_COUNT="2")
     with dp.CommContext(device=my_rank() if "SIMULATED_GPU_MIG" in settings else 0) as ctx:
         summing(ctx, "context")
         return ctx._world.backend
@@ -278,7 +320,9 @@ def test_ranks_share_a_card_over_nccl_only_where_it_lets_them(sharing, version, 
 
 def _use_other_gpus():
     """No rank's GPU has its number, in the context or in a part of it."""
+    os.environ["SIMULATED_GPU_COUNT"] = "3"
     with dp.CommContext(device=2 - my_rank()) as ctx, ctx.split(0, key=(ctx.rank + 1) % 3) as part:
+        dp.DDP(part, torch.nn.Linear(1, 1).to(ctx.device), init_sync=False)
         for context, through in [(ctx, "default"), (ctx, "data_group"), (part, "context")]:
             summing(context, through)
         return ctx.device.index

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dualplane.codec import Placement, Spec
 from dualplane.config import SIZES
-from dualplane.elastic.device import Drain, Stage
+from dualplane.elastic.device import CopyStream, Stage
 from dualplane.elastic.layout import RECEIPT_BYTES, Block, Layout
 from dualplane.elastic.memory import Seal, Slot
 from dualplane.elastic.snapshot import Part, digest, raw_bytes, view
@@ -34,7 +34,7 @@ class Copier:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._drain: Drain | None = None
+        self._stream: CopyStream | None = None
         self._layout = Layout([], 0, 1, False)
         self._views: dict[Slot, tuple[Tensor, dict[int, Tensor]]] = {}
         self._stage: Stage | None = None
@@ -90,8 +90,8 @@ class Copier:
         self._slot.seal(self._seal)
 
     def close(self) -> None:
-        if self._drain is not None:
-            self._drain.close()
+        if self._stream is not None:
+            self._stream.close()
 
     def _receipt(self, number: int) -> bytes:
         commit, offset = self._seal.commit.id.encode(), number * RECEIPT_BYTES
@@ -123,9 +123,9 @@ class Copier:
         if stage is None:
             stage = Stage(self._placement, self._layout, [block])
             stage.fill(self._tensors)
-        self._drain = self._drain or Drain(self._placement.device)
-        self._drain.pin(self._slot, self._buffer)
-        sums = self._drain.pass_over(
+        self._stream = self._stream or CopyStream(self._placement.device)
+        self._stream.pin(self._slot, self._buffer)
+        sums = self._stream.pass_over(
             stage, block, self._buffer[block.start : block.stop] if write else None, fingerprint
         )
         return b"" if sums is None else xxhash.xxh3_128_digest(raw_bytes(sums))

@@ -45,7 +45,7 @@ class Stage:
         self.filled = accelerator.record_event(self._device)
 
 
-class Drain:
+class CopyStream:
     """The side stream that empties stages, and the slots that are pinned for it."""
 
     def __init__(self, device: torch.device) -> None:

@@ -41,7 +41,7 @@ class Soundness:
         return wait_and_judge
 
     def _count(self) -> int:
-        return self._world.nccl.count_spoilings() if self._has_gpu else len(self._world.monitor.spoilings)
+        return self._world.nccl.poll_spoilings() if self._has_gpu else len(self._world.monitor.spoilings)
 
 
 def require(is_sound: bool) -> None:

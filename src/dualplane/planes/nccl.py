@@ -42,7 +42,8 @@ class NcclPlane:
             yield
         except RuntimeError as error:
             deadline = time.monotonic() + NOTICE_SECONDS
-            while isinstance(error, dist.DistError) and not monitor.fault and time.monotonic() < deadline:
+            is_from_nccl = isinstance(error, dist.DistError) or "NCCL" in str(error)  # 2.16 gives it no class
+            while is_from_nccl and not monitor.fault and time.monotonic() < deadline:
                 time.sleep(TICK)
             monitor.check()  # if a peer has died or the group was aborted, say so
             raise

@@ -6,19 +6,22 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
-from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups, order_launches
+from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups, bound_launches, order_launches
 from dualplane.world.threads import without_preempting
 
 _UNUSED_TAG = 0x7FFFFFFF
 _SETUP_SECONDS = 10.0  # gloo's timeout also bounds its own set-up, so until then it is at least this
+_CONNECT_SECONDS = 60.0  # the same for NCCL
 
 _default_users: list[Groups] = []  # if dualplane made torch's default group: the open contexts that rely on it
+_default_settings = contextlib.ExitStack()  # what lasts as long as that group
 
 
 class Groups:
@@ -34,23 +37,24 @@ class Groups:
 
     def prepare_for_nccl(self) -> None:
         order_launches()
+        bound_launches(max(self._timeout, _CONNECT_SECONDS))
         _torch.withdraw_dump_signal(self._store)
 
     def make_default(self, backend: str) -> None:
         seconds = self._timeout + GRACE_SECONDS
+        arguments: dict[str, Any] = {"backend": backend}
         hook = sys.excepthook
-        with _torch.passive_watchdog() if backend == "nccl" else contextlib.nullcontext():
+        with contextlib.ExitStack() as lasting, contextlib.ExitStack() as brief:
+            if backend == "nccl":
+                lasting.enter_context(_torch.passive_watchdog())  # also for the subgroups that the program will make
+                brief.enter_context(_torch.below_debug_level_detail())
+                arguments = _torch.default_nccl_arguments(self.nccl.device, seconds)
+            store = dist.PrefixStore("default", self._store)
+            size = len(self._ranks)
             dist.init_process_group(
-                store=dist.PrefixStore("default", self._store),
-                rank=self._rank,
-                world_size=len(self._ranks),
-                timeout=timedelta(seconds=seconds),
-                **(
-                    _torch.default_nccl_arguments(self.nccl.device, seconds)
-                    if backend == "nccl"
-                    else {"backend": "gloo"}
-                ),
+                store=store, rank=self._rank, world_size=size, timeout=timedelta(seconds=seconds), **arguments
             )
+            _default_settings.push(lasting.pop_all())
         sys.excepthook = hook  # torch wraps the hook once more at each init, and never unwraps it
         _default_users[:] = [self]
         default = dist.group.WORLD
@@ -86,7 +90,7 @@ class Groups:
             return _torch.make_gloo_group(store, self._rank, len(self._ranks), LONGEST_TIMEOUT)
 
     def make_private_nccl(self, name: str, rank: int, size: int) -> dist.ProcessGroup:
-        return self._make_nccl(f"private-nccl/{name}", rank, size, max(self._timeout, 60))
+        return self._make_nccl(f"private-nccl/{name}", rank, size, max(self._timeout, _CONNECT_SECONDS))
 
     def _make_nccl(self, name: str, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
         # A store serves one call at a time, and two communicators that connect at once each block in theirs.
@@ -111,8 +115,10 @@ class Groups:
         for group in self._gloo:
             if group is not dist.group.WORLD and _torch.is_registered(group):
                 dist.destroy_process_group(group)
-        if ends_default and dist.is_initialized():
-            dist.destroy_process_group()
+        if ends_default:
+            _default_settings.close()
+            if dist.is_initialized():
+                dist.destroy_process_group()
         self._gloo, self._store = [], dist.HashStore()  # let go of the store's connection
 
 

@@ -2,7 +2,7 @@
 
 An aborted kernel leaves garbage in its outputs, and can pass it to a peer whose own kernel then seems to succeed. So
 before pending work is aborted, every rank that shares a context with this process is told that GPU results are
-*spoiled*. Whoever is about to trust a result, as a commit is, waits for it and then looks at `count_spoilings`.
+*spoiled*. Whoever is about to trust a result, as a commit is, waits for it and then looks at `poll_spoilings`.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class NcclGroups:
         A first launch blocks until all have come, and no abort ends that. So a helper thread makes one, in this
         thread's place and on its stream, and `tick` can give up on it.
         """
-        if _torch.has_launched(group):
+        if _torch.count_launches(group):
             return
         heed_deterministic_mode()
         stream = accelerator.current_stream(self.device)
@@ -83,8 +83,8 @@ class NcclGroups:
         """The current stream has waited for all that was launched on the group."""
         self._last_launches[group] = accelerator.record_event(self.device)
 
-    def count_spoilings(self) -> int:
-        """How often GPU results may have been spoiled so far, on any rank. It covers all work that has finished."""
+    def poll_spoilings(self) -> int:
+        """Ask the watchdogs and the peers how often GPU results may have been spoiled. It covers all finished work."""
         self._find_failure()
         self._monitor.catch_up()
         return len(self._monitor.spoilings)
@@ -95,11 +95,19 @@ class NcclGroups:
         self._over.set()
         if not (groups := self._groups()):
             return
-        if not _has_succeeded(self._await_work(), _LAST_WORK_SECONDS):
+        launches = list(map(_torch.count_launches, groups))  # the program may go on launching on its own
+
+        def has_launched_more() -> bool:
+            return list(map(_torch.count_launches, groups)) != launches
+
+        spoils = not _has_succeeded(self._await_work(), _LAST_WORK_SECONDS) or has_launched_more()
+        if spoils:
             _announce_spoiling()
             time.sleep(_WARNING_SECONDS)
         _accounted_for.update(groups)
         _run_at_once(group.abort for group in groups)
+        if not spoils and has_launched_more():
+            _announce_spoiling()
 
     def drain(self) -> None:
         """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
@@ -112,7 +120,7 @@ class NcclGroups:
             pass
         if not _has_succeeded(work, 0):
             raise monitor.declare(self._fault_for("COMM_ERROR" if work.done() else "TIMEOUT"))
-        if self.count_spoilings():
+        if self.poll_spoilings():
             monitor.check()
 
     def close(self) -> None:
@@ -190,6 +198,11 @@ def order_launches() -> None:
     if "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ:
         os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
         os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
+
+
+def bound_launches(seconds: float) -> None:
+    """torch polls a non-blocking launch until it is through, even after an abort, and by default for half an hour."""
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(round(seconds + GRACE_SECONDS)))
 
 
 def heed_deterministic_mode() -> None:

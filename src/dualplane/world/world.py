@@ -110,7 +110,7 @@ class World:
         run_aside(make, self._patience(self.monitor.check))
         self.monitor.muster(self._patience(self.monitor.check))  # a rank that left now would break the others' set-up
 
-    def _patience(self, check: Callable[[], None]) -> Callable[[], None]:
+    def _patience(self, check: Callable[[], None], backend: str = "GLOO") -> Callable[[], None]:
         """`check`, with a deadline for one step of connecting."""
         seconds = max(self.options.timeout, _SETUP_SECONDS)
         deadline = time.monotonic() + seconds
@@ -120,7 +120,8 @@ class World:
             if time.monotonic() > deadline:
                 raise CommTimeoutError(
                     f"all ranks joined, but rank {self.rank} could not connect to them within {seconds:g} s. Check "
-                    "that the hosts reach each other on any port, and GLOO_SOCKET_IFNAME; `dualplane doctor` helps."
+                    f"that the hosts reach each other on any port, and {backend}_SOCKET_IFNAME; `dualplane doctor` "
+                    "helps."
                 )
 
         return tick
@@ -141,7 +142,7 @@ class World:
     def connected_data_group(self) -> dist.ProcessGroup:
         """The data group, for a launch that every rank is about to make. A peer's death ends the wait to connect."""
         group = self.group("data")
-        self.nccl.connect(group, self._patience(self.monitor.check))
+        self.nccl.connect(group, self._patience(self.monitor.check, "NCCL"))
         return group
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ It patches torch for good, so it is installed only in processes that a test star
 import contextlib
 import functools
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -24,6 +25,15 @@ import torch
 from dualplane.testing import _processes
 
 STARTUP = Path(__file__).with_name("startup")  # on PYTHONPATH, it installs the simulation in every new interpreter
+# Arguments of torchrun, ahead of Python's own, with which NCCL takes ranks that may share a GPU for different hosts.
+SHARING_A_GPU = [
+    "--no-python",
+    "sh",
+    "-c",
+    'NCCL_HOSTID=rank$RANK NCCL_SOCKET_IFNAME=lo exec "$@"',
+    "sh",
+    sys.executable,
+]
 CYCLES_A_SECOND = 1.5e9
 _run_rank = _processes._run_rank
 
@@ -38,6 +48,10 @@ def seed():
     return int(os.environ.get("SIMULATED_GPU_SEED", "0"))
 
 
+def simulated_count():
+    return int(os.environ.get("SIMULATED_GPU_COUNT", "4"))
+
+
 def describe():
     if is_real():
         return f"{torch.cuda.device_count()} real GPU(s): {torch.cuda.get_device_name(0)}"
@@ -49,9 +63,14 @@ def keep_busy(seconds):
     torch.cuda._sleep(int(seconds * CYCLES_A_SECOND))
 
 
+def short_timeout():
+    """Seconds that a test can wait out, but that are enough for NCCL to connect."""
+    return 10 if is_real() else 4
+
+
 @contextlib.contextmanager
 def no_host_wait():
-    """Fail if this thread waits for the GPU in the block."""
+    """Fail at a wait for the GPU in the block: any on this thread if simulated, or an implicit one on any if real."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

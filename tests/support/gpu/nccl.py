@@ -75,7 +75,7 @@ def install():
     group._register_backend, group._get_backend = register, get
     for name in ("abort", "shutdown"):
         setattr(group, name, forwarding(name, is_for_all=True))
-    for name in ("_start_coalescing", "_end_coalescing", "_get_sequence_number_for_group"):
+    for name in ("_start_coalescing", "_end_coalescing"):
         setattr(group, name, forwarding(name, is_for_all=False))
 
 
@@ -154,6 +154,8 @@ class ProcessGroupNCCL:
         self.is_ended = False
         self.algorithms = None  # NCCL_ALGO, as it was when the communicator was made
         self._store, self._batch, self._pending = store, None, []
+        self._kernels = []  # those that have started, and not finished
+        self._endings = 0
         self._counts = collections.Counter()  # launches, by peer
         self._read_settings()
         if not self.is_blocking_wait:
@@ -187,14 +189,22 @@ class ProcessGroupNCCL:
                 if device.error is not None:
                     return os._exit(_SIGABRT) if self._rethrows else None
                 is_late = time.monotonic() - work.began > self.options._timeout.total_seconds()
-                if is_late and not work.end.has_happened() and not self.is_ended:
-                    self.fail(ErrorType.TIMEOUT)
-                if is_late or work.end.has_happened():
+                is_cut_off = self._has_lost_a_socket()
+                if (is_late or is_cut_off) and not work.end.has_happened() and not self.is_ended:
+                    self.fail(ErrorType.TIMEOUT if is_late else ErrorType.COMM_ERROR)
+                if is_late or is_cut_off or work.end.has_happened():
                     self._pending.remove(work)
+
+    def _has_lost_a_socket(self):
+        """NCCL's src/misc/socket.cc, `socketProgress`: a peer that has died or aborted, and whose data is still needed,
+        is an error. Only ranks on different hosts have sockets, and NVLink notices nothing."""
+        return "NCCL_HOSTID" in os.environ and any(kernel.waits_for_the_departed() for kernel in list(self._kernels))
 
     def fail(self, error):
         self.error = error
         self._root.set(_DUMP_SIGNAL, bytes(4))
+        if self._kills:
+            faults.report("the watchdog is going to end the process")
         time.sleep(self._dump_seconds)
         if self._kills:
             os._exit(_SIGABRT)
@@ -220,6 +230,16 @@ class ProcessGroupNCCL:
 
     def abort(self):
         """NCCL's src/device/primitives.h, `checkAbort`: a kernel stops waiting, and goes on with what it has."""
+        self._note_ending()
+        self.stop()
+
+    def _note_ending(self):
+        """NCCL's src/init.cc, `ncclCommFinalize`: a second one is an error, and torch has no lock against it."""
+        self._endings += 1
+        if self._endings > 1:
+            faults.report("a communicator is shut down or aborted twice")
+
+    def stop(self):
         self.is_ended = True
         self.error = ErrorType.COMM_ERROR if _IS_NCCL2 else self.error
         if self.members is not None:
@@ -228,6 +248,7 @@ class ProcessGroupNCCL:
 
     def shutdown(self):
         """The guide, "Finalizing a communicator": it waits for every kernel, also one that is stuck."""
+        self._note_ending()
         while not self.is_ended and self.stream.jobs:
             time.sleep(0.01)
         self.is_ended = True
@@ -383,6 +404,7 @@ class Kernel:
     def start(self):
         """A kernel that starts after an abort sends garbage, which its peers take for data."""
         backend = self._backend
+        backend._kernels.append(self)
         for peer, regions in self._sends.items():
             data = b"".join(_bytes_of(region.tensor()) for region in regions)
             data = bytes([memory.GARBAGE]) * len(data) if backend.is_ended else data
@@ -397,7 +419,13 @@ class Kernel:
         letters = _network().letters
         return self._backend.is_ended or (not self._unsent and all(key in letters for key in self._keys.values()))
 
+    def waits_for_the_departed(self):
+        backend, network = self._backend, _network()
+        gone = {peer for peer in self._keys if network.has_left(backend, peer)}
+        return any(self._keys[peer] not in network.letters for peer in gone)
+
     def finish(self):
+        self._backend._kernels.remove(self)
         outputs = [region.tensor() for region in self._outputs]
         letters = {peer: _network().letters.pop(key, None) for peer, key in self._keys.items()}
         for tensor in outputs:
@@ -421,6 +449,7 @@ class Network:
         self._previous = {}  # by a peer's address: the last launch that it was to take part in
         self._claims = {}
         self._live = {}
+        self._aborted = set()  # communicators, each with the rank that has aborted it
 
     def send_data(self, address, key, data, when_sent):
         if address == self.address:
@@ -459,11 +488,19 @@ class Network:
             faults.report("ranks launch in different orders")
         else:
             return
-        self._live[key[0]].abort()  # a real one would hang
+        self._live[key[0]].stop()  # a real one would hang
 
     def forget(self, backend):
         """The peers may have launched more or less on a communicator than this rank had when it aborted it."""
         self._previous.update(dict.fromkeys(backend.members))
+        for address in set(backend.members) - {self.address}:
+            self._post.send(address, ("hear_of_abort", backend.name, backend.rank))
+
+    def hear_of_abort(self, name, rank):
+        self._aborted.add((name, rank))
+
+    def has_left(self, backend, peer):
+        return backend.members[peer] in self._post.departed or (backend.name, peer) in self._aborted
 
 
 _network = functools.cache(Network)

@@ -8,10 +8,11 @@ from multiprocessing.connection import Client, Listener
 
 
 class Post:
-    """Hands each letter to the receiver's `deliver`, in order. Like NVLink, it does not notice a death."""
+    """Hands each letter to the receiver's `deliver`, in order. `departed` has the senders whose processes are gone."""
 
     def __init__(self, deliver):
         self.address = f"\0simulated-nccl-{secrets.token_hex(8)}"
+        self.departed = set()
         self._deliver, self._outbox = deliver, queue.SimpleQueue()
         self._listener = Listener(self.address, backlog=16)
         _start(self._accept)
@@ -27,6 +28,7 @@ class Post:
             with contextlib.suppress(OSError):
                 if address not in lines:
                     lines[address] = Client(address)
+                    lines[address].send(self.address)
                 lines[address].send(letter)
             when_sent()
 
@@ -35,9 +37,12 @@ class Post:
             _start(self._read, self._listener.accept())
 
     def _read(self, line):
+        sender = None
         with contextlib.suppress(EOFError, OSError):
+            sender = line.recv()
             while True:
                 self._deliver(*line.recv())
+        self.departed.add(sender)
 
 
 def _start(work, *args):

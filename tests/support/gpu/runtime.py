@@ -9,7 +9,7 @@ import types
 
 import torch
 
-from tests.support.gpu import CYCLES_A_SECOND, memory, streams
+from tests.support.gpu import CYCLES_A_SECOND, memory, simulated_count, streams
 from tests.support.gpu.kernels import philox
 from tests.support.gpu.streams import device, mine
 
@@ -21,7 +21,7 @@ _ALREADY_REGISTERED, _NOT_REGISTERED, _NOT_INITIALIZED = 712, 713, 3
 def install():
     shared = {
         "is_available": lambda: True,
-        "device_count": lambda: int(os.environ.get("SIMULATED_GPU_COUNT", "4")),
+        "device_count": simulated_count,
         "current_stream": streams.current,
         "synchronize": _synchronize,
     }
