@@ -125,7 +125,7 @@ FAULTS = [
     Fault(
         "a commit is judged before the GPU has finished its step",
         "elastic/soundness.py",
-        "accelerator.wait_for(end)",
+        "self._world.nccl.wait_for(end)",
         "pass",
         "state",
     ),
@@ -170,6 +170,20 @@ FAULTS = [
         "return list(map(_torch.count_launches, groups)) != launches",
         "return False",
         "failures",
+    ),
+    Fault(
+        "an abort by the program goes unseen",
+        "world/nccl_groups.py",
+        "_torch.call_before_any_abort(_warn_of_programs_abort)",
+        "pass",
+        "state",
+    ),
+    Fault(
+        "a message to oneself is not ordered on the stream that waits",
+        "collectives/loopback.py",
+        "self._detour.rejoin(self._arrived.tensors if self._arrived else ())",
+        "pass",
+        "streams",
     ),
 ]
 

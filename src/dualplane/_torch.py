@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import threading
 import weakref
@@ -333,6 +334,18 @@ def registered_nccl_groups() -> list[dist.ProcessGroup]:
     """Those that `torch.distributed` calls take, whoever made them. A subclass, as DDP's is, only borrows a backend."""
     configs = list(dist.distributed_c10d._world.pg_backend_config.items())
     return [group for group, config in configs if "cuda:nccl" in config and type(group) is dist.ProcessGroup]
+
+
+@functools.cache
+def call_before_any_abort(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """torch has no hook for this, and its older NCCL backend keeps no trace of an abort. So the method is wrapped."""
+    unwrapped = dist.ProcessGroup.abort
+
+    def abort(self: dist.ProcessGroup) -> None:  # under any other name, pybind would call it again as an override
+        callback(self)
+        unwrapped(self)
+
+    dist.ProcessGroup.abort = abort  # type: ignore[method-assign]
 
 
 def _nccl_backend(group: dist.ProcessGroup) -> Any:

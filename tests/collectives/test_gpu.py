@@ -213,7 +213,7 @@ def passes_around_a_ring(ctx):
         sent.wait()
 
 
-@on("nccl-2", "nccl-3", "cuda-staged")
+@on("nccl-1", "nccl-2", "nccl-3", "cuda-staged")
 def test_async_sends_go_around_a_ring(ranks):
     ranks(passes_around_a_ring)
 
@@ -233,6 +233,25 @@ def sends_on_side_streams(ctx):
 @on("nccl-2")
 def test_messages_keep_to_the_streams_whichever_end_is_async(ranks):
     ranks(sends_on_side_streams)
+
+
+def sends_to_itself(ctx):
+    for is_received_first, has_out in itertools.product((False, True), repeat=2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            out = late(ctx, -1) if has_out else None
+            received = ctx.recv(src=0, out=out, async_op=True) if is_received_first else None
+        with torch.cuda.stream(torch.cuda.Stream()):
+            ctx.send(late(ctx, 7), dst=0, async_op=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if out is not None and not received:
+                torch.cuda.synchronize()  # this stream did not make `out`
+            received = received or ctx.recv(src=0, out=out, async_op=True)
+        assert received.wait().unique().tolist() == [7] and received.done()
+
+
+@on("nccl-1")
+def test_messages_to_oneself_keep_to_the_streams(ranks):
+    ranks(sends_to_itself)
 
 
 def counts_kernels(ctx):

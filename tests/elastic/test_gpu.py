@@ -1,6 +1,8 @@
 """Commits of GPU state: behind the training stream, through pinned memory, and never of a spoiled step."""
 
 import contextlib
+import os
+import signal
 import threading
 from datetime import timedelta
 
@@ -10,7 +12,9 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane import accelerator
-from dualplane.elastic import copying, device
+from dualplane.elastic import committing, copying, device, saver
+from dualplane.testing._processes import run_ranks
+from dualplane.world import nccl_groups
 from tests.elastic.support import die
 from tests.support.gpu import keep_busy, no_host_wait, short_timeout
 from tests.world.support import until
@@ -187,6 +191,85 @@ def test_a_failure_in_the_programs_own_group_is_never_committed(cluster):
     outcomes = cluster.attempt(_time_out_in_a_group_of_ones_own, "aa")
     assert [type(outcome.error) for outcome in outcomes] == [dp.CommTimeoutError] * 2
     assert cluster.run(_look, "aa") == [(1, [2] * 4)] * 2
+
+
+def _abort_a_group_oneself(ctx, directory, is_pending, how):
+    group = dist.new_group()
+    weight = torch.zeros(4, device=ctx.device)
+    state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    for step in range(2):
+        gradient = torch.ones(4, device=ctx.device)
+        if not (is_pending and step == ctx.rank == 1):
+            dist.all_reduce(gradient, group=group)
+        weight += gradient
+        state.commit()
+    group.abort() if how == "method" else dist.distributed_c10d._abort_process_group(group)
+
+
+@pytest.mark.parametrize(("is_pending", "how"), [(True, "method"), (True, "function"), (False, "function")])
+def test_work_that_the_program_aborts_is_never_committed(cluster, tmp_path, is_pending, how):
+    waiting, _ = cluster.attempt(_abort_a_group_oneself, "aa", tmp_path, is_pending, how)
+    assert "the last commit was dropped" in str(waiting.error) if is_pending else waiting.error is None
+    assert dp.load_checkpoint(tmp_path)["weight"].tolist() == [2 if is_pending else 4] * 4
+
+
+def _lose_a_peer_of_an_adopted_group(launch):
+    """The program aborts its own group, but only after the context has closed."""
+    os.environ["DUALPLANE_LAUNCH"] = launch
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
+    torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("nccl")
+    with pytest.raises(dp.PeerLostError), dp.CommContext() as ctx:
+        weight = torch.ones(4, device=ctx.device)
+        state = dp.State(ctx, {"weight": weight})
+        state.sync()
+        for step in range(3):
+            if step == 2 and ctx.rank == 1:
+                keep_busy(10)
+            dist.all_reduce(weight)
+            state.commit()
+        ctx.barrier()
+        if ctx.rank == 1:
+            die()
+        state.commit()
+    dist.group.WORLD.abort()
+    until(lambda: "dualplane-commits" not in [thread.name for thread in threading.enumerate()], 10)
+
+
+def test_a_commit_is_not_sealed_once_its_context_has_failed_and_closed(cluster):
+    survivor, _ = run_ranks(_lose_a_peer_of_an_adopted_group, 2, cluster.launch("a"))
+    assert survivor.error is None
+    assert cluster.run(_look, "aa") == [(2, [4] * 4)] * 2
+
+
+def _commit_behind(ctx, directory, lags, ending):
+    """Each rank's GPU is so many seconds behind the second commit, in work that is not NCCL's."""
+    nccl_groups.GRACE_SECONDS, saver.SEALING_SECONDS, committing._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
+    weight = torch.zeros(4, device=ctx.device)
+    state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    for step in range(2):
+        keep_busy(step * lags[ctx.rank])
+        weight += 1
+        state.commit()
+    if ending == "SIGTERM":
+        die(signal.SIGTERM)
+    state.save() if ending == "save" else ctx.close()
+
+
+@pytest.mark.parametrize("ending", ["close", "SIGTERM"])
+def test_an_ending_waits_for_the_last_commits_step(cluster, tmp_path, ending):
+    cluster.attempt(_commit_behind, "aa", tmp_path, [1, 1], ending)
+    assert dp.load_checkpoint(tmp_path)["weight"].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("ending", ["save", "close"])
+def test_a_gpu_that_is_stuck_in_a_commits_step_times_out(cluster, tmp_path, ending):
+    seconds = short_timeout() / 2
+    stuck, _ = cluster.attempt(_commit_behind, "aa", tmp_path, [4 * seconds, 0], ending, timeout=seconds)
+    assert isinstance(stuck.error, dp.CommTimeoutError) and "GPU work on rank 0" in str(stuck.error)
+    assert dp.load_checkpoint(tmp_path)["weight"].tolist() == [1] * 4
 
 
 def _capture_a_graph(ctx):

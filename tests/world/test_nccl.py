@@ -87,7 +87,7 @@ def _fail_with_an_idle_gpu_and_launch(ctx):
     """The launch comes while the abort gives earlier work its time to finish."""
     with contextlib.suppress(ZeroDivisionError, dp.RemoteError), ctx.split(0) as other:
         add_up = summing(other, "data_group")
-        await_work = nccl_groups.NcclGroups._await_work
+        await_work = nccl_groups.NcclGroups._await_own_work
         is_waiting, has_launched = threading.Event(), threading.Event()
 
         def await_work_slowly(groups):
@@ -97,11 +97,11 @@ def _fail_with_an_idle_gpu_and_launch(ctx):
             return work
 
         if ctx.rank == 0:
-            nccl_groups.NcclGroups._await_work = await_work_slowly
+            nccl_groups.NcclGroups._await_own_work = await_work_slowly
         other.barrier()
         if ctx.rank == 0:
             is_waiting.wait()
-            nccl_groups.NcclGroups._await_work = await_work
+            nccl_groups.NcclGroups._await_own_work = await_work
             add_up(ones(ctx))
             has_launched.set()
         other.broadcast(1 / (1 - ctx.rank))
@@ -181,7 +181,7 @@ def test_a_timeout_is_raised_whatever_the_watchdog_is_told(settings):
     outcomes = run_ranks(_wait_for_a_peer_that_never_launches, 2, settings)
     assert [outcome.exitcode for outcome in outcomes] == [0, 0]
     for error in results(outcomes):
-        assert_blames(error, dp.CommTimeoutError, [], "NCCL work on rank 0")
+        assert_blames(error, dp.CommTimeoutError, [], "GPU work on rank 0")
 
 
 def _fail_in_a_kernel(ctx):
@@ -199,7 +199,7 @@ def test_a_cuda_error_is_raised_and_does_not_end_the_process():
 
 
 def _close_with_stuck_work(through):
-    with pytest.raises(dp.CommTimeoutError, match="NCCL work on rank 0"), impatient() as ctx:
+    with pytest.raises(dp.CommTimeoutError, match="GPU work on rank 0"), impatient() as ctx:
         add_up = summing(ctx, through)
         if ctx.rank == 0:
             add_up(ones(ctx))

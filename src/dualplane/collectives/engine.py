@@ -47,7 +47,7 @@ class Engine:
         self.team = Team(world.topology, self._lane, self._wiring.for_collectives(self._lane.watch), nccl, self.codec)
         self._channels: dict[tuple[int, int], Channel] = {}
         self._channels_lock = threading.Lock()
-        self._loopback = Loopback(self.codec, world.rank)
+        self._loopback = Loopback(self.codec, world.rank, self._lane.side_stream)
         self._untangler = Untangler(self.team, self._channels, self._channel)
         self._lane.watch.on_tick = self._untangler.in_collective
         self._home_thread = threading.get_ident()

@@ -6,58 +6,82 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from dualplane import accelerator
 from dualplane.codec import Codec
 from dualplane.collectives.lane import Handle
 from dualplane.collectives.message import Incoming, Message, Outgoing
 from dualplane.errors import DualplaneError, MismatchError
+from dualplane.planes.streams import Detour
 
 
 class Receipt(Handle[Any]):
     """A call that needs no other rank. Nothing can happen to it during a wait, so `if_unmet` is its error then."""
 
-    def __init__(self, out: Any, if_unmet: Callable[[Receipt], DualplaneError]) -> None:
-        self.out, self._if_unmet = out, if_unmet
-        self._is_met, self._outcome, self._error = False, None, None
+    def __init__(self, operand: Any, detour: Detour, if_unmet: Callable[[Receipt], DualplaneError]) -> None:
+        self.operand = operand  # the value to send, or the `out=`
+        self._detour = detour
+        self._if_unmet = if_unmet
+        self._is_met = False
+        self._outcome = self._error = None
+        self._arrived: Incoming | None = None
 
-    def meet(self, work: Callable[[], Any]) -> None:
+    def meet(self, copy: Callable[[], Message]) -> None:
+        """Do the call's copying, which returns the message that it has read or written."""
         self._is_met = True
         try:
-            self._outcome = work()
+            with self._detour.taken():
+                message = copy()
+                self._detour.hold(message.tensors)
         except DualplaneError as error:
             self._error = error
+        else:
+            self._arrived = message if isinstance(message, Incoming) else None
 
     def done(self) -> bool:
-        return self._is_met
+        return self._is_met and self._detour.is_over()
 
     def wait(self) -> Any:
         if not self._is_met:
             self._is_met, self._error = True, self._if_unmet(self)
         if self._error is not None:
             raise self._error
+        self._detour.rejoin(self._arrived.tensors if self._arrived else ())
+        self.operand = None
+        if self._arrived is not None:
+            self._outcome = self._arrived.join()
+            self._arrived = None
         return self._outcome
 
 
 class Loopback:
-    def __init__(self, codec: Codec, rank: int) -> None:
-        self._codec, self._rank = codec, rank
+    """The queues of a rank's sends to itself and of its receives. All GPU copies are made on one side stream."""
+
+    def __init__(self, codec: Codec, rank: int, side_stream: Callable[[], accelerator.Stream | None]) -> None:
+        self._codec, self._rank, self._side_stream = codec, rank, side_stream
         self._messages: deque[Incoming] = deque()
         self._receives: deque[Receipt] = deque()
 
     def send(self, value: Any) -> Receipt:
-        receipt = Receipt(None, self._withdraw)
-        receipt.meet(lambda: self._messages.append(_copy(Outgoing(self._codec, False, self._codec.split(value), 0))))
+        def copy() -> Outgoing:
+            message = Outgoing(self._codec, False, self._codec.split(value), 0)
+            self._messages.append(_copy(message))
+            return message
+
+        receipt = Receipt(value, Detour(self._side_stream()), self._withdraw)
+        receipt.meet(copy)
         self._match()
         return receipt
 
     def recv(self, out: Any) -> Receipt:
-        self._receives.append(receipt := Receipt(out, self._withdraw))
+        receipt = Receipt(out, Detour(self._side_stream()), self._withdraw)
+        self._receives.append(receipt)
         self._match()
         return receipt
 
     def _match(self) -> None:
         if self._messages and self._receives:
             message, receipt = self._messages.popleft(), self._receives.popleft()
-            receipt.meet(lambda: (message if receipt.out is None else _copy(message, receipt.out)).join())
+            receipt.meet(lambda: message if receipt.operand is None else _copy(message, receipt.operand))
 
     def _withdraw(self, receipt: Receipt) -> DualplaneError:
         self._receives.remove(receipt)

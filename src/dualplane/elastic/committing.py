@@ -28,8 +28,11 @@ from dualplane.elastic.snapshot import Commit, Part, Record
 from dualplane.elastic.team import Team, require_same
 from dualplane.elastic.worker import Worker
 from dualplane.errors import StateError, name_ranks
+from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _WAIT_SECONDS = 0.2  # Between looks at whether the other ranks are alive.
+_COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
+_LAST_CHANCE_SECONDS = 1.0
 _log = logging.getLogger("dualplane")
 
 
@@ -132,16 +135,25 @@ class Committer:
             else:
                 self._pending = self._finisher.submit(functools.partial(self._store, part))
 
-    def close(self, healthy: bool) -> None:
-        if self._pending is not None:
-            wait([self._pending], timeout=60 if healthy else 1)
+    def close(self, healthy: bool) -> str | None:
+        """Give the last commit time to be sealed. Returns why it was not, unless the program has met a fault."""
+        world, pending = self._team.ctx._world, self._pending
+        if pending is not None:
+            if healthy:
+                self._team.wait_while_healthy(pending, world.options.timeout + GRACE_SECONDS + _COPYING_SECONDS)
+            wait([pending], _LAST_CHANCE_SECONDS)
+        self._soundness.close()
+        is_sealed = pending is None or (pending.done() and not pending.exception() and pending.result())
         for copier in (self._whole, self._shards):
             copier.cancelled.set()
-            if healthy:  # Otherwise the device may hang, and unpinning waits for it.
+            if healthy and is_sealed:  # Otherwise the device may hang, and unpinning waits for it.
                 copier.close()
         self._finisher.close(patience=1 if healthy else 0.1)
         self._snapshots.close()
         self._writing = self._pending = None
+        if is_sealed or not healthy or world.monitor.was_raised:
+            return None
+        return "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
 
     def _capture(self) -> _Capture:
         inventory = self._inventory

@@ -115,6 +115,9 @@ class Saver:
     def _flush_at_once(self) -> Future[None]:
         def job() -> None:
             self._flush()
+            if self.sealing is not None and not self.sealing.done():  # The GPU is still in the last commit's step.
+                self._team.wait_while_healthy(self.sealing, sigterm.PATIENCE_SECONDS)
+                self._flush()
             if self.failure is not None:
                 _log.error("The last commit is not on disk: %s", self.failure)
 

@@ -19,6 +19,7 @@ class Soundness:
         self._world = world
         self._has_gpu = accelerator.is_gpu(world.device)
         self._known = self._count()
+        self._is_closed = False
 
     def reset(self) -> None:
         """The items are about to be restored, so what was spoiled until now does not matter."""
@@ -26,7 +27,11 @@ class Soundness:
 
     def holds(self) -> bool:
         """As far as is known now. Work that is still pending may yet be aborted."""
-        return self._count() == self._known
+        return not self._is_closed and self._count() == self._known
+
+    def close(self) -> None:
+        """Nobody would hear of an abort from now on, so work that is still pending is never found sound."""
+        self._is_closed = True
 
     def verdict(self) -> Callable[[], bool]:
         """A call for any thread, which waits for all that the current stream has now, and says whether it is sound."""
@@ -35,7 +40,7 @@ class Soundness:
         end = accelerator.record_event(self._world.device, for_host=True)
 
         def wait_and_judge() -> bool:
-            accelerator.wait_for(end)
+            self._world.nccl.wait_for(end)
             return self.holds()
 
         return wait_and_judge

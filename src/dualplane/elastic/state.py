@@ -231,8 +231,9 @@ class State:
         self._commits_at_close, self._machinery = self.commits, None  # It maps the slots, which would keep their pages.
         if _directory_users.get(self._directory) is self:
             del _directory_users[self._directory]
-        committer.close(healthy=error is None)
+        dropped = committer.close(healthy=error is None)
         failure = saver.close(error.ranks if isinstance(error, PeerLostError) else ()) if saver else None
+        failure = failure or dropped
         if is_over and failure is None and not lifetime.is_supervised():
             team.memory.leave(team.attempt, team.rank, len(team.host))
         elif lifetime.is_unlaunched():

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import time
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dualplane.elastic.memory import HostMemory, Shelf
 from dualplane.errors import DualplaneError, EncodeError, MismatchError, StateError, UsageError, name_ranks
+from dualplane.world.threads import TICK
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -63,6 +66,12 @@ class Team:
             ranks = [rank for rank, (_, failure) in enumerate(outcomes) if failure is not None]
             raise _ERRORS.get(first[0], StateError)(f"on {name_ranks(ranks)}: {first[1]}", ranks) from cause
         return [result for result, _ in outcomes]  # type: ignore[misc]
+
+    def wait_while_healthy(self, future: Future[Any], seconds: float) -> None:
+        """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
+        deadline = time.monotonic() + seconds
+        while not (wait([future], TICK).done or self.ctx._world.monitor.fault or time.monotonic() > deadline):
+            pass
 
     def attempt_everywhere(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`, once it has succeeded on every rank."""

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from dualplane import _torch, accelerator
 from dualplane.world.faults import Fault
 from dualplane.world.monitor import Monitor
-from dualplane.world.threads import TICK, is_over, run_aside, set_going
+from dualplane.world.threads import is_over, run_aside, set_going
 
 GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
@@ -30,7 +30,8 @@ _WARNING_SECONDS = 0.2  # for the news of a spoiling to get ahead of the garbage
 _SHUTDOWN_SECONDS = 5.0
 
 _open: weakref.WeakSet[NcclGroups] = weakref.WeakSet()
-_accounted_for: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # groups whose failure or abort is old news
+_accounted_for: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # groups whose failure is old news
+_aborted: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # by a context, or by the program
 
 
 class NcclGroups:
@@ -45,6 +46,8 @@ class NcclGroups:
         self._over = threading.Event()  # aborted, or closing
         self._lookout = threading.Thread(target=self._look_out, name="dualplane-nccl", daemon=True)
         _open.add(self)
+        if accelerator.is_gpu(device):
+            _torch.call_before_any_abort(_warn_of_programs_abort)
 
     def add(self, group: dist.ProcessGroup) -> None:
         self._own.append(group)
@@ -58,7 +61,7 @@ class NcclGroups:
             heir.add(default)
 
     def expect_unseen_launches(self) -> None:
-        """A group has been handed out, so from now on any work on the device may be NCCL's."""
+        """A group has been handed out or adopted, so from now on any work on the device may be NCCL's."""
         self._has_unseen_launches = True
         heed_deterministic_mode()
 
@@ -93,35 +96,33 @@ class NcclGroups:
         """After a fault: cancel pending work, which releases every thread that waits for the GPU."""
         self.is_aborted = True
         self._over.set()
-        if not (groups := self._groups()):
+        groups = self._live_groups()
+        if not (groups or self._has_unseen_launches):
             return
         launches = list(map(_torch.count_launches, groups))  # the program may go on launching on its own
 
         def has_launched_more() -> bool:
             return list(map(_torch.count_launches, groups)) != launches
 
-        spoils = not _has_succeeded(self._await_work(), _LAST_WORK_SECONDS) or has_launched_more()
+        spoils = not _has_succeeded(self._await_own_work(), _LAST_WORK_SECONDS) or has_launched_more()
         if spoils:
             _announce_spoiling()
             time.sleep(_WARNING_SECONDS)
-        _accounted_for.update(groups)
+        _aborted.update(groups)
         _run_at_once(group.abort for group in groups)
         if not spoils and has_launched_more():
             _announce_spoiling()
 
     def drain(self) -> None:
         """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
-        monitor = self._monitor
-        if not self._own or monitor.was_raised:
-            return
-        work = self._await_work()
-        deadline = time.monotonic() + self._timeout + GRACE_SECONDS
-        while not (wait([work], TICK).done or time.monotonic() > deadline):
-            pass
-        if not _has_succeeded(work, 0):
-            raise monitor.declare(self._fault_for("COMM_ERROR" if work.done() else "TIMEOUT"))
-        if self.poll_spoilings():
-            monitor.check()
+        if self._own and not self._monitor.was_raised:
+            self._see_through(self._await_own_work())
+            if self.poll_spoilings():
+                self._monitor.check()
+
+    def wait_for(self, event: accelerator.Event) -> None:
+        """Block until the event has happened. If the GPU fails or outlasts the timeout, that is the context's fault."""
+        self._see_through(_await_work([event], None))
 
     def close(self) -> None:
         """Shut the groups down, and keep torch from doing it again, which it would with no time limit."""
@@ -129,7 +130,7 @@ class NcclGroups:
         is_over(self._lookout, _SHUTDOWN_SECONDS)
         groups = self._groups()
         if not self.is_aborted:
-            _run_at_once(group.shutdown for group in groups)
+            _run_at_once(group.shutdown for group in self._live_groups())
         for group in groups:
             _torch.forget_group(group)
         _open.discard(self)
@@ -142,24 +143,16 @@ class NcclGroups:
         ours = {group for context in list(_open) for group in context._own}
         return [*self._own, *(group for group in _torch.registered_nccl_groups() if group not in ours)]
 
-    def _await_work(self) -> Future[None]:
-        """Ask the GPU, since torch's watchdog drops failed work from its list as if it had finished."""
-        outcome: Future[None] = Future()
-        events = list(self._last_launches.values())
+    def _live_groups(self) -> list[dist.ProcessGroup]:
+        return [group for group in self._groups() if group not in _aborted]
 
-        def wait_for_all() -> None:
-            try:
-                for event in events:
-                    accelerator.wait_for(event)
-                if self._has_unseen_launches:
-                    accelerator.wait_for_all_streams(self.device)
-            except RuntimeError as error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(None)
+    def _await_own_work(self) -> Future[None]:
+        return _await_work(list(self._last_launches.values()), self.device if self._has_unseen_launches else None)
 
-        set_going(wait_for_all)
-        return outcome
+    def _see_through(self, work: Future[None]) -> None:
+        if not _has_succeeded(work, self._timeout + GRACE_SECONDS):
+            cause = work.exception() if work.done() else None
+            raise self._monitor.declare(self._fault_for("COMM_ERROR" if cause else "TIMEOUT")) from cause
 
     def _look_out(self) -> None:
         """Turn what torch's watchdogs find into the context's fault, which aborts the groups."""
@@ -170,8 +163,9 @@ class NcclGroups:
 
     def _find_failure(self) -> str | None:
         """The failure of one of this context's groups. That of any group, an adopted one too, is a spoiling."""
-        mine = self._groups()
-        failures = {group: _torch.nccl_failure(group) for group in (*mine, *_torch.registered_nccl_groups())}
+        mine = self._live_groups()
+        others = [group for group in _torch.registered_nccl_groups() if group not in _aborted]
+        failures = {group: _torch.nccl_failure(group) for group in (*mine, *others)}
         if news := [group for group, failure in failures.items() if failure and group not in _accounted_for]:
             _announce_spoiling()
             _accounted_for.update(news)
@@ -181,7 +175,7 @@ class NcclGroups:
         rank = self._monitor.rank
         if failure == "TIMEOUT":
             text = (
-                f"NCCL work on rank {rank} did not finish in time: a rank has not made the same call, or its GPU "
+                f"GPU work on rank {rank} did not finish in time: a rank has not made the same call, or its GPU "
                 "is stuck. If that is only slow, raise timeout= or DUALPLANE_TIMEOUT."
             )
             return Fault("CommTimeoutError", text)
@@ -210,6 +204,36 @@ def heed_deterministic_mode() -> None:
     when the group connects, at its first use."""
     if torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("NCCL_ALGO", "^NVLS")
+
+
+def _warn_of_programs_abort(group: dist.ProcessGroup) -> None:
+    """The program aborts a group itself, as it may have to with one that a context has adopted."""
+    if group in _aborted or group not in _torch.registered_nccl_groups():
+        return
+    _aborted.add(group)
+    devices = {context.device for context in list(_open) if accelerator.is_gpu(context.device)}
+    if not all(_has_succeeded(_await_work([], device), _LAST_WORK_SECONDS) for device in devices):
+        _announce_spoiling()
+        time.sleep(_WARNING_SECONDS)
+
+
+def _await_work(events: list[accelerator.Event], whole_device: torch.device | None) -> Future[None]:
+    """Ask the GPU, since torch's watchdog drops failed work from its list as if it had finished."""
+    outcome: Future[None] = Future()
+
+    def wait_for_all() -> None:
+        try:
+            for event in events:
+                accelerator.wait_for(event)
+            if whole_device is not None:
+                accelerator.wait_for_all_streams(whole_device)
+        except RuntimeError as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    set_going(wait_for_all)
+    return outcome
 
 
 def _announce_spoiling() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dualplane import _torch, accelerator
 from dualplane._version import __version__
 from dualplane.config import SIZES, Options
 from dualplane.errors import CommTimeoutError, DualplaneError
@@ -87,6 +88,8 @@ class World:
     def _make_groups(self, prefix: str, ticket: Ticket) -> None:
         self.store = dist.PrefixStore(prefix, ticket.store)
         self.nccl = NcclGroups(self.monitor, self.device, self.options.timeout)
+        if accelerator.is_gpu(self.device) and ticket.adopted in _torch.registered_nccl_groups():
+            self.nccl.expect_unseen_launches()
         name = prefix.replace("/", "-")
         self.groups = Groups(self.store, name, self.rank, self.global_ranks, self.options.timeout, self.nccl)
         self._resources.callback(self.groups.close)

@@ -155,7 +155,7 @@ class ProcessGroupNCCL:
         self.algorithms = None  # NCCL_ALGO, as it was when the communicator was made
         self._store, self._batch, self._pending = store, None, []
         self._kernels = []  # those that have started, and not finished
-        self._endings = 0
+        self._is_shut_down = False
         self._counts = collections.Counter()  # launches, by peer
         self._read_settings()
         if not self.is_blocking_wait:
@@ -230,16 +230,6 @@ class ProcessGroupNCCL:
 
     def abort(self):
         """NCCL's src/device/primitives.h, `checkAbort`: a kernel stops waiting, and goes on with what it has."""
-        self._note_ending()
-        self.stop()
-
-    def _note_ending(self):
-        """NCCL's src/init.cc, `ncclCommFinalize`: a second one is an error, and torch has no lock against it."""
-        self._endings += 1
-        if self._endings > 1:
-            faults.report("a communicator is shut down or aborted twice")
-
-    def stop(self):
         self.is_ended = True
         self.error = ErrorType.COMM_ERROR if _IS_NCCL2 else self.error
         if self.members is not None:
@@ -247,8 +237,13 @@ class ProcessGroupNCCL:
             device.stir()
 
     def shutdown(self):
-        """The guide, "Finalizing a communicator": it waits for every kernel, also one that is stuck."""
-        self._note_ending()
+        """The guide, "Finalizing a communicator": it waits for every kernel, also one that is stuck.
+
+        NCCL's src/init.cc, `ncclCommFinalize`: a second one is an error, and torch has no lock against it.
+        """
+        if self._is_shut_down:
+            faults.report("a communicator is shut down twice")
+        self._is_shut_down = True
         while not self.is_ended and self.stream.jobs:
             time.sleep(0.01)
         self.is_ended = True
@@ -488,7 +483,7 @@ class Network:
             faults.report("ranks launch in different orders")
         else:
             return
-        self._live[key[0]].stop()  # a real one would hang
+        self._live[key[0]].abort()  # a real one would hang
 
     def forget(self, backend):
         """The peers may have launched more or less on a communicator than this rank had when it aborted it."""
