@@ -10,6 +10,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import dualplane as dp
 from dualplane.config import SIZES
 
+pytestmark = pytest.mark.long
+
 PACKAGE = Path(dp.__file__).parent
 # These only keep an attribute, or pass their work on to a function that is not compiled.
 FRONT = {name for name in vars(dp.CommContext) if not name.startswith("_")}

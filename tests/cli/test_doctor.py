@@ -45,6 +45,7 @@ def report_of(outcomes):
     return code, json.loads("".join(outcome.result[1] for outcome in outcomes))
 
 
+@pytest.mark.long
 def test_alone():
     threads = torch.get_num_threads()
     code, text = doctor()
@@ -53,6 +54,7 @@ def test_alone():
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.long
 @pytest.mark.netns
 def test_on_two_hosts():
     with Network(2, shm_size="64m") as net:

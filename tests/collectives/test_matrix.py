@@ -26,14 +26,7 @@ from tests.support.tensors import (
 
 FAMILIES = {"integers": [torch.bool, *INTEGERS], "floats": FLOATS, "fp8": FP8, "complex": COMPLEX}
 EACH_PLANE = ("alone", "shm-3", "gloo-2", "nccl-3")
-OTHERS = (
-    "shm-2",
-    "two-hosts",
-    "three-tiers",
-    "nccl-1",
-    "nccl-2",
-    "cuda-staged",
-)
+OTHERS = ("shm-2", "two-hosts", "three-tiers", "nccl-1", "nccl-2", "cuda-staged")
 WRITABLE = [layout for layout in LAYOUTS if layout != "expanded"]
 
 
@@ -147,12 +140,12 @@ def cases_of(dtypes):
     return plain + [(dtype, op, True) for dtype in dtypes for op in ("sum", "mean")]
 
 
-@on(*EACH_PLANE, "shm-pair")
+@on("alone", "shm-3", "shm-pair", "gloo-2", "nccl-2")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_reductions_equal_one_process(ranks, family):
     assert len(set(ranks(reduces, cases_of(FAMILIES[family])))) == 1
 
 
-@on(*OTHERS)
+@on("shm-2", "two-hosts", "three-tiers", "nccl-1", "nccl-3", "cuda-staged")
 def test_a_draw_of_reductions_equals_one_process(ranks, setup):
     assert len(set(ranks(reduces, random.Random(setup).sample(cases_of(DTYPES), 10)))) == 1

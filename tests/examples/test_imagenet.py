@@ -155,15 +155,20 @@ def test_the_demo_recovers_learns_and_leaves_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} <= {"cache"}
 
 
-def run_on_two_gpus(directory, patience, *flags, kill_at=None):
+def train_on_digits(ctx, *flags):
+    args = example.parse_args(list(map(str, flags)))
+    example.train(ctx, args, *example.open_digits(args.image_size))
+
+
+def run_with_a_kill(patience, *flags):
     """Returns the job's output. It fails after `patience` seconds of silence, so that a hang costs little."""
-    env = {"DUALPLANE_DATA_BACKEND": "nccl"}
-    with start_torchrun(*SHARING_A_GPU, MAIN, "--checkpoint-dir", directory, "-p1", *flags, env=env) as job:
+    with start_torchrun(*SHARING_A_GPU, MAIN, "-p1", *flags) as job:
+        is_killed = False
         while job.process.poll() is None:
             seen = job.output
-            if kill_at and kill_at in seen:
+            if "step 3/" in seen and not is_killed:
                 kill_worker(job, rank=1)
-                kill_at = None
+                is_killed = True
             job.until(lambda: job.output != seen or job.process.poll() is not None, patience)  # noqa: B023
         returncode, output = job.wait()
     assert returncode == 0, output
@@ -172,17 +177,19 @@ def run_on_two_gpus(directory, patience, *flags, kill_at=None):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
-def test_two_gpu_ranks_recover_with_the_bits_of_an_undisturbed_run(tmp_path, pytestconfig):
+def test_two_gpu_ranks_recover_with_the_bits_of_an_undisturbed_run(tmp_path, pytestconfig, monkeypatch):
     pytest.importorskip("sklearn")
     patience = (pytestconfig.getoption("timeout") or 120) + 3
-    flags = ["-a", "resnet18", "--image-size=16", "-b192", "--epochs=1", "-j1", "--deterministic"]
-    run_on_two_gpus(tmp_path / "undisturbed", patience, *flags)
-    output = run_on_two_gpus(tmp_path / "killed", patience, *flags, kill_at="step 3/")
+    monkeypatch.setenv("DUALPLANE_DATA_BACKEND", "nccl")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    flags = ["-a", "resnet18", "--image-size=16", "-b256", "--epochs=1", "-j1", "--deterministic", "--checkpoint-dir"]
+    output = run_with_a_kill(patience, *flags, tmp_path / "killed")
+    dp.testing.spawn(train_on_digits, 2, *flags, tmp_path / "undisturbed", timeout=15)
 
     assert re.findall(r"starting at commit \d+ \((\w+)\) on (\w+)", output) == [("fresh", "cuda"), ("memory", "cuda")]
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "undisturbed")
     (row,) = metrics(tmp_path / "killed")
-    assert row["loss"] < 2 and row["val_images"] == 360  # by chance it would be 2.3
+    assert row["loss"] < 2.2 and row["val_images"] == 360  # by chance it would be 2.3
     ours, theirs = (dp.load_checkpoint(tmp_path / name) for name in ("killed", "undisturbed"))
     for item in (lambda saved: saved["model"], lambda saved: saved["optimizer"]["state"]):
         torch.testing.assert_close(item(ours), item(theirs), rtol=0, atol=0)

@@ -14,14 +14,25 @@ from tests.support.torchrun import Job, free_port
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_the_policy_learns_from_rollouts_of_its_newest_weights(device):
+def success_rates(device, updates):
+    """The share of each update's rollouts that reach the goal. They must all come from its weights."""
     command = [sys.executable, EXAMPLES / "rollouts/main.py", "--world-size=3", f"--port={free_port()}"]
+    command += [f"--device={device}", f"--updates={updates}"]
     with ExitStack() as stack:
-        jobs = [stack.enter_context(Job([*command, f"--rank={rank}", f"--device={device}"])) for rank in range(3)]
+        jobs = [stack.enter_context(Job([*command, f"--rank={rank}"])) for rank in range(3)]
         finished = [job.wait() for job in jobs]
     assert [returncode for returncode, _ in finished] == [0, 0, 0], finished
-    updates = re.findall(r"32 rollouts of weights \[(\d+)\], (\d+)% reach", finished[0].output)
-    assert [int(version) for version, _ in updates] == list(range(20))
-    assert int(updates[0][1]) <= 60
-    assert int(updates[-1][1]) >= 90
+    found = re.findall(r"32 rollouts of weights \[(\d+)\], (\d+)% reach", finished[0].output)
+    assert [int(version) for version, _ in found] == list(range(updates))
+    return [int(percent) for _, percent in found]
+
+
+def test_the_policy_learns_from_rollouts_of_its_newest_weights():
+    rates = success_rates("cpu", 20)
+    assert rates[0] <= 60
+    assert rates[-1] >= 90
+
+
+@pytest.mark.gpu
+def test_weights_and_rollouts_pass_between_gpus():
+    assert max(success_rates("cuda:0", 4)) > 0

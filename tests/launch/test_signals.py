@@ -5,8 +5,12 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 import dualplane as dp
 from tests.launch.support import supervise
+
+pytestmark = pytest.mark.long
 
 
 def signal_supervisor(number):
