@@ -33,6 +33,7 @@ class Checkpoints:
     The newest `keep` are kept, or all of them with None; named ones always are.
     """
 
+    @_torch.not_compiled
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int | timedelta | None = None, keep: int | None = 3
     ) -> None:
