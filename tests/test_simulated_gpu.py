@@ -38,11 +38,16 @@ def read_on_another_stream(ctx, is_right):
         x.sum().item()
 
 
-def write_while_another_stream_reads(ctx, is_right):
-    x, side = ones(ctx), torch.cuda.Stream()
+def start_reading_on_another_stream(x):
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         x.sum()
+    return side
+
+
+def write_while_another_stream_reads(ctx, is_right):
+    side = start_reading_on_another_stream(x := ones(ctx))
     if is_right:
         torch.cuda.current_stream().wait_stream(side)
     x.zero_()
@@ -50,10 +55,7 @@ def write_while_another_stream_reads(ctx, is_right):
 
 
 def free_while_another_stream_reads(ctx, is_right):
-    x, side = ones(ctx), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        x.sum()
+    side = start_reading_on_another_stream(x := ones(ctx))
     if is_right:
         x.record_stream(side)
     del x

@@ -250,12 +250,13 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         plain = tensor.conj() if tensor.is_conj() else tensor
         return [torch._neg_view(plain) if plain.is_neg() else plain]
     if tensor.is_sparse:
-        indices = [tensor._indices()]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        positions, values = coo_parts(tensor)
+        return [positions, *plain_parts(values)]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         indices = [tensor.crow_indices(), tensor.col_indices()]
     else:
         indices = [tensor.ccol_indices(), tensor.row_indices()]
-    return [*indices, *plain_parts(tensor._values() if tensor.is_sparse else tensor.values())]
+    return [*indices, *plain_parts(tensor.values())]
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

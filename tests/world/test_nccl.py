@@ -68,8 +68,8 @@ def test_a_peer_dies_while_nccl_work_is_pending(through):
     assert seconds < PROMPTLY
 
 
-def _launch_after_a_death(ctx):
-    add_up = summing(ctx, "data_group")
+def _launch_after_a_death(ctx, through="data_group"):
+    add_up = summing(ctx, through)
     ctx.barrier()
     if ctx.rank == 1:
         die()
@@ -244,14 +244,7 @@ def _outlive_the_maker_of_the_default_group():
     first, second = dp.CommContext(), dp.CommContext()
     first.close()
     with second:
-        add_up = summing(second, "default")
-        second.barrier()
-        if second.rank == 1:
-            die()
-        with contextlib.suppress(RuntimeError):
-            add_up(ones(second))
-            torch.cuda.synchronize()
-        return caught(second.barrier)
+        return _launch_after_a_death(second, "default")
 
 
 def test_the_default_group_is_aborted_by_whichever_context_has_it_last():

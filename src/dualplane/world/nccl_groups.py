@@ -41,6 +41,7 @@ class NcclGroups:
         self.is_aborted = False
         self._monitor, self.device, self._timeout = monitor, device, timeout
         self._own: list[dist.ProcessGroup] = []
+        self._connected: set[dist.ProcessGroup] = set()  # so that a call need not ask torch each time
         self._last_launches: dict[dist.ProcessGroup, accelerator.Event] = {}
         self._has_unseen_launches = False
         self._over = threading.Event()  # aborted, or closing
@@ -71,7 +72,10 @@ class NcclGroups:
         A first launch blocks until all have come, and no abort ends that. So a helper thread makes one, in this
         thread's place and on its stream, and `tick` can give up on it.
         """
+        if group in self._connected:
+            return
         if _torch.count_launches(group):
+            self._connected.add(group)
             return
         heed_deterministic_mode()
         stream = accelerator.current_stream(self.device)
@@ -135,6 +139,7 @@ class NcclGroups:
             _torch.forget_group(group)
         _open.discard(self)
         self._own.clear()
+        self._connected.clear()
         self._last_launches.clear()
 
     def _groups(self) -> list[dist.ProcessGroup]:
