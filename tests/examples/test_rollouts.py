@@ -27,8 +27,12 @@ def success_rates(device, updates):
     return [int(percent) for _, percent in found]
 
 
-def test_the_policy_learns_from_rollouts_of_its_newest_weights():
-    rates = success_rates("cpu", 20)
+ON_A_REAL_GPU = pytest.mark.gpu(real_only="20 simulated updates come too near the time limit")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=ON_A_REAL_GPU)])
+def test_the_policy_learns_from_rollouts_of_its_newest_weights(device):
+    rates = success_rates(device, 20)
     assert rates[0] <= 60
     assert rates[-1] >= 90
 
