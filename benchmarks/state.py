@@ -25,6 +25,7 @@ from torch import nn
 
 import dualplane as dp
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 
 TENSORS = 400
 Times = dict[str, list[float]]
@@ -101,10 +102,10 @@ def newcomer(megabytes: int) -> Times:
             broadcast, sync = dp.testing.spawn(host_job, 2, launch, megabytes, device="cpu", shared_memory=False)[0]
             times["broadcast"].append(broadcast)
             times["sync"].append(sync)
-            lifetime.release(f"{launch}-1")
+            rescue.release(f"{launch}-1")
     finally:
         for rank in range(2):
-            lifetime.release(f"{launch}-{rank}")
+            rescue.release(f"{launch}-{rank}")
     return times
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import training_job
 from benchmarks.training_job import Event
-from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from tests.support.torchrun import Job, start_torchrun
 
 
@@ -61,7 +61,7 @@ def watch(mode: str, ranks: int, *flags: str, max_restarts: int = 0) -> Iterator
     # Without this variable, stock torch often fails to reconnect after a restart.
     env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if mode == "stock" else {}
     with contextlib.ExitStack() as stack:
-        stack.callback(lifetime.sweep)
+        stack.callback(rescue.sweep)
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         inbox = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         inbox.bind(str(directory / "events"))

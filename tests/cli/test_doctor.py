@@ -16,8 +16,9 @@ from dualplane.cli import gpu_checks, main, measuring
 from dualplane.cli.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp._gradients import Gradients
-from dualplane.elastic import lifetime, soundness
-from dualplane.elastic.recovery import Recovery
+from dualplane.elastic import lifetime
+from dualplane.elastic.commit import soundness
+from dualplane.elastic.restore.recovery import Recovery
 from dualplane.planes.nccl import NcclPlane
 from dualplane.testing._processes import run_ranks
 from tests.support.gpu import SHARING_A_GPU, short_timeout

@@ -15,7 +15,7 @@ from dualplane import _torch, context
 from dualplane.collectives import carriers, folders
 from dualplane.collectives.arithmetic import Recipe
 from dualplane.ddp._buffers import Buffers
-from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from dualplane.testing._processes import run_ranks
 from tests.support.gpu import faults
 from tests.support.models import batch, check_training
@@ -51,8 +51,8 @@ def restores_from_the_newest_rank(ctx):
             after = dp.State(job, trained(ctx, 0))
             report = after.sync()
     finally:
-        lifetime.release(old_host)
-        lifetime.release(new_host)
+        rescue.release(old_host)
+        rescue.release(new_host)
     assert (report.source, report.commits) == ("memory" if is_newest else "peer", 1)
     assert_same([after.model.state_dict(), after.seen, after.note], [before.model.state_dict(), before.seen, b"xx"])
     assert_close(after.optimizer.state_dict()["state"], before.optimizer.state_dict()["state"], rtol=0, atol=0)

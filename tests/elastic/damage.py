@@ -12,7 +12,7 @@ import xxhash
 
 import dualplane as dp
 from dualplane.cli import main
-from dualplane.elastic import manifest
+from dualplane.elastic.disk import manifest
 
 FIXTURE = Path(__file__).parent / "version_1" / "commit-00000003"
 

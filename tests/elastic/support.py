@@ -7,6 +7,7 @@ import copy
 import logging
 import os
 import secrets
+import shutil
 import signal
 import sys
 
@@ -14,7 +15,9 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic import layout, lifetime, snapshot
+from dualplane.elastic import lifetime, snapshot
+from dualplane.elastic.commit import layout, memory
+from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.testing._processes import run_ranks
 
 
@@ -46,13 +49,38 @@ class Cluster:
 
     def lose(self, hosts=None):
         for host in hosts or list(self._used):
-            lifetime.release(self.launch(host))
+            lose_memory(self.folder(host))
+
+
+def lose_memory(launch_folder):
+    """As when its host is lost: nothing is written first."""
+    for folder in lifetime.state_folders(launch_folder):
+        memory.free(folder)
+    shutil.rmtree(launch_folder, ignore_errors=True)
 
 
 def _enter(fn, launches, args, options):
     os.environ["DUALPLANE_LAUNCH"] = launches[int(os.environ["RANK"])]
     with dp.CommContext(**{"timeout": 60, **options}) as ctx:
         return fn(ctx, *args)
+
+
+def memory_of(state):
+    return state._runtime._parts.group.memory
+
+
+def listing(path):
+    """The checkpoints and drafts in a directory."""
+    return sorted(name for name in os.listdir(path) if name != RUN_FILE and not name.startswith(".owner-"))
+
+
+def names(*numbers):
+    return [f"commit-{number:08d}" for number in numbers]
+
+
+def run_alone(last, path, **settings):
+    with dp.CommContext(device="cpu") as ctx:
+        return count_to(ctx, last, path, settings)
 
 
 def die(number=signal.SIGKILL):

@@ -7,32 +7,35 @@ import os
 import shutil
 import signal
 import threading
-import time
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import dualplane as dp
-from dualplane.elastic import directory, saver, tensorfile
+from dualplane.codec import pool
+from dualplane.elastic.commit import memory, schedule, signals
+from dualplane.elastic.disk import directory, tensorfile
 from dualplane.elastic.worker import Worker
-from tests.elastic.support import advance, assert_same, before_each_line, count_to, counter, die, logged, net, resumed
-
-
-def listing(path):
-    return sorted(os.listdir(path))
-
-
-def names(*numbers):
-    return [f"commit-{number:08d}" for number in numbers]
-
-
-def run_alone(last, path, **settings):
-    with dp.CommContext(device="cpu") as ctx:
-        return count_to(ctx, last, path, settings)
+from tests.elastic.support import (
+    advance,
+    assert_same,
+    before_each_line,
+    count_to,
+    counter,
+    die,
+    listing,
+    logged,
+    memory_of,
+    names,
+    net,
+    resumed,
+    run_alone,
+)
 
 
 def flip(path, at=-1):
@@ -63,7 +66,7 @@ def test_every_as_a_timedelta(tmp_path):
         for number in range(1, 6):
             state.commit()
             if number == 2:
-                state._machinery.saver._last_time -= 3600
+                state._runtime._parts.saver._schedule._last_time -= 3600
     assert listing(tmp_path) == names(3, 5)
 
 
@@ -80,21 +83,19 @@ def _save_named(ctx, path):
     return saved
 
 
-def test_a_named_checkpoint_is_replaced_never_rotated_nor_resumed(cluster, tmp_path):
+def test_a_named_checkpoint_is_replaced_and_never_pruned(cluster, tmp_path):
     assert cluster.run(_save_named, "ab", tmp_path) == [tmp_path / names(4)[0]] * 2
     assert listing(tmp_path) == ["best", *names(4)] and len(listing(tmp_path / "best")) == 2
     assert dp.load_checkpoint(tmp_path / "best")["n"] == 2
     shutil.rmtree(tmp_path / names(4)[0])
-    assert run_alone(0, tmp_path)["source"] == "fresh"
-    with pytest.raises(dp.StateError, match="best"):
-        dp.load_checkpoint(tmp_path)
+    assert dp.load_checkpoint(tmp_path)["n"] == 2
 
 
 def _die_in_save(ctx, path):
     state = counter(ctx, path)
     state.sync()
     advance(ctx, state)
-    directory.Draft.publish = lambda _: die()
+    directory.Draft.publish = lambda *_: die()
     state.save("best")
 
 
@@ -134,13 +135,15 @@ def test_ranks_of_one_host_with_their_own_directories(cluster, tmp_path):
 
 
 def test_two_states_cannot_share_a_directory(ctx, tmp_path):
-    counter(ctx, tmp_path).sync()
+    first = counter(ctx, tmp_path)
+    first.sync()
     with pytest.raises(ValueError, match="a directory of its own"):
         dp.State(ctx, {"other": 1}, checkpoints=dp.Checkpoints(tmp_path)).commit()
 
 
 def _commit_during_a_flush(ctx, path):
-    """The program takes SIGTERM as a hint, and overwrites the slot that is being written."""
+    """The program takes SIGTERM as a hint, and commits on, over the slot that is being written."""
+    signals.hold = lambda: None
     state = counter(ctx, path)
     advance(ctx, state)
     state.commit()
@@ -163,7 +166,7 @@ def test_a_flush_never_writes_a_torn_commit(cluster, tmp_path):
 def _slow_disk(ctx, path, backlog):
     gate, write = threading.Event(), tensorfile.write
     tensorfile.write = lambda *args: (gate.wait(), write(*args))[1]
-    saver.BACKLOG_COUNT = backlog
+    schedule.BACKLOG_COUNT = backlog
     state = counter(ctx, path, every=1, keep=None)
     for _ in range(6):
         advance(ctx, state)
@@ -188,7 +191,7 @@ def _stopped(ctx, path, how):
         state.commit()
     advance(ctx, state)
     if how == "stuck":
-        threading.Thread(target=_stop_then_kill, args=(path,)).start()
+        threading.Timer(0.1, die, [signal.SIGTERM]).start()
         mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
         libc.pthread_mutex_lock(mutex)
         libc.pthread_mutex_lock(mutex)  # For ever, and deaf to signals, as gloo is.
@@ -199,22 +202,13 @@ def _stopped(ctx, path, how):
     ctx.barrier()
 
 
-def _stop_then_kill(path):
-    time.sleep(0.1)
-    die(signal.SIGTERM)
-    deadline = time.monotonic() + 20
-    while not directory.rotating(path) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    die()
-
-
 @pytest.mark.parametrize(
     ("how", "hosts", "exitcode"),
     [
         ("term", "a", -15),
         ("term", "ab", -15),
         ("handler", "a", 7),
-        ("stuck", "a", -9),
+        ("stuck", "a", -15),
         ("kill", "aa", -9),
         ("raise", "a", None),
     ],
@@ -253,7 +247,7 @@ def test_the_directory_is_loadable_at_every_line_of_writing_and_pruning(ctx, tmp
 
     monkeypatch.setattr(Worker, "submit", at_once)
     advance(ctx, state)
-    with logged() as warnings, before_each_line(("elastic/directory.py", "elastic/tensorfile.py"), look):
+    with logged() as warnings, before_each_line(("disk/directory.py", "disk/tensorfile.py"), look):
         state.save("best")
     assert len(seen) > 15 and seen == sorted(seen) and (seen[0], seen[-1]) == ([1, 1], [2, 2])
     assert not warnings
@@ -271,6 +265,7 @@ def _die_writing(ctx, path):
 def test_a_kill_while_a_checkpoint_is_written_leaves_the_previous_one(cluster, tmp_path):
     assert cluster.attempt(_die_writing, "a", tmp_path)[0].exitcode == -signal.SIGKILL
     assert dp.load_checkpoint(tmp_path)["n"] == 1
+    cluster.lose()
     assert run_alone(3, tmp_path)["commits"] == 1
     assert listing(tmp_path) == names(1, 3)
 
@@ -315,9 +310,9 @@ def test_training_overtakes_damaged_checkpoints(tmp_path):
 def test_a_newer_format_is_an_error_not_a_step_back(tmp_path):
     run_alone(2, tmp_path, every=1)
     manifest = tmp_path / names(2)[0] / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
     for read in (lambda: run_alone(2, tmp_path), lambda: dp.load_checkpoint(tmp_path)):
-        with pytest.raises(dp.StateError, match=r"version 2.*Upgrade dualplane"):
+        with pytest.raises(dp.StateError, match=r"version 3.*Upgrade dualplane"):
             read()
 
 
@@ -329,7 +324,7 @@ def test_pruning_deletes_only_what_dualplane_wrote(tmp_path):
         (tmp_path / name).write_text("{}")
     run_alone(5, tmp_path, every=1, keep=1)
     files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
-    assert {name for name in files if not name.startswith(names(5)[0])} == set(theirs)
+    assert {name for name in files if not name.startswith(names(5)[0])} == {*theirs, "DUALPLANE_RUN.json"}
 
 
 def _failing_disk(ctx, path, number):
@@ -345,7 +340,7 @@ def _failing_disk(ctx, path, number):
         Path.mkdir = lambda *_, **__: refuse()
     advance(ctx, state)
     state.commit()
-    state._machinery.committer._writing.result()
+    state._runtime._parts.saver._latest.result()
     advance(ctx, state)
     with pytest.raises(dp.StateError, match=f"commit 2 could not be written.*{os.strerror(number)}"):
         state.commit()
@@ -363,6 +358,36 @@ def _failing_disk(ctx, path, number):
 def test_a_failed_write_raises_on_every_rank_and_loses_nothing(cluster, tmp_path, number):
     cluster.run(_failing_disk, "aa", tmp_path, number)
     assert dp.load_checkpoint(tmp_path)["n"] == 1
+
+
+def test_nothing_is_pruned_for_a_checkpoint_that_could_not_be_read(tmp_path):
+    """safetensors refuses a header of over 100 MB."""
+    with pytest.raises(dp.StateError), dp.CommContext(device="cpu") as ctx, pytest.MonkeyPatch.context() as patch:
+        state = counter(ctx, tmp_path, keep=1)
+        state.save()
+        folder = memory_of(state).folder
+        patch.setattr(tensorfile, "dotted", lambda owner, _: owner.ljust(51_000_000, "x"))
+        with pytest.raises(dp.StateError, match="could not be read again"):
+            state.save()
+        assert listing(tmp_path) == names(1)
+        ctx.close()
+    memory.free(folder)
+
+
+def _replay(ctx, path, count):
+    rows = [(np.full(3, n, np.float32), np.array(n), torch.tensor([n % 2 == 0])) for n in range(count)]
+    state = dp.State(ctx, {"rows": rows}, checkpoints=dp.Checkpoints(path, keep=1))
+    if state.sync().source == "fresh":
+        return state.save()
+    return [(a.tolist(), int(b), c.tolist()) for a, b, c in state.rows[-2:]], len(state.rows)
+
+
+def test_very_many_small_arrays_are_stored_as_one(cluster, tmp_path):
+    [folder] = cluster.run(_replay, "a", tmp_path, 5000)
+    assert len(load_file(tensor_file(folder))) == pool.FEW_TENSORS + 1
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 2
+    expected = [([4998] * 3, 4998, [True]), ([4999] * 3, 4999, [False])], 5000
+    assert cluster.run(_replay, "bb", tmp_path, 0) == [expected] * 2
 
 
 def test_paths_that_hold_no_checkpoint(ctx, tmp_path):

@@ -1,7 +1,5 @@
 """Commits in host memory, and the calls' agreement."""
 
-import errno
-import os
 import random
 import signal
 import time
@@ -10,8 +8,9 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.elastic import copying, device, lifetime
-from dualplane.elastic.memory import Slot
+from dualplane.elastic.commit import copying, device
+from dualplane.elastic.commit.memory import HostMemory
+from dualplane.elastic.progress import Progress
 from tests.elastic.support import (
     advance,
     assert_same,
@@ -19,12 +18,12 @@ from tests.elastic.support import (
     count_to,
     counter,
     die,
-    logged,
+    memory_of,
     resumed,
     share_small_tensors,
 )
 
-COMMIT_CODE = ("elastic/committing.py", "elastic/copying.py", "elastic/memory.py")
+COMMIT_CODE = tuple(f"commit/{name}.py" for name in ("committer", "transaction", "copying", "slots"))
 
 
 @pytest.mark.parametrize("hosts", ["a", "aa", "aab"])
@@ -42,7 +41,7 @@ def test_another_launch_sees_nothing(cluster):
 
 def test_a_host_keeps_two_copies_for_all_its_ranks(cluster):
     cluster.run(count_to, "aaa", 4, None, {"size": 1 << 19})
-    used = sum(path.stat().st_size for path in cluster.folder("a").glob("*/*.*"))
+    used = sum(path.stat().st_size for path in cluster.folder("a").glob("*/*.data"))
     assert 2 * 2**22 < used < 2.1 * 2**22
     assert cluster.folder("a").stat().st_mode & 0o777 == 0o700
 
@@ -120,7 +119,7 @@ def _commit_returns_before_the_copy(ctx):
     copying.Copier.copy = lambda self: (time.sleep(0.3), copy(self))
     state.tensors["t5"].fill_(1)
     state.commit()
-    unsealed = lifetime.newest_commit(lifetime.current_launch()) is None
+    unsealed = [commit.number for commit in HostMemory(memory_of(state).folder).sealed()] == [0]
     state.tensors["t5"].fill_(2)
     state.rollback()
     return unsealed, state.tensors["t5"].unique().tolist()
@@ -151,12 +150,11 @@ def _watch_every_line(ctx):
     share_small_tensors()
     state = counter(ctx, size=200)
     state.sync()
-    memory, looks = state._machinery.team.memory, []
+    memory, looks = HostMemory(memory_of(state).folder), []
 
     def look():
         numbers = []
-        for name in ("whole.0", "whole.1"):
-            slot = Slot(memory, name)
+        for slot in memory.whole.slots:
             if (seal := slot.read_seal()) is not None:
                 a, b = (record.tensors[0].clone() for record in slot.read(seal).records[:2])
                 if slot.read_seal() == seal:
@@ -198,39 +196,6 @@ def test_a_kill_in_a_commit_loses_only_that_commit(cluster):
         assert commits >= reached
         reached = commits
     assert reached > 0
-
-
-def _without_room(ctx, directory):
-    def refuse(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    share_small_tensors()
-    state = counter(ctx, directory, size=250_000)
-    with logged() as messages, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", refuse)
-        state.sync()
-        for _ in range(3):
-            advance(ctx, state)
-            state.commit()
-        advance(ctx, state)
-        report = state.sync()
-    assert (state.n, state.own, state.a[-1]) == (3, (ctx.rank, 3), 3)
-    return report.source, messages
-
-
-def test_without_memory_it_warns_once_and_uses_peers_and_disk(cluster, tmp_path):
-    (first, [warning]), second = cluster.run(_without_room, "aa", tmp_path)
-    assert (first, second) == ("memory", ("peer", []))
-    assert "Commits need 4 MB in /dev/shm" in warning
-    assert lifetime.is_fragile(cluster.launch("a")) and lifetime.newest_commit(cluster.launch("a"))
-    assert resumed(cluster.run(count_to, "aa", 3, tmp_path, {"size": 250_000})) == [("disk", 3)] * 2
-
-
-def test_without_any_dev_shm(ctx, monkeypatch, tmp_path):
-    monkeypatch.setattr(lifetime, "ROOT", tmp_path / "missing")
-    with logged() as messages:
-        count_to(ctx, 2)
-    assert len(messages) == 1 and "No such file" in messages[0]
 
 
 def _several_states(ctx, commits):
@@ -300,10 +265,9 @@ def test_mistakes_raise_on_every_rank_and_the_next_call_works(cluster, tmp_path)
     assert cluster.run(_mistakes, "aab", tmp_path) == [1] * 3
 
 
-def test_the_supervisor_s_token_follows_new_commits_only(cluster):
-    tokens = []
+def test_only_new_commits_count_as_progress(cluster):
+    progress, advances = Progress(cluster.launch("a")), []
     for last in (0, 1, 1, 2):
         cluster.run(count_to, "a", last)
-        tokens.append(lifetime.newest_commit(cluster.launch("a")))
-    assert not lifetime.is_fragile(cluster.launch("a"))
-    assert tokens[0] is None and None is not tokens[1] == tokens[2] != tokens[3]
+        advances.append(progress.has_advanced())
+    assert advances == [False, True, False, True]

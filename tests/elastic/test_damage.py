@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dualplane as dp
-from dualplane.elastic import manifest
+from dualplane.elastic.disk import manifest
 from tests.elastic.damage import Victim
 from tests.elastic.support import assert_same
 

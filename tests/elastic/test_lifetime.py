@@ -1,5 +1,7 @@
 """Whose memory it is, and when it goes."""
 
+import contextlib
+import fcntl
 import gc
 import os
 import subprocess
@@ -10,6 +12,7 @@ import pytest
 
 import dualplane as dp
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import count_to, counter, resumed
 
@@ -45,15 +48,24 @@ def test_dead_launches_are_swept_and_no_others(monkeypatch, tmp_path):
     monkeypatch.setattr(lifetime, "ROOT", tmp_path)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         ended = lifetime.launch_name(process.pid)
-    alive = lifetime.launch_name(os.getpid())
     gone = [lifetime.folder_of(name) for name in (ended, f"{ended}-x", f"{os.getpid()}-1")]
-    foreign = [tmp_path / f"dualplane-commits-{os.getuid()}-1-{ended}-{age}" for age in ("old", "new")]
-    kept = [lifetime.folder_of(f"{alive}-x"), tmp_path / "dualplane-commits-other", foreign[1]]
-    for folder in (*gone, *kept, foreign[0]):
-        folder.mkdir()
-    os.utime(foreign[0], (0, 0))
-    lifetime.claim(alive)
-    assert set(tmp_path.iterdir()) == {lifetime.folder_of(alive), *kept}
+    # In another container: torchrun may be between two sets of workers, a lone process is over, a supervisor lives.
+    idle, restarting, lone, supervised = (
+        tmp_path / f"dualplane-commits-{os.getuid()}-1-{name}" for name in ("7-7-idle", "7-7-new", "7-7", "8-8")
+    )
+    alive = lifetime.folder_of(f"{lifetime.launch_name(os.getpid())}-x")
+    orphaned = lifetime.folder_of(f"{ended}-orphans")
+    kept = [alive, tmp_path / "dualplane-commits-other", restarting, supervised, orphaned]
+    for folder in (*gone, *kept, idle, lone):
+        (folder / "state").mkdir(parents=True)
+    for folder in (idle, idle / "state"):
+        os.utime(folder, (0, 0))
+    with contextlib.ExitStack() as locks:
+        for folder in (supervised, orphaned / "state"):
+            locks.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        rescue.sweep()
+    assert set(tmp_path.iterdir()) == set(kept)
 
 
 def test_a_folder_that_others_can_enter_is_not_used(monkeypatch, tmp_path):

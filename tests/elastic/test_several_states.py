@@ -1,11 +1,20 @@
 """Which commit each of a job's States resumes from."""
 
+import contextlib
+import os
 import shutil
+import socket
+import threading
+from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import dualplane as dp
-from tests.elastic.support import advance, counter, die, logged
+from dualplane.elastic import lifetime
+from dualplane.testing._processes import run_ranks
+from tests.elastic.support import advance, count_to, counter, die, listing, logged, names
 
 
 def _sweep(ctx, path, hosts, fatal):
@@ -73,3 +82,94 @@ def test_deleting_the_checkpoints_starts_the_next_state_afresh(ctx, tmp_path):
         assert state.sync().source == "fresh"
         state.save()
         shutil.rmtree(tmp_path / "run")
+
+
+def _killed_in_a_sweep(ctx, path):
+    for trial in range(3):
+        state = counter(ctx, path / str(trial))
+        state.sync()
+        for _ in range(trial + 1):
+            advance(ctx, state)
+            state.commit()
+    ctx._closers.clear()
+    ctx.barrier()
+    die()
+
+
+def test_a_finished_state_is_written_and_freed_when_the_next_one_starts(cluster, tmp_path):
+    cluster.attempt(_killed_in_a_sweep, "aa", tmp_path)
+    assert [listing(tmp_path / str(trial)) for trial in range(3)] == [names(1), names(2), []]
+    assert len(lifetime.state_folders(cluster.folder("a"))) == 1
+
+
+def _skip_to_the_end(launch, path):
+    """As under torchrun, which frees nothing."""
+    del os.environ["DUALPLANE_LAUNCH"]
+    lifetime.current_launch = lambda: launch
+    with dp.CommContext() as ctx:
+        counter(ctx, path / "3").sync()
+
+
+def test_a_state_that_a_restart_skips_is_written_at_the_end(cluster, tmp_path):
+    cluster.attempt(_killed_in_a_sweep, "aa", tmp_path)
+    assert [outcome.error for outcome in run_ranks(_skip_to_the_end, 2, cluster.launch("a"), tmp_path)] == [None] * 2
+    assert listing(tmp_path / "2") == names(3) and not lifetime.state_folders(cluster.folder("a"))
+
+
+def _many(ctx, path, count):
+    used = []
+    for trial in range(count):
+        state = counter(ctx, path and path / str(trial), every=1)
+        state.sync()
+        state.commit()
+        mapped = Path("/proc/self/maps").read_text().count("dualplane-commits")
+        used.append((len(os.listdir("/proc/self/fd")), threading.active_count(), mapped))
+    return [max(column) for column in zip(*used, strict=True)], used[0]
+
+
+@pytest.mark.parametrize("has_directories", [True, False])
+def test_finished_states_keep_no_descriptor_thread_or_mapping(cluster, tmp_path, has_directories):
+    for most, first in cluster.run(_many, "aa", tmp_path if has_directories else None, 25):
+        assert all(peak <= start + 6 for peak, start in zip(most, first, strict=True))
+
+
+def _survive(port):
+    with contextlib.suppress(dp.PeerLostError), dp.CommContext() as ctx:
+        count_to(ctx, 3)
+        ctx.barrier()
+        die() if ctx.rank == 0 else ctx.barrier()
+    store = dist.TCPStore("127.0.0.1", port)
+    with dp.CommContext(store=store, rank=int(os.environ["RANK"]) - 1, world_size=2) as ctx:
+        return counter(ctx).sync().commits
+
+
+def test_survivors_go_on_in_a_smaller_context():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    assert [outcome.result for outcome in run_ranks(_survive, 3, store.port)] == [None, 3, 3]
+
+
+def _trials(rates):
+    """One context a trial, each of which fails after 5 steps."""
+    starts = []
+    for rate in rates:
+        with contextlib.suppress(ZeroDivisionError, dp.RemoteError), dp.CommContext(device="cpu") as ctx:
+            model = torch.nn.Linear(2, 2)
+            state = dp.State(ctx, {"model": model, "optimizer": torch.optim.SGD(model.parameters(), rate), "step": 0})
+            try:
+                state.sync()
+            except dp.StateError as error:
+                return [*starts, str(error)]
+            starts.append(state.step)
+            state.step += 5
+            state.commit()
+            ctx.barrier()
+            ctx.broadcast(1 / 0)
+    return starts
+
+
+def test_a_retry_resumes_and_a_new_trial_does_not():
+    for outcome in run_ranks(_trials, 2, [0.1, 0.1, 0.2]):
+        *starts, error = outcome.result
+        assert starts == [0, 5] and "'optimizer' began with another value" in error and "directory" in error

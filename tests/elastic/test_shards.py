@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic import resharding
+from dualplane.elastic.restore import resharding
 from tests.elastic.support import assert_same, logged
 
 
@@ -99,10 +99,10 @@ def test_shards_lost_with_a_host(cluster, tmp_path):
     cluster.run(_train, "ab", (2,), 3, tmp_path)
     cluster.lose("b")
     for number in (2, 4, 5):
-        (tmp_path / f"commit-{number:08d}").rename(tmp_path / f"away-{number}")
+        (tmp_path / f"commit-{number:08d}").rename(tmp_path / f".away-{number}")
     with pytest.raises(dp.StateError, match="shards of commit 5 were lost with a host"):
         cluster.run(_train, "a", (1,), 0, tmp_path)
-    (tmp_path / "away-2").rename(tmp_path / "commit-00000002")
+    (tmp_path / ".away-2").rename(tmp_path / "commit-00000002")
     result = cluster.run(_train, "ab", (2,), 0, tmp_path)[0]
     assert (result["report"].source, result["report"].commits) == ("disk", 2)
     assert "checkpoint of commit 2: shards of commit 5 were lost with a host" in result["log"][0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.elastic import recovery, transfer
+from dualplane.elastic.restore import recovery, transfer
 from tests.elastic.support import assert_same, count_to, counter, logged, net, resumed, states, step, training
 
 
@@ -97,8 +97,8 @@ def test_only_what_a_rank_lacks_is_sent(cluster):
 
 
 def _damage_in_flight(ctx):
-    send = ctx.send
-    ctx.send = lambda value, dst: send([one + 1 if torch.is_tensor(one) else one for one in value], dst=dst)
+    send = ctx.all_to_all
+    ctx.all_to_all = lambda values: send([[one + torch.is_tensor(one) for one in value] for value in values])
     state = dp.State(ctx, {"x": torch.full((3,), ctx.rank)})
     with pytest.raises(dp.StateError, match="on rank 1: a tensor of item 'x' arrived damaged"):
         state.sync()
@@ -109,10 +109,21 @@ def test_what_arrives_is_checked(cluster):
     assert cluster.run(_damage_in_flight, "ab") == [[0] * 3, [1] * 3]
 
 
+def _sync_behind_a_recv(ctx):
+    pending = ctx.recv(src=0, async_op=True) if ctx.rank else None
+    state = dp.State(ctx, {"x": torch.full((3,), ctx.rank)})
+    state.sync()
+    return state.x.tolist(), pending.wait() if pending else ctx.send("mine", dst=1)
+
+
+def test_the_programs_own_recv_may_be_pending(cluster):
+    assert cluster.run(_sync_behind_a_recv, "aa") == [([0] * 3, None), ([0] * 3, "mine")]
+
+
 def test_each_host_is_supplied_once_and_suppliers_double():
     hosts = [(rank, rank + 1) for rank in range(0, 64, 2)]
     steps = {3: 0}
-    pairs = transfer.routes(hosts, {3})
+    pairs = [pair for one_round in transfer.routes(hosts, {3}) for pair in one_round]
     for supplier, receiver in pairs:
         steps[supplier] = steps[receiver] = steps[supplier] + 1
     assert sorted(receiver for _, receiver in pairs) == [rank for rank in range(64) if rank != 3]

@@ -13,7 +13,7 @@ import atheris
 
 with atheris.instrument_imports(include=["dualplane.elastic", "dualplane.cli", "dualplane.codec"]):
     import dualplane.cli.inspect  # noqa: F401 - loaded here so that it is instrumented
-    from dualplane.elastic.manifest import Manifest
+    from dualplane.elastic.disk.manifest import Manifest
     from dualplane.errors import StateError
     from tests.elastic.damage import Victim
 

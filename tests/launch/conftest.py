@@ -1,10 +1,10 @@
 import pytest
 
-from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from tests.launch.support import Journal
 
 
 @pytest.fixture
 def journal(tmp_path):
     yield Journal(tmp_path)
-    lifetime.sweep()
+    rescue.sweep()

@@ -16,6 +16,7 @@ from dualplane.cli import gpu_checks
 from dualplane.cli.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")
 _LONGEST_PROBLEM = 400  # Every rank reads every rank's.
@@ -87,7 +88,7 @@ class Checkup:
 
     def free_commits(self) -> None:
         """Call it once every rank has ended its checks."""
-        lifetime.release(self._launch)
+        rescue.release(self._launch)
 
     def _run_checks(self) -> None:
         with self._open_context() as ctx:

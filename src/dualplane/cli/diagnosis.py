@@ -67,7 +67,7 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         facts.network = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
     with contextlib.suppress(OSError):
-        facts.shm_free = shutil.disk_usage(lifetime.ROOT).free if os.access(lifetime.ROOT, os.W_OK) else 0
+        facts.shm_free = shutil.disk_usage(lifetime.SHM).free if os.access(lifetime.SHM, os.W_OK) else 0
     with _noting_errors(facts):
         facts.data_backend = Options.resolve().data_backend
     with _noting_errors(facts), lines.listen() as listener:

@@ -10,11 +10,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from dualplane.elastic import directory
-from dualplane.elastic.checkpoints import read_whole
-from dualplane.elastic.items import GLOBAL_GENERATORS
+from dualplane.elastic.disk import directory
+from dualplane.elastic.disk.checkpoints import read_whole
+from dualplane.elastic.disk.tensorfile import dotted
+from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
-from dualplane.elastic.tensorfile import dotted
 from dualplane.errors import DualplaneError, StateError
 
 _SHOWN = 8

@@ -12,6 +12,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from dualplane.errors import UsageError
 
 ENVIRONMENT = {
@@ -42,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
     except SignalException as error:
         return 128 + error.sigval
     finally:
-        _release_commits()
-    return 0
+        is_written = _release_commits()
+    return 0 if is_written else 1
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -75,12 +76,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return settings
 
 
-def _release_commits() -> None:
-    """This process is the agent, so no worker can come back for them, however the job has ended."""
-    launch = lifetime.launch_name(os.getpid())
-    folder = lifetime.folder_of(launch)
-    for found in folder.parent.glob(f"{folder.name}-*"):
-        lifetime.release(launch + found.name.removeprefix(folder.name))
+def _release_commits() -> bool:
+    """This process is the agent, so no worker can come back for them. Returns whether all are on disk."""
+    prefix = f"{lifetime.launch_name(os.getpid())}-"
+    own = [launch.name for launch in lifetime.launches() if launch.is_local and launch.name.startswith(prefix)]
+    failures = [failure for launch in own for failure in rescue.release(launch)]
+    for failure in failures:
+        print(f"Memory is kept, since {failure}", file=sys.stderr)
+    return not failures
 
 
 def _can_resize(nnodes: str) -> bool:

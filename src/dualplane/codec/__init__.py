@@ -6,6 +6,7 @@ from dualplane.codec.kinds import register_type
 from dualplane.codec.matching import Targets
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
+from dualplane.codec.skeleton import format_of
 from dualplane.codec.specs import Spec
 from dualplane.codec.strides import can_hold, dense_order, is_dense, lacks_memory, overlaps_itself
 from dualplane.codec.tree import Tree, flatten
@@ -20,6 +21,7 @@ __all__ = [
     "dense_order",
     "describe",
     "flatten",
+    "format_of",
     "is_dense",
     "lacks_memory",
     "overlaps_itself",

@@ -11,6 +11,7 @@ from dualplane.codec.collector import uncollected
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
 from dualplane.codec.placement import Placement
+from dualplane.codec.pool import Pool
 from dualplane.codec.reader import Reader, damaged
 from dualplane.codec.skeleton import MARK, PLAIN_LEVELS, TENSOR, is_plain, pack, parse, seal, unpack, unseal
 from dualplane.codec.specs import Spec
@@ -27,17 +28,20 @@ class Codec:
         self.placement = placement
         self._allow_pickle = allow_pickle
 
-    def split(self, value: Any) -> tuple[bytes, list[Tensor], list[Spec]]:
-        """The skeleton of `value`, its distinct dense tensors (not copies), and their specs. Raises EncodeError."""
+    def split(self, value: Any, *, pool: bool = False) -> tuple[bytes, list[Tensor], list[Spec]]:
+        """The skeleton of `value`, its distinct dense tensors (not copies), and their specs. Raises EncodeError.
+
+        With `pool`, thousands of small CPU tensors and arrays are copied into one. Only `join` can use such a skeleton.
+        """
         try:
             if type(value) is Tensor:
                 if lone := split_lone_tensor(value, self.placement):
                     return lone[0], [value], [lone[1]]
             elif is_plain((value,), PLAIN_LEVELS):
                 return pack(value), [], []
-            writer = Writer(self.placement, self._allow_pickle)
+            writer = Writer(self.placement, self._allow_pickle, Pool() if pool else None)
             tree = _packed_tree(writer, value)
-            return seal(writer.table(), tree), writer.tensors, writer.specs
+            return seal(writer.table(), tree, writer.format), writer.tensors, writer.specs
         except EncodeError:
             raise
         except Exception as error:  # memory ran out, or another thread changed the value

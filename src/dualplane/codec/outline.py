@@ -11,7 +11,7 @@ from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.paths import step
 from dualplane.codec.reader import Reader, open_node
-from dualplane.codec.skeleton import PLAIN, TENSOR, pack
+from dualplane.codec.skeleton import PLAIN, POOLED, TENSOR, pack
 from dualplane.errors import DecodeError
 
 
@@ -21,6 +21,8 @@ def leaves_of(item: Any, path: str = "value", depth: int = 1) -> Iterator[tuple[
         yield path, None, len(pack(item))
     elif item[0] == TENSOR:
         yield path, item[1], 0
+    elif item[0] == POOLED:
+        yield path, None, 0
     elif item[0] == PLAIN:
         yield from _plain_leaves(item[1], path)
     else:
@@ -59,7 +61,7 @@ def item_step(kind: Kind, key: Any) -> str:
 
 def item_name(item: Any) -> str:
     """The name of the type of the value that an item stands for."""
-    if type(item) is list and item[0] == TENSOR:
+    if type(item) is list and item[0] in (TENSOR, POOLED):
         return "Tensor"
     if type(item) is list and item[0] != PLAIN:
         kind: Kind = BY_TAG[item[0]]

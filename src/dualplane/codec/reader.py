@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from dualplane.codec.kinds import BY_TAG
 from dualplane.codec.kinds.custom import PICKLED, PYTREE, REGISTERED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.paths import step
-from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, TENSOR
+from dualplane.codec.pool import PoolReader
+from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
 from dualplane.errors import DecodeError
 
 
@@ -42,6 +44,10 @@ class Reader:
         except Exception as error:
             raise damaged(error) from error
 
+    @functools.cached_property
+    def _pool(self) -> PoolReader:
+        return PoolReader(self._tensors[-1])
+
     def _values(self, items: list[Any], depth: int, kind: Kind | None = None, keys: Any = None) -> list[Any]:
         values: list[Any] = []
         tensors = self._tensors
@@ -53,6 +59,8 @@ class Reader:
                     values.append(tensors[item[1]])
                 elif item[0] == PLAIN:
                     values.append(item[1])
+                elif item[0] == POOLED:
+                    values.append(self._pool.take(item[1], item[2]))
                 else:
                     values.append(self._node(item, depth + 1))
         except _Unbuildable as problem:

@@ -1,7 +1,8 @@
 """The bytes of a skeleton. docs/values.md describes the format, which checkpoints keep for ever.
 
 A plain value is bare msgpack. Any other is a header, a table of specs, and a tree of items. An item is a msgpack
-scalar or a node: `[TENSOR, index]`, `[PLAIN, list or dict]` or `[tag, class name, fields, keys, children, serial]`.
+scalar or a node: `[TENSOR, index]`, `[PLAIN, list or dict]`, `[POOLED, form, offset]` or
+`[tag, class name, fields, keys, children, serial]`.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ MAX_DEPTH = 250  # two msgpack levels and two Python frames for each, which is i
 LARGE = 1 << 16  # from this length on, str and bytes travel as tensors
 PLAIN_LEVELS = 4  # how far down `is_plain` looks; it is asked again at each level, so this bounds the repeated work
 
-TENSOR, PLAIN = 0, 1
+TENSOR, PLAIN, POOLED = 0, 1, 2
 
 MARK = b"\xc1"  # the one byte that starts no msgpack value
-_VERSION = 1
+_VERSION = 2  # which only a skeleton with a pool needs
 _HEADER = struct.Struct("<cBQ")  # mark, version, checksum of the rest
 _TABLE_SIZE = struct.Struct("<Q")
 _TABLE_START = _HEADER.size + _TABLE_SIZE.size
@@ -85,10 +86,15 @@ def _refuse_extension(code: int, data: bytes) -> NoReturn:
     raise ValueError(f"msgpack extension {code} has no place in a skeleton")
 
 
-def seal(table: bytes, tree: bytes) -> bytes:
+def seal(table: bytes, tree: bytes, version: int = 1) -> bytes:
     """The skeleton with this packed table of specs and this packed tree."""
     body = b"".join((_TABLE_SIZE.pack(len(table)), table, tree))
-    return _HEADER.pack(MARK, _VERSION, xxh3_64_intdigest(body)) + body
+    return _HEADER.pack(MARK, version, xxh3_64_intdigest(body)) + body
+
+
+def format_of(skeleton: bytes) -> int:
+    """The oldest format that has all that a skeleton uses. Its first two bytes are enough to tell."""
+    return skeleton[1] if skeleton[:1] == MARK else 1
 
 
 def unseal(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
@@ -98,8 +104,8 @@ def unseal(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
 
 def _read_skeleton(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
     _, version, checksum = _HEADER.unpack_from(skeleton)
-    if version != _VERSION:
-        raise ValueError(f"it has format {version}, and this release of dualplane reads format {_VERSION}")
+    if not 1 <= version <= _VERSION:
+        raise ValueError(f"it has format {version}, and this release of dualplane reads up to format {_VERSION}")
     if xxh3_64_intdigest(memoryview(skeleton)[_HEADER.size :]) != checksum:
         raise ValueError("its checksum is wrong")
     tree_start = _TABLE_START + _TABLE_SIZE.unpack_from(skeleton, _HEADER.size)[0]

@@ -17,6 +17,7 @@ from dualplane.codec.kinds.tensors import given_memory, refuse_special
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
 from dualplane.codec.placement import Placement
+from dualplane.codec.pool import FEW_TENSORS, POOLABLE, Pool, can_pool
 from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
 from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
 from dualplane.codec.strides import lacks_memory
@@ -32,7 +33,9 @@ _REMEDIES = (
 class Writer:
     """Encodes one value, and collects its distinct tensors with their specs."""
 
-    def __init__(self, placement: Placement, allow_pickle: bool) -> None:
+    def __init__(self, placement: Placement, allow_pickle: bool, pool: Pool | None = None) -> None:
+        self.format = 1
+        self._pool = pool
         self.tensors: list[Tensor] = []
         self.specs: list[Spec] = []
         self._placement = placement
@@ -47,9 +50,13 @@ class Writer:
     def write(self, value: Any) -> Any:
         """The root item for `value`. Raises EncodeError."""
         try:
-            return self._items((value,))[0]
+            root = self._items((value,))[0]
         except Unsendable as problem:
             raise encode_error(problem) from problem.__cause__
+        if self._pool:
+            self.format = 2
+            self._dense(self._pool.as_tensor(), borrowed=True)
+        return root
 
     def table(self) -> bytes:
         """The packed table of specs: the distinct ones, and which of them each tensor has."""
@@ -60,7 +67,9 @@ class Writer:
         try:
             for value in values:
                 cls = type(value)
-                if cls is Tensor and value.layout is torch.strided:
+                if cls in POOLABLE and len(self.tensors) >= FEW_TENSORS and (pooled := self._pooled(value)):
+                    items.append(pooled)
+                elif cls is Tensor and value.layout is torch.strided:
                     items.append(self._dense(value))
                 elif cls in _SCALARS and is_plain((value,), 0):
                     items.append(value)
@@ -74,6 +83,16 @@ class Writer:
                 problem.steps.append(step_at(len(items)))
             raise problem from problem.__cause__
         return items
+
+    def _pooled(self, value: Any) -> tuple[int, str, int] | None:
+        """One that has already been written in the ordinary way must stay the same object."""
+        if self._pool is None or id(value) in self._shared:
+            return None
+        if type(value) is not Tensor:
+            return self._pool.add(value)
+        if self._placement.holds(value) or not can_pool(value) or value.data_ptr() in self._index:
+            return None
+        return self._pool.add(value)
 
     def _node(self, value: Any) -> Any:
         cls, address = type(value), id(value)

@@ -6,14 +6,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dualplane.elastic.checkpoints import Checkpoints, load_checkpoint
-    from dualplane.elastic.items import PerRank
+    from dualplane.elastic.disk.checkpoints import Checkpoints, load_checkpoint
+    from dualplane.elastic.items.kinds import PerRank
     from dualplane.elastic.state import State
 
 __all__ = ["Checkpoints", "PerRank", "State", "load_checkpoint"]
 
 # Loaded on first use, so that a supervisor can import `lifetime` without the rest.
-_HOMES = {"Checkpoints": "checkpoints", "load_checkpoint": "checkpoints", "PerRank": "items", "State": "state"}
+_HOMES = {
+    "Checkpoints": "disk.checkpoints",
+    "load_checkpoint": "disk.checkpoints",
+    "PerRank": "items.kinds",
+    "State": "state",
+}
 
 if not TYPE_CHECKING:
 

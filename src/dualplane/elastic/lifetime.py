@@ -1,33 +1,49 @@
-"""Which launch this process belongs to, and how long a launch's commit memory lives.
+"""Which launch this process belongs to, where a launch's commit memory lies, and when a launch is over.
 
 A launch is named `<pid>-<start time>[-<suffix>]` after a process that outlives its workers. Its memory is one private
-folder in /dev/shm, which anyone may sweep away once that process is gone.
+folder in /dev/shm, with a folder in it for each State.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
 import os
 import re
-import shutil
 import stat
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from dualplane.errors import UsageError
 
-ROOT = Path("/dev/shm")
-# In each State's folder. Neither takes a page of data, so both can be made in a full /dev/shm.
-NEWEST = "newest"  # A link whose text is the id of the last commit that would outlive this host's workers.
-FRAGILE = "fragile"  # An empty file, once commits have had to stay in a worker's own memory.
+SHM = Path("/dev/shm")
+ROOT = SHM if os.access(SHM, os.W_OK) else Path(tempfile.gettempdir())
 
 _LAUNCH = re.compile(r"(?P<pid>\d+)-(?P<start>\d+)(-[\w.-]+)?")
-_FOLDER = re.compile(r"dualplane-commits-(?P<user>\d+)-(?P<namespace>\d+)-(?P<launch>.+)")
+_FOLDER = re.compile(rf"dualplane-commits-(?P<user>\d+)-(?P<namespace>\d+)-(?P<launch>{_LAUNCH.pattern})")
 _WORKER_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
-_FOREIGN_IDLE_SECONDS = 24 * 3600  # Another container's pids mean nothing here, so its leftovers go by age.
+RESTART_SECONDS = 600.0  # For how long torchrun in another container may be between two sets of workers.
+
+
+class Launch(NamedTuple):
+    """A launch of this user's that has memory on this host."""
+
+    name: str
+    folder: Path
+    is_local: bool  # Its process ids are ours. Another container's mean nothing here.
+
+    def is_over(self) -> bool:
+        """Whether no worker will start for it again. Orphaned ones may still run."""
+        if self.is_local:
+            return has_ended(self.name)
+        has_agent = self.name.count("-") > 1
+        return not _is_locked(self.folder) and (not has_agent or idle_seconds(self.folder) > RESTART_SECONDS)
 
 
 def launch_name(pid: int) -> str:
@@ -53,8 +69,13 @@ def current_launch() -> str:
 
 
 def is_supervised() -> bool:
-    """Whether whoever started this process will call `release` for its launch."""
+    """Whether whoever started this process will release its launch's memory."""
     return bool(os.environ.get("DUALPLANE_LAUNCH"))
+
+
+def is_restarted_warm() -> bool:
+    """Whether `run_elastic` answers this process's failure, with a restart or by writing its commits."""
+    return bool(os.environ.get("DUALPLANE_SUPERVISED"))
 
 
 def is_unlaunched() -> bool:
@@ -67,71 +88,86 @@ def folder_of(launch: str) -> Path:
 
 
 def claim(launch: str) -> Path:
-    """Sweep dead launches, and return this one's folder, which only this user can enter."""
-    sweep(but=launch)
+    """Make a launch's folder, which only this user can enter."""
     folder = folder_of(launch)
     folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if folder.lstat().st_mode & 0o077 or not _is_own(folder):
         raise PermissionError(f"{folder} is not a private folder of this user")
     return folder
 
 
-def release(launch: str) -> None:
-    """Free a launch's memory on this host."""
-    shutil.rmtree(folder_of(launch), ignore_errors=True)
-
-
-def newest_commit(launch: str) -> str | None:
-    """A token that changes with each commit that the launch makes on this host; None before the first."""
-    ids = []
-    with contextlib.suppress(OSError):
-        ids = [os.readlink(link) for link in _marks(launch, NEWEST)]
-    return "".join(ids) or None
-
-
-def is_fragile(launch: str) -> bool:
-    """Whether killing this host's workers could lose commits that are not on disk."""
-    try:
-        return bool(_marks(launch, FRAGILE))
-    except OSError:
-        return True
-
-
-def sweep(but: str | None = None) -> None:
-    """Free the memory of this user's launches that have ended."""
-    for folder in ROOT.glob("dualplane-commits-*"):
+def launches() -> Iterator[Launch]:
+    for folder in sorted(ROOT.glob("dualplane-commits-*")):
         name = _FOLDER.fullmatch(folder.name)
-        if name is None or int(name["user"]) != os.getuid() or name["launch"] == but:
-            continue
-        local = int(name["namespace"]) == _pid_namespace()
-        if _has_ended(name["launch"]) if local else _is_idle(folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        if name is not None and int(name["user"]) == os.getuid() and _is_own(folder):
+            yield Launch(name["launch"], folder, int(name["namespace"]) == _pid_namespace())
 
 
-def _marks(launch: str, name: str) -> list[Path]:
-    return [state / name for state in sorted(folder_of(launch).iterdir()) if os.path.lexists(state / name)]
-
-
-def _has_ended(launch: str) -> bool:
-    name = _LAUNCH.fullmatch(launch)
-    if name is None:
-        return False
+def state_folders(launch_folder: Path) -> list[Path]:
     try:
-        status = _status(int(name["pid"]))
+        return sorted(Path(entry) for entry in os.scandir(launch_folder) if entry.is_dir(follow_symlinks=False))
+    except OSError:
+        return []
+
+
+def has_ended(name: str) -> bool:
+    """Whether the process that a launch is named after is gone."""
+    pid, start, *_ = name.split("-")
+    try:
+        status = _status(int(pid))
     except (FileNotFoundError, ProcessLookupError):
         return True
     except OSError:
         return False
-    return status[0] == "Z" or status[19] != name["start"]
+    return status[0] == "Z" or status[19] != start
 
 
-def _is_idle(folder: Path) -> bool:
+def idle_seconds(folder: Path) -> float:
+    """For how long nothing has been committed in a launch's or a State's folder."""
     try:
-        touched = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+        return time.time() - max(path.stat().st_mtime for path in (folder, *state_folders(folder)))
     except OSError:
+        return 0
+
+
+@functools.cache
+def machine() -> str:
+    """A name that processes share only if their process ids mean the same."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}-{_pid_namespace()}"
+
+
+def set_link(path: Path, text: str) -> None:
+    """Keep a short text as a link, which changes in one step and needs no room in /dev/shm."""
+    draft = path.with_name(f".{path.name}-{os.urandom(4).hex()}")
+    draft.symlink_to(text)
+    draft.replace(path)
+
+
+def read_link(path: Path) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
+
+
+def _is_own(folder: Path) -> bool:
+    """Anyone can make a folder of any name in /dev/shm, and its commits say where they are to be written."""
+    try:
+        found = folder.lstat()
+    except FileNotFoundError:
         return False
-    return time.time() - touched > _FOREIGN_IDLE_SECONDS
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+
+
+def _is_locked(folder: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _status(pid: int) -> list[str]:

@@ -6,9 +6,9 @@ A commit has one *whole* part, which holds every replica and every rank's per-ra
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
+from dualplane.planes import pages
 
 ALIGNMENT = 64
 HOST_CODEC = Codec(Placement(torch.device("cpu")))
@@ -26,7 +27,7 @@ class Commit(NamedTuple):
     """One point to return to. Newer commits sort higher."""
 
     number: int
-    time: float
+    time: float  # Later than that of the commit which it follows, whatever the hosts' clocks say.
     id: str  # Numbers recur after a restart from older state; ids never do.
     world_size: int
     name: str | None = None  # The named checkpoint that `save` made it for.
@@ -99,6 +100,18 @@ class Part:
             copies.append(_torch.copy_across(view(buffer, offset, spec), tensor.detach()))
             offset += aligned(spec.nbytes)
         return self.with_tensors(copies)
+
+
+def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:
+    """A record's value, with tensors of its own on their planes, except those whose id is given."""
+    tensors = list(record.tensors)
+    copies = {
+        at: codec.placement.room_for(spec) for at, spec in enumerate(record.specs) if id(tensors[at]) not in as_they_are
+    }
+    pages.prepare(list(copies.values()))
+    for at, copy in copies.items():
+        tensors[at] = _torch.copy_across(copy, tensors[at].detach())
+    return codec.join(record.entry.skeleton, tensors)
 
 
 def aligned(nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Free a launch's commit memory only when the last of a host's supervisors is done with it."""
+"""A launch's commit memory, which the last of a host's supervisors to be done with it writes and frees."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import fcntl
 import os
 
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 
 
 class Lease:
@@ -14,6 +15,7 @@ class Lease:
 
     def __init__(self, launch: str) -> None:
         self.is_wanted = False  # by a later start of this rank
+        self.failures: list[str] = []  # why some commits are not on disk, after `close`
         self._launch = launch
         self._folder: int | None = None
         with contextlib.suppress(OSError):  # If there is no such memory, it is State that says so.
@@ -26,6 +28,5 @@ class Lease:
         with contextlib.suppress(OSError):
             fcntl.flock(self._folder, fcntl.LOCK_UN)
             fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not self.is_wanted or not os.listdir(self._folder):
-                lifetime.release(self._launch)
+            self.failures = rescue.release(self._launch, keep=self.is_wanted)
         os.close(self._folder)

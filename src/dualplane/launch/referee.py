@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from dualplane.elastic.progress import Progress
 from dualplane.launch.causes import Cause, Kind, first_cause
 from dualplane.launch.links import Link, Message
 
@@ -19,13 +20,12 @@ class _Departure(Exception):
 
 
 class Referee:
-    """`links` lead to the supervisors, by rank. `newest_commit` gives a token that changes with each new commit."""
+    """`links` lead to the supervisors, by rank. `progress` tells whether an attempt has got anywhere."""
 
-    def __init__(self, links: Sequence[Link], max_retries: int, newest_commit: Callable[[], str | None]) -> None:
+    def __init__(self, links: Sequence[Link], max_retries: int, progress: Progress) -> None:
         self._links = links
         self._max_retries = max_retries
-        self._newest_commit = newest_commit
-        self._commit = newest_commit()
+        self._progress = progress
         self._inbox: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -48,7 +48,7 @@ class Referee:
             self._tell_all(start)
             if (failure := await self._watch_attempt()) is None:
                 return Message(word="finish")
-            if self._has_progressed():
+            if self._progress.has_advanced():
                 streak.clear()
             is_last = failure.fatal or len(streak) >= self._max_retries
             self._tell_all(Message(word="report" if is_last else "restart"))
@@ -56,7 +56,7 @@ class Referee:
             if failure.fatal:
                 return Message(word="quit", cause=failure)
             if is_last:
-                return Message(word="quit", cause=streak[0], note=_explain(streak))
+                return Message(word="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
             start = Message(word="start", cause=streak[-1], note=f"restart {len(streak)} of {self._max_retries}")
 
     async def _watch_attempt(self) -> Cause | None:
@@ -77,11 +77,6 @@ class Referee:
             if message.word == "ready":
                 waiting.discard(rank)
         return causes
-
-    def _has_progressed(self) -> bool:
-        """Commits are collective, so this host's newest speaks for all hosts."""
-        before, self._commit = self._commit, self._newest_commit()
-        return self._commit not in (before, None)
 
     async def _receive(self) -> tuple[int, Message]:
         rank, message = await self._inbox.get()

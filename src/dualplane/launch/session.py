@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import logging
 import math
 import os
 import signal
@@ -18,7 +19,8 @@ from typing import Any
 from dualplane.config import Options
 from dualplane.context import CommContext
 from dualplane.elastic import lifetime
-from dualplane.errors import UsageError
+from dualplane.elastic.progress import Progress
+from dualplane.errors import StateError, UsageError
 from dualplane.launch import linux
 from dualplane.launch.keeper import ENDING_SIGNALS, USER_SIGNALS
 from dualplane.launch.lease import Lease
@@ -58,6 +60,10 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     with contextlib.closing(Lease(session.launch)) as lease:
         ending = _run_in_thread(functools.partial(_supervise, session, connections))
         lease.is_wanted = _may_come_back(session, ending)
+    if lease.failures and ending.is_finished:
+        raise StateError(lease.failures[0])
+    for failure in lease.failures:
+        logging.getLogger("dualplane").error("Memory is kept, since %s", failure)
     if ending.signal is not None:
         signal.raise_signal(ending.signal)
         raise SystemExit(128 + ending.signal)  # The caller's own handler has let it pass.
@@ -98,7 +104,7 @@ async def _supervise(session: _Session, connections: Connections, signals: async
     rank = session.launcher.rank if session.launcher else 0
     jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, session.launch, session.agent).run()]
     if referees:
-        jobs.append(Referee(referees, session.max_retries, lambda: lifetime.newest_commit(session.launch)).run())
+        jobs.append(Referee(referees, session.max_retries, Progress(session.launch)).run())
     try:
         ending: Ending = (await asyncio.gather(*jobs))[0]
         return ending

@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from dualplane import accelerator
 from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
 from dualplane.errors import DualplaneError, UsageError
 
 PRELOAD = ["dualplane.testing"]  # what the fork server imports, once for all ranks
@@ -52,7 +53,7 @@ def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Outco
     forks.set_forkserver_preload(PRELOAD)
     launch = f"{lifetime.launch_name(os.getpid())}-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(lifetime.release, launch)
+        cleanup.callback(rescue.release, launch)
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dualplane import _torch, accelerator
 from dualplane.codec import Placement
-from dualplane.elastic.layout import Block, Layout
+from dualplane.elastic.commit.layout import Block, Layout
 from dualplane.elastic.snapshot import view
 
 _KEY_WORDS = 1 << 21

@@ -6,6 +6,7 @@ import logging
 import math
 import numbers
 import os
+from collections.abc import Collection, Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ import torch
 
 from dualplane import _torch
 from dualplane.codec import Codec
-from dualplane.elastic import directory as folders
-from dualplane.elastic import shards, tensorfile
-from dualplane.elastic.items import GLOBAL_GENERATORS
-from dualplane.elastic.loading import rebuild
-from dualplane.elastic.manifest import NewerFormatError
-from dualplane.elastic.shards import Box
-from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_named
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import listings, tensorfile
+from dualplane.elastic.disk.manifest import NewerFormatError
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
+from dualplane.elastic.items.shards import Box, Key
+from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_named, rebuild
 from dualplane.errors import StateError, UsageError
 
 _log = logging.getLogger("dualplane")
@@ -29,13 +30,19 @@ _log = logging.getLogger("dualplane")
 class Checkpoints:
     """Where a State's commits go on disk, and how often.
 
-    `every` is a number of commits or a timedelta. With None, only `save`, SIGTERM and the context's close write.
-    The newest `keep` are kept, or all of them with None; named ones always are.
+    Args:
+        directory: This State's own directory. One live job holds it at a time.
+        every: A number of commits or a timedelta. With None, only `save` and the end of the job write.
+        keep: How many of the newest stay, or None for all. Named ones always do.
     """
 
     @_torch.not_compiled
     def __init__(
-        self, directory: str | os.PathLike[str], *, every: int | timedelta | None = None, keep: int | None = 3
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int | timedelta | None = timedelta(minutes=10),
+        keep: int | None = 3,
     ) -> None:
         if not isinstance(directory, str | os.PathLike) or "://" in os.fspath(directory) or not os.fspath(directory):
             raise UsageError(f"Checkpoints' directory must be a path in the file system, not {directory!r}")
@@ -52,42 +59,53 @@ class Checkpoints:
 
 
 @_torch.not_compiled
-def load_checkpoint(path: str | os.PathLike[str], *, allow_pickle: bool = False) -> dict[str, Any]:
+def load_checkpoint(
+    path: str | os.PathLike[str], *, items: Iterable[str] | None = None, allow_pickle: bool = False
+) -> dict[str, Any]:
     """The items' states in a checkpoint, or in a directory's newest sound one, with every tensor whole on the CPU.
 
-    A per-rank item gives a list by rank. Raises StateError.
+    Args:
+        path: A checkpoint, or a directory of them.
+        items: The names of the items to load. The others need neither memory nor their classes. By default, all.
+        allow_pickle: Whether to load pickled values, which runs code from the file.
+
+    Returns:
+        Each item's state by name. A per-rank item gives a list by rank.
+
+    Raises:
+        StateError: Nothing usable is there, or it lacks one of `items`.
     """
     path = Path(path).expanduser()
+    wanted = None if items is None else _check_items(items)
     codec = Codec(HOST_CODEC.placement, allow_pickle=allow_pickle)
-    if folders.is_checkpoint(path):
-        return _states(path, codec, *read_whole(path))
-    damage: list[str] = []
-    for folder in folders.rotating(path).values():
+    listing = listings.of_source(path)
+    damage = list(listing.damage)
+    for folder in listing.in_order():
         try:
-            found = read_whole(folder)
+            whole, pieces = read_whole(folder, wanted)
         except NewerFormatError:
             raise
         except StateError as error:
             damage.append(str(error))
             continue
         if damage:
-            _log.warning("Loading %s, since newer checkpoints are unusable: %s", folder, "; ".join(damage))
-        return _states(folder, codec, *found)
+            _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
+        _require_items(folder, wanted or ())
+        return _states(folder, codec, whole, pieces)
     if damage:
-        raise StateError(f"no checkpoint in {path} is usable: {'; '.join(damage)}")
-    if not path.is_dir():
-        raise StateError(f"{path} does not exist")
-    named = [folder.name for folder in folders.named(path)]
-    raise StateError(
-        f"{path} holds no checkpoint" + (f" but named ones; add one of {named} to the path" if named else "")
-    )
+        raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
+    raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
 
 
-def read_whole(folder: Path) -> tuple[Part, dict[tuple[str, str], dict[Box, torch.Tensor]]]:
+def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part, dict[Key, dict[Box, torch.Tensor]]]:
     """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
     manifest = folders.read_manifest(folder)
-    whole = tensorfile.read(folder, manifest.state, manifest.commit)
-    parts = [tensorfile.read(folder, info, manifest.commit) for info in manifest.shards]
+    chosen = [item for item in manifest.state.items if items is None or item.name in items]
+    files = [manifest.state.model_copy(update={"items": chosen})]
+    files += manifest.shards if any(item.sharded for item in chosen) else []
+    for info in files:
+        tensorfile.verify(folder, info)
+    whole, *parts = (tensorfile.read(folder, info, manifest.commit) for info in files)
     try:
         pieces = shards.by_tensor(shards.pieces_of(parts))
         for entry, _, _ in whole.records:
@@ -100,6 +118,20 @@ def read_whole(folder: Path) -> tuple[Part, dict[tuple[str, str], dict[Box, torc
     return whole, pieces
 
 
+def _check_items(items: object) -> list[str]:
+    names: list[Any] = list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f'load_checkpoint\'s items must be a list of names, such as ["model"], not {items!r}')
+    return names
+
+
+def _require_items(folder: Path, wanted: Collection[str]) -> None:
+    if wanted:
+        saved = {item.name for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
+        if missing := sorted(set(wanted) - saved):
+            raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
+
+
 def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -> None:
     whole, dtype = Box.whole(saved.shape), dtype_named(saved.dtype)
     if any(whole.overlap(box) != box or piece.dtype != dtype for box, piece in pieces.items()):
@@ -108,9 +140,7 @@ def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -
         raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
 
 
-def _states(
-    folder: Path, codec: Codec, whole: Part, pieces: dict[tuple[str, str], dict[Box, torch.Tensor]]
-) -> dict[str, Any]:
+def _states(folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box, torch.Tensor]]) -> dict[str, Any]:
     states: dict[str, Any] = {}
     for record in whole.records:
         name = record.entry.name

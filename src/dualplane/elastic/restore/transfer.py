@@ -14,7 +14,7 @@ from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
 from dualplane.errors import StateError
 
 if TYPE_CHECKING:
-    from dualplane.elastic.team import Team
+    from dualplane.elastic.commit.group import StateGroup
 
 BATCH_BYTES = 32 << 20
 
@@ -30,10 +30,10 @@ class _Wanted(NamedTuple):
 
 
 class Transfer:
-    """One rank's side. Afterwards `records` are the source's, on every rank."""
+    """One rank's side of a transfer. Afterwards `records` are the source's, on every rank."""
 
-    def __init__(self, team: Team, codec: Codec, held: list[Record]) -> None:
-        self._team, self._codec = team, codec
+    def __init__(self, group: StateGroup, codec: Codec, held: list[Record]) -> None:
+        self._group, self._codec = group, codec
         self._have: dict[_Wanted, Tensor] = {}
         self._received: list[_Wanted] = []
         self._corrupt: list[_Wanted] = []
@@ -43,37 +43,34 @@ class Transfer:
 
     def run(self, source: int, complete: Collection[int], capture: Callable[[], list[Record]]) -> None:
         """Ranks in `complete` are known to hold the source's very records. One that holds none uses its live ones."""
-        team = self._team
-        if len(complete) == team.ctx.world_size:
+        group = self._group
+        if len(complete) == group.ctx.world_size:
             return
 
         def look() -> tuple[list[Entry], list[bytes]] | None:
-            if not self.records and team.rank not in complete:
+            if not self.records and group.rank not in complete:
                 self.live = capture()
-            if team.rank == source or team.rank not in complete:
+            if group.rank == source or group.rank not in complete:
                 self._have = dict(_index(self.records or self.live))
             return (
                 ([one.entry for one in self.records], [one.digest for one in self._have])
-                if team.rank == source
+                if group.rank == source
                 else None
             )
 
-        entries, digests = team.gather(look)[source] or ([], [])
+        entries, digests = group.run_on_all_ranks(look)[source] or ([], [])
         specs, supply = [HOST_CODEC.specs(entry.skeleton) for entry in entries], iter(digests)
         wanted = [
             [_Wanted(entry.name, entry.rank, position, spec, next(supply)) for position, spec in enumerate(own)]
             for entry, own in zip(entries, specs, strict=True)
         ]
         everything = [one for record in wanted for one in record]
-        if team.rank in complete:
+        if group.rank in complete:
             self._have = dict(zip(everything, (one for record in self.records for one in record.tensors), strict=True))
         self._detach_reordered(entries, everything)
-        for supplier, receiver in routes(team.hosts, complete):
-            if team.rank == supplier:
-                self._supply(receiver, everything)
-            elif team.rank == receiver:
-                self._receive(supplier, everything)
-        team.gather(self._require_intact)
+        for pairs in routes(group.hosts, complete):
+            self._exchange(pairs, everything)
+        group.run_on_all_ranks(self._require_intact)
         self.records = [
             Record(entry, own, [self._have[one] for one in record])
             for entry, own, record in zip(entries, specs, wanted, strict=True)
@@ -105,23 +102,29 @@ class Transfer:
             if one.name in reordered and one in self._have:
                 self._have[one] = self._have[one].detach().clone()
 
-    def _supply(self, receiver: int, everything: list[_Wanted]) -> None:
-        ctx = self._team.ctx
-        for batch in _batches([everything[index] for index in ctx.recv(src=receiver)]):
-            ctx.send([self._on_its_plane(one) for one in batch], dst=receiver)
-            self.moved += sum(one.spec.nbytes for one in batch)
+    def _exchange(self, pairs: list[tuple[int, int]], everything: list[_Wanted]) -> None:
+        """One round of supplying. It is collective, since the program's own `recv` may be pending between any pair."""
+        ctx = self._group.ctx
+        requests: list[list[int]] = [[] for _ in range(ctx.world_size)]
+        for supplier in (supplier for supplier, receiver in pairs if receiver == ctx.rank):
+            requests[supplier] = [index for index, one in enumerate(everything) if one not in self._have]
+        to_receive = [list(_batches([everything[index] for index in indices])) for indices in requests]
+        to_send = [list(_batches([everything[index] for index in indices])) for indices in ctx.all_to_all(requests)]
+        for turn in range(ctx.all_reduce(max(map(len, to_send)), op="max")):
+            outgoing = [batches[turn] if turn < len(batches) else [] for batches in to_send]
+            tensors = {one: self._on_its_plane(one) for one in set().union(*outgoing)}
+            incoming = ctx.all_to_all([[tensors[one] for one in batch] for batch in outgoing])
+            self.moved += sum(one.spec.nbytes for batch in outgoing for one in batch)
+            for batches, arrived in zip(to_receive, incoming, strict=True):
+                self._take(batches[turn] if arrived else [], arrived)
 
-    def _receive(self, supplier: int, everything: list[_Wanted]) -> None:
-        ctx = self._team.ctx
-        missing = [index for index, one in enumerate(everything) if one not in self._have]
-        ctx.send(missing, dst=supplier)
-        self._received = [everything[index] for index in missing]
-        for batch in _batches(self._received):
-            for one, tensor in zip(batch, ctx.recv(src=supplier), strict=True):
-                self._have[one] = tensor
-                self.moved += one.spec.nbytes
-                if digest(one.spec, tensor) != one.digest:
-                    self._corrupt.append(one)
+    def _take(self, batch: list[_Wanted], tensors: list[Tensor]) -> None:
+        for one, tensor in zip(batch, tensors, strict=True):
+            self._have[one] = tensor
+            self._received.append(one)
+            self.moved += one.spec.nbytes
+            if digest(one.spec, tensor) != one.digest:
+                self._corrupt.append(one)
 
     def _on_its_plane(self, wanted: _Wanted) -> Tensor:
         tensor = self._have[wanted]
@@ -134,19 +137,18 @@ class Transfer:
             raise StateError(f"a tensor of item {self._corrupt[0].name!r} arrived damaged. Nothing was loaded.")
 
 
-def routes(hosts: Sequence[Sequence[int]], complete: Collection[int]) -> list[tuple[int, int]]:
-    """Who supplies whom, in order. Each host is supplied once, and the supplying hosts double at each step."""
+def routes(hosts: Sequence[Sequence[int]], complete: Collection[int]) -> list[list[tuple[int, int]]]:
+    """Who supplies whom, in rounds. Each host is supplied once, and the supplying hosts double in each round."""
     heads = {host[0]: next((rank for rank in host if rank in complete), host[0]) for host in hosts}
     ready = [head for head in heads.values() if head in complete]
     waiting = [head for head in heads.values() if head not in complete]
-    pairs: list[tuple[int, int]] = []
+    rounds: list[list[tuple[int, int]]] = []
     while waiting:
         served, waiting = waiting[: len(ready)], waiting[len(ready) :]
-        pairs += zip(ready, served, strict=False)
+        rounds.append(list(zip(ready, served, strict=False)))
         ready += served
-    for host in hosts:
-        pairs += [(heads[host[0]], rank) for rank in host if rank not in complete and rank != heads[host[0]]]
-    return pairs
+    local = [(heads[host[0]], rank) for host in hosts for rank in host if rank not in complete and rank not in ready]
+    return [*rounds, local] if local else rounds
 
 
 def _index(records: Sequence[Record]) -> Iterator[tuple[_Wanted, Tensor]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 
 from dualplane.codec import Codec
-from dualplane.elastic import shards
-from dualplane.elastic.items import (
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.kinds import (
     GENERATORS,
     GLOBAL_GENERATORS,
     GeneratorItem,
@@ -21,13 +22,13 @@ from dualplane.elastic.items import (
     PerRank,
     ValueItem,
 )
+from dualplane.elastic.items.trainables import ModuleItem, OptimizerItem
 from dualplane.elastic.snapshot import Entry, Record
-from dualplane.elastic.trainables import ModuleItem, OptimizerItem
 from dualplane.errors import DualplaneError, EncodeError, StateError, UsageError
 
 
 class Inventory:
-    """`on_resize` has a key for each per-rank item, the global generators last."""
+    """A State's items by name. `on_resize` has a key for each per-rank item, the global generators last."""
 
     def __init__(self, items: Mapping[str, Any], reserved: Collection[str], codec: Codec, rank: int) -> None:
         if not isinstance(items, Mapping):
@@ -85,8 +86,16 @@ class Inventory:
     def capture_pieces(self, pieces: shards.Pieces) -> Record:
         return self._record(Entry("shards", self.rank, "shards", "", b""), pieces)
 
+    def capture_readable(self) -> list[Record]:
+        """The replicas as they are now, as far as they can be read: a lazy module's cannot."""
+        records = []
+        for name in self.replicas:
+            with contextlib.suppress(DualplaneError):
+                records.append(self.capture(name, {}))
+        return records
+
     def _record(self, entry: Entry, state: Any) -> Record:
-        skeleton, tensors, specs = self.codec.split(state)
+        skeleton, tensors, specs = self.codec.split(state, pool=entry.kind in ("value", "object") and not entry.sharded)
         return Record(entry._replace(skeleton=skeleton), specs, tensors)
 
 

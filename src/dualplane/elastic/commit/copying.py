@@ -15,9 +15,9 @@ from torch import Tensor
 
 from dualplane.codec import Placement, Spec
 from dualplane.config import SIZES
-from dualplane.elastic.device import CopyStream, Stage
-from dualplane.elastic.layout import RECEIPT_BYTES, Block, Layout
-from dualplane.elastic.memory import Seal, Slot
+from dualplane.elastic.commit.device import CopyStream, Stage
+from dualplane.elastic.commit.layout import RECEIPT_BYTES, Block, Layout
+from dualplane.elastic.commit.slots import Destination, Seal, Slot
 from dualplane.elastic.snapshot import Part, digest, raw_bytes, view
 from dualplane.errors import StateError
 from dualplane.planes.chunks import copy_tensor
@@ -26,10 +26,10 @@ _POLL_SECONDS = 0.001
 
 
 class Copier:
-    """Copies one part, commit after commit, and keeps whatever can be used again.
+    """The copier of one part, commit after commit, which keeps whatever can be used again.
 
-    A commit calls `plan`, `start`, `copy` and, on the lowest rank, `finish`. After a staged `start` the part's
-    tensors are no longer read, so the rest can run on another thread.
+    A commit calls `plan`, `start` and `copy`. The rank that seals the slot also calls `open` before `start`, and
+    `finish` last. After a staged `start` the part's tensors are no longer read, so the rest can run on another thread.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -43,18 +43,20 @@ class Copier:
         self._me = 0
         self.cancelled = threading.Event()
 
-    def plan(self, specs: list[Spec], replicas: int = 0, copiers: int = 1, share_device: bool = False) -> int:
-        """Lay the part out, and return the size of slot that it needs."""
+    def plan(self, specs: list[Spec], replicas: int = 0, copiers: int = 1, share_device: bool = False) -> None:
         if self._layout.key != (specs, replicas, copiers, share_device):
             self._layout = Layout(specs, replicas, copiers, share_device)
             self._views, self._stage = {}, None
-        return self._layout.nbytes
+
+    def open(self, part: Part, slot: Slot, destination: Destination | None) -> None:
+        entries = [record.entry for record in part.records]
+        slot.open(Seal(part.commit, part.author, entries, self._layout.offsets, destination), self._layout.nbytes)
 
     def start(self, part: Part, slot: Slot, me: int = 0, *, staged: bool = False) -> None:
         if me != self._me or not staged:
             self._stage = None
         self._me, self._slot, self._buffer, self._tensors = me, slot, slot.buffer, part.tensors
-        self._seal = Seal(part.commit, part.author, [record.entry for record in part.records], self._layout.offsets)
+        self._commit = part.commit
         self._blocks = [(number, block) for number, block in enumerate(self._layout.blocks) if me in (0, block.copier)]
         if slot not in self._views or self._views[slot][0] is not self._buffer:
             self._views[slot] = self._buffer, {}
@@ -78,8 +80,7 @@ class Copier:
                 self._expected[number] = found
         if self._me != 0:
             for number, found in self._expected.items():
-                self._slot.post(number * RECEIPT_BYTES, found)
-                self._slot.post(number * RECEIPT_BYTES + len(found), self._seal.commit.id.encode())
+                self._slot.write(number * RECEIPT_BYTES, found + self._commit.id.encode())
             self._tensors = ()
 
     def finish(self) -> None:
@@ -87,17 +88,19 @@ class Copier:
             if self._receipt(number) != expected:
                 self._pass(self._layout.blocks[number], write=True)
         self._tensors = ()
-        self._slot.seal(self._seal)
+        self._slot.seal()
 
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
 
     def _receipt(self, number: int) -> bytes:
-        commit, offset = self._seal.commit.id.encode(), number * RECEIPT_BYTES
+        """A fingerprint that is read half written only costs a second copy."""
+        commit = self._commit.id.encode()
+        offset = number * RECEIPT_BYTES
         while self._slot.fetch(offset + RECEIPT_BYTES - len(commit), len(commit)) != commit:
             if self.cancelled.wait(_POLL_SECONDS):
-                raise StateError(f"commit {self._seal.commit.number} was left unfinished by a rank of this host")
+                raise StateError(f"commit {self._commit.number} was left unfinished by a rank of this host")
         return self._slot.fetch(offset, RECEIPT_BYTES - len(commit))
 
     def _pass(self, block: Block, *, write: bool, fingerprint: bool = False) -> bytes:

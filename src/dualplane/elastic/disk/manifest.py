@@ -10,11 +10,12 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dualplane._version import __version__
+from dualplane.codec import format_of
 from dualplane.elastic.snapshot import Commit, Entry, Sharded
 from dualplane.errors import StateError
 
 FORMAT = "dualplane-checkpoint"
-VERSION = 1
+VERSION = 2  # The newest that can be read. A checkpoint is written in the oldest that can hold it.
 FILE_NAME = r"(state|shards-\d+)-[0-9a-f]{16}\.safetensors"
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -70,11 +71,12 @@ class Manifest(_Model):
     world_size: Annotated[int, Field(ge=1, le=2**24)]
     saved_as: str | None
     written_by: str
+    run: str | None = None
     state: FileInfo
     shards: list[FileInfo]
 
     @classmethod
-    def of(cls, commit: Commit, state: FileInfo, shards: list[FileInfo]) -> Manifest:
+    def of(cls, commit: Commit, state: FileInfo, shards: list[FileInfo], run: str) -> Manifest:
         return cls(
             commits=commit.number,
             time=commit.time,
@@ -82,6 +84,7 @@ class Manifest(_Model):
             world_size=commit.world_size,
             saved_as=commit.name,
             written_by=f"dualplane {__version__}",
+            run=run,
             state=state,
             shards=shards,
         )
@@ -91,7 +94,8 @@ class Manifest(_Model):
         return Commit(self.commits, self.time, self.id, self.world_size, self.saved_as)
 
     def dump(self) -> bytes:
-        return wrap(self.model_dump(mode="json"))
+        heads = [base64.b64decode(item.skeleton[:4]) for file in (self.state, *self.shards) for item in file.items]
+        return wrap(self.model_dump(mode="json"), max(map(format_of, heads), default=1))
 
     @classmethod
     def parse(cls, data: bytes) -> Manifest:
@@ -116,9 +120,9 @@ class Manifest(_Model):
             raise StateError(f"is not valid JSON: {error!s:.200}") from None
 
 
-def wrap(content: Any) -> bytes:
+def wrap(content: Any, version: int = 1) -> bytes:
     checksum = xxhash.xxh3_128_hexdigest(_canonical(content))
-    return json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum, "content": content}).encode()
+    return json.dumps({"format": FORMAT, "version": version, "checksum": checksum, "content": content}).encode()
 
 
 def _canonical(content: Any) -> bytes:

@@ -2,49 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from dualplane.elastic.shards import Box, Pieces, by_tensor, paste
-from dualplane.elastic.snapshot import Record
+from dualplane.elastic.items.shards import Box, Catalog, Key, Pieces, by_tensor, paste
 
 if TYPE_CHECKING:
-    from dualplane.elastic.team import Team
-
-Key = tuple[str, str]
-Catalog = dict[Key, list[Box]]
+    from dualplane.elastic.commit.group import StateGroup
 
 BATCH_BYTES = 64 << 20
 
 
-def catalog_of(pieces: Pieces) -> Catalog:
-    return {key: list(boxes) for key, boxes in by_tensor(pieces).items()}
-
-
-def elements_in(catalogs: Sequence[Catalog]) -> int:
-    """How many elements the catalogs cover together. One commit's boxes are either the same or disjoint."""
-    return sum(box.volume for _, box in {(key, box) for one in catalogs for key in one for box in one[key]})
-
-
-def sharded_elements(records: Sequence[Record]) -> int:
-    """How many elements the shards of these records should cover."""
-    return sum(math.prod(saved.shape) for record in records for saved in record.entry.sharded)
-
-
-def fill(team: Team, targets: dict[Key, tuple[Box, Tensor]], pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
+def fill(group: StateGroup, targets: dict[Key, tuple[Box, Tensor]], pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
     """Fill each target from this rank's pieces and from other ranks'. Returns the bytes sent and received."""
-    ctx, held = team.ctx, by_tensor(pieces)
-    nearest_first = [team.rank, *team.host, *range(team.rank + 1, ctx.world_size), *range(team.rank)]
+    ctx, held = group.ctx, by_tensor(pieces)
+    nearest_first = [group.rank, *group.host, *range(group.rank + 1, ctx.world_size), *range(group.rank)]
     rounds: list[list[list[tuple[Key, Box, Box]]]] = []
     size = BATCH_BYTES
     for key, (box, target) in targets.items():
         paste(target, box, held.get(key, {}).items())
         holders = {source: rank for rank in reversed(nearest_first) for source in catalogs[rank].get(key, ())}
         for source, rank in holders.items():
-            if rank != team.rank and (common := box.overlap(source)) is not None:
+            if rank != group.rank and (common := box.overlap(source)) is not None:
                 if size >= BATCH_BYTES:
                     rounds.append([[] for _ in catalogs])
                     size = 0

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from dualplane import _torch
 from dualplane.codec import describe
-from dualplane.elastic.items import Item, can_overwrite
+from dualplane.elastic.items.kinds import Item, can_overwrite
 from dualplane.errors import StateError
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_name, dtype_named
+from dualplane.elastic.snapshot import HOST_CODEC, Part, Record, Sharded, dtype_name, dtype_named
 from dualplane.errors import EncodeError
 
 Index = tuple[int, ...]
+Key = tuple[str, str]  # A sharded tensor's item and path.
 Pieces = dict[tuple[str, str, Index], Tensor]  # By item, path, and where in the whole tensor the piece starts.
 
 
@@ -43,6 +44,9 @@ class Box(NamedTuple):
     def within(self, tensor: Tensor, origin: Index) -> Tensor:
         """This region of a tensor that itself starts at `origin`."""
         return tensor[tuple(slice(a - b, a - b + n) for a, b, n in zip(self.offset, origin, self.size, strict=True))]
+
+
+Catalog = dict[Key, list[Box]]  # The regions of each sharded tensor that a rank holds.
 
 
 class Geometry(NamedTuple):
@@ -126,11 +130,25 @@ def pieces_of(parts: Iterable[Part]) -> Pieces:
     return pieces
 
 
-def by_tensor(pieces: Pieces) -> dict[tuple[str, str], dict[Box, Tensor]]:
-    tensors: dict[tuple[str, str], dict[Box, Tensor]] = {}
+def by_tensor(pieces: Pieces) -> dict[Key, dict[Box, Tensor]]:
+    tensors: dict[Key, dict[Box, Tensor]] = {}
     for (name, path, offset), piece in pieces.items():
         tensors.setdefault((name, path), {})[Box(offset, tuple(piece.shape))] = piece
     return tensors
+
+
+def catalog_of(pieces: Pieces) -> Catalog:
+    return {key: list(boxes) for key, boxes in by_tensor(pieces).items()}
+
+
+def elements_in(catalogs: Sequence[Catalog]) -> int:
+    """How many elements the catalogs cover together. One commit's boxes are either the same or disjoint."""
+    return sum(box.volume for _, box in {(key, box) for one in catalogs for key in one for box in one[key]})
+
+
+def sharded_elements(records: Sequence[Record]) -> int:
+    """How many elements the shards of these records should cover."""
+    return sum(math.prod(saved.shape) for record in records for saved in record.entry.sharded)
 
 
 def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Tensor:

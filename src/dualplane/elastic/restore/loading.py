@@ -11,16 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualplane import _torch
 from dualplane.codec import Codec, flatten
-from dualplane.elastic import shards
-from dualplane.elastic.inventory import Inventory
-from dualplane.elastic.items import GLOBAL_GENERATORS, Item, ValueItem, storage_of
-from dualplane.elastic.resharding import Key
-from dualplane.elastic.shards import Box, Geometry
-from dualplane.elastic.snapshot import Entry, Record, dtype_named
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.kinds import GLOBAL_GENERATORS, Item, ValueItem, storage_of
+from dualplane.elastic.items.shards import Box, Geometry, Key
+from dualplane.elastic.snapshot import Entry, Record, dtype_named, rebuild
 from dualplane.errors import EncodeError, StateError, name_ranks
-from dualplane.planes import pages
 
 _log = logging.getLogger("dualplane")
 
@@ -181,23 +178,11 @@ class Loader:
             raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
 
 
-def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:
-    """A record's value, with tensors of its own on their planes, except those whose id is given."""
-    tensors = list(record.tensors)
-    copies = {
-        at: codec.placement.room_for(spec) for at, spec in enumerate(record.specs) if id(tensors[at]) not in as_they_are
-    }
-    pages.prepare(list(copies.values()))
-    for at, copy in copies.items():
-        tensors[at] = _torch.copy_across(copy, tensors[at].detach())
-    return codec.join(record.entry.skeleton, tensors)
-
-
 def _copy(codec: Codec, state: Any) -> Any:
     if shards.are_in_use() and shards.holds_dtensors(state):
         tree = flatten(state)
         return tree.rebuild([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves])
-    skeleton, tensors, specs = codec.split(state)
+    skeleton, tensors, specs = codec.split(state, pool=True)
     return rebuild(codec, Record(Entry("", None, "", "", skeleton), specs, tensors))
 
 

@@ -13,8 +13,9 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from dualplane.elastic import tensorfile
-from dualplane.elastic.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
+from dualplane.elastic import worker
+from dualplane.elastic.disk import tensorfile
+from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
 from dualplane.elastic.snapshot import Commit, Part
 from dualplane.errors import StateError
 
@@ -58,26 +59,27 @@ def is_checkpoint(folder: Path) -> bool:
 
 def rotating(directory: Path) -> dict[int, Path]:
     """The unnamed checkpoints by commit, newest first."""
-    try:
-        names = os.listdir(directory)
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
+    names = _list(directory)
     found = {int(match[1]): directory / name for name in names if (match := ROTATING.fullmatch(name))}
     return {number: found[number] for number in sorted(found, reverse=True) if is_checkpoint(found[number])}
 
 
 def named(directory: Path) -> list[Path]:
-    folders = (one for one in directory.iterdir() if not one.name.startswith(".") and not ROTATING.fullmatch(one.name))
-    return sorted(filter(is_checkpoint, folders))
+    names = (name for name in _list(directory) if not name.startswith(".") and not ROTATING.fullmatch(name))
+    return sorted(filter(is_checkpoint, (directory / name for name in names)))
+
+
+def commit_in(folder: Path) -> Commit | None:
+    """The commit that a checkpoint says it holds, or None if there is no readable manifest."""
+    try:
+        return read_manifest(folder).commit
+    except StateError:
+        return None
 
 
 def holds(target: Path, commit: Commit) -> bool:
-    try:
-        return read_manifest(target).id == commit.id
-    except StateError:
-        return False
+    found = commit_in(target)
+    return found is not None and found.id == commit.id
 
 
 class Draft:
@@ -98,22 +100,25 @@ class Draft:
         try:
             info = tensorfile.write(path, part)
             if is_intact():
-                _write_atomically(receipt, info.model_dump_json().encode())
-        except OSError:
+                write_atomically(receipt, info.model_dump_json().encode())
+        except (OSError, StateError):
             with contextlib.suppress(OSError):  # Give a full disk its room back.
                 path.unlink(missing_ok=True)
                 if len(self._files) == 1:
                     _remove(self._folder)
             raise
 
-    def publish(self) -> bool:
+    def publish(self, run: str) -> bool:
         """Make the checkpoint appear, if all its files are there. Two writers may do so at once."""
         try:
             if not {f"{name}.json" for name in self._files} <= set(os.listdir(self._folder)):
                 return False
             files = [FileInfo.model_validate_json((self._folder / f"{name}.json").read_bytes()) for name in self._files]
-            manifest = Manifest.of(self._commit, files[0], files[1:]).dump()
-            _write_atomically(self._folder / MANIFEST, manifest)
+            manifest = Manifest.of(self._commit, files[0], files[1:], run).dump()
+            write_atomically(self._folder / MANIFEST, manifest)
+            if self._target.is_symlink():  # What it points to may be another run's.
+                with contextlib.suppress(IsADirectoryError):
+                    self._target.unlink()
             if self._target.exists():
                 self._replace(manifest)
             else:
@@ -135,7 +140,7 @@ class Draft:
             except FileNotFoundError:
                 (self._target / name).stat()
         _flush(self._target)
-        _write_atomically(self._target / MANIFEST, manifest)
+        write_atomically(self._target / MANIFEST, manifest)
 
 
 def prune(directory: Path, newest: Commit, keep: int, spare_from: int, damaged: Collection[Path]) -> None:
@@ -148,12 +153,26 @@ def prune(directory: Path, newest: Commit, keep: int, spare_from: int, damaged: 
             kept += folder not in damaged
         elif not folder.is_symlink() and not _is_newer_format(folder):
             with contextlib.suppress(FileNotFoundError):
-                hidden = folder.rename(directory / f".pruned-{number}-{secrets.token_hex(8)}-")
+                hidden = _hide(folder, number)
                 if not _remove(hidden):
                     hidden.rename(folder)  # What is left in it is the user's.
     for folder in directory.iterdir():
         if (draft := _DRAFT.fullmatch(folder.name)) and int(draft[1]) <= newest.number and newest.id not in folder.name:
-            _remove(folder)
+            with contextlib.suppress(FileNotFoundError):  # Renamed first, or its writer might publish what is left.
+                _remove(_hide(folder, int(draft[1])))
+
+
+def _hide(folder: Path, number: int) -> Path:
+    return folder.rename(folder.with_name(f".pruned-{number}-{secrets.token_hex(8)}-"))
+
+
+def _list(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
 
 
 def _is_newer_format(folder: Path) -> bool:
@@ -170,18 +189,25 @@ def _remove(folder: Path, but: Collection[str] = ()) -> bool:
         for name in os.listdir(folder):
             if _OUR_FILE.fullmatch(name) and name not in but:
                 (folder / name).unlink(missing_ok=True)
+                worker.note_progress(folder)
         folder.rmdir()
     return not folder.exists()
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, *, flush: bool = True) -> None:
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    with temporary.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    _flush(path.parent)
+    worker.note_progress(path)
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            if flush:
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if flush:
+        _flush(path.parent)
 
 
 def _flush(folder: Path) -> None:

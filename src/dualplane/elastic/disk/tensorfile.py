@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import safetensors
 import torch
 import xxhash
 from torch import Tensor
 
-from dualplane.codec import Spec
-from dualplane.elastic.manifest import FileInfo, ItemInfo
+from dualplane.codec import Spec, format_of
+from dualplane.elastic import worker
+from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Part, Record, describe, raw_bytes
 from dualplane.errors import StateError
 
 CHUNK_BYTES = 1 << 20
+_PIECE_BYTES = 16 << 20
+FLUSH_BYTES = 1 << 30  # So that a long write keeps showing that it is not stuck.
 
 # What every supported release of safetensors knows. Any other dtype is stored as bytes, with one more dimension.
 _DTYPES = {
@@ -54,50 +61,77 @@ def write(path: Path, part: Part) -> FileInfo:
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % 64)
     header = len(header).to_bytes(8, "little") + header
-    hasher = xxhash.xxh3_128(header)
     with path.open("wb") as file:
-        file.write(header)
-        for _, _, tensor in ordered:
-            data = raw_bytes(tensor)
-            hasher.update(data)
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        checksum = _stream(file, itertools.chain([memoryview(header)], (raw_bytes(one) for _, _, one in ordered)))
+    _require_readable(path, len(ordered))
     items = [ItemInfo.of(record.entry, names) for record, names in zip(part.records, keys, strict=True)]
-    return FileInfo(
-        name=path.name, size=len(header) + size, checksum=hasher.hexdigest(), author=part.author, items=items
-    )
+    return FileInfo(name=path.name, size=len(header) + size, checksum=checksum, author=part.author, items=items)
+
+
+def verify(folder: Path, info: FileInfo) -> None:
+    """Compare a file with its size and checksum. Raises StateError."""
+    with _reading(folder / info.name) as path:
+        size = path.stat().st_size
+        if size != info.size or not path.is_file():
+            raise ValueError(f"it has {size} bytes, not {info.size}")
+        hasher = xxhash.xxh3_128()
+        chunk = memoryview(bytearray(CHUNK_BYTES))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(chunk):
+                hasher.update(chunk[:count])
+        if hasher.hexdigest() != info.checksum:
+            raise ValueError("it does not match its checksum")
 
 
 def read(folder: Path, info: FileInfo, commit: Commit) -> Part:
-    """Verify a file, and map its tensors. Raises StateError."""
-    path = folder / info.name
+    """Map the tensors of a file that has been verified. Raises StateError."""
+    with _reading(folder / info.name) as path, safetensors.safe_open(path, framework="pt") as file:
+        records = []
+        for item in info.items:
+            entry = item.entry()
+            specs = HOST_CODEC.specs(entry.skeleton)
+            tensors = [_typed(file.get_tensor(key), spec) for key, spec in zip(item.tensors, specs, strict=True)]
+            records.append(Record(entry, specs, tensors))
+    return Part(commit, info.author, records, is_shards=info.name.startswith("shards"))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Path]:
     try:
-        _verify(path, info)
-        with safetensors.safe_open(path, framework="pt") as file:
-            records = []
-            for item in info.items:
-                entry = item.entry()
-                specs = HOST_CODEC.specs(entry.skeleton)
-                tensors = [_typed(file.get_tensor(key), spec) for key, spec in zip(item.tensors, specs, strict=True)]
-                records.append(Record(entry, specs, tensors))
+        yield path
     except OSError as error:
         raise StateError(f"{path} cannot be read: {error.strerror or error}") from error
     except Exception as error:
         raise StateError(f"{path} is damaged: {error!s:.300}") from error
-    return Part(commit, info.author, records, is_shards=info.name.startswith("shards"))
 
 
-def _verify(path: Path, info: FileInfo) -> None:
-    size = path.stat().st_size
-    if size != info.size or not path.is_file():
-        raise ValueError(f"it has {size} bytes, not {info.size}")
-    hasher, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(chunk):
-            hasher.update(chunk[:count])
-    if hasher.hexdigest() != info.checksum:
-        raise ValueError("it does not match its checksum")
+def _stream(file: BinaryIO, buffers: Iterable[memoryview]) -> str:
+    """Write the buffers end to end and flush them. Returns their checksum."""
+    hasher = xxhash.xxh3_128()
+    unflushed = 0
+    for buffer in buffers:
+        for start in range(0, len(buffer), _PIECE_BYTES):
+            piece = buffer[start : start + _PIECE_BYTES]
+            hasher.update(piece)
+            file.write(piece)
+            unflushed += len(piece)
+            worker.note_progress(file.name)
+            if unflushed >= FLUSH_BYTES:
+                os.fsync(file.fileno())
+                unflushed = 0
+    file.flush()
+    os.fsync(file.fileno())
+    return hasher.hexdigest()
+
+
+def _require_readable(path: Path, count: int) -> None:
+    """safetensors limits the size of a header, and a file that it refuses must not replace a good one."""
+    try:
+        safetensors.safe_open(path, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise StateError(
+            f"its {count} tensors make a file that could not be read again ({error}). Stack them into fewer"
+        ) from error
 
 
 def _stored(spec: Spec) -> tuple[torch.dtype, tuple[int, ...]]:
@@ -117,7 +151,8 @@ def _keys(records: list[Record]) -> list[list[str]]:
     taken: set[str] = {"__metadata__"}
     keys = []
     for entry, specs, _ in records:
-        paths = {index: path for path, index in reversed(HOST_CODEC.outline(entry.skeleton))} if specs else {}
+        is_named = specs and format_of(entry.skeleton) == 1  # One with a pool has too many leaves to go through.
+        paths = {index: path for path, index in reversed(HOST_CODEC.outline(entry.skeleton))} if is_named else {}
         owner = entry.name if entry.rank is None or entry.kind == "shards" else f"{entry.name}@{entry.rank}"
         names = []
         for index in range(len(specs)):

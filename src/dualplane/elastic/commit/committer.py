@@ -1,0 +1,239 @@
+"""Making a commit: every rank captures its items and votes, and then a Transaction fills each host's slots."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import time
+from concurrent.futures import wait
+from typing import NamedTuple
+
+import xxhash
+
+from dualplane.elastic.commit import device, signals, soundness
+from dualplane.elastic.commit.copying import Copier
+from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all_ranks
+from dualplane.elastic.commit.history import History
+from dualplane.elastic.commit.layout import is_worth_sharing
+from dualplane.elastic.commit.saver import DiskStatus, Saver
+from dualplane.elastic.commit.transaction import Plan, Share, Transaction
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.shards import Pieces, catalog_of, elements_in, sharded_elements
+from dualplane.elastic.snapshot import Commit, Part, Record
+from dualplane.elastic.worker import Worker, is_done
+from dualplane.errors import StateError
+from dualplane.world.nccl_groups import GRACE_SECONDS
+
+_COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
+_LAST_CHANCE_SECONDS = 1.0
+
+
+class _Vote(NamedTuple):
+    """What each rank says at the start of a commit. Rank 0's id and time count."""
+
+    last: str
+    id: str
+    time: float
+    replicas: int  # A digest of their specs, or 0 if they are too small to share.
+    sharded: tuple[str, ...]
+    on_device: bool
+    can_stage: bool
+    disk: tuple[object, ...]  # A DiskStatus.
+
+
+class _Capture(NamedTuple):
+    """The items' live state, as records."""
+
+    replicas: list[Record]
+    personal: list[Record]
+    shards: Record | None
+    pieces: Pieces
+
+
+class Committer:
+    """One rank's maker of commits. Its public calls are collective, but for `retire`, `adopt` and `close`."""
+
+    def __init__(self, group: StateGroup, inventory: Inventory, history: History, saver: Saver | None) -> None:
+        self._group = group
+        self._inventory = inventory
+        self._history = history
+        self._saver = saver
+        self._whole = Copier(inventory.codec.placement)
+        self._shards = Copier(inventory.codec.placement)
+        self._finisher = Worker("commits")
+        self._soundness = soundness.Soundness(group.ctx._world)
+        self._is_unsettled = False  # Whether some host may still be sealing the last commit.
+        self._are_shards_checked = False
+        self._staged_bytes = 0
+        self._can_stage = True
+        self._replica_specs: tuple[object, int] = ([], 0)
+
+    def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
+        signals.hold()
+        soundness.require(self.settle())
+        last = self._history.last
+        if number is None:
+            number = last.number + 1 if last else 1
+        capture, votes = self._vote(number)
+        self._require_agreement(votes)
+        self._require_whole_shards(capture)
+        commit = Commit(number, votes[0].time, votes[0].id, len(votes), name)
+        transaction = self._plan(commit, capture, votes)
+        transaction.run()
+        if transaction.plan.staged:
+            self._history.begin_sealing(commit, self._finisher.submit(transaction.finish))
+            self._is_unsettled = True
+        else:
+            self._history.agree_on(commit)
+        if self._saver is not None:
+            statuses = [DiskStatus(*vote.disk) for vote in votes]  # type: ignore[arg-type]
+            self._saver.schedule(commit, statuses, transaction.slots, save=save)
+        return commit
+
+    def settle(self) -> bool:
+        """Wait until the last commit is sealed on every host. If it was spoiled, the one before is the last again."""
+        if not self._is_unsettled:
+            return True
+        self._is_unsettled = False
+        history = self._history
+        last, sealing = history.last, history.sealing
+        history.last = history.agreed
+        outcomes = wait_on_all_ranks(
+            self._group.ctx, lambda: sealing is None or is_done(sealing), lambda: sealing is None or sealing.result()
+        )
+        history.agree_on(last if all(outcomes) else history.agreed)
+        return all(outcomes)
+
+    def prepare_to_restore(self) -> None:
+        self.settle()
+        self._soundness.reset()
+
+    def retire(self, keep: Commit | None) -> None:
+        """Unseal every commit but the elected one."""
+        for buffer in self._group.shard_buffers() + ([self._group.memory.whole] if self._group.leads else []):
+            buffer.keep_only(keep)
+
+    def adopt(self, part: Part, *, at_once: bool) -> None:
+        """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
+        commit = part.commit
+        self._history.agree_on(commit)
+        self._history.has_moved = False
+        self.retire(commit)
+        self._is_unsettled = True
+        if self._group.leads and commit not in (slot.commit for slot in self._group.memory.whole.slots):
+            if at_once:
+                self._store(part)
+            else:
+                self._history.begin_sealing(commit, self._finisher.submit(functools.partial(self._store, part)))
+
+    def close(self, healthy: bool) -> str | None:
+        """Give the last commit time to be sealed. Returns why it was not, unless the program has met a fault."""
+        world = self._group.ctx._world
+        pending = self._history.sealing if self._is_unsettled else None
+        if pending is not None:
+            if healthy:
+                self._group.wait_while_healthy(pending, world.options.timeout + GRACE_SECONDS + _COPYING_SECONDS)
+            wait([pending], _LAST_CHANCE_SECONDS)
+        self._soundness.close()
+        is_sealed = pending is None or (pending.done() and not pending.exception() and pending.result())
+        for copier in (self._whole, self._shards):
+            copier.cancelled.set()
+            if healthy and is_sealed:  # Otherwise the device may hang, and unpinning waits for it.
+                copier.close()
+        self._finisher.close(patience=1 if healthy else 0.1)
+        if is_sealed or not healthy or world.monitor.was_raised:
+            return None
+        return "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
+
+    def _vote(self, number: int) -> tuple[_Capture, list[_Vote]]:
+        captures: list[_Capture] = []
+
+        def vote() -> tuple[object, ...]:
+            soundness.require(self._soundness.holds())
+            captures.append(self._capture())
+            return tuple(self._own_vote(captures[0], number))
+
+        votes = [_Vote(*one) for one in self._group.run_on_all_ranks(vote)]  # type: ignore[arg-type]
+        return captures[0], votes
+
+    def _capture(self) -> _Capture:
+        inventory = self._inventory
+        pieces: Pieces = {}
+        replicas = [inventory.capture(name, pieces, self._group.host) for name in inventory.replicas]
+        personal = [inventory.capture(name, pieces) for name in inventory.on_resize]
+        sharded = any(record.entry.sharded for record in replicas)
+        return _Capture(replicas, personal, inventory.capture_pieces(pieces) if sharded else None, pieces)
+
+    def _own_vote(self, capture: _Capture, number: int) -> _Vote:
+        specs = [spec for record in capture.replicas for spec in record.specs]
+        if specs != self._replica_specs[0]:
+            self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * is_worth_sharing(specs)
+        records = (*capture.replicas, *capture.personal, *filter(None, [capture.shards]))
+        on_device = sum(spec.nbytes for record in records for spec in record.specs if spec.on_device)
+        if on_device > self._staged_bytes:  # Asking the driver is slow, so leave room for a little growth.
+            self._staged_bytes = on_device + on_device // 16
+            self._can_stage = device.has_room(self._inventory.codec.placement.device, on_device)
+        last = self._history.last
+        return _Vote(
+            last=f"commit {last.number} ({last.id})" if last else "none",
+            id=secrets.token_hex(8),
+            time=max(time.time(), last.time + 1e-6 if last else 0),
+            replicas=self._replica_specs[1],
+            sharded=tuple(record.entry.name for record in capture.replicas if record.entry.sharded),
+            on_device=on_device > 0,
+            can_stage=self._can_stage,
+            disk=tuple(self._saver.status(number)) if self._saver else (),
+        )
+
+    def _require_agreement(self, votes: list[_Vote]) -> None:
+        if len({(vote.last, vote.sharded) for vote in votes}) > 1:
+            require_same([vote.last for vote in votes], "their last commit", "Use each State in the same order.")
+            sharded = [", ".join(vote.sharded) or "none" for vote in votes]
+            require_same(sharded, "which items hold DTensors", "Shard the same items on every rank.")
+
+    def _require_whole_shards(self, capture: _Capture) -> None:
+        """Shards on ranks outside the context would be missed only at the restart."""
+        if self._are_shards_checked or capture.shards is None:
+            return
+        catalogs = self._group.ctx.all_gather(catalog_of(capture.pieces))
+        if elements_in(catalogs) != sharded_elements(capture.replicas):
+            raise StateError("some DTensors have shards on ranks outside this context. Give State the whole job's.")
+        self._are_shards_checked = True
+
+    def _plan(self, commit: Commit, capture: _Capture, votes: list[_Vote]) -> Transaction:
+        group = self._group
+        lowest = votes[group.host[0]]
+        on_device = any(vote.on_device for vote in votes)
+        plan = Plan(
+            copiers=[rank for rank in group.host if votes[rank].replicas == lowest.replicas != 0] or [group.host[0]],
+            shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
+            on_device=on_device,
+            staged=on_device and all(vote.can_stage for vote in votes),
+            destination=self._saver.destination if self._saver else None,
+        )
+        whole = Share(self._whole, Part(commit, group.rank, capture.replicas + self._collect(capture.personal)))
+        shards = capture.shards and Share(self._shards, Part(commit, group.rank, [capture.shards], is_shards=True))
+        return Transaction(group, self._history, plan, whole, shards, self._soundness.verdict())
+
+    def _collect(self, personal: list[Record]) -> list[Record]:
+        """Every rank's per-rank records, on the lowest rank of every host, so that no host is needed to recover."""
+        group, mine = self._group, [(record.entry, record.tensors) for record in personal]
+        if group.ctx.world_size == 1:
+            return personal
+        if len(group.hosts) == 1:
+            received = group.ctx.gather(mine, dst=0)
+        else:
+            leaders = {host[0] for host in group.hosts}
+            received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.ctx.world_size)])
+        return [Record.of(entry, tensors) for records in received or () for entry, tensors in records]
+
+    def _store(self, part: Part) -> bool:
+        copier = Copier(self._inventory.codec.placement)
+        slot = self._group.memory.whole.spare(None)
+        copier.plan([spec._replace(on_device=False) for spec in part.specs])
+        # Its shards are elsewhere, and only the hosts that made them know how they were dealt.
+        copier.open(part, slot, self._saver.destination if self._saver and not part.is_sharded else None)
+        copier.start(part.with_tensors(tensor.detach() for tensor in part.tensors), slot)
+        copier.copy()
+        copier.finish()
+        return True

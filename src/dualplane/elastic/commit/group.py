@@ -1,0 +1,148 @@
+"""The ranks that keep one State: who shares memory, who shares a directory, and how they fail together."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dualplane.elastic.commit.memory import HostMemory
+from dualplane.elastic.commit.slots import DoubleBuffer
+from dualplane.elastic.worker import Worker
+from dualplane.errors import DualplaneError, EncodeError, MismatchError, StateError, UsageError, name_ranks
+from dualplane.world.threads import TICK
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+T = TypeVar("T")
+
+_ERRORS = {error.__name__: error for error in (EncodeError, MismatchError, StateError, UsageError)}
+
+
+class StateGroup:
+    """The ranks of one State, grouped by the memory and by the directory that they are seen to share."""
+
+    def __init__(self, ctx: CommContext, attempt: str, launches: set[str], memory: HostMemory) -> None:
+        self.ctx = ctx
+        self.rank: int = ctx.rank
+        self.attempt = attempt  # Names this start of the State, on all ranks alike.
+        self.launches = launches
+        self.memory = memory
+        self.hosts: list[tuple[int, ...]] = []
+        self.host: tuple[int, ...] = (self.rank,)
+        self.directories: list[tuple[int, ...]] = []
+        self.directory: tuple[int, ...] = (self.rank,)
+
+    def join_memory(self, launch: str) -> None:
+        """Collective. A host's ranks find that they share its memory by reading the same token."""
+
+        def join() -> str:
+            self.memory.join(launch)
+            return self.memory.token
+
+        self.hosts = self.directories = _groups(self.run_on_all_ranks(join))
+        self.host = self.directory = next(host for host in self.hosts if self.rank in host)
+
+    def find_sharers(self, directory: Path) -> None:
+        """Collective. Merge the hosts that see each other's files."""
+        if len(self.hosts) > 1:
+            self.directories = self._probe(directory)
+            self.directory = next(ranks for ranks in self.directories if self.rank in ranks)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the lowest rank of its host."""
+        return self.rank == self.host[0]
+
+    def shard_buffers(self) -> list[DoubleBuffer]:
+        """The shards that this rank looks after: its own, and its share of those that a resize left."""
+        indices = self.memory.shard_indices()
+        return [self.memory.shards(index) for index in indices if self.host[index % len(self.host)] == self.rank]
+
+    def run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        return run_on_all_ranks(self.ctx, work)
+
+    def run_aside(self, worker: Worker, job: Callable[[], T], patience: float) -> list[T]:
+        """Every rank's result of a job that may take longer than a rank waits for a call."""
+        future = worker.submit(job)
+        return wait_on_all_ranks(self.ctx, lambda: worker.look(future, patience), future.result)
+
+    def wait_while_healthy(self, future: Future[Any], seconds: float) -> None:
+        """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
+        deadline = time.monotonic() + seconds
+        while not (wait([future], TICK).done or self.ctx._world.monitor.fault or time.monotonic() > deadline):
+            pass
+
+    def attempt_everywhere(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`, once it has succeeded on every rank."""
+        results: list[T] = []
+        self.run_on_all_ranks(lambda: results.append(work()))
+        return results[0]
+
+    def _probe(self, directory: Path) -> list[tuple[int, ...]]:
+        first = self.host[0]
+        prefix = f".probe-{self.attempt}-"
+        lowest = first
+        try:
+            if first == self.rank:
+                with contextlib.suppress(OSError):
+                    directory.mkdir(parents=True, exist_ok=True)
+                    (directory / f"{prefix}{first}").touch()
+            self.ctx.barrier()
+            with contextlib.suppress(OSError):
+                lowest = min([first, *(int(path.name.removeprefix(prefix)) for path in directory.glob(f"{prefix}*"))])
+            return _groups(self.ctx.all_gather(lowest))
+        finally:
+            with contextlib.suppress(OSError):
+                (directory / f"{prefix}{self.rank}").unlink()
+
+
+def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
+    """Every rank's result of `work`. If it fails on any rank, every rank raises."""
+    result, failure, cause = None, None, None
+    try:
+        result = work()
+    except DualplaneError as error:
+        failure, cause = (type(error).__name__, str(error)), error.__cause__
+    except Exception as error:
+        failure, cause = ("StateError", f"{type(error).__name__}: {error}"), error
+    outcomes = ctx.all_gather((result, failure))
+    first = next((failure for _, failure in outcomes if failure is not None), None)
+    if first is not None:
+        ranks = [rank for rank, (_, failure) in enumerate(outcomes) if failure is not None]
+        raise _ERRORS.get(first[0], StateError)(f"on {name_ranks(ranks)}: {first[1]}", ranks) from cause
+    return [result for result, _ in outcomes]  # type: ignore[misc]
+
+
+def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Callable[[], T]) -> list[T]:
+    """Every rank's result of `finish`, once it `is_ready`. Ranks meet after each look, so a death is noticed."""
+    results: list[T] = []
+
+    def look() -> list[T]:
+        if not results and is_ready():
+            results.append(finish())
+        return results
+
+    while not all(outcomes := run_on_all_ranks(ctx, look)):
+        if results:
+            time.sleep(0.001)
+    return [result for [result] in outcomes]
+
+
+def require_same(sides: Sequence[str], subject: str, remedy: str) -> None:
+    groups = _groups(sides)
+    if len(groups) > 1:
+        lines = [f"  {name_ranks(ranks)}: {sides[ranks[0]]}" for ranks in groups[:6]]
+        odd = [rank for ranks in sorted(groups, key=len, reverse=True)[1:] for rank in ranks]
+        raise MismatchError("\n".join([f"ranks disagree on {subject}", *lines, remedy]), odd)
+
+
+def _groups(labels: Sequence[Hashable]) -> list[tuple[int, ...]]:
+    groups: dict[Hashable, list[int]] = {}
+    for rank, label in enumerate(labels):
+        groups.setdefault(label, []).append(rank)
+    return [tuple(ranks) for ranks in groups.values()]

@@ -1,0 +1,198 @@
+"""One State's memory on a host: a folder in /dev/shm that outlives the workers, and the locks of those who use it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from dualplane.elastic import lifetime
+from dualplane.elastic.commit import segments
+from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Seal, Slot
+from dualplane.elastic.snapshot import Commit
+
+_RUN = "run"
+_TOKEN = "token"
+_FAILED = "failed"
+
+_in_use: weakref.WeakSet[HostMemory] = weakref.WeakSet()
+
+
+class HostMemory:
+    """The double buffers of one State on this host. Making one touches nothing, so it can also look at a dead job's."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.token = secrets.token_hex(8)  # After `join`, the same in all the ranks that share the memory.
+        self.whole = DoubleBuffer(folder, WHOLE, self._make_again)
+        self._shards: dict[int, DoubleBuffer] = {}
+        self._launch = ""
+        self._run: str | None = None
+        self._descriptor: int | None = None
+
+    @property
+    def run(self) -> str | None:
+        """The id of the run whose directory these commits belong in."""
+        return lifetime.read_link(self.folder / _RUN)
+
+    @property
+    def has_failed_write(self) -> bool:
+        """Whether the last write to disk failed, in this start of the job or an earlier one."""
+        return os.path.lexists(self.folder / _FAILED)
+
+    def join(self, launch: str) -> None:
+        """Make the folder, and hold a shared lock on it, which keeps sweeps away until `close` or this process ends."""
+        self._launch = launch
+        while not self._is_locked_in_place():
+            self._unlock()
+            with contextlib.suppress(FileNotFoundError):  # A sweep has just freed it.
+                lifetime.claim(launch)
+                self.folder.mkdir(exist_ok=True)
+                self._descriptor = os.open(self.folder, os.O_RDONLY)
+                fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+        _in_use.add(self)
+        with contextlib.suppress(FileExistsError):
+            (self.folder / _TOKEN).symlink_to(self.token)  # Made with its content in one step; the first rank wins.
+        self.token = os.readlink(self.folder / _TOKEN)
+
+    def bind(self, run: str) -> None:
+        self._run = run
+        with contextlib.suppress(FileNotFoundError):
+            lifetime.set_link(self.folder / _RUN, run)
+
+    def note_write(self, has_failed: bool) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / _FAILED).touch() if has_failed else (self.folder / _FAILED).unlink()
+
+    def shards(self, index: int) -> DoubleBuffer:
+        """The double buffer of the host's `index`th rank."""
+        if index not in self._shards:
+            self._shards[index] = DoubleBuffer(self.folder, f"shards-{index}", self._make_again)
+        return self._shards[index]
+
+    def shard_indices(self) -> list[int]:
+        names: list[str] = []
+        with contextlib.suppress(FileNotFoundError):
+            names = [name for name in os.listdir(self.folder) if name.startswith("shards-") and name.endswith(".data")]
+        return sorted({*self._shards, *(int(name.split(".")[0].removeprefix("shards-")) for name in names)})
+
+    def sealed(self) -> dict[Commit, list[tuple[Slot, Seal]]]:
+        """Every sealed slot by its commit, the newest first."""
+        found: dict[Commit, list[tuple[Slot, Seal]]] = {}
+        for buffer in (self.whole, *map(self.shards, self.shard_indices())):
+            for slot, seal in buffer.sealed():
+                found.setdefault(seal.commit, []).append((slot, seal))
+        return dict(sorted(found.items(), reverse=True))
+
+    def drop_shards_from(self, first: int, keep: Commit | None) -> None:
+        """Free the double buffers of ranks that this host no longer has, unless `keep` is in them."""
+        for index in [index for index in self._shards if index >= first]:
+            if keep is None or not any(slot.holds(keep) for slot in self._shards[index].slots):
+                for slot in self._shards.pop(index).slots:
+                    slot.drop()
+
+    def drop_older(self, commit: Commit) -> None:
+        """Free the slots that this process has sealed with an earlier commit."""
+        for slot in self._slots():
+            if slot.commit is not None and slot.commit < commit:
+                slot.drop()
+
+    @contextlib.contextmanager
+    def writing(self, name: str, *, wait: bool) -> Iterator[bool]:
+        """Keep the host's other processes from writing the same part to disk. False if one is, and not to `wait`."""
+        with contextlib.ExitStack() as stack:
+            try:
+                lock = stack.enter_context((self.folder / f"writing-{name}").open("a"))
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A forked child may keep the file open.
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                is_mine = True
+            except OSError as error:
+                is_mine = not isinstance(error, BlockingIOError)  # With the folder gone, nobody else has the part.
+            yield is_mine
+
+    def close(self) -> None:
+        """Leave the commits for whoever comes next, and let go of their pages."""
+        try:
+            for slot in self._slots():
+                slot.publish()
+        finally:
+            self._unlock()
+            self.whole = DoubleBuffer(self.folder, WHOLE, self._make_again)
+            self._shards = {}
+
+    def leave(self, attempt: str, rank: int, ranks_here: int) -> bool:
+        """Note that a rank has ended well, and say whether all of the host's have."""
+        with contextlib.suppress(OSError):
+            (self.folder / f"left-{attempt}-{rank}").touch()
+            return len(list(self.folder.glob(f"left-{attempt}-*"))) == ranks_here
+        return False
+
+    def _slots(self) -> list[Slot]:
+        return [slot for buffer in (self.whole, *self._shards.values()) for slot in buffer.slots]
+
+    def _make_again(self) -> None:
+        """Bring the folder back if it has been deleted, as logind does at logout."""
+        self.join(self._launch)
+        if self._run is not None:
+            self.bind(self._run)
+
+    def _is_locked_in_place(self) -> bool:
+        try:
+            return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self.folder.stat())
+        except FileNotFoundError:
+            return False
+
+    def _unlock(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+@contextlib.contextmanager
+def seized(folder: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold a State's folder alone. False if it is gone or a live rank uses it, or if it is seized and not to `wait`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+        except FileNotFoundError:
+            is_seized = False
+        else:
+            stack.callback(os.close, descriptor)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            is_seized = _try_lock(descriptor, fcntl.LOCK_EX)
+            if wait and not is_seized:
+                fcntl.flock(descriptor, fcntl.LOCK_SH)  # Only another sweep holds this up.
+                is_seized = _try_lock(descriptor, fcntl.LOCK_EX)
+        yield is_seized and folder.exists()
+
+
+def free(folder: Path) -> None:
+    """Free a State's memory, written or not, and its launch's folder if that empties it."""
+    with contextlib.suppress(FileNotFoundError):
+        for path in list(folder.glob("*.data")):
+            segments.remove(path)
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.parent.rmdir()
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _unlock_in_child() -> None:
+    """An orphaned DataLoader worker must not pass for a live rank."""
+    for memory in list(_in_use):
+        memory._unlock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

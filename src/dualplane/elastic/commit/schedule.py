@@ -1,0 +1,68 @@
+"""When a commit is due to be written in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.snapshot import Commit
+from dualplane.errors import StateError
+
+BACKLOG_BYTES = 256 << 20
+BACKLOG_COUNT = 64
+
+
+class Schedule:
+    """One rank's timetable of checkpoints, and its backlog of writes."""
+
+    def __init__(self, every: int | timedelta | None) -> None:
+        self._every = every
+        self._last_time = time.monotonic()
+        self._is_overdue = False
+        self._backlog: list[tuple[Future[None], int]] = []
+        self._queued: list[int] = []
+        self.skip_below = 0  # Queued rotating checkpoints of earlier commits are no longer worth writing.
+
+    def is_due(self, number: int) -> bool:
+        if isinstance(self._every, timedelta):
+            return time.monotonic() - self._last_time >= self._every.total_seconds()
+        return self._is_overdue or (self._every is not None and number % self._every == 0)
+
+    def is_busy(self) -> bool:
+        """Whether another write would pile copies up faster than the disk takes them."""
+        self._backlog = [(future, size) for future, size in self._backlog if not future.done()]
+        return len(self._backlog) >= BACKLOG_COUNT or sum(size for _, size in self._backlog) >= BACKLOG_BYTES
+
+    def postpone(self) -> None:
+        self._is_overdue = True
+
+    def note_rotation(self, number: int) -> None:
+        self._last_time = time.monotonic()
+        self._is_overdue = False
+        self._queued = [*self._queued[-BACKLOG_COUNT:], number]
+
+    def note_write(self, future: Future[None], nbytes: int) -> None:
+        self._backlog.append((future, nbytes))
+
+    def skip_all_but(self, newest: int) -> None:
+        if len(self._queued) > newest:
+            self.skip_below = self._queued[-newest]
+
+    def rewind(self) -> None:
+        self._queued = []
+        self.skip_below = 0
+
+    def catch_up(self, commit: Commit, directory: Path, run_created: float) -> None:
+        """Go on from a commit in memory. A restart neither cancels a checkpoint nor sets the clock back."""
+        number, written_at = 0, run_created
+        with contextlib.suppress(StateError, OSError, StopIteration):
+            number, folder = next(iter(folders.rotating(directory).items()))
+            written_at = folder.stat().st_mtime
+        if isinstance(self._every, timedelta):
+            self._last_time = min(self._last_time, time.monotonic() - (commit.time - written_at))
+        elif self._every is not None:
+            self._is_overdue = commit.number // self._every > number // self._every

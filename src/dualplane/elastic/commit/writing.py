@@ -1,0 +1,85 @@
+"""Writing a host's parts of one commit as a checkpoint, for a live job and for whoever comes after a dead one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dualplane.elastic.commit.memory import HostMemory
+from dualplane.elastic.commit.slots import WHOLE, Destination, Seal, Slot
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.snapshot import Commit, Part
+
+
+@dataclass
+class Writer:
+    """A writer of checkpoints from one host's memory to one run's directory. Its calls raise OSError or StateError."""
+
+    memory: HostMemory
+    directory: Path
+    run: str
+    damaged: Collection[Path] = ()
+    written_everywhere: int = 0  # The newest commit that every directory of the job is known to have.
+    rank: int | None = None  # A live rank leaves other ranks' parts to a process that is already writing them.
+
+    def write(
+        self, name: str | None, parts: Sequence[Part], destination: Destination, is_intact: Callable[[], bool]
+    ) -> bool:
+        """Add the parts to the checkpoint of that name, or the rotating one. Returns whether that is now whole."""
+        commit, is_sharded = parts[0].commit, parts[0].is_sharded
+        target = self.directory / (name or folders.rotating_name(commit))
+        draft = folders.Draft(target, commit, destination.ranks, is_sharded)
+        for part in parts:
+            lock = f"shards-of-{part.author}" if part.is_shards else WHOLE
+            with self.memory.writing(lock, wait=self.rank is None or self._is_own(part, destination)) as is_mine:
+                if is_mine:
+                    draft.add(part, is_intact)
+        if not draft.publish(self.run):
+            return False
+        if name is None:
+            # Shards in separate directories are only whole together, and the others may lag behind.
+            are_apart = is_sharded and len(destination.ranks) < commit.world_size
+            spare_from = self.written_everywhere if are_apart else commit.number
+            folders.prune(self.directory, commit, destination.keep, spare_from, set(self.damaged) - {target})
+        return True
+
+    def write_sealed(self, slots: Sequence[tuple[Slot, Seal]], *, rotate: bool = True) -> bool:
+        """Write straight from the slots of one commit, and finish its `save`. Returns whether all is now whole."""
+        commit = slots[0][1].commit
+        destination = destination_of(slots)
+        if destination is None:
+            return False
+        parts = [slot.read(seal) for slot, seal in slots]
+        names = [commit.name] * self._is_name_owed(commit) + [None] * rotate
+
+        def is_intact() -> bool:
+            return all(slot.holds(commit) for slot, _ in slots)
+
+        return all([self.write(name, parts, destination, is_intact) for name in names])  # noqa: C419
+
+    def _is_own(self, part: Part, destination: Destination) -> bool:
+        return self.rank == (part.author if part.is_shards else destination.ranks[0])
+
+    def _is_name_owed(self, commit: Commit) -> bool:
+        """It is not if the name has since gone to a later commit, or the rotating checkpoint that follows is there."""
+        if commit.name is None or folders.holds(self.directory / folders.rotating_name(commit), commit):
+            return False
+        found = folders.commit_in(self.directory / commit.name)
+        return found is None or found.time < commit.time
+
+
+def destination_of(slots: Iterable[tuple[Slot, Seal]]) -> Destination | None:
+    return next((seal.destination for _, seal in slots if seal.destination), None)
+
+
+def volume_of(directory: Path) -> str:
+    """What is mounted where a directory is, or would be."""
+    mount = next(path for path in (directory, *directory.parents) if os.path.ismount(path))
+    found = mount.stat()
+    return f"{found.st_dev} {found.st_ino}"
+
+
+def explain(error: Exception) -> str:
+    return error.strerror if isinstance(error, OSError) and error.strerror else str(error).removesuffix(".")

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their format, their directory, and who owns it."""

@@ -1,0 +1,94 @@
+"""A directory's run: its id, and one job's ownership of it."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import pydantic
+
+from dualplane.elastic import worker
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk.lease import HeldError, Lease
+from dualplane.errors import StateError
+
+RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
+
+
+class Run(pydantic.BaseModel, frozen=True):
+    """What ties commits in memory to a directory, for as long as that is not deleted or emptied."""
+
+    id: str = pydantic.Field(pattern="^[0-9a-f]{16}$")
+    created: float
+
+
+def read_run(directory: Path) -> Run | None:
+    """None if the directory has no run. Raises StateError."""
+    path = directory / RUN_FILE
+    try:
+        text = path.read_bytes()
+        return Run.model_validate_json(text) if text else None  # A power cut may empty it, and takes the memory too.
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise StateError(f"{path} cannot be read: {error.strerror}") from error
+    except pydantic.ValidationError:
+        raise StateError(f"{path} is damaged. Delete it to go on from the checkpoints beside it.") from None
+
+
+def has_run(directory: Path, run: str) -> bool:
+    found = read_run(directory)
+    return found is not None and found.id == run
+
+
+class Ownership:
+    """One rank's part in its job's hold on a directory. Of the ranks that share that, the lowest is the holder."""
+
+    def __init__(self, directory: Path, job: str) -> None:
+        self.directory = directory
+        self.is_holder = False
+        self._job = job
+        self.run: Run | None = None
+        self._lease = Lease(directory, job)
+
+    def acquire(self) -> Run | None:
+        """Take the lease, and return the run that was there. Raises StateError or OSError."""
+        worker.note_progress(self.directory)
+        if folders.is_checkpoint(self.directory):
+            raise StateError(
+                f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
+                f"{self.directory.parent}. To start a new run from it, give another directory and sync(start_from=)."
+            )
+        self.directory.mkdir(parents=True, exist_ok=True)
+        if not self._lease.is_acquired:
+            self._lease.acquire()
+        return read_run(self.directory)
+
+    def establish(self) -> Run:
+        """Make sure that the directory is held and has a run id. Raises StateError or OSError."""
+        run = self.acquire()
+        if run is None:
+            run = self.run or Run(id=self._job, created=time.time())
+            self._lease.put()
+            folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
+        return run
+
+    def is_deleted(self) -> bool:
+        """Whether the directory has been deleted or emptied since the job took it."""
+        return self.run is not None and not has_run(self.directory, self.run.id)
+
+    def confirm(self) -> Run:
+        """Before each write: the job's run, made again if it was deleted. Raises StateError or OSError."""
+        worker.note_progress(self.directory)
+        found = self.establish() if self.is_holder else read_run(self.directory)
+        self.run = self.run or found
+        if self.run is None:
+            raise StateError("the job could not give the directory a run id")
+        if found is not None:
+            if found.id != self.run.id:
+                raise HeldError("the directory was emptied, and another run has started in it")
+            self._lease.require_no_successor()
+        return self.run
+
+    def release(self) -> None:
+        self._lease.release()

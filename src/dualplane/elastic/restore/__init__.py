@@ -1,0 +1,1 @@
+"""Restoring: electing a commit, bringing it to every rank, and loading it."""

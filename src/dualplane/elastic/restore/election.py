@@ -1,0 +1,204 @@
+"""Finding the newest whole commit among every rank's memory and disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.slots import Seal, Slot
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import tensorfile
+from dualplane.elastic.disk.listings import Candidates, Listing
+from dualplane.elastic.disk.manifest import NewerFormatError
+from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_elements
+from dualplane.elastic.snapshot import Commit, Part
+from dualplane.errors import StateError
+
+_log = logging.getLogger("dualplane")
+
+
+@dataclass
+class Holding:
+    """What this rank has of one commit."""
+
+    whole: Part | None = None
+    pieces: Pieces = field(default_factory=dict)
+    folder: Path | None = None  # Set if any of it is from disk.
+
+
+_Holdings = dict[Commit, Holding]
+
+
+class Offer(NamedTuple):
+    """A holding, as other ranks hear of it."""
+
+    author: int | None  # Of the whole part, if the rank has that.
+    sharded_elements: int  # How many the whole part says there are.
+    catalog: Catalog
+    folder: str
+
+
+class Winner(NamedTuple):
+    """The elected commit, and who has what of it."""
+
+    commit: Commit
+    holding: Holding
+    offers: list[Offer]
+    source: int  # The rank whose replicas win: it has those of the lowest rank that made the commit.
+
+
+class Election:
+    """The search for the commit to go on from. It goes down the numbers that anyone knows of, memory before disk.
+
+    A host's lowest rank lists and verifies the checkpoints for all of its ranks. Every public call is collective.
+    """
+
+    def __init__(self, group: StateGroup, list_checkpoints: Callable[[], Listing], *, in_memory: bool = True) -> None:
+        self._group = group
+        self._list_checkpoints = list_checkpoints
+        self._in_memory = in_memory
+        self._sealed: list[tuple[Slot, Seal]] = []
+        self._listing = Listing()
+        self._candidates: Candidates = {}
+        self._damage: list[str] = []
+        self.damaged: set[Path] = set()
+
+    def numbers(self) -> list[int]:
+        """The commits that any rank has a trace of, newest first."""
+        own, guests = zip(*self._group.run_on_all_ranks(self._look), strict=True)
+        self._candidates = self._listing.own if any(own) else self._listing.guests
+        return sorted(set().union(*(own if any(own) else guests)), reverse=True)
+
+    def run(self) -> Winner | None:
+        """None if nothing was ever saved. Raises StateError if something was, and none of it is usable."""
+        numbers, winner = self.numbers(), None
+        for number in numbers:
+            if (winner := self._elect(number)) is not None:
+                break
+        damage = sorted({line for lines in self._group.ctx.all_gather(self._damage) for line in lines}, reverse=True)
+        reasons = "; ".join(damage[:5]) + (f"; and {len(damage) - 5} more" if len(damage) > 5 else "")
+        if winner is None:
+            if damage or any(numbers):
+                raise StateError(
+                    f"saved state exists, but none of it is usable: {reasons or _lost(numbers[0])}. If it is being "
+                    "copied, wait until that is done. To start afresh, move it away or give another directory."
+                )
+            return None
+        from_disk = any(offer.folder for offer in winner.offers)
+        if self._group.rank == 0 and (damage or (from_disk and winner.commit.number < numbers[0])):
+            where = "the checkpoint of commit" if from_disk else "commit"
+            _log.warning("Going back to %s %d: %s.", where, winner.commit.number, reasons or _lost(numbers[0]))
+        return winner
+
+    def find(self, commit: Commit) -> Winner | None:
+        """This very commit, though one that failed half way may have left a newer trace."""
+        self._group.run_on_all_ranks(self._look_in_memory)
+        if (winner := self._elect(commit.number, only=commit)) is None:
+            self.numbers()
+            self._candidates = self._listing.guests | self._listing.own
+            winner = self._elect(commit.number, only=commit)
+        return winner
+
+    def _elect(self, number: int, only: Commit | None = None) -> Winner | None:
+        holdings: _Holdings = {}
+        winner = self._ballot(functools.partial(self._read_memory, number), holdings, only)
+        while winner is None and any(verified := self._group.run_on_all_ranks(lambda: self._verify_next(number))):
+            winner = self._ballot(functools.partial(self._read_disk, verified[self._group.host[0]]), holdings, only)
+        return winner
+
+    def _look(self) -> tuple[list[int], list[int]]:
+        """The numbers of this run's commits, and of other runs' checkpoints in its directory."""
+        self._look_in_memory()
+        if self._group.leads:
+            self._listing = self._list_checkpoints()
+            self._damage = list(self._listing.damage)
+        return [*(seal.commit.number for _, seal in self._sealed), *self._listing.own], list(self._listing.guests)
+
+    def _look_in_memory(self) -> None:
+        if self._in_memory:
+            buffers = (self._group.memory.whole, *self._group.shard_buffers())
+            self._sealed = [sealed for buffer in buffers for sealed in buffer.sealed()]
+
+    def _ballot(self, read: Callable[[_Holdings], None], holdings: _Holdings, only: Commit | None) -> Winner | None:
+        def offer() -> dict[Commit, Offer]:
+            read(holdings)
+            return {commit: _offer(holding) for commit, holding in holdings.items() if only in (None, commit)}
+
+        ballots = self._group.run_on_all_ranks(offer)
+        for commit in sorted({commit for ballot in ballots for commit in ballot}, reverse=True):
+            offers = [ballot.get(commit, _offer(Holding())) for ballot in ballots]
+            holders = [(offer.author, rank) for rank, offer in enumerate(offers) if offer.author is not None]
+            if holders:
+                source = min(holders)[1]
+                if elements_in([offer.catalog for offer in offers]) == offers[source].sharded_elements:
+                    return Winner(commit, holdings.get(commit, Holding()), offers, source)
+        return None
+
+    def _read_memory(self, number: int, holdings: _Holdings) -> None:
+        for slot, seal in self._sealed:
+            if seal.commit.number == number:
+                try:
+                    _add(holdings, slot.read(seal))
+                except (OSError, RuntimeError, ValueError) as error:
+                    self._damage.append(f"commit {number} in rank {self._group.rank}'s memory is damaged: {error}")
+
+    def _verify_next(self, number: int) -> str | None:
+        """The next checkpoint of that number whose unsharded part is sound, if this rank has listed one."""
+        while self._candidates.get(number):
+            folder = self._candidates[number].pop(0)
+            with self._noting_damage(folder):
+                manifest = folders.read_manifest(folder)
+                if manifest.commits != number:
+                    raise StateError(f"{folder} holds commit {manifest.commits}, so it was renamed")
+                tensorfile.verify(folder, manifest.state)
+                return str(folder)
+        return None
+
+    def _read_disk(self, path: str | None, holdings: _Holdings) -> None:
+        """Each rank maps the whole part. The ranks that share the directory deal its shards out among them."""
+        if path is None:
+            return
+        folder = Path(path)
+        ranks = self._group.directory
+        with self._noting_damage(folder):
+            manifest = folders.read_manifest(folder)
+            shards = manifest.shards[ranks.index(self._group.rank) :: len(ranks)]
+            for info in shards:
+                tensorfile.verify(folder, info)
+            for info in (manifest.state, *shards):
+                _add(holdings, tensorfile.read(folder, info, manifest.commit)).folder = folder
+
+    @contextlib.contextmanager
+    def _noting_damage(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except NewerFormatError:
+            raise
+        except StateError as error:
+            self._damage.append(str(error))
+            self.damaged.add(folder)
+
+
+def _add(holdings: _Holdings, part: Part) -> Holding:
+    holding = holdings.setdefault(part.commit, Holding())
+    if part.is_shards:
+        holding.pieces.update(pieces_of([part]))
+    elif holding.whole is None or part.author < holding.whole.author:
+        holding.whole = part
+    return holding
+
+
+def _offer(holding: Holding) -> Offer:
+    elements = sharded_elements(holding.whole.records if holding.whole else ())
+    author = holding.whole.author if holding.whole else None
+    return Offer(author, elements, catalog_of(holding.pieces), str(holding.folder or ""))
+
+
+def _lost(number: int) -> str:
+    return f"shards of commit {number} were lost with a host"

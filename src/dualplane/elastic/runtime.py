@@ -1,0 +1,313 @@
+"""A State's life: opening its memory and directory at the first call, and letting them go without losing a commit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import math
+import os
+import secrets
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from dualplane.elastic import lifetime, progress
+from dualplane.elastic.commit import rescue, soundness
+from dualplane.elastic.commit.committer import Committer
+from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
+from dualplane.elastic.commit.history import History
+from dualplane.elastic.commit.memory import HostMemory, free
+from dualplane.elastic.commit.saver import Saver
+from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.identity import Identity
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.restore.recovery import Recovery, SyncReport
+from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.worker import Worker
+from dualplane.errors import StateError, UsageError
+from dualplane.world.nccl_groups import heed_deterministic_mode
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+_log = logging.getLogger("dualplane")
+
+_open: list[Runtime] = []
+_known_folders: set[Path] = set()  # The memory of every State that this process has opened.
+_abandoned: set[Path] = set()  # Memory that is kept for this process's next context, but no longer than it lives.
+os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_abandoned.clear)
+
+
+class _Parts(NamedTuple):
+    """What an open State works with."""
+
+    group: StateGroup
+    committer: Committer
+    recovery: Recovery
+    saver: Saver | None
+
+
+class Runtime:
+    """All that a State holds besides its items. It outlives a State that the program drops, until that is written."""
+
+    def __init__(self, ctx: CommContext, inventory: Inventory, title: str, checkpoints: Checkpoints | None) -> None:
+        self.history = History()
+        self._ctx = ctx
+        self._inventory = inventory
+        self._title = title
+        self._checkpoints = checkpoints
+        self._directory = os.path.realpath(checkpoints._directory) if checkpoints else ""
+        self._identity = Identity(title, self._directory, ctx.world_size)
+        self._pid = os.getpid()
+        self._parts: _Parts | None = None
+        self._group: StateGroup | None = None  # For as long as this rank has a share in the memory.
+        self._is_ready = False
+        self._is_finished = False
+        self._is_replaced = False
+
+    def commit(self, name: str | None = None, *, save: bool = False) -> Commit:
+        parts = self._open()
+        if self.history.last is None:
+            parts.recovery.begin_without_sync()
+        if parts.saver is not None:
+            parts.saver.require_writable()
+        return parts.committer.commit(name, save=save)
+
+    def save(self, name: str | None) -> Path:
+        parts = self._open()
+        if parts.saver is None:
+            raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
+        commit = self.commit(name, save=True)
+        soundness.require(parts.committer.settle())
+        parts.saver.wait_for_disk()
+        return parts.saver.path_of(commit)
+
+    def sync(self, start_from: Path | None) -> SyncReport:
+        start = time.perf_counter()
+        parts = self._open()
+        is_first = self.history.last is None
+        report = parts.recovery.sync(start_from)
+        if is_first and self._ctx.rank == 0:
+            self._log_recovery(parts, report, time.perf_counter() - start)
+        return report
+
+    def rollback(self) -> None:
+        self._open().recovery.rollback()
+
+    def mark_finished(self) -> None:
+        """The program has dropped the State. This may run anywhere, so the writing is left to the next one to open."""
+        self._is_finished = True
+        self._inventory.items.clear()
+
+    def close(self, error: BaseException | None) -> None:
+        """At the context's close: write the last commit, and free the memory unless a restart may want it."""
+        if os.getpid() != self._pid:
+            return
+        has_failed = error is not None or _is_failing() or self._ctx._world.monitor.was_raised
+        may_return = has_failed and not self._is_alone()
+        if may_return:
+            self._identity.hand_on(self._group.memory.folder.name if self._group and self.history.last else None)
+        failure = self._shut_down(is_healthy=error is None, has_failed=has_failed)
+        if failure is None and not may_return and not lifetime.is_supervised():
+            if self._leave():
+                failure = self._rescue_leftovers()
+        elif not (failure and self._directory) and self._group is not None and lifetime.is_unlaunched():
+            _abandon(self._group.memory.folder)
+        if failure is not None and error is None:
+            raise StateError(failure, [self._ctx.rank])
+        if failure is not None:
+            _log.error("%s", failure[0].upper() + failure[1:])
+
+    # Opening
+
+    def _open(self) -> _Parts:
+        if self._is_replaced:
+            raise UsageError(
+                f"a later {self._title} has taken {self._directory} over, and the two would replace each other's "
+                "checkpoints. To use both, give each a directory of its own."
+            )
+        if self._parts is None:
+            heed_deterministic_mode()  # Training may go on to connect torch's default group, as FSDP does.
+            self._retire_others()
+            self._parts = self._assemble()
+            _open.append(self)
+        if not self._is_ready:
+            if self._parts.saver is not None:
+                self._parts.saver.take_directory()
+            self._sweep(self._parts.group)
+            self._is_ready = True
+        return self._parts
+
+    def _retire_others(self) -> None:
+        """Write and release the States that the program has dropped, and the one that this is a remake of."""
+        retiring: list[Runtime] = []
+
+        def begin() -> None:
+            for other in _open:
+                if other._is_finished or self._replaces(other):
+                    other._is_replaced = True
+                    other._begin_retiring()
+                    retiring.append(other)
+
+        def are_written() -> bool:
+            savers = [other._parts.saver for other in retiring if other._parts]
+            return all(saver is None or saver.has_closed_writing() for saver in savers)
+
+        def finish() -> None:
+            for other in retiring:
+                other._retire()
+
+        run_on_all_ranks(self._ctx, begin)
+        wait_on_all_ranks(self._ctx, are_written, finish)
+
+    def _replaces(self, other: Runtime) -> bool:
+        if not self._directory or other._directory != self._directory:
+            return False
+        if other._title != self._title and other.history.last is not None:
+            raise UsageError(
+                f"{other._title} already writes to {self._directory}, and the two would replace each other's "
+                f"checkpoints. Give {self._title} a directory of its own."
+            )
+        return True
+
+    def _assemble(self) -> _Parts:
+        settings = self._checkpoints
+        group = self._group = self._form_group()
+        if self._identity.serial == 1 and group.rank == 0 and not lifetime.is_unlaunched():
+            _log.warning(
+                "This is the job's second %s without checkpoints, so only their order tells them apart: a restart "
+                "that skips a finished one hands its commit to the next. Give each a checkpoint directory of its own, "
+                "or make all of them again after a restart.",
+                self._title,
+            )
+        saver = Saver(settings, group, self.history) if settings else None
+        committer = Committer(group, self._inventory, self.history, saver)
+        return _Parts(group, committer, Recovery(group, self._inventory, self.history, committer, saver), saver)
+
+    def _form_group(self) -> StateGroup:
+        ctx, settings, launch = self._ctx, self._checkpoints, lifetime.current_launch()
+        summary = f"every={settings._every}, keep={settings._keep}" if settings else "no checkpoints"
+
+        def hello() -> tuple[str, str, str, str | None]:
+            inherited = None if self._is_alone() else self._identity.inherited_name(self._inventory)
+            return summary, secrets.token_hex(8), launch, inherited
+
+        summaries, attempts, launches, inherited = zip(*run_on_all_ranks(ctx, hello), strict=True)
+        require_same(summaries, "State's checkpoints", "Give every rank the same settings.")
+        name = inherited[ctx.rank] or next(filter(None, inherited), self._identity.own_name())
+        group = StateGroup(ctx, attempts[0], set(launches), HostMemory(lifetime.folder_of(launch) / name))
+        group.join_memory(launch)
+        _abandoned.discard(group.memory.folder)
+        _known_folders.add(group.memory.folder)
+        return group
+
+    def _sweep(self, group: StateGroup) -> None:
+        directory = self._checkpoints._directory if self._checkpoints else None
+        with contextlib.closing(Worker("sweep")) as worker:
+            group.run_aside(worker, lambda: rescue.sweep(directory) if group.leads else None, math.inf)
+
+    def _log_recovery(self, parts: _Parts, report: SyncReport, seconds: float) -> None:
+        cause = os.environ.get("DUALPLANE_RESTART_CAUSE")
+        if not cause and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            cause = "torchrun restarted the workers"
+        folders = lifetime.state_folders(parts.group.memory.folder.parent)
+        if cause and report.source == "fresh" and len(folders) > len(_known_folders) == 1:
+            _log.warning("This start is fresh, though an earlier one made commits. %s", progress.KEEP_THE_DIRECTORY)
+        last = self.history.last
+        if last is not None and last.world_size != self._ctx.world_size:
+            resize = f"the job went from {last.world_size} to {self._ctx.world_size} ranks"
+            cause = f"{cause}; {resize}" if cause else resize
+        with contextlib.suppress(KeyError, ValueError):  # The time counts from the failure, where that is known.
+            seconds = max(seconds, time.time() - float(os.environ["DUALPLANE_RESTART_TIME"]))
+        if cause or report.source != "fresh":
+            origin = "a fresh start" if report.source == "fresh" else parts.recovery.origin
+            _log.log(
+                logging.WARNING if cause else logging.INFO,
+                "Recovered commit %d from %s in %.3f s. Cause: %s",
+                *(report.commits, origin, seconds, cause or "a new launch"),
+            )
+
+    # Closing
+
+    def _begin_retiring(self) -> None:
+        if self._parts is not None and self._parts.saver is not None:
+            self._parts.committer.close(healthy=True)
+            self._parts.saver.begin_closing(respects_deletion=True)
+
+    def _retire(self) -> None:
+        """Without a directory, the last commit stays in memory, for a restart that makes this State again."""
+        if (failure := self._shut_down(is_healthy=True, has_failed=False)) is not None:
+            self._group = None
+            raise StateError(failure)
+        if self._directory or self._is_alone():
+            self._leave()
+
+    def _shut_down(self, *, is_healthy: bool, has_failed: bool) -> str | None:
+        """Write the last commit, and end the threads and mappings. Returns why the commit is not safe."""
+        if self._parts is None:
+            return None
+        (group, committer, _, saver), self._parts = self._parts, None
+        _open.remove(self)
+        with contextlib.closing(group.memory):
+            dropped = committer.close(is_healthy)
+            if saver is None:
+                if self._is_finished and self.history.agreed and not has_failed:
+                    group.memory.drop_older(self.history.agreed)
+                return dropped
+            if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
+                saver.begin_closing(has_failed=has_failed or self._ctx._world.monitor.fault is not None)
+            return saver.close() or dropped
+
+    def _leave(self) -> bool:
+        """Give up this rank's share in the memory. The host's last rank to do so frees it, and returns True."""
+        group, self._group = self._group, None
+        if group is None or not group.memory.leave(group.attempt, group.rank, len(group.host)):
+            return False
+        if self.history.last is None:  # Whatever is there is an earlier start's, which this one has not looked at.
+            _rescue_or_log(group.memory.folder)
+        else:
+            free(group.memory.folder)
+        return True
+
+    def _rescue_leftovers(self) -> str | None:
+        """Write the States that an earlier start had finished, and that this one has had no cause to open."""
+        for folder in lifetime.state_folders(lifetime.folder_of(lifetime.current_launch())):
+            if folder not in _known_folders and HostMemory(folder).run is not None:
+                try:
+                    rescue.rescue(folder)
+                except StateError as error:
+                    return str(error)
+        return None
+
+    def _is_alone(self) -> bool:
+        """A lone process that fails has no one to restart it, and its next context is a new job."""
+        return self._ctx.world_size == 1 and lifetime.is_unlaunched()
+
+
+def _is_failing() -> bool:
+    """A `finally` may close the context with no word of the exception that led there."""
+    error = sys.exc_info()[1]
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def _abandon(folder: Path) -> None:
+    _abandoned.add(folder)
+    if not threading.main_thread().is_alive():
+        _release_abandoned()
+
+
+@atexit.register
+def _release_abandoned() -> None:
+    while _abandoned:
+        _rescue_or_log(_abandoned.pop())
+
+
+def _rescue_or_log(folder: Path) -> None:
+    try:
+        rescue.rescue(folder)
+    except StateError as error:
+        _log.error("Memory is kept, since %s", error)
