@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -38,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
         record(torchrun.run)(settings)
     except ChildFailedError as error:
         print(error, file=sys.stderr)
-        code = error.get_first_failure()[1].exitcode
+        # torchrun ends the other workers with SIGTERM, and may take one of them for the first to have failed.
+        failures = error.failures.values()
+        code = min(failures, key=lambda one: (one.exitcode == -signal.SIGTERM, one.timestamp)).exitcode
         return code if code > 0 else 128 - code
     except SignalException as error:
         return 128 + error.sigval

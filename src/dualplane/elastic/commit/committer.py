@@ -16,6 +16,7 @@ from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all
 from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.layout import is_worth_sharing
 from dualplane.elastic.commit.saver import DiskStatus, Saver
+from dualplane.elastic.commit.slots import Destination
 from dualplane.elastic.commit.transaction import Plan, Share, Transaction
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import Pieces, catalog_of, elements_in, sharded_elements
@@ -113,7 +114,7 @@ class Committer:
         for buffer in self._group.shard_buffers() + ([self._group.memory.whole] if self._group.leads else []):
             buffer.keep_only(keep)
 
-    def adopt(self, part: Part, *, at_once: bool) -> None:
+    def adopt(self, part: Part, *, at_once: bool, is_on_disk: bool) -> None:
         """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
         commit = part.commit
         self._history.agree_on(commit)
@@ -121,10 +122,13 @@ class Committer:
         self.retire(commit)
         self._is_unsettled = True
         if self._group.leads and commit not in (slot.commit for slot in self._group.memory.whole.slots):
+            # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
+            is_owed = not (is_on_disk or part.is_sharded)
+            store = functools.partial(self._store, part, self._saver.destination if self._saver and is_owed else None)
             if at_once:
-                self._store(part)
+                store()
             else:
-                self._history.begin_sealing(commit, self._finisher.submit(functools.partial(self._store, part)))
+                self._history.begin_sealing(commit, self._finisher.submit(store))
 
     def close(self, healthy: bool) -> str | None:
         """Give the last commit time to be sealed. Returns why it was not, unless the program has met a fault."""
@@ -227,12 +231,11 @@ class Committer:
             received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.ctx.world_size)])
         return [Record.of(entry, tensors) for records in received or () for entry, tensors in records]
 
-    def _store(self, part: Part) -> bool:
+    def _store(self, part: Part, destination: Destination | None) -> bool:
         copier = Copier(self._inventory.codec.placement)
         slot = self._group.memory.whole.spare(None)
         copier.plan([spec._replace(on_device=False) for spec in part.specs])
-        # Its shards are elsewhere, and only the hosts that made them know how they were dealt.
-        copier.open(part, slot, self._saver.destination if self._saver and not part.is_sharded else None)
+        copier.open(part, slot, destination)
         copier.start(part.with_tensors(tensor.detach() for tensor in part.tensors), slot)
         copier.copy()
         copier.finish()

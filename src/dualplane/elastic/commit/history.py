@@ -28,4 +28,4 @@ class History:
     def includes(self, commit: Commit) -> bool:
         """Whether a commit in memory is one to go on from. Before a first sync, any may yet lose the election."""
         oldest = self.agreed or self.last
-        return oldest is not None and commit >= oldest and commit.number > 0
+        return oldest is not None and commit >= oldest

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
-from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Seal, Slot
+from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Seal, Slot, destination_of
 from dualplane.elastic.snapshot import Commit
 
 _RUN = "run"
@@ -88,6 +88,10 @@ class HostMemory:
             for slot, seal in buffer.sealed():
                 found.setdefault(seal.commit, []).append((slot, seal))
         return dict(sorted(found.items(), reverse=True))
+
+    def unwritten(self) -> dict[Commit, list[tuple[Slot, Seal]]]:
+        """Those of `sealed` that a directory may lack. Commit 0 holds no work."""
+        return {commit: slots for commit, slots in self.sealed().items() if commit.number and destination_of(slots)}
 
     def drop_shards_from(self, first: int, keep: Commit | None) -> None:
         """Free the double buffers of ranks that this host no longer has, unless `keep` is in them."""

@@ -14,8 +14,8 @@ from pathlib import Path
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.memory import HostMemory, free, seized
-from dualplane.elastic.commit.slots import Destination, Seal, Slot
-from dualplane.elastic.commit.writing import Writer, destination_of, explain, volume_of
+from dualplane.elastic.commit.slots import Destination, Seal, Slot, destination_of
+from dualplane.elastic.commit.writing import Writer, explain, volume_of
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import has_run
@@ -64,7 +64,7 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
             memory = HostMemory(folder)
             if memory.run == run:
                 with seized(folder, wait=True) as is_seized, _naming(memory, directory):
-                    sealed = _news_in(memory) if is_seized else {}
+                    sealed = memory.unwritten() if is_seized else {}
                     _write_unless_superseded(Writer(memory, directory, run), sealed)
                     # Unless it is a copy of this directory that is still to get them.
                     original = _directory_of(sealed)
@@ -95,7 +95,7 @@ def stand_in(writer: Writer, sealed: _Sealed, job: str) -> None:
 def _write_to_own_directory(memory: HostMemory, beside: Path | None) -> bool:
     """Returns whether the memory is no longer needed."""
     run = memory.run
-    sealed = _news_in(memory) if run is not None else {}
+    sealed = memory.unwritten() if run is not None else {}
     destination = _destination_of(sealed)
     if run is None or destination is None:
         return True
@@ -124,10 +124,6 @@ def _is_superseded(directory: Path, commit: Commit) -> bool:
     """Numbers do not tell: the run may since have gone on elsewhere from an older checkpoint."""
     saved = map(folders.commit_in, folders.rotating(directory).values())
     return any(found is not None and found.time >= commit.time for found in saved)
-
-
-def _news_in(memory: HostMemory) -> _Sealed:
-    return {commit: slots for commit, slots in memory.sealed().items() if commit.number and destination_of(slots)}
 
 
 def _destination_of(sealed: _Sealed) -> Destination | None:

@@ -291,13 +291,14 @@ class Saver:
         if (sealing := self._history.sealing) is not None:
             wait([sealing], timeout=SEALING_SECONDS)
         with self._noting_failure(self._history.last):
-            sealed = {one: slots for one, slots in self._group.memory.sealed().items() if self._history.includes(one)}
+            unwritten = self._group.memory.unwritten()
+            sealed = {commit: slots for commit, slots in unwritten.items() if self._history.includes(commit)}
             stand_in = stand_in and (self._ownership.is_holder or not self._ownership.is_deleted())
             for commit, slots in sealed.items():
                 chosen = [one for one in slots if self._is_own(one[0]) or (stand_in and self._is_this_hosts(one[0]))]
                 if chosen and self._writer().write_sealed(chosen, rotate=rotate):
                     return self._note_written(commit) if rotate else None
-            if stand_in and self._group.directory[0] not in self._group.host:
+            if stand_in and sealed and self._group.directory[0] not in self._group.host:
                 with contextlib.suppress(HeldError):  # The holder is alive, and has the commit too.
                     rescue.stand_in(self._writer(), sealed, job="")
 

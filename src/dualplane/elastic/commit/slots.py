@@ -7,7 +7,7 @@ holds a whole commit.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -221,3 +221,8 @@ class DoubleBuffer:
             return True
         pairs = zip(*(slot.read(seal).tensors for slot, seal in sealed), strict=False)
         return any(len({xxhash.xxh3_128_digest(raw_bytes(one)) for one in pair}) > 1 for pair in pairs)
+
+
+def destination_of(slots: Iterable[tuple[Slot, Seal]]) -> Destination | None:
+    """Where the commit in these slots belongs. None if it has no directory, or came from there."""
+    return next((seal.destination for _, seal in slots if seal.destination), None)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dualplane.elastic.commit.memory import HostMemory
-from dualplane.elastic.commit.slots import WHOLE, Destination, Seal, Slot
+from dualplane.elastic.commit.slots import WHOLE, Destination, Seal, Slot, destination_of
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.snapshot import Commit, Part
 
@@ -68,10 +68,6 @@ class Writer:
             return False
         found = folders.commit_in(self.directory / commit.name)
         return found is None or found.time < commit.time
-
-
-def destination_of(slots: Iterable[tuple[Slot, Seal]]) -> Destination | None:
-    return next((seal.destination for _, seal in slots if seal.destination), None)
 
 
 def volume_of(directory: Path) -> str:

@@ -141,7 +141,7 @@ class Recovery:
 
     def _restore(self, winner: Winner) -> SyncReport:
         report, part, at_once = self._load_winner(winner)
-        self._group.run_on_all_ranks(lambda: self._settle_in(part, at_once))
+        self._group.run_on_all_ranks(lambda: self._settle_in(part, at_once, winner.holding.folder is not None))
         return report
 
     def _load_winner(self, winner: Winner) -> tuple[SyncReport, Part, bool]:
@@ -191,8 +191,8 @@ class Recovery:
         group.run_on_all_ranks(loader.load_rest)
         return moved
 
-    def _settle_in(self, part: Part, at_once: bool) -> None:
-        self._committer.adopt(part, at_once=at_once)
+    def _settle_in(self, part: Part, at_once: bool, is_on_disk: bool) -> None:
+        self._committer.adopt(part, at_once=at_once, is_on_disk=is_on_disk)
         self._resized = self._remember_per_rank(part.commit)
 
     def _remember_per_rank(self, commit: Commit) -> Part | None:
