@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import threading
-from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,9 +17,9 @@ from safetensors.torch import load_file
 
 import dualplane as dp
 from dualplane.codec import pool
-from dualplane.elastic.commit import memory, schedule, signals
+from dualplane.elastic.commit import memory, schedule
 from dualplane.elastic.disk import directory, tensorfile
-from dualplane.elastic.worker import Worker
+from dualplane.elastic.worker import Job, Worker
 from tests.elastic.support import (
     advance,
     assert_same,
@@ -77,7 +76,7 @@ def _save_named(ctx, path):
         advance(ctx, state)
         saved = state.save("best" if number < 3 else None)
         assert dp.load_checkpoint(saved)["n"] == state.commits == number
-    for name in ("", ".x", "a/b", "commit-00000007", 5):
+    for name in ("", ".x", "a/b", "commit-00000007", 5, "x" * 256):
         with pytest.raises(ValueError, match="cannot name a checkpoint"):
             state.save(name)
     return saved
@@ -143,7 +142,6 @@ def test_two_states_cannot_share_a_directory(ctx, tmp_path):
 
 def _commit_during_a_flush(ctx, path):
     """The program takes SIGTERM as a hint, and commits on, over the slot that is being written."""
-    signals.hold = lambda: None
     state = counter(ctx, path)
     advance(ctx, state)
     state.commit()
@@ -229,10 +227,10 @@ def test_closing_gives_sigterm_back(tmp_path):
 def test_the_directory_is_loadable_at_every_line_of_writing_and_pruning(ctx, tmp_path, monkeypatch):
     """What a kill would leave is whatever is in the directory at that moment."""
 
-    def at_once(_, job):
-        future = Future()
-        future.set_result(job())
-        return future
+    def at_once(_, work):
+        job = Job(work)
+        job.run()
+        return job
 
     state = counter(ctx, tmp_path, every=1, keep=1)
     advance(ctx, state)

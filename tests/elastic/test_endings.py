@@ -14,10 +14,11 @@ import torch
 
 import dualplane as dp
 from dualplane.elastic import lifetime
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit import rescue, segments
 from dualplane.elastic.disk import lease, tensorfile
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, count_to, counter, die, listing, logged, memory_of, names, resumed, run_alone
+from tests.world.support import until
 
 ENDING = ["SIGHUP", "SIGQUIT", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR"]
 
@@ -71,6 +72,8 @@ def _keep_own_handlers(ctx, path):
     signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number))
     _state = _commit(ctx, path, 2)
     signal.signal(signal.SIGALRM, lambda number, _: heard.append(number))
+    assert signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL  # or Lightning would not take it
+    os.system("sleep 0.1")  # It ignores SIGINT and SIGQUIT meanwhile.
     for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGALRM):
         die(number)
     time.sleep(0.1)
@@ -220,6 +223,118 @@ def test_shards_that_killed_hosts_have_left_are_put_together(cluster, tmp_path, 
     assert cluster.run(_sharded, "cc", tmp_path, 2, device="cpu") == [(2, [20, 21, 22]), (2, [23, 24, 25])]
 
 
+def test_shards_that_are_lost_with_a_host_are_no_fresh_start(cluster, tmp_path):
+    cluster.attempt(_sharded, "ab", tmp_path, 2, device="cpu")
+    cluster.lose("b")
+    with pytest.raises(dp.StateError, match="shards of commit 2 were lost"):
+        cluster.run(_sharded, "cc", tmp_path, 2, device="cpu")
+
+
+def _on_own_host(path, generation, ending):
+    """Each rank has its own /dev/shm, and replicas that differ."""
+    lifetime.ROOT = lifetime.SHM = path / f"host-{os.environ['RANK']}"
+    lifetime.ROOT.mkdir(exist_ok=True)
+    lifetime.current_launch = lambda: f"1-{generation}"
+    del os.environ["DUALPLANE_LAUNCH"]
+    with dp.CommContext(device="cpu") as ctx:
+        state = dp.State(ctx, {"x": torch.zeros(1 << 21)}, checkpoints=dp.Checkpoints(path / "run", keep=1))
+        if state.sync().source != "fresh":
+            return state.commits, state.x.unique().tolist()
+        state.x += 1 + ctx.rank
+        state.commit()
+        if ending == "kill":
+            ctx._closers.clear()
+            ctx.barrier()
+            die()
+        if ctx.rank == 0:
+            until((path / "closed").exists, 20)
+            shutil.rmtree(lifetime.ROOT)
+            die()
+    (path / "closed").touch()
+
+
+@pytest.mark.parametrize(("ending", "winner"), [("kill", 1), ("the others close, and then the first host is lost", 2)])
+def test_hosts_adopt_one_whole_copy(tmp_path, ending, winner):
+    run_ranks(_on_own_host, 3, tmp_path, 1, ending)
+    assert [one.result for one in run_ranks(_on_own_host, 3, tmp_path, 2, None)] == [(1, [winner])] * 3
+
+
+def _linger(ctx, path):
+    _state = _commit(ctx, path / "run", 7)
+    ctx.barrier()
+    if ctx.rank == 0:
+        (path / "dying").touch()
+        die()
+    until((path / "resumed").exists, 20)
+
+
+def test_a_successor_adopts_while_a_rank_of_the_dead_job_lingers(cluster, tmp_path):
+    job = threading.Thread(target=cluster.attempt, args=(_linger, "aa", tmp_path))
+    job.start()
+    try:
+        until((tmp_path / "dying").exists, 30)
+        assert run_alone(8, tmp_path / "run")["commits"] == 7
+    finally:
+        (tmp_path / "resumed").touch()
+        job.join()
+    assert listing(tmp_path / "run") == names(7, 8)
+
+
+@pytest.mark.parametrize("successor", [0, 4])
+def test_a_shells_next_command_does_not_resume_a_deleted_run(cluster, tmp_path, successor):
+    """Under `srun --pty bash` a launch outlives its jobs."""
+    cluster.attempt(_signalled, "a", tmp_path / "run", signal.SIGKILL)
+    shutil.rmtree(tmp_path / "run")
+    run_alone(successor, tmp_path / "run")
+    assert cluster.run(count_to, "a", 0, tmp_path / "run")[0]["commits"] == successor
+
+
+def test_a_commit_goes_where_its_directorys_link_pointed(tmp_path, swept):
+    for run in ("first", "second"):
+        (tmp_path / run).mkdir()
+        (tmp_path / "latest").unlink(missing_ok=True)
+        (tmp_path / "latest").symlink_to(run)
+        kill_at(3, tmp_path / "latest")
+    assert listing(tmp_path / "first") == names(3)
+
+
+def test_a_commit_that_cannot_be_mapped_is_not_taken_for_absent(tmp_path, swept):
+    kill_at(3, tmp_path)
+    with pytest.MonkeyPatch.context() as patch, logged() as messages:
+        patch.setattr(segments, "attach", _refuse(errno.ENOMEM))
+        rescue.sweep()
+    assert "Cannot allocate memory" in messages[0]
+    assert run_alone(0, tmp_path)["commits"] == 3
+
+
+def _save_over_a_file(ctx, path):
+    state = counter(ctx, path)
+    (path / "best").touch()
+    advance(ctx, state)
+    with pytest.raises(dp.StateError, match="Not a directory"):
+        state.save("best")
+    die()
+
+
+def test_a_name_that_cannot_be_written_does_not_hold_the_commit_back(cluster, tmp_path):
+    assert cluster.attempt(_save_over_a_file, "a", tmp_path)[0].exitcode == -signal.SIGKILL
+    assert run_alone(0, tmp_path)["commits"] == 1
+
+
+def _interrupt_the_close(_, path):
+    gate, write = threading.Event(), tensorfile.write
+    tensorfile.write = lambda *args: (die(signal.SIGINT), gate.wait(), write(*args))[-1]
+    with pytest.raises(KeyboardInterrupt):
+        run_alone(3, path)
+    tensorfile.write = write
+    gate.set()
+    return run_alone(0, path)["commits"]
+
+
+def test_ctrl_c_during_the_last_write_does_not_keep_the_directory(cluster, tmp_path):
+    assert cluster.run(_interrupt_the_close, "a", tmp_path) == [3]
+
+
 def _deleted_under_it(ctx, path, more, ending):
     state = _commit(ctx, path, 3, size=1000)
     ctx.barrier()
@@ -272,7 +387,7 @@ def test_a_restart_does_not_train_on_past_a_full_disk(cluster, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", _refuse(errno.ENOSPC))
         [failure] = rescue.release(cluster.launch("a"))
-        with pytest.raises(dp.StateError, match=f"commit {reached} could not be written.*No space left"):
+        with pytest.raises(dp.StateError, match=r"could not be written.*No space left"):
             run_alone(0, tmp_path)
     assert f"still in {cluster.folder('a')}" in failure
     assert run_alone(0, tmp_path)["commits"] == reached

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane import accelerator
-from dualplane.elastic.commit import committer, copying, device, saver
+from dualplane.elastic.commit import committer, copying, device, flushing
 from dualplane.testing._processes import run_ranks
 from dualplane.world import nccl_groups
 from tests.elastic.support import die
@@ -245,7 +245,7 @@ def test_a_commit_is_not_sealed_once_its_context_has_failed_and_closed(cluster):
 
 def _commit_behind(ctx, directory, lags, ending):
     """Each rank's GPU is so many seconds behind the second commit, in work that is not NCCL's."""
-    nccl_groups.GRACE_SECONDS, saver.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
+    nccl_groups.GRACE_SECONDS, flushing.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
     weight = torch.zeros(4, device=ctx.device)
     state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
     state.sync()

@@ -78,6 +78,11 @@ def is_restarted_warm() -> bool:
     return bool(os.environ.get("DUALPLANE_SUPERVISED"))
 
 
+def is_restart() -> bool:
+    """Whether commits in this launch's memory are the same job's. A shell's next command may be a new one."""
+    return is_restarted_warm() or "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def is_unlaunched() -> bool:
     """Whether the launch is this process alone, and so ends with it."""
     return current_launch() == launch_name(os.getpid())
@@ -150,6 +155,15 @@ def read_link(path: Path) -> str | None:
         return None
 
 
+def try_lock(descriptor: int) -> bool:
+    """Lock a folder of this host's for this process alone, unless another has a lock on it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def _is_own(folder: Path) -> bool:
     """Anyone can make a folder of any name in /dev/shm, and its commits say where they are to be written."""
     try:
@@ -163,10 +177,7 @@ def _is_locked(folder: Path) -> bool:
     with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
         descriptor = os.open(folder, os.O_RDONLY)
         stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return not try_lock(descriptor)
     return False
 
 

@@ -19,14 +19,13 @@ from dualplane.elastic.commit import rescue, soundness
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.memory import HostMemory, free
+from dualplane.elastic.commit.memory import HostMemory
 from dualplane.elastic.commit.saver import Saver
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import Recovery, SyncReport
 from dualplane.elastic.snapshot import Commit
-from dualplane.elastic.worker import Worker
 from dualplane.errors import StateError, UsageError
 from dualplane.world.nccl_groups import heed_deterministic_mode
 
@@ -37,7 +36,7 @@ _log = logging.getLogger("dualplane")
 
 _open: list[Runtime] = []
 _known_folders: set[Path] = set()  # The memory of every State that this process has opened.
-_abandoned: set[Path] = set()  # Memory that is kept for this process's next context, but no longer than it lives.
+_abandoned: set[Path] = set()  # Memory that this process's next context may want, and that it releases at exit.
 os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_abandoned.clear)
 
@@ -74,7 +73,7 @@ class Runtime:
         if self.history.last is None:
             parts.recovery.begin_without_sync()
         if parts.saver is not None:
-            parts.saver.require_writable()
+            parts.saver.claimant.require_writable()
         return parts.committer.commit(name, save=save)
 
     def save(self, name: str | None) -> Path:
@@ -137,7 +136,7 @@ class Runtime:
             _open.append(self)
         if not self._is_ready:
             if self._parts.saver is not None:
-                self._parts.saver.take_directory()
+                self._parts.saver.claimant.take_directory()
             self._sweep(self._parts.group)
             self._is_ready = True
         return self._parts
@@ -162,7 +161,8 @@ class Runtime:
                 other._retire()
 
         run_on_all_ranks(self._ctx, begin)
-        wait_on_all_ranks(self._ctx, are_written, finish)
+        wait_on_all_ranks(self._ctx, are_written, lambda: None)
+        run_on_all_ranks(self._ctx, finish)
 
     def _replaces(self, other: Runtime) -> bool:
         if not self._directory or other._directory != self._directory:
@@ -206,9 +206,8 @@ class Runtime:
         return group
 
     def _sweep(self, group: StateGroup) -> None:
-        directory = self._checkpoints._directory if self._checkpoints else None
-        with contextlib.closing(Worker("sweep")) as worker:
-            group.run_aside(worker, lambda: rescue.sweep(directory) if group.leads else None, math.inf)
+        directory = Path(self._directory) if self._directory else None
+        group.run_aside(lambda: rescue.sweep(directory) if group.leads else None, math.inf)
 
     def _log_recovery(self, parts: _Parts, report: SyncReport, seconds: float) -> None:
         cause = os.environ.get("DUALPLANE_RESTART_CAUSE")
@@ -234,9 +233,13 @@ class Runtime:
     # Closing
 
     def _begin_retiring(self) -> None:
-        if self._parts is not None and self._parts.saver is not None:
-            self._parts.committer.close(healthy=True)
+        if self._parts is None:
+            return
+        self._parts.committer.close(healthy=True)
+        if self._parts.saver is not None:
             self._parts.saver.begin_closing(respects_deletion=True)
+        elif self.history.agreed is not None:
+            self._parts.group.memory.drop_older(self.history.agreed)
 
     def _retire(self) -> None:
         """Without a directory, the last commit stays in memory, for a restart that makes this State again."""
@@ -255,8 +258,6 @@ class Runtime:
         with contextlib.closing(group.memory):
             dropped = committer.close(is_healthy)
             if saver is None:
-                if self._is_finished and self.history.agreed and not has_failed:
-                    group.memory.drop_older(self.history.agreed)
                 return dropped
             if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
                 saver.begin_closing(has_failed=has_failed or self._ctx._world.monitor.fault is not None)
@@ -267,10 +268,8 @@ class Runtime:
         group, self._group = self._group, None
         if group is None or not group.memory.leave(group.attempt, group.rank, len(group.host)):
             return False
-        if self.history.last is None:  # Whatever is there is an earlier start's, which this one has not looked at.
-            _rescue_or_log(group.memory.folder)
-        else:
-            free(group.memory.folder)
+        if not rescue.free_if_written(group.memory.folder):
+            _abandon(group.memory.folder)  # Another host is still to write it, and may yet be lost.
         return True
 
     def _rescue_leftovers(self) -> str | None:

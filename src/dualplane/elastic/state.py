@@ -127,8 +127,9 @@ def _check_name(name: object) -> None:
         or {"/", "\0"} & set(name)
         or ROTATING.fullmatch(name)
         or name == RUN_FILE
+        or len(os.fsencode(name)) > 255
     ):
         raise UsageError(
-            f"{name!r} cannot name a checkpoint. Give a folder's name with no '/', no leading '.', "
-            "and unlike the rotating ones' commit-<8 digits>."
+            f"{name!r} cannot name a checkpoint. Give a folder's name of up to 255 bytes, with no '/', "
+            "no leading '.', and unlike the rotating ones' commit-<8 digits>."
         )

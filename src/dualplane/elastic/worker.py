@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import queue
 import threading
 from collections.abc import Callable
-from concurrent import futures
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dualplane.errors import StateError
 
@@ -24,12 +21,52 @@ class StallError(StateError):
     """A job has made no progress for too long. It goes on in the background."""
 
 
+class Job(Generic[T]):
+    """A call on a Worker, and its outcome.
+
+    A Future would do, but for its lock: a signal handler that waits for the Worker may have interrupted its holder.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.is_done = False
+        self.error: Exception | None = None
+        self._work: Callable[[], T] | None = work
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def wait(self, seconds: float = LOOK_SECONDS) -> bool:
+        """Whether it is done, after at most so long."""
+        if not self.is_done and self._latch.acquire(timeout=seconds):
+            self._latch.release()
+        return self.is_done
+
+    def join(self) -> None:
+        while not self.wait():
+            pass
+
+    def result(self) -> T:
+        self.join()
+        if self.error is not None:
+            raise self.error
+        return self._result
+
+    def run(self) -> None:
+        work, self._work = self._work, None  # It may hold a whole snapshot.
+        try:
+            if work is not None:
+                self._result = work()
+        except Exception as error:
+            self.error = error
+        self.is_done = True
+        self._latch.release()
+
+
 class Worker(threading.Thread):
     """A job thread. Unlike an executor's, it takes jobs from a signal handler and at exit, and never delays that."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name=f"dualplane-{name}", daemon=True)
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._subject: object = "the disk"
         self._stalled_seconds = 0.0  # Counted in looks, so that time for which the process is suspended is left out.
 
@@ -37,15 +74,15 @@ class Worker(threading.Thread):
         if self.ident is None:
             super().start()
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put((future, job))
+    def submit(self, work: Callable[[], T]) -> Job[T]:
+        job = Job(work)
+        self._jobs.put(job)
         self.start()
-        return future
+        return job
 
-    def look(self, future: Future[Any], patience: float) -> bool:
+    def look(self, job: Job[Any], patience: float) -> bool:
         """Whether a job is done, after a short wait. Raises StallError after `patience` seconds of no progress."""
-        if is_done(future):
+        if job.wait():
             return True
         before = self._stalled_seconds
         self._stalled_seconds += LOOK_SECONDS
@@ -57,22 +94,22 @@ class Worker(threading.Thread):
             )
         return False
 
-    def wait(self, future: Future[T], patience: float) -> T:
+    def wait(self, job: Job[T], patience: float) -> T:
         """A job's result. What signal handlers raise meanwhile is raised afterwards, but for Ctrl-C.
 
         A DataLoader's handler raises when its workers die, as they do of the signal that ends a job.
         """
         interruption: BaseException | None = None
-        while not future.done():
+        while not job.is_done:
             try:
-                self.look(future, patience)
+                self.look(job, patience)
             except StallError:
                 raise
             except (Exception, SystemExit) as error:
                 interruption = interruption or error
         if interruption is not None:
             raise interruption
-        return future.result()
+        return job.result()
 
     def close(self, patience: float = 1.0) -> None:
         if self.ident is not None:
@@ -80,13 +117,10 @@ class Worker(threading.Thread):
             self.join(patience)
 
     def run(self) -> None:
-        while (task := self._jobs.get()) is not None:
+        while (job := self._jobs.get()) is not None:
             self._stalled_seconds = 0
-            try:
-                task[0].set_result(task[1]())
-            except Exception as error:
-                task[0].set_exception(error)
-            del task  # A finished job may hold a whole snapshot.
+            job.run()
+            del job
 
 
 def note_progress(subject: object) -> None:
@@ -94,10 +128,3 @@ def note_progress(subject: object) -> None:
     if isinstance(thread := threading.current_thread(), Worker):
         thread._subject = subject
         thread._stalled_seconds = 0
-
-
-def is_done(future: Future[Any]) -> bool:
-    """Whether a job is done, after a short wait."""
-    with contextlib.suppress(futures.TimeoutError):
-        future.exception(LOOK_SECONDS)
-    return future.done()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import secrets
 import time
-from concurrent.futures import wait
 from typing import NamedTuple
 
 import xxhash
@@ -21,7 +20,7 @@ from dualplane.elastic.commit.transaction import Plan, Share, Transaction
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import Pieces, catalog_of, elements_in, sharded_elements
 from dualplane.elastic.snapshot import Commit, Part, Record
-from dualplane.elastic.worker import Worker, is_done
+from dualplane.elastic.worker import Worker
 from dualplane.errors import StateError
 from dualplane.world.nccl_groups import GRACE_SECONDS
 
@@ -100,7 +99,7 @@ class Committer:
         last, sealing = history.last, history.sealing
         history.last = history.agreed
         outcomes = wait_on_all_ranks(
-            self._group.ctx, lambda: sealing is None or is_done(sealing), lambda: sealing is None or sealing.result()
+            self._group.ctx, lambda: sealing is None or sealing.wait(), lambda: sealing is None or sealing.result()
         )
         history.agree_on(last if all(outcomes) else history.agreed)
         return all(outcomes)
@@ -124,7 +123,9 @@ class Committer:
         if self._group.leads and commit not in (slot.commit for slot in self._group.memory.whole.slots):
             # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
             is_owed = not (is_on_disk or part.is_sharded)
-            store = functools.partial(self._store, part, self._saver.destination if self._saver and is_owed else None)
+            store = functools.partial(
+                self._store, part, self._saver.claimant.destination if self._saver and is_owed else None
+            )
             if at_once:
                 store()
             else:
@@ -137,9 +138,9 @@ class Committer:
         if pending is not None:
             if healthy:
                 self._group.wait_while_healthy(pending, world.options.timeout + GRACE_SECONDS + _COPYING_SECONDS)
-            wait([pending], _LAST_CHANCE_SECONDS)
+            pending.wait(_LAST_CHANCE_SECONDS)
         self._soundness.close()
-        is_sealed = pending is None or (pending.done() and not pending.exception() and pending.result())
+        is_sealed = pending is None or (pending.is_done and not pending.error and pending.result())
         for copier in (self._whole, self._shards):
             copier.cancelled.set()
             if healthy and is_sealed:  # Otherwise the device may hang, and unpinning waits for it.
@@ -213,7 +214,7 @@ class Committer:
             shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
             on_device=on_device,
             staged=on_device and all(vote.can_stage for vote in votes),
-            destination=self._saver.destination if self._saver else None,
+            destination=self._saver.claimant.destination if self._saver else None,
         )
         whole = Share(self._whole, Part(commit, group.rank, capture.replicas + self._collect(capture.personal)))
         shards = capture.shards and Share(self._shards, Part(commit, group.rank, [capture.shards], is_shards=True))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dualplane.elastic.commit.memory import HostMemory
 from dualplane.elastic.commit.slots import DoubleBuffer
-from dualplane.elastic.worker import Worker
+from dualplane.elastic.worker import LOOK_SECONDS, Job, Worker
 from dualplane.errors import DualplaneError, EncodeError, MismatchError, StateError, UsageError, name_ranks
 from dualplane.world.threads import TICK
 
@@ -66,15 +66,19 @@ class StateGroup:
     def run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         return run_on_all_ranks(self.ctx, work)
 
-    def run_aside(self, worker: Worker, job: Callable[[], T], patience: float) -> list[T]:
-        """Every rank's result of a job that may take longer than a rank waits for a call."""
-        future = worker.submit(job)
-        return wait_on_all_ranks(self.ctx, lambda: worker.look(future, patience), future.result)
+    def run_aside(self, work: Callable[[], T], patience: float, worker: Worker | None = None) -> list[T]:
+        """Every rank's result of work on a disk, which may take longer than a rank waits for a call."""
+        with contextlib.ExitStack() as stack:
+            if worker is None:
+                worker = Worker("disk")
+                stack.callback(worker.close, LOOK_SECONDS)
+            job = worker.submit(work)
+            return wait_on_all_ranks(self.ctx, functools.partial(worker.look, job, patience), job.result)
 
-    def wait_while_healthy(self, future: Future[Any], seconds: float) -> None:
+    def wait_while_healthy(self, job: Job[Any], seconds: float) -> None:
         """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
         deadline = time.monotonic() + seconds
-        while not (wait([future], TICK).done or self.ctx._world.monitor.fault or time.monotonic() > deadline):
+        while not (job.wait(TICK) or self.ctx._world.monitor.fault or time.monotonic() > deadline):
             pass
 
     def attempt_everywhere(self, work: Callable[[], T]) -> T:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.worker import Job
 
 
 @dataclass
@@ -14,10 +14,10 @@ class History:
 
     last: Commit | None = None
     agreed: Commit | None = None  # The newest commit that is known to be sealed on every host.
-    sealing: Future[bool] | None = None  # Whether `last` has been sealed here, if that goes on in the background.
+    sealing: Job[bool] | None = None  # Whether `last` has been sealed here, if that goes on in the background.
     has_moved: bool = False  # Whether any commit has held something new since the last restore.
 
-    def begin_sealing(self, commit: Commit, sealing: Future[bool]) -> None:
+    def begin_sealing(self, commit: Commit, sealing: Job[bool]) -> None:
         self.sealing = sealing
         self.last = commit
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import secrets
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
-from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Seal, Slot, destination_of
+from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Sealed, Slot, destination_of
 from dualplane.elastic.snapshot import Commit
 
 _RUN = "run"
@@ -29,16 +30,24 @@ class HostMemory:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.token = secrets.token_hex(8)  # After `join`, the same in all the ranks that share the memory.
-        self.whole = DoubleBuffer(folder, WHOLE, self._make_again)
+        # Not a bound method: in a cycle, the slots' pages would wait for the garbage collector.
+        self._healer = functools.partial(HostMemory._make_again, weakref.proxy(self))
+        self.whole = DoubleBuffer(folder, WHOLE, self._healer)
         self._shards: dict[int, DoubleBuffer] = {}
         self._launch = ""
-        self._run: str | None = None
+        self._bound: tuple[str, int] | None = None
         self._descriptor: int | None = None
 
     @property
     def run(self) -> str | None:
         """The id of the run whose directory these commits belong in."""
-        return lifetime.read_link(self.folder / _RUN)
+        return self.binding[0]
+
+    @property
+    def binding(self) -> tuple[str | None, int]:
+        """The run, and the lowest rank of the host."""
+        run, _, rank = (lifetime.read_link(self.folder / _RUN) or "").partition(" ")
+        return run or None, int(rank or 0)
 
     @property
     def has_failed_write(self) -> bool:
@@ -60,10 +69,10 @@ class HostMemory:
             (self.folder / _TOKEN).symlink_to(self.token)  # Made with its content in one step; the first rank wins.
         self.token = os.readlink(self.folder / _TOKEN)
 
-    def bind(self, run: str) -> None:
-        self._run = run
+    def bind(self, run: str, rank: int) -> None:
+        self._bound = run, rank
         with contextlib.suppress(FileNotFoundError):
-            lifetime.set_link(self.folder / _RUN, run)
+            lifetime.set_link(self.folder / _RUN, f"{run} {rank}")
 
     def note_write(self, has_failed: bool) -> None:
         with contextlib.suppress(OSError):
@@ -72,7 +81,7 @@ class HostMemory:
     def shards(self, index: int) -> DoubleBuffer:
         """The double buffer of the host's `index`th rank."""
         if index not in self._shards:
-            self._shards[index] = DoubleBuffer(self.folder, f"shards-{index}", self._make_again)
+            self._shards[index] = DoubleBuffer(self.folder, f"shards-{index}", self._healer)
         return self._shards[index]
 
     def shard_indices(self) -> list[int]:
@@ -81,15 +90,14 @@ class HostMemory:
             names = [name for name in os.listdir(self.folder) if name.startswith("shards-") and name.endswith(".data")]
         return sorted({*self._shards, *(int(name.split(".")[0].removeprefix("shards-")) for name in names)})
 
-    def sealed(self) -> dict[Commit, list[tuple[Slot, Seal]]]:
-        """Every sealed slot by its commit, the newest first."""
-        found: dict[Commit, list[tuple[Slot, Seal]]] = {}
+    def sealed(self) -> Sealed:
+        found: Sealed = {}
         for buffer in (self.whole, *map(self.shards, self.shard_indices())):
             for slot, seal in buffer.sealed():
                 found.setdefault(seal.commit, []).append((slot, seal))
         return dict(sorted(found.items(), reverse=True))
 
-    def unwritten(self) -> dict[Commit, list[tuple[Slot, Seal]]]:
+    def unwritten(self) -> Sealed:
         """Those of `sealed` that a directory may lack. Commit 0 holds no work."""
         return {commit: slots for commit, slots in self.sealed().items() if commit.number and destination_of(slots)}
 
@@ -126,7 +134,7 @@ class HostMemory:
                 slot.publish()
         finally:
             self._unlock()
-            self.whole = DoubleBuffer(self.folder, WHOLE, self._make_again)
+            self.whole = DoubleBuffer(self.folder, WHOLE, self._healer)
             self._shards = {}
 
     def leave(self, attempt: str, rank: int, ranks_here: int) -> bool:
@@ -142,8 +150,8 @@ class HostMemory:
     def _make_again(self) -> None:
         """Bring the folder back if it has been deleted, as logind does at logout."""
         self.join(self._launch)
-        if self._run is not None:
-            self.bind(self._run)
+        if self._bound is not None:
+            self.bind(*self._bound)
 
     def _is_locked_in_place(self) -> bool:
         try:
@@ -158,8 +166,8 @@ class HostMemory:
 
 
 @contextlib.contextmanager
-def seized(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Hold a State's folder alone. False if it is gone or a live rank uses it, or if it is seized and not to `wait`."""
+def seized(folder: Path) -> Iterator[bool]:
+    """Hold a State's folder alone. False if it is gone, or a live rank or another sweep has it."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(folder, os.O_RDONLY)
@@ -168,10 +176,7 @@ def seized(folder: Path, *, wait: bool) -> Iterator[bool]:
         else:
             stack.callback(os.close, descriptor)
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            is_seized = _try_lock(descriptor, fcntl.LOCK_EX)
-            if wait and not is_seized:
-                fcntl.flock(descriptor, fcntl.LOCK_SH)  # Only another sweep holds this up.
-                is_seized = _try_lock(descriptor, fcntl.LOCK_EX)
+            is_seized = lifetime.try_lock(descriptor)
         yield is_seized and folder.exists()
 
 
@@ -183,14 +188,6 @@ def free(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
         folder.parent.rmdir()
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _unlock_in_child() -> None:

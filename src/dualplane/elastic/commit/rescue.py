@@ -14,12 +14,10 @@ from pathlib import Path
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.memory import HostMemory, free, seized
-from dualplane.elastic.commit.slots import Destination, Seal, Slot, destination_of
-from dualplane.elastic.commit.writing import Writer, explain, volume_of
-from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.commit.slots import Destination, Sealed, destination_of
+from dualplane.elastic.commit.writing import Writer, explain, is_superseded, volume_of
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import has_run
-from dualplane.elastic.snapshot import Commit
 from dualplane.elastic.worker import StallError, Worker, note_progress
 from dualplane.errors import StateError
 
@@ -29,7 +27,9 @@ SWEEP_PATIENCE = 5.0  # Another job's directory may be on a dead server, which i
 RELEASE_PATIENCE = 60.0
 _UNSEEN_SECONDS = 24 * 3600  # For how long a commit is kept whose directory is on a volume that is not mounted here.
 
-_Sealed = dict[Commit, list[tuple[Slot, Seal]]]
+
+class _KeptError(StateError):
+    """A commit stays in memory, since it could not be written."""
 
 
 def release(launch: str, *, keep: bool = False) -> list[str]:
@@ -46,6 +46,7 @@ def sweep(directory: Path | None = None) -> None:
     """Release this user's launches that are over. `directory` is that of the State that is starting, if any."""
     over = [launch for launch in lifetime.launches() if launch.is_over()]
     states = [state for launch in over for state in lifetime.state_folders(launch.folder)]
+    states.sort(key=lambda state: HostMemory(state).binding[1])  # The lowest rank's replicas win.
     jobs = [functools.partial(rescue, state, beside=directory) for state in states]
     for failure in _aside(jobs, SWEEP_PATIENCE) if jobs else ():
         _log.warning("An earlier job's memory is kept: %s", failure)
@@ -54,36 +55,52 @@ def sweep(directory: Path | None = None) -> None:
     segments.remove_orphans()
 
 
-def adopt(directory: Path, run: str, members: Collection[str]) -> None:
-    """For the job that holds a directory: write what other launches of its run have left on this host.
+def orphans_of(run: str, members: Collection[str]) -> list[tuple[int, Path]]:
+    """The memory that a run has on this host outside the `members` launches, by the lowest rank that used each."""
+    others = (launch for launch in lifetime.launches() if launch.name not in members)
+    bindings = {folder: HostMemory(folder).binding for one in others for folder in lifetime.state_folders(one.folder)}
+    return sorted((rank, folder) for folder, (found, rank) in bindings.items() if found == run)
 
-    `members` are the job's own launches, whose commits stay in memory for the election. Raises StateError.
+
+def adopt(directory: Path, run: str, members: Collection[str]) -> None:
+    """For the job that holds a directory: write the run's orphaned commits, for a sweep to free. Raises StateError.
+
+    Their holder is gone, so they can no longer change, even if some of its ranks linger.
     """
-    for launch in lifetime.launches():
-        for folder in lifetime.state_folders(launch.folder) if launch.name not in members else ():
+    for _, folder in orphans_of(run, members):
+        with _naming(folder, directory):
             memory = HostMemory(folder)
-            if memory.run == run:
-                with seized(folder, wait=True) as is_seized, _naming(memory, directory):
-                    sealed = memory.unwritten() if is_seized else {}
+            sealed = memory.unwritten()
+            original = _directory_of(sealed)
+            is_of_a_copy = original is not None and has_run(original, run) and not original.samefile(directory)
+            with seized(folder) if is_of_a_copy else contextlib.nullcontext(True) as is_still:
+                if is_still:
                     _write_unless_superseded(Writer(memory, directory, run), sealed)
-                    # Unless it is a copy of this directory that is still to get them.
-                    original = _directory_of(sealed)
-                    is_owed = original is not None and original != directory and has_run(original, run)
-                    if is_seized and not is_owed and (not launch.is_local or launch.is_over()):
+            if original is not None and not has_run(original, run):  # It has been moved here.
+                with seized(folder) as is_seized:
+                    if is_seized:
                         free(folder)
 
 
 def rescue(folder: Path, *, keep: bool = False, beside: Path | None = None) -> None:
     """Write the commit in a State's folder, and free that unless told to `keep` it. Raises StateError, and keeps it."""
-    with seized(folder, wait=False) as is_seized:
+    with seized(folder) as is_seized, _naming(folder, "its directory"):
         memory = HostMemory(folder)
-        if is_seized and _write_to_own_directory(memory, beside) and not keep:
+        if is_seized and _settle(memory, beside, may_write=True) and not keep:
             free(folder)
 
 
-def stand_in(writer: Writer, sealed: _Sealed, job: str) -> None:
+def free_if_written(folder: Path) -> bool:
+    """Free a State's folder if no commit in it is still to be written. Returns whether it is gone."""
+    with contextlib.suppress(OSError, StateError), seized(folder) as is_seized:
+        if is_seized and _settle(HostMemory(folder), None, may_write=False):
+            free(folder)
+    return not folder.exists()
+
+
+def stand_in(writer: Writer, sealed: Sealed, job: str) -> None:
     """Write commits under a lease of one's own. Raises HeldError if another job than `job` is alive to hold that."""
-    if not sealed or _is_superseded(writer.directory, next(iter(sealed))):
+    if is_superseded(writer.directory, next(iter(sealed))):
         return
     with contextlib.ExitStack() as stack:
         lease = Lease(writer.directory, job, is_rescue=True)
@@ -92,8 +109,8 @@ def stand_in(writer: Writer, sealed: _Sealed, job: str) -> None:
         _write_unless_superseded(writer, sealed)
 
 
-def _write_to_own_directory(memory: HostMemory, beside: Path | None) -> bool:
-    """Returns whether the memory is no longer needed."""
+def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
+    """The one test of whether memory may be freed: it is on disk, has been overtaken, or has no run to go to."""
     run = memory.run
     sealed = memory.unwritten() if run is not None else {}
     destination = _destination_of(sealed)
@@ -101,11 +118,13 @@ def _write_to_own_directory(memory: HostMemory, beside: Path | None) -> bool:
         return True
     directory = Path(os.fsdecode(destination.directory))
     note_progress(directory)
-    with _naming(memory, directory):
+    with _naming(memory.folder, directory):
         if not has_run(directory, run):
             is_here = directory == beside and destination.host == socket.gethostname()
             was_deleted = is_here or volume_of(directory) == destination.volume
             return was_deleted or lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
+        if not may_write:
+            return is_superseded(directory, next(iter(sealed)))
         try:
             stand_in(Writer(memory, directory, run), sealed, destination.job)
         except HeldError:
@@ -113,36 +132,36 @@ def _write_to_own_directory(memory: HostMemory, beside: Path | None) -> bool:
     return True
 
 
-def _write_unless_superseded(writer: Writer, sealed: _Sealed) -> None:
+def _write_unless_superseded(writer: Writer, sealed: Sealed) -> None:
     """Shards are only whole together, and other hosts may lack the newest commit's. Then the one before is needed."""
     for commit, slots in sealed.items():
-        if _is_superseded(writer.directory, commit) or writer.write_sealed(slots):
-            return
+        try:
+            if is_superseded(writer.directory, commit) or writer.write_sealed(slots):
+                return
+        except (OSError, StateError) as error:
+            if not is_superseded(writer.directory, commit):
+                raise
+            return _log.warning("Commit %d is on disk, but not as %r: %s", commit.number, commit.name, explain(error))
 
 
-def _is_superseded(directory: Path, commit: Commit) -> bool:
-    """Numbers do not tell: the run may since have gone on elsewhere from an older checkpoint."""
-    saved = map(folders.commit_in, folders.rotating(directory).values())
-    return any(found is not None and found.time >= commit.time for found in saved)
-
-
-def _destination_of(sealed: _Sealed) -> Destination | None:
+def _destination_of(sealed: Sealed) -> Destination | None:
     return next(map(destination_of, sealed.values()), None)
 
 
-def _directory_of(sealed: _Sealed) -> Path | None:
+def _directory_of(sealed: Sealed) -> Path | None:
     destination = _destination_of(sealed)
     return Path(os.fsdecode(destination.directory)) if destination else None
 
 
 @contextlib.contextmanager
-def _naming(memory: HostMemory, directory: Path) -> Iterator[None]:
+def _naming(folder: Path, directory: Path | str) -> Iterator[None]:
     try:
         yield
+    except _KeptError:
+        raise
     except (OSError, StateError) as error:
-        number = max((commit.number for commit in memory.sealed()), default=0)
-        raise StateError(
-            f"commit {number} could not be written to {directory}: {explain(error)}. It is still in {memory.folder}: "
+        raise _KeptError(
+            f"the last commit could not be written to {directory}: {explain(error)}. It is still in {folder}: "
             f"mend that, and run the job again on {socket.gethostname()} to go on from it."
         ) from error
 

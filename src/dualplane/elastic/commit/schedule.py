@@ -1,15 +1,13 @@
 """When a commit is due to be written in the background."""
 
-from __future__ import annotations
-
 import contextlib
 import time
-from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.worker import Job
 from dualplane.errors import StateError
 
 BACKLOG_BYTES = 256 << 20
@@ -23,7 +21,7 @@ class Schedule:
         self._every = every
         self._last_time = time.monotonic()
         self._is_overdue = False
-        self._backlog: list[tuple[Future[None], int]] = []
+        self._backlog: list[tuple[Job[None], int]] = []
         self._queued: list[int] = []
         self.skip_below = 0  # Queued rotating checkpoints of earlier commits are no longer worth writing.
 
@@ -34,7 +32,7 @@ class Schedule:
 
     def is_busy(self) -> bool:
         """Whether another write would pile copies up faster than the disk takes them."""
-        self._backlog = [(future, size) for future, size in self._backlog if not future.done()]
+        self._backlog = [(job, size) for job, size in self._backlog if not job.is_done]
         return len(self._backlog) >= BACKLOG_COUNT or sum(size for _, size in self._backlog) >= BACKLOG_BYTES
 
     def postpone(self) -> None:
@@ -45,8 +43,8 @@ class Schedule:
         self._is_overdue = False
         self._queued = [*self._queued[-BACKLOG_COUNT:], number]
 
-    def note_write(self, future: Future[None], nbytes: int) -> None:
-        self._backlog.append((future, nbytes))
+    def note_queued(self, job: Job[None], nbytes: int) -> None:
+        self._backlog.append((job, nbytes))
 
     def skip_all_but(self, newest: int) -> None:
         if len(self._queued) > newest:

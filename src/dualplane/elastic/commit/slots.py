@@ -7,8 +7,8 @@ holds a whole commit.
 from __future__ import annotations
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.segments import Segment
 from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
+from dualplane.elastic.worker import Job
 
 WHOLE = "whole"
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.
@@ -69,7 +70,7 @@ class Slot:
     def __init__(self, folder: Path, name: str, make_folder: Callable[[], None]) -> None:
         self.name = name
         self.segment: Segment | None = None
-        self.reader: Future[Any] | None = None  # A background copy out of this slot.
+        self.reader: Job[Any] | None = None  # A background copy out of this slot.
         self._data_path = folder / f"{name}.data"
         self._link_path = folder / f"{name}.seal"
         self._make_folder = make_folder
@@ -96,7 +97,7 @@ class Slot:
     def open(self, seal: Seal, nbytes: int) -> None:
         """Forget what the slot holds, and make room for `nbytes` of tensors."""
         if self.reader is not None:
-            wait([self.reader])
+            self.reader.join()
             self.reader = None
         self.unseal()
         packed = seal.pack()
@@ -170,7 +171,9 @@ class Slot:
     def _can_attach(self, segment: Segment | None) -> bool:
         try:
             self.attach(segment)
-        except OSError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIDRM):
+                raise  # It is there, and must not pass for absent.
             return False
         return segment is not None
 
@@ -191,6 +194,9 @@ class Slot:
         if content is not None:
             buffer[: len(content)] = content
         self.segment, self._buffer = segment, buffer
+
+
+Sealed = dict[Commit, list[tuple[Slot, Seal]]]  # Slots by their commit, the newest first.
 
 
 class DoubleBuffer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -54,10 +55,18 @@ class Writer:
         parts = [slot.read(seal) for slot, seal in slots]
         names = [commit.name] * self._is_name_owed(commit) + [None] * rotate
 
+        outcomes: list[bool] = []
+
         def is_intact() -> bool:
             return all(slot.holds(commit) for slot, _ in slots)
 
-        return all([self.write(name, parts, destination, is_intact) for name in names])  # noqa: C419
+        def write(name: str | None) -> None:
+            outcomes.append(self.write(name, parts, destination, is_intact))
+
+        with contextlib.ExitStack() as writes:  # The rotating one is written even if the named one fails.
+            for name in reversed(names):
+                writes.callback(write, name)
+        return all(outcomes)
 
     def _is_own(self, part: Part, destination: Destination) -> bool:
         return self.rank == (part.author if part.is_shards else destination.ranks[0])
@@ -68,6 +77,12 @@ class Writer:
             return False
         found = folders.commit_in(self.directory / commit.name)
         return found is None or found.time < commit.time
+
+
+def is_superseded(directory: Path, commit: Commit, *, by_itself: bool = True) -> bool:
+    """Whether a later commit is on disk, or this one. Numbers do not tell: the run may have gone on from an older."""
+    saved = filter(None, map(folders.commit_in, folders.rotating(directory).values()))
+    return any(found.time > commit.time or (by_itself and found.id == commit.id) for found in saved)
 
 
 def volume_of(directory: Path) -> str:

@@ -69,6 +69,12 @@ def named(directory: Path) -> list[Path]:
     return sorted(filter(is_checkpoint, (directory / name for name in names)))
 
 
+def sharded_drafts(directory: Path) -> list[int]:
+    """The commits of which some ranks have written their shards, and others have not."""
+    drafts = filter(None, (_DRAFT.fullmatch(name) for name in _list(directory) if name.startswith(".draft")))
+    return [int(draft[1]) for draft in drafts if any((directory / draft[0]).glob("shards-*.json"))]
+
+
 def commit_in(folder: Path) -> Commit | None:
     """The commit that a checkpoint says it holds, or None if there is no readable manifest."""
     try:
@@ -87,7 +93,7 @@ class Draft:
 
     def __init__(self, target: Path, commit: Commit, ranks: Sequence[int], sharded: bool) -> None:
         self._target, self._commit = target, commit
-        self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.100}"
+        self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.40}"
         self._files = [tensorfile.file_name(commit, rank) for rank in (None, *(ranks if sharded else ()))]
 
     def add(self, part: Part, is_intact: Callable[[], bool]) -> None:

@@ -87,6 +87,11 @@ class Lease:
                 path.unlink(missing_ok=True)
         self._keep_renewing()
 
+    def share(self) -> None:
+        """Add this process to the holders of a lease that its job has."""
+        self.put()
+        self._keep_renewing()
+
     def put(self) -> float:
         """Write the claim, and return the time by the file system's clock."""
         claim = Claim(

@@ -41,6 +41,8 @@ def of_directory(directory: Path) -> Listing:
     """Raises StateError."""
     rotating = folders.rotating(directory)
     listing = Listing({number: [folder] for number, folder in rotating.items()})
+    for number in folders.sharded_drafts(directory):
+        listing.own.setdefault(number, [])  # Nothing to try, but no fresh start either.
     runs: Collection[str | None] = ()
     for folder in folders.named(directory):
         try:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pydantic
@@ -48,6 +50,7 @@ class Ownership:
         self.directory = directory
         self.is_holder = False
         self._job = job
+        self.is_released = False
         self.run: Run | None = None
         self._lease = Lease(directory, job)
 
@@ -59,6 +62,8 @@ class Ownership:
                 f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
                 f"{self.directory.parent}. To start a new run from it, give another directory and sync(start_from=)."
             )
+        if self.is_released:
+            raise StateError("the job has let the directory go")
         self.directory.mkdir(parents=True, exist_ok=True)
         if not self._lease.is_acquired:
             self._lease.acquire()
@@ -77,8 +82,8 @@ class Ownership:
         """Whether the directory has been deleted or emptied since the job took it."""
         return self.run is not None and not has_run(self.directory, self.run.id)
 
-    def confirm(self) -> Run:
-        """Before each write: the job's run, made again if it was deleted. Raises StateError or OSError."""
+    def prepare_to_write(self) -> Run:
+        """The job's run, if it is still the job's. A deleted directory is made again. Raises StateError or OSError."""
         worker.note_progress(self.directory)
         found = self.establish() if self.is_holder else read_run(self.directory)
         self.run = self.run or found
@@ -90,5 +95,17 @@ class Ownership:
             self._lease.require_no_successor()
         return self.run
 
+    @contextlib.contextmanager
+    def covering(self) -> Iterator[None]:
+        """Keep a successor away while this rank writes, though the holder may be dead or done."""
+        with contextlib.ExitStack() as stack:
+            if not self.is_holder:
+                self.prepare_to_write()
+                lease = Lease(self.directory, self._job)
+                lease.share()
+                stack.callback(lease.release)
+            yield
+
     def release(self) -> None:
+        self.is_released = True
         self._lease.release()

@@ -79,6 +79,7 @@ def verify(folder: Path, info: FileInfo) -> None:
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(chunk):
                 hasher.update(chunk[:count])
+                worker.note_progress(path)
         if hasher.hexdigest() != info.checksum:
             raise ValueError("it does not match its checksum")
 

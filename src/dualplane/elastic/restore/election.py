@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.slots import Seal, Slot
@@ -20,6 +20,9 @@ from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements
 from dualplane.elastic.snapshot import Commit, Part
 from dualplane.errors import StateError
 
+T = TypeVar("T")
+
+_LEAST_PATIENCE = 30.0  # For a disk that does not answer, however short the timeout is.
 _log = logging.getLogger("dualplane")
 
 
@@ -44,6 +47,9 @@ class Offer(NamedTuple):
     folder: str
 
 
+_Ballot = dict[Commit, Offer]
+
+
 class Winner(NamedTuple):
     """The elected commit, and who has what of it."""
 
@@ -59,10 +65,12 @@ class Election:
     A host's lowest rank lists and verifies the checkpoints for all of its ranks. Every public call is collective.
     """
 
-    def __init__(self, group: StateGroup, list_checkpoints: Callable[[], Listing], *, in_memory: bool = True) -> None:
+    def __init__(self, group: StateGroup, list_checkpoints: Callable[[], Listing], *, is_own: bool = True) -> None:
+        """Unless the checkpoints are the State's own, its memory is left out, and hosts may not share them."""
         self._group = group
         self._list_checkpoints = list_checkpoints
-        self._in_memory = in_memory
+        self._is_own = is_own
+        self._sharers = group.directory if is_own else group.host
         self._sealed: list[tuple[Slot, Seal]] = []
         self._listing = Listing()
         self._candidates: Candidates = {}
@@ -107,10 +115,14 @@ class Election:
 
     def _elect(self, number: int, only: Commit | None = None) -> Winner | None:
         holdings: _Holdings = {}
-        winner = self._ballot(functools.partial(self._read_memory, number), holdings, only)
-        while winner is None and any(verified := self._group.run_on_all_ranks(lambda: self._verify_next(number))):
-            winner = self._ballot(functools.partial(self._read_disk, verified[self._group.host[0]]), holdings, only)
+        winner = _count(self._group.run_on_all_ranks(lambda: self._offer_memory(number, holdings)), holdings, only)
+        while winner is None and any(verified := self._on_disk(lambda: self._verify_next(number))):
+            ballots = self._on_disk(functools.partial(self._offer_disk, verified[self._group.host[0]], holdings))
+            winner = _count(ballots, holdings, only)
         return winner
+
+    def _on_disk(self, work: Callable[[], T]) -> list[T]:
+        return self._group.run_aside(work, max(self._group.ctx._options.timeout, _LEAST_PATIENCE))
 
     def _look(self) -> tuple[list[int], list[int]]:
         """The numbers of this run's commits, and of other runs' checkpoints in its directory."""
@@ -121,32 +133,18 @@ class Election:
         return [*(seal.commit.number for _, seal in self._sealed), *self._listing.own], list(self._listing.guests)
 
     def _look_in_memory(self) -> None:
-        if self._in_memory:
+        if self._is_own:
             buffers = (self._group.memory.whole, *self._group.shard_buffers())
             self._sealed = [sealed for buffer in buffers for sealed in buffer.sealed()]
 
-    def _ballot(self, read: Callable[[_Holdings], None], holdings: _Holdings, only: Commit | None) -> Winner | None:
-        def offer() -> dict[Commit, Offer]:
-            read(holdings)
-            return {commit: _offer(holding) for commit, holding in holdings.items() if only in (None, commit)}
-
-        ballots = self._group.run_on_all_ranks(offer)
-        for commit in sorted({commit for ballot in ballots for commit in ballot}, reverse=True):
-            offers = [ballot.get(commit, _offer(Holding())) for ballot in ballots]
-            holders = [(offer.author, rank) for rank, offer in enumerate(offers) if offer.author is not None]
-            if holders:
-                source = min(holders)[1]
-                if elements_in([offer.catalog for offer in offers]) == offers[source].sharded_elements:
-                    return Winner(commit, holdings.get(commit, Holding()), offers, source)
-        return None
-
-    def _read_memory(self, number: int, holdings: _Holdings) -> None:
+    def _offer_memory(self, number: int, holdings: _Holdings) -> _Ballot:
         for slot, seal in self._sealed:
             if seal.commit.number == number:
                 try:
                     _add(holdings, slot.read(seal))
                 except (OSError, RuntimeError, ValueError) as error:
                     self._damage.append(f"commit {number} in rank {self._group.rank}'s memory is damaged: {error}")
+        return _ballot(holdings)
 
     def _verify_next(self, number: int) -> str | None:
         """The next checkpoint of that number whose unsharded part is sound, if this rank has listed one."""
@@ -160,12 +158,12 @@ class Election:
                 return str(folder)
         return None
 
-    def _read_disk(self, path: str | None, holdings: _Holdings) -> None:
+    def _offer_disk(self, path: str | None, holdings: _Holdings) -> _Ballot:
         """Each rank maps the whole part. The ranks that share the directory deal its shards out among them."""
         if path is None:
-            return
+            return _ballot(holdings)
         folder = Path(path)
-        ranks = self._group.directory
+        ranks = self._sharers
         with self._noting_damage(folder):
             manifest = folders.read_manifest(folder)
             shards = manifest.shards[ranks.index(self._group.rank) :: len(ranks)]
@@ -173,6 +171,7 @@ class Election:
                 tensorfile.verify(folder, info)
             for info in (manifest.state, *shards):
                 _add(holdings, tensorfile.read(folder, info, manifest.commit)).folder = folder
+        return _ballot(holdings)
 
     @contextlib.contextmanager
     def _noting_damage(self, folder: Path) -> Iterator[None]:
@@ -183,6 +182,22 @@ class Election:
         except StateError as error:
             self._damage.append(str(error))
             self.damaged.add(folder)
+
+
+def _ballot(holdings: _Holdings) -> _Ballot:
+    return {commit: _offer(holding) for commit, holding in holdings.items()}
+
+
+def _count(ballots: list[_Ballot], holdings: _Holdings, only: Commit | None) -> Winner | None:
+    """The newest commit that the ranks' offers make whole together."""
+    for commit in sorted({commit for ballot in ballots for commit in ballot if only in (None, commit)}, reverse=True):
+        offers = [ballot.get(commit, _offer(Holding())) for ballot in ballots]
+        holders = [(offer.author, rank) for rank, offer in enumerate(offers) if offer.author is not None]
+        if holders:
+            source = min(holders)[1]
+            if elements_in([offer.catalog for offer in offers]) == offers[source].sharded_elements:
+                return Winner(commit, holdings.get(commit, Holding()), offers, source)
+    return None
 
 
 def _add(holdings: _Holdings, part: Part) -> Holding:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -98,14 +97,12 @@ class Recovery:
 
     def _establish_run(self) -> None:
         if self._saver is not None:
-            self._saver.establish_run()
+            self._saver.claimant.establish_run()
 
     def _start_from(self, path: Path) -> SyncReport:
         """The checkpoint is committed again as this run's own, so nothing depends on it afterwards."""
-        group = copy.copy(self._group)
-        group.directory = group.host  # Whether hosts share that path is not known.
         try:
-            winner = Election(group, functools.partial(listings.of_source, path), in_memory=False).run()
+            winner = Election(self._group, functools.partial(listings.of_source, path), is_own=False).run()
         except StateError as error:
             raise StateError(f"sync(start_from={str(path)!r}) cannot start: {error}", error.ranks) from error
         if winner is None:

@@ -1,0 +1,123 @@
+"""A live rank's writes: of the copies that are queued for it, and of its host's memory when the job ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.history import History
+from dualplane.elastic.commit.slots import WHOLE, Destination, Sealed, Slot
+from dualplane.elastic.commit.writing import Writer, explain, is_superseded
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk.lease import HeldError
+from dualplane.elastic.disk.runs import Ownership
+from dualplane.elastic.snapshot import Commit, Part
+
+SEALING_SECONDS = 2.0
+
+
+class Flusher:
+    """One rank's writer. In a directory, the holder writes the whole part, and each rank its own shards.
+
+    Its writes block, so they run on a Worker. They raise nothing, and leave a `failure`.
+    """
+
+    def __init__(self, group: StateGroup, history: History, ownership: Ownership) -> None:
+        self.written = 0  # The newest commit whose checkpoint this rank has seen appear.
+        self.written_everywhere = 0
+        self.damaged: set[Path] = set()
+        self.failure: str | None = None
+        self._group = group
+        self._history = history
+        self._ownership = ownership
+        self._directory = ownership.directory
+
+    def take_failure(self) -> str | None:
+        failure, self.failure = self.failure, None
+        return failure
+
+    def is_own(self, slot: Slot) -> bool:
+        if slot.name.startswith(WHOLE):
+            return self._ownership.is_holder
+        return any(slot in buffer.slots for buffer in self._group.shard_buffers())
+
+    def write_copies(self, parts: Sequence[Part], name: str | None, destination: Destination) -> None:
+        """Write parts that no commit can overwrite, under that name or as a rotating checkpoint."""
+        commit = parts[0].commit
+        with self.noting_failure(commit):
+            try:
+                if self._writer().write(name, parts, destination, lambda: True) and name is None:
+                    self._note_written(commit)
+            except FileNotFoundError:  # A rank that stood in for this one may have written a later one, and pruned.
+                if name is not None or max(folders.rotating(self._directory), default=0) <= commit.number:
+                    raise
+
+    def flush(self, *, rotate: bool = True, stand_in: bool = False) -> None:
+        """Write this rank's parts straight from the host's memory. To `stand_in`, also those of ranks that may be dead.
+
+        Other hosts may be a commit behind or ahead. Shards are only whole together, so then both are written.
+        """
+        if self._ownership.is_released:
+            return
+        if (sealing := self._history.sealing) is not None:
+            sealing.wait(SEALING_SECONDS)
+        with self.noting_failure(self._history.last):
+            unwritten = self._group.memory.unwritten()
+            sealed = {commit: slots for commit, slots in unwritten.items() if self._history.includes(commit)}
+            stand_in = stand_in and (self._ownership.is_holder or not self._ownership.is_deleted())
+            if not sealed or self._write_from_memory(sealed, rotate, stand_in):
+                return
+            if stand_in and self._group.directory[0] not in self._group.host:
+                with contextlib.suppress(HeldError):  # The holder is alive, and has the commit too.
+                    rescue.stand_in(self._writer(), sealed, job="")
+
+    def flush_last(self, *, stand_in: bool, respects_deletion: bool) -> None:
+        """At close. A directory that was deleted after the last commit had reached it is not made again."""
+        self.failure = None  # An earlier checkpoint's no longer matters.
+        last = self._history.last
+        with self.noting_failure(last):
+            was_written = last is not None and self.written == last.number
+            if not ((respects_deletion or was_written) and self._ownership.is_deleted()):
+                self.flush(stand_in=stand_in)
+
+    @contextlib.contextmanager
+    def noting_failure(self, commit: Commit | None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._group.memory.note_write(has_failed=True)
+            self.failure = self.failure or (
+                f"commit {commit.number if commit else 0} could not be written to {self._directory}: {explain(error)}. "
+                "The last commit is still in memory, for a rerun on this host, and earlier checkpoints are untouched."
+            )
+
+    def _write_from_memory(self, sealed: Sealed, rotate: bool, stand_in: bool) -> bool:
+        """Returns whether a checkpoint is now whole."""
+        for commit, slots in sealed.items():
+            chosen = [one for one in slots if self.is_own(one[0]) or (stand_in and self._is_this_hosts(one[0]))]
+            if not chosen:
+                continue
+            if not self._ownership.is_holder and is_superseded(self._directory, commit):
+                return True
+            with self._ownership.covering() if stand_in else contextlib.nullcontext():
+                is_whole = self._writer().write_sealed(chosen, rotate=rotate)
+            if is_whole:
+                if rotate:
+                    self._note_written(commit)
+                return True
+        return False
+
+    def _is_this_hosts(self, slot: Slot) -> bool:
+        return self._group.directory[0] in self._group.host or not slot.name.startswith(WHOLE)
+
+    def _writer(self) -> Writer:
+        run = self._ownership.prepare_to_write().id
+        return Writer(self._group.memory, self._directory, run, self.damaged, self.written_everywhere, self._group.rank)
+
+    def _note_written(self, commit: Commit) -> None:
+        self.written = max(self.written, commit.number)
+        self.damaged.discard(self._directory / folders.rotating_name(commit))
+        self._group.memory.note_write(has_failed=False)
