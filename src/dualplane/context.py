@@ -22,7 +22,7 @@ from dualplane.collectives.engine import Engine
 from dualplane.collectives.explain import Explanation, explain
 from dualplane.collectives.lane import Handle
 from dualplane.config import Options
-from dualplane.errors import UsageError
+from dualplane.errors import UsageError, ignoring
 from dualplane.world import faults
 from dualplane.world.devices import parse_device
 from dualplane.world.joining import Ticket, find_job
@@ -334,7 +334,7 @@ class CommContext:
         self._on_close(child._close)
 
         def disown(error: BaseException | None) -> None:
-            with contextlib.suppress(ValueError):
+            with ignoring(ValueError):
                 self._closers.remove(child._close)
 
         child._on_close(disown)

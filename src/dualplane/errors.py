@@ -1,8 +1,15 @@
-"""The exceptions that dualplane raises, and how their messages name ranks."""
+"""The exceptions that dualplane raises, those that it must let through, and how messages name ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import functools
+import inspect
+import itertools
+import signal
+import traceback
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
 
 
 class DualplaneError(RuntimeError):
@@ -45,6 +52,54 @@ class StateError(DualplaneError):
 
 class UsageError(DualplaneError, ValueError):
     """An argument, an option or a launcher variable is wrong in a way that one process can see alone."""
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a caught exception came from outside the code that it ended: from Ctrl-C, an exit or a signal handler.
+
+    A handler runs between any two bytecodes of the main thread, and may raise any type: an alarm's TimeoutError is an
+    OSError, and a DataLoader's report of a dead worker is a RuntimeError. So only the traceback can tell.
+    """
+    if not isinstance(error, Exception):
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if len(frames) < 2:
+        return False
+    installed = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
+    # Each sign covers the other's gap: a handler may uninstall itself, or delete its arguments.
+    return any(frame.f_code in installed or _was_given(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def raise_if_interruption(error: BaseException) -> None:
+    """The first step of an `except` clause that wraps, holds back or drops what it has caught."""
+    if is_interruption(error):
+        raise error
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, but for what a signal handler raises."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_interruption(error)
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
+
+
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
+    """Whether a function has its caller's frame as an argument, as a signal handler has."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if rest is not None and isinstance(values.get(rest), tuple):
+        arguments += values[rest]
+    return any(argument is caller for argument in arguments)
 
 
 def name_ranks(ranks: Iterable[int], most: int = 6) -> str:

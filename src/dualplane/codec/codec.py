@@ -16,7 +16,7 @@ from dualplane.codec.reader import Reader, damaged
 from dualplane.codec.skeleton import MARK, PLAIN_LEVELS, TENSOR, is_plain, pack, parse, seal, unpack, unseal
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import Writer, split_lone_tensor
-from dualplane.errors import DecodeError, EncodeError, MismatchError
+from dualplane.errors import DecodeError, EncodeError, MismatchError, raise_if_interruption
 
 _LONE_TENSOR = pack((TENSOR, 0))
 
@@ -45,6 +45,7 @@ class Codec:
         except EncodeError:
             raise
         except Exception as error:  # memory ran out, or another thread changed the value
+            raise_if_interruption(error)
             raise EncodeError(f"value cannot be sent: {type(error).__name__}: {error}") from error
 
     def specs(self, skeleton: bytes) -> list[Spec]:
@@ -54,6 +55,7 @@ class Codec:
         try:
             return list(unseal(bytes(skeleton))[0])
         except Exception as error:
+            raise_if_interruption(error)
             raise damaged(error) from error
 
     def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
@@ -72,6 +74,7 @@ class Codec:
         except DecodeError:
             raise
         except Exception as error:
+            raise_if_interruption(error)
             raise damaged(error) from error
 
     @uncollected
@@ -83,6 +86,7 @@ class Codec:
         except MismatchError:
             raise
         except Exception as error:
+            raise_if_interruption(error)
             raise damaged(error) from error
 
     def leaves(self, value: Any) -> list[tuple[str, Spec | None, int]]:
@@ -102,6 +106,7 @@ class Codec:
             if not all(index is None or (type(index) is int and 0 <= index < len(specs)) for _, index in found):
                 raise ValueError("it refers to a tensor that it does not describe")
         except Exception as error:
+            raise_if_interruption(error)
             raise damaged(error) from error
         return found
 

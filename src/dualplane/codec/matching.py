@@ -23,7 +23,7 @@ from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack
 from dualplane.codec.specs import Spec
 from dualplane.codec.strides import lacks_memory, overlaps_itself
 from dualplane.codec.writer import descend, fingerprint, identity
-from dualplane.errors import MismatchError
+from dualplane.errors import MismatchError, raise_if_interruption
 
 _NOTHING: Any = object()  # at a place that only the other side has
 _TENSOR_TAGS = (TENSOR, PARAMETER.tag, SUBCLASS.tag, SPARSE.tag)
@@ -135,6 +135,7 @@ class Matcher:
             except Unsendable:  # out need not be sendable: only its tensors have to fit
                 continue
             except Exception as error:
+                raise_if_interruption(error)
                 raise _Differs(f"cannot be read: {type(error).__name__}: {error}") from error
         return None, (), None
 

@@ -14,7 +14,7 @@ from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.paths import step
 from dualplane.codec.pool import PoolReader
 from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
-from dualplane.errors import DecodeError
+from dualplane.errors import DecodeError, raise_if_interruption
 
 
 class _Unbuildable(Exception):
@@ -42,6 +42,7 @@ class Reader:
             path = "value" + "".join(reversed(problem.steps))
             raise DecodeError(f"{path} cannot be rebuilt: {problem}") from problem.__cause__
         except Exception as error:
+            raise_if_interruption(error)
             raise damaged(error) from error
 
     @functools.cached_property
@@ -92,6 +93,7 @@ class Reader:
         try:
             value = kind.build(cls, children, *fields)
         except Exception as error:
+            raise_if_interruption(error)
             what = "unpickling it" if cls is None else f"making a {cls.__qualname__}"
             raise _Unbuildable(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
         if kind.shared and serial is not None:

@@ -14,6 +14,7 @@ from dualplane.codec.names import name_of
 from dualplane.codec.paths import step
 from dualplane.codec.skeleton import pack
 from dualplane.codec.writer import as_unsendable, descend, encode_error, fingerprint
+from dualplane.errors import raise_if_interruption
 
 _USUAL_LEAVES = frozenset({Tensor, int, float, bool, str, NoneType})
 _ONLY_STR = frozenset({str})
@@ -69,6 +70,7 @@ def flatten(value: Any) -> Tree:
     try:
         root = _flatten(value, leaves, marks, set())
     except Exception as error:
+        raise_if_interruption(error)
         problem = as_unsendable(error)
         raise encode_error(problem) from problem.__cause__
     return Tree(leaves, _LEAF_KEY if root is None else pack(marks), root)
@@ -104,6 +106,7 @@ def _flatten(value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int
             try:
                 branches.append(_flatten(child, leaves, marks, ancestors))
             except Exception as error:
+                raise_if_interruption(error)
                 problem = as_unsendable(error)
                 problem.steps.append(step(kind, key))
                 raise problem from problem.__cause__

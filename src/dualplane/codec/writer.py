@@ -21,7 +21,7 @@ from dualplane.codec.pool import FEW_TENSORS, POOLABLE, Pool, can_pool
 from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
 from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
 from dualplane.codec.strides import lacks_memory
-from dualplane.errors import EncodeError
+from dualplane.errors import EncodeError, raise_if_interruption
 
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 _REMEDIES = (
@@ -78,6 +78,7 @@ class Writer:
                 else:
                     items.append(self._node(value))
         except Exception as error:
+            raise_if_interruption(error)
             problem = as_unsendable(error)
             if step_at is not None:
                 problem.steps.append(step_at(len(items)))

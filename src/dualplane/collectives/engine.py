@@ -21,7 +21,7 @@ from dualplane.collectives.pairs import Channel
 from dualplane.collectives.sites import stack_of
 from dualplane.collectives.team import Team, checked_rank
 from dualplane.config import to_seconds
-from dualplane.errors import DualplaneError, MismatchError
+from dualplane.errors import DualplaneError, MismatchError, ignoring, raise_if_interruption
 from dualplane.planes.nccl import NcclPlane
 from dualplane.planes.wire import Wiring
 from dualplane.world import faults
@@ -128,7 +128,7 @@ class Engine:
 
     def _tear_down(self) -> None:
         if self._parent is not None:
-            with contextlib.suppress(ValueError):
+            with ignoring(ValueError):
                 self._parent.monitor.on_fault.remove(self._inherit)
         with contextlib.ExitStack() as steps:  # last to first, and each whatever the others raise
             steps.callback(self._channels.clear)
@@ -167,6 +167,7 @@ class Engine:
         try:
             seconds = None if timeout is None else to_seconds(timeout)
         except ValueError as error:
+            raise_if_interruption(error)
             problem = MismatchError(f"timeout={timeout!r} is not valid: {error}.")
             seconds, call, args = None, _raise, (lambda: refuse(problem),)
         with torch.profiler.record_function(f"dualplane.{name}") if _is_profiling() else contextlib.nullcontext():

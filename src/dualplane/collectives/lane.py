@@ -14,9 +14,18 @@ from torch import Tensor
 
 from dualplane import _torch, accelerator
 from dualplane.collectives.sites import call_site
-from dualplane.errors import DecodeError, DualplaneError, EncodeError, MismatchError, UsageError
+from dualplane.errors import (
+    DecodeError,
+    DualplaneError,
+    EncodeError,
+    MismatchError,
+    UsageError,
+    is_interruption,
+    raise_if_interruption,
+)
 from dualplane.planes.streams import Detour
 from dualplane.world import faults
+from dualplane.world.threads import is_over
 from dualplane.world.watch import Watch
 
 T = TypeVar("T", covariant=True)
@@ -101,6 +110,7 @@ class Handle(Generic[T]):
                 if isinstance(self._outcome, Rest):
                     self._detour.hold(self._outcome.tensors())
         except Exception as error:
+            raise_if_interruption(error)
             self._error = error
 
 
@@ -157,41 +167,46 @@ class Lane:
 
     def run(self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Make a call on this thread, behind the async ones."""
-        if not self._turn.acquire(False):
+        if self._turn.locked():  # a signal handler that raised right after an `acquire` would leave it locked
             raise _busy(name)
-        try:
-            if self._last is not None:
-                self.drain()
-            self.issued = self.awaited = number = self.issued + 1
-            return self._execute(number, name, label, None, timeout, call, args, True)
-        finally:
-            self._turn.release()
+        with self._turn:
+            try:
+                if self._last is not None:
+                    self.drain()
+                self.issued = self.awaited = number = self.issued + 1
+                return self._execute(number, name, label, None, timeout, call, args, True)
+            except BaseException as error:
+                if is_interruption(error):
+                    self.abandon(error)
+                raise
 
     def start(
         self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...], here: bool
     ) -> Handle[Any]:
         """Make an async call. With `here`, this thread agrees and launches, since NCCL needs one order of launches."""
-        if not self._turn.acquire(False):
+        if self._turn.locked():
             raise _busy(name)
-        try:
-            if here:
-                self.drain()
-                self.awaited = self.issued + 1
-            self.issued += 1
-            handle: Handle[Any] = Handle(self, self.issued, args)
-            context = (self.issued, name, label, call_site(), timeout)
-            if not here:
-                self._submit(handle, lambda: self._execute(*context, _then_move, (call, args), False))
+        with self._turn:
+            try:
+                if here:
+                    self.drain()
+                    self.awaited = self.issued + 1
+                self.issued += 1
+                handle: Handle[Any] = Handle(self, self.issued, args)
+                context = (self.issued, name, label, call_site(), timeout)
+                if not here:
+                    self._submit(handle, lambda: self._execute(*context, _then_move, (call, args), False))
+                    return handle
+                handle._advance(lambda: self._execute(*context, call, args, False))
+                self.awaited = 0
+                if isinstance(rest := handle._outcome, Rest):
+                    self._submit(handle, lambda: self._execute(*context, _then_move, (lambda: rest, ()), False))
+                else:
+                    handle._moved.set()
                 return handle
-            handle._advance(lambda: self._execute(*context, call, args, False))
-            self.awaited = 0
-            if isinstance(rest := handle._outcome, Rest):
-                self._submit(handle, lambda: self._execute(*context, _then_move, (lambda: rest, ()), False))
-            else:
-                handle._moved.set()
-            return handle
-        finally:
-            self._turn.release()
+            except BaseException as error:  # the call's own errors are in the handle
+                self.abandon(error)
+                raise
 
     def drain(self) -> None:
         if self._last is not None:
@@ -215,7 +230,7 @@ class Lane:
     def close(self) -> None:
         if self._thread is not None:
             self._jobs.put(None)
-            self._thread.join(5)
+            is_over(self._thread, 5)
 
     def _execute(
         self,
@@ -251,8 +266,8 @@ class Lane:
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="dualplane-async", daemon=True)
             self._thread.start()
-        self._last = handle
         self._jobs.put((handle, step))
+        self._last = handle  # only now, or an interruption would leave `drain` a call that never runs
 
     def _work(self) -> None:
         while job := self._jobs.get():

@@ -10,7 +10,7 @@ from dualplane import accelerator
 from dualplane.codec import Codec
 from dualplane.collectives.lane import Handle
 from dualplane.collectives.message import Incoming, Message, Outgoing
-from dualplane.errors import DualplaneError, MismatchError
+from dualplane.errors import DualplaneError, MismatchError, raise_if_interruption
 from dualplane.planes.streams import Detour
 
 
@@ -33,6 +33,7 @@ class Receipt(Handle[Any]):
                 message = copy()
                 self._detour.hold(message.tensors)
         except DualplaneError as error:
+            raise_if_interruption(error)
             self._error = error
         else:
             self._arrived = message if isinstance(message, Incoming) else None

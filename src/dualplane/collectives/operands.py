@@ -15,7 +15,7 @@ from dualplane.collectives import scalars
 from dualplane.collectives.arithmetic import Recipe, recipe_for
 from dualplane.collectives.plans import NOTHING, NUMBER, Form, Part, Plan, plan_for
 from dualplane.collectives.team import renamed
-from dualplane.errors import EncodeError
+from dualplane.errors import EncodeError, raise_if_interruption
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -41,6 +41,7 @@ class Operands:
             try:
                 self.leaves.append(self._convert(leaf))
             except ValueError as error:
+                raise_if_interruption(error)
                 path = self.paths()[len(self.leaves)]
                 raise EncodeError(f"{path} ({describe(leaf)}) cannot be reduced: {error}.") from None
 

@@ -14,7 +14,7 @@ from torch.futures import Future
 
 from dualplane import _torch
 from dualplane.ddp._landing import Landing
-from dualplane.errors import DualplaneError
+from dualplane.errors import DualplaneError, raise_if_interruption
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -152,7 +152,8 @@ class Gradients:
         options.reduceOp = op
         try:
             return self._ctx._world.connected_data_group().allreduce([tensor], options)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             self._ctx._raise_if_closed()  # the context aborts NCCL when a peer fails, and knows which peer it was
             raise
 
@@ -168,6 +169,7 @@ class Gradients:
             with self._ctx._labelled(self._label):
                 yield
         except DualplaneError as error:
+            raise_if_interruption(error)
             current.error = current.error or error
 
 

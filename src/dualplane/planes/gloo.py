@@ -24,6 +24,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest as checksum
 
 from dualplane.config import SIZES
+from dualplane.errors import raise_if_interruption
 from dualplane.planes.chunks import Chunk, host_bytes, view_bytes
 from dualplane.planes.spares import Spares
 from dualplane.world.groups import break_gloo
@@ -137,9 +138,11 @@ class GlooPlane:
             frame += rest.numpy().data
         if checksum(frame) != expected:
             raise self._watch.monitor.damaged(peer, "a frame's checksum is wrong")
-        with contextlib.suppress(RuntimeError):  # the peer has left: that is an error only if it is waited for again
-            state.arrival = _Failed()  # type: ignore[assignment]
+        try:
             state.arrival = self._group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
+        except RuntimeError as error:  # the peer has left: that is an error only if it is waited for again
+            state.arrival = _Failed()  # type: ignore[assignment]
+            raise_if_interruption(error)
         self.moved += length
         return frame
 
@@ -227,14 +230,16 @@ class GlooPlane:
             self._connections.open(peer)
             self._connections.written.add(peer)
             return self._group.send([buffer], peer, tag)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             raise self._watch.monitor.lost(peer) from None
 
     def _start_recv(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
         try:
             self._connections.open(peer)
             return self._group.recv([buffer], peer, tag)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             raise self._watch.monitor.lost(peer) from None
 
     def _wait(self, works: Works) -> None:

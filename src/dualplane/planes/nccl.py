@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement
+from dualplane.errors import raise_if_interruption
 from dualplane.world.nccl_groups import NOTICE_SECONDS, NcclGroups
 from dualplane.world.threads import TICK
 from dualplane.world.watch import Watch
@@ -41,6 +42,7 @@ class NcclPlane:
             self._groups.connect(self._group, lambda: self._watch.tick(peer))
             yield
         except RuntimeError as error:
+            raise_if_interruption(error)
             deadline = time.monotonic() + NOTICE_SECONDS
             is_from_nccl = isinstance(error, dist.DistError) or "NCCL" in str(error)  # 2.16 gives it no class
             while is_from_nccl and not monitor.fault and time.monotonic() < deadline:

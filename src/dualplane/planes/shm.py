@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dualplane.config import SIZES
+from dualplane.errors import raise_if_interruption
 from dualplane.planes.chunks import Chunk, host_bytes
 from dualplane.world.threads import TICK
 from dualplane.world.watch import Watch
@@ -142,7 +143,8 @@ class SharedMemoryPlane:
                 return
             except BlockingIOError:
                 self._await_room(sock, peer)
-            except OSError:
+            except OSError as error:
+                raise_if_interruption(error)
                 raise self._watch.monitor.lost(peer) from None
 
     def _await_room(self, sock: socket.socket, peer: int) -> None:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from dualplane import accelerator
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
-from dualplane.errors import DualplaneError, UsageError
+from dualplane.errors import DualplaneError, UsageError, ignoring, raise_if_interruption
 
 PRELOAD = ["dualplane.testing"]  # what the fork server imports, once for all ranks
 _GRACE_SECONDS = 10.0  # how long the other ranks may go on after one has failed
@@ -46,6 +46,7 @@ def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Outco
     try:
         task = pickle.dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise_if_interruption(error)
         raise UsageError(
             f"the function must be defined at a module's top level, and its arguments picklable: {error}"
         ) from error
@@ -85,10 +86,10 @@ def _environment(rank: int, world_size: int, port: int, launch: str) -> dict[str
 
 def _collect(ranks: list[tuple[Any, Connection]]) -> list[Outcome]:
     for _, pipe in ranks:  # start together, so that a short timeout is not spent on a peer's imports
-        with contextlib.suppress(EOFError, OSError):
+        with ignoring(EOFError, OSError):
             pipe.recv_bytes()
     for _, pipe in ranks:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             pipe.send_bytes(b"go")
     outcomes = [Outcome()] * len(ranks)
     running, deadline = dict(enumerate(ranks)), None
@@ -149,7 +150,7 @@ def _reseed() -> None:
 
 
 def _die_with_parent(pipe: Connection) -> None:
-    with contextlib.suppress(EOFError, OSError):
+    with ignoring(EOFError, OSError):
         pipe.recv_bytes()
     os._exit(1)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
-from dualplane.errors import UsageError, name_ranks
+from dualplane.errors import UsageError, name_ranks, raise_if_interruption
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _KNOWS_SLICES = (2, 30)  # from this version, NCCL tells MIG slices apart, and has NCCL_MULTI_RANK_GPU_ENABLE
@@ -24,6 +24,7 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
     try:
         parsed = accelerator.gpu(device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
+        raise_if_interruption(error)
         raise UsageError(f"device={device!r} is not a device: {error}") from None
     if parsed.type == "cpu":
         return torch.device("cpu")

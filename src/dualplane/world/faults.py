@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import time
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dualplane import errors
+from dualplane.errors import ignoring
 
 _LONGEST_TRACE = 20_000
 
@@ -72,7 +72,7 @@ def tell_torchrun(error: BaseException, is_cause: bool) -> None:
 def write_error_file(headline: str, details: str, timestamp: int) -> None:
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         extra = {"py_callstack": details, "timestamp": str(timestamp)}
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             with open(f"{path}.part", "w") as file:
                 json.dump({"message": {"message": headline, "extraInfo": extra}}, file)
             os.replace(f"{path}.part", path)  # torchrun itself fails on half a file

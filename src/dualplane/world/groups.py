@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
+from dualplane.errors import ignoring
 from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups, bound_launches, order_launches
 from dualplane.world.threads import without_preempting
 
@@ -129,5 +130,5 @@ def break_gloo(group: dist.ProcessGroup) -> None:
     """
     for peer in range(group.size()):
         if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from dualplane.config import SIZES
+from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.world import sockets
 
 SOCKETS_PER_PAIR = 6  # messages and acknowledgements, for collectives and for each direction of send and recv
@@ -45,6 +46,7 @@ class Host:
             try:
                 self._prepare(world_size)
             except (OSError, AttributeError) as error:  # AttributeError: this system has no memfd
+                raise_if_interruption(error)
                 self._setup.close()
                 if str(error) not in _warned:
                     _warned.add(str(error))
@@ -127,6 +129,6 @@ def _map(file: int) -> mmap.mmap:
 def _machine_hint() -> str:
     """Ranks whose hints differ need not try to attach. Equal hints prove nothing: cloned machines share a boot id."""
     boot = ""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return f"{boot}/{os.geteuid()}"

@@ -13,7 +13,7 @@ import pydantic
 import torch.distributed as dist
 
 from dualplane.config import explain_invalid
-from dualplane.errors import CommTimeoutError, UsageError
+from dualplane.errors import CommTimeoutError, UsageError, raise_if_interruption
 from dualplane.world.threads import run_aside
 
 _REMEDY = "Start the job with torchrun or srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every rank."
@@ -128,6 +128,7 @@ def open_store(launcher: Launcher, timeout: float) -> dist.Store:
     except CommTimeoutError:
         raise
     except RuntimeError as error:
+        raise_if_interruption(error)
         raise UsageError(
             f"rank {launcher.rank} cannot {'serve' if serves else 'use'} the job's store at {host}:{port}: {error}\n"
             "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a port that is free there."
@@ -145,6 +146,7 @@ def _await_listener(host: str, port: int, seconds_a_try: float, check: Callable[
             socket.create_connection((host, port), seconds_a_try).close()
             return
         except OSError as error:
+            raise_if_interruption(error)
             check(error)
         time.sleep(pause)
         pause = min(pause * 1.5, 0.25)

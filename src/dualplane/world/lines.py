@@ -18,7 +18,7 @@ from typing import Any
 
 import msgpack
 
-from dualplane.errors import PeerLostError, UsageError
+from dualplane.errors import PeerLostError, UsageError, ignoring, raise_if_interruption
 from dualplane.world import sockets
 
 _SIOCGIFADDR = 0x8915
@@ -37,19 +37,19 @@ def listen() -> socket.socket:
         addresses = [_address_of(interface)]
     else:
         addresses = []
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             addresses = [str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), 0, 0, socket.SOCK_STREAM)]
     for address in addresses:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             return sockets.private(socket.create_server((address, 0), family=family))
     return sockets.private(socket.create_server(("127.0.0.1", 0)))
 
 
 def _address_of(interface: str) -> str:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with ignoring(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()[:15]))[20:24])
-    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+    with ignoring(OSError), open("/proc/net/if_inet6") as table:
         for address, _, _, scope, _, name in map(str.split, table):
             if name == interface and scope != "20":  # not link-local
                 return socket.inet_ntop(socket.AF_INET6, bytes.fromhex(address))
@@ -73,7 +73,8 @@ class Line:
             del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
-        except OSError:
+        except OSError as error:
+            raise_if_interruption(error)
             self.unsent.clear()  # only `receive` judges: the neighbour's last notice may still be unread
 
     def receive(self) -> list[Any] | None:
@@ -84,7 +85,8 @@ class Line:
             return list(self._unpacker) if data else None
         except BlockingIOError:
             return []
-        except (OSError, ValueError, msgpack.UnpackException):
+        except (OSError, ValueError, msgpack.UnpackException) as error:
+            raise_if_interruption(error)
             return None
 
 
@@ -108,6 +110,7 @@ def connect(
             try:
                 made[peer] = spares.enter_context(_call(cards[peer]["address"], secret, rank))
             except OSError as error:
+                raise_if_interruption(error)
                 failures.append(_unreachable(rank, peer, cards, error))
         if failures:
             time.sleep(_LINGER_SECONDS)

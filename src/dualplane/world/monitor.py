@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import secrets
 import select
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from dualplane import errors
+from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.world import faults, sockets
 from dualplane.world.faults import Fault
 from dualplane.world.lines import Line
@@ -232,7 +232,8 @@ class Monitor:
         while self.fault and self.on_fault:
             try:
                 self.on_fault.pop()()
-            except Exception:
+            except Exception as error:
+                raise_if_interruption(error)
                 _log.exception("could not abort pending work")
 
     def _answer(self, roll: int) -> None:
@@ -246,7 +247,7 @@ class Monitor:
             line.send(data)
 
     def _wake(self) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._alarm_button.send(b"!")
 
 

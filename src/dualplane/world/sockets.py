@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hmac
 import os
 import select
@@ -10,6 +9,8 @@ import socket
 import struct
 import weakref
 from collections.abc import Callable, Iterator
+
+from dualplane.errors import ignoring
 
 _GREETING = struct.Struct("<64sII")  # the job's secret, the caller's rank, and what the socket is for
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -55,7 +56,7 @@ def callers(
         sock = private(listener.accept()[0])
         sock.settimeout(5)
         greeting = b""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             greeting = sock.recv(_GREETING.size, socket.MSG_WAITALL) if _is_own_user(sock) else b""
         if len(greeting) == _GREETING.size and hmac.compare_digest(greeting[:64], expected):
             _, rank, purpose = _GREETING.unpack(greeting)

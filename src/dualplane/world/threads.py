@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from dualplane.errors import ignoring, raise_if_interruption
+
 T = TypeVar("T")
 
 TICK = 0.05  # a blocked wait comes up for air this often
@@ -18,7 +20,8 @@ def set_going(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, name="dualplane-aside", daemon=True)
     try:
         thread.start()
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_interruption(error)
         work()
     return thread
 
@@ -57,7 +60,7 @@ def without_preempting() -> Iterator[None]:
     a whole time slice, which on a busy host doubles the cost of a message.
     """
     with contextlib.ExitStack() as restore:
-        with contextlib.suppress(OSError):  # some sandboxes have one policy only
+        with ignoring(OSError):  # some sandboxes have one policy only
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))

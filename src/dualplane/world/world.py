@@ -15,8 +15,8 @@ import torch.distributed as dist
 from dualplane import _torch, accelerator
 from dualplane._version import __version__
 from dualplane.config import SIZES, Options
-from dualplane.errors import CommTimeoutError, DualplaneError
-from dualplane.world import devices, lines
+from dualplane.errors import CommTimeoutError, DualplaneError, is_interruption
+from dualplane.world import devices, faults, lines
 from dualplane.world.faults import Fault
 from dualplane.world.groups import Groups
 from dualplane.world.host import Host
@@ -44,12 +44,15 @@ class World:
             try:
                 self._survey(meeting, cards, ticket, device)
                 self._make_groups(meeting.prefix, ticket)
-            except DualplaneError:
-                self.monitor.leave(0)  # every rank comes to the same error: do not pass for dead meanwhile
-                meeting.linger()
+            except BaseException as error:
+                if is_interruption(error):
+                    self.monitor.declare(faults.exception(error, self.rank))
+                elif isinstance(error, DualplaneError):
+                    self.monitor.leave(0)  # every rank comes to the same error: do not pass for dead meanwhile
+                    meeting.linger()
+                elif isinstance(error, OSError | RuntimeError):
+                    raise self._explain_failed_setup(error) from error
                 raise
-            except (OSError, RuntimeError) as error:
-                raise self._explain_failed_setup(error) from error
             self._resources = self._resources.pop_all()
 
     def _meet(self, meeting: Meeting) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ import torch
 from dualplane import _torch
 from dualplane.codec.kinds.kind import CONTENT, Kind, Parts, Unsendable
 from dualplane.codec.names import name_of
+from dualplane.errors import raise_if_interruption
 
 conversions: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 
@@ -65,6 +66,7 @@ def _open_pickled(value: Any) -> Parts:
     try:
         pickler.dump(value)
     except Exception as error:
+        raise_if_interruption(error)
         raise Unsendable(
             f"pickle refused it ({type(error).__name__}: {error})",
             "Leave it out, or say how to send it with dp.register_type(cls, to_plain, from_plain).",
