@@ -274,42 +274,65 @@ _PASSIVE_WATCHDOG = {
     "TORCH_NCCL_BLOCKING_WAIT": "0",  # with it there is no watchdog at all, and every launch blocks the host
 }
 _DUMP_SIGNAL = "exception_dump"
-_watchdog_lock = threading.Lock()
-_watchdog_users = 0
-_watchdog_undo = contextlib.ExitStack()
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
-@contextlib.contextmanager
-def passive_watchdog() -> Iterator[None]:
+class _Overrides:
+    """Environment variables that are set for as long as any thread needs them, and then put back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def applied(self, settings: Callable[[], Mapping[str, str]]) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._set(settings())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+    def _set(self, settings: Mapping[str, str]) -> None:
+        for name, value in settings.items():
+            if name in os.environ:
+                self._undo.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                self._undo.callback(os.environ.pop, name, None)
+            os.environ[name] = value
+
+
+_watchdog_overrides = _Overrides()
+_gloo_overrides = _Overrides()
+
+
+def passive_watchdog() -> contextlib.AbstractContextManager[None]:
     """The watchdog of an NCCL group that is made in here only records a failure, for `nccl_failure` to report.
 
     Otherwise it answers a peer's death by sleeping for a minute, which also blocks the group's end, and then kills
     the process. Its settings exist only as variables that the group's constructor reads, so they are put back after.
     """
-    global _watchdog_users
-    with _watchdog_lock:
-        if not _watchdog_users:
-            _quiet_watchdog(_watchdog_undo)
-        _watchdog_users += 1
-    try:
-        yield
-    finally:
-        with _watchdog_lock:
-            _watchdog_users -= 1
-            if not _watchdog_users:
-                _watchdog_undo.close()
+    return _watchdog_overrides.applied(_watchdog_settings)
 
 
-def _quiet_watchdog(undo: contextlib.ExitStack) -> None:
+def _watchdog_settings() -> dict[str, str]:
     dumps = "TORCH_NCCL_DUMP_ON_TIMEOUT" in os.environ
     defaults = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000" if dumps else "0"}
-    unset = {name: value for name, value in defaults.items() if name not in os.environ}
-    for name, value in (_PASSIVE_WATCHDOG | unset).items():
-        if name in os.environ:
-            undo.callback(os.environ.__setitem__, name, os.environ[name])
-        else:
-            undo.callback(os.environ.pop, name, None)
-        os.environ[name] = value
+    return _PASSIVE_WATCHDOG | {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def eager_gloo() -> contextlib.AbstractContextManager[None]:
+    """A gloo group that is made in here connects at once.
+
+    A lazy one connects inside its first send or receive, where no death, abort or Ctrl-C can end the wait.
+    """
+    return _gloo_overrides.applied(lambda: {_LAZY_GLOO: "0"} if _LAZY_GLOO in os.environ else {})
 
 
 @contextlib.contextmanager
@@ -349,21 +372,22 @@ def call_before_any_abort(callback: Callable[[dist.ProcessGroup], None]) -> None
     dist.ProcessGroup.abort = abort  # type: ignore[method-assign]
 
 
-def _nccl_backend(group: dist.ProcessGroup) -> Any:
-    backend = group._get_backend(torch.device("cuda"))
+def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
+    backend = group._get_backend(torch.device(device_type))
     return getattr(backend, "wrapped_pg", backend)  # the debug level DETAIL wraps it
 
 
 def nccl_failure(group: dist.ProcessGroup) -> str | None:
     """What the group's watchdog has found, if anything: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
-    name: str = _nccl_backend(group).get_error().name
+    name: str = _backend(group, "cuda").get_error().name
     return None if name == "SUCCESS" else name
 
 
 def make_gloo_group(store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
     """Build a group straight on `store`. Unlike `new_group`, it needs no call from ranks outside it."""
     group = dist.ProcessGroup(store, rank, size)
-    backend = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=seconds))
+    with eager_gloo():
+        backend = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=seconds))
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     for device in ("cpu", "cuda"):
         group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)
@@ -432,8 +456,7 @@ def forget_group(group: dist.ProcessGroup) -> None:
 
 def set_gloo_timeout(group: dist.ProcessGroup, seconds: float) -> None:
     """Set the timeout of a group's CPU calls, and leave its NCCL backend's alone."""
-    backend: Any = group._get_backend(torch.device("cpu"))
-    backend._set_default_timeout(datetime.timedelta(seconds=seconds))
+    _backend(group, "cpu")._set_default_timeout(datetime.timedelta(seconds=seconds))
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:
@@ -446,7 +469,7 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 def count_launches(group: dist.ProcessGroup) -> int:
     """How many collectives an NCCL group has launched."""
-    return int(_nccl_backend(group)._get_sequence_number_for_group())
+    return int(_backend(group, "cuda")._get_sequence_number_for_group())
 
 
 def launch_together(group: dist.ProcessGroup, device: torch.device, enqueue: Callable[[], None]) -> dist.Work:

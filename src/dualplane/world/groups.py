@@ -46,6 +46,7 @@ class Groups:
         arguments: dict[str, Any] = {"backend": backend}
         hook = sys.excepthook
         with contextlib.ExitStack() as lasting, contextlib.ExitStack() as brief:
+            brief.enter_context(_torch.eager_gloo())
             if backend == "nccl":
                 lasting.enter_context(_torch.passive_watchdog())  # also for the subgroups that the program will make
                 brief.enter_context(_torch.below_debug_level_detail())

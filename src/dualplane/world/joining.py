@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dualplane import _torch
 from dualplane.errors import UsageError
-from dualplane.world.launcher import open_store, read_launcher
+from dualplane.world.launcher import Launcher, open_store, read_launcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +20,10 @@ class Ticket:
     rank: int
     global_ranks: Sequence[int]  # the context's ranks, as torch's default group numbers them
     local_rank: int | None = None  # None: count the context's ranks on this host
+    agent: str | None = None  # of those, count only the ones that this agent of torchrun started
     device_index: int | None = None  # the launcher's local rank, which picks the GPU
     adopted: dist.ProcessGroup | None = None
-    makes_default: bool = False
+    makes_default: bool = False  # if every rank's ticket says so
     check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
 
 
@@ -35,9 +36,16 @@ def find_job(
         return _adopt(dist.group.WORLD if group is None else group)
     if (launcher := read_launcher()) is None:
         return Ticket(dist.HashStore(), 0, range(1), makes_default=True)
-    local = launcher.local_rank
     store = open_store(launcher, timeout)
-    return Ticket(store, launcher.rank, range(launcher.world_size), local, local, makes_default=True)
+    return _placed(Ticket(store, launcher.rank, range(launcher.world_size), makes_default=True), launcher)
+
+
+def _placed(ticket: Ticket, launcher: Launcher) -> Ticket:
+    """The ticket of a context that spans the launcher's job, with this rank's place on its host."""
+    # `torchrun --virtual-local-rank` shows each worker one GPU, and tells them all that they are local rank 0.
+    may_be_virtual = launcher.agent is not None and launcher.local_rank == 0
+    local_rank = None if may_be_virtual else launcher.local_rank
+    return dataclasses.replace(ticket, local_rank=local_rank, agent=launcher.agent, device_index=launcher.local_rank)
 
 
 def _launched_apart(group: object, store: object, rank: object, world_size: object) -> Ticket:
@@ -51,9 +59,10 @@ def _launched_apart(group: object, store: object, rank: object, world_size: obje
     if not 0 <= rank < world_size:
         raise UsageError(f"rank={rank} is outside a world of {world_size}. Ranks count from 0.")
     # A process that has a job of its own keeps torch's default group for that job.
-    local, has_own_job = _launcher_hints()
+    launcher, has_own_job = _launcher_hints()
+    index = launcher.local_rank if launcher else None
     is_free = not dist.is_initialized() and not has_own_job
-    return Ticket(store, rank, range(world_size), device_index=local, makes_default=is_free)
+    return Ticket(store, rank, range(world_size), device_index=index, makes_default=is_free)
 
 
 def _adopt(group: object) -> Ticket:
@@ -62,17 +71,17 @@ def _adopt(group: object) -> Ticket:
             f"group={group!r} is not a live process group that this rank belongs to. Open the context only on the "
             "group's own ranks; for a DeviceMesh, pass mesh.get_group(name)."
         )
-    local, _ = _launcher_hints()
+    launcher, _ = _launcher_hints()
     ranks = dist.get_process_group_ranks(group)
-    return Ticket(
-        _torch.store_of(group), group.rank(), ranks, local if group is dist.group.WORLD else None, local, group
-    )
+    index = launcher.local_rank if launcher else None
+    ticket = Ticket(_torch.store_of(group), group.rank(), ranks, device_index=index, adopted=group)
+    return _placed(ticket, launcher) if launcher and group is dist.group.WORLD else ticket
 
 
-def _launcher_hints() -> tuple[int | None, bool]:
-    """The launcher's local rank and whether there is a launcher, for a context that does not depend on one."""
+def _launcher_hints() -> tuple[Launcher | None, bool]:
+    """What the launcher says and whether there is one, for a context that does not depend on a launcher."""
     try:
         launcher = read_launcher()
     except UsageError:
         return None, True
-    return (launcher.local_rank, True) if launcher else (None, False)
+    return launcher, launcher is not None

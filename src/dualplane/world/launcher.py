@@ -33,6 +33,7 @@ class Launcher(pydantic.BaseModel, frozen=True, defer_build=True):
     rank: int = pydantic.Field(ge=0)
     world_size: int = pydantic.Field(ge=1)
     local_rank: int | None = pydantic.Field(default=None, ge=0)
+    agent: str | None = None  # which of torchrun's agents started this process
     master_addr: str = "127.0.0.1"
     master_port: int = pydantic.Field(default=0, ge=0, le=65535)
     agent_store: bool = False
@@ -65,7 +66,8 @@ def _describe(env: dict[str, str]) -> Launcher | None:
                 f"WORLD_SIZE={env['WORLD_SIZE']}, but {names['world_size']}={tasks} and no RANK. {_REMEDY}"
             )
     elif any(name in env for name in _TORCHRUN.values()):
-        names, values = _TORCHRUN | _MEETING_POINT, {}
+        names = _TORCHRUN | _MEETING_POINT
+        values = {"agent": env["GROUP_RANK"]} if "GROUP_RANK" in env else {}
     else:
         return None
     values |= {field: env[name] for field, name in names.items() if name in env}

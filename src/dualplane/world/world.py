@@ -40,7 +40,7 @@ class World:
             self.host = Host(options.shared_memory and self.size > 1, self.size)
             self._resources.callback(self.host.close)
             meeting = Meeting(ticket.store, self.rank, self.size, options.timeout, ticket.check)
-            cards = self._meet(meeting)
+            cards = self._meet(meeting, ticket)
             try:
                 self._survey(meeting, cards, ticket, device)
                 self._make_groups(meeting.prefix, ticket)
@@ -55,16 +55,18 @@ class World:
                 raise
             self._resources = self._resources.pop_all()
 
-    def _meet(self, meeting: Meeting) -> list[dict[str, Any]]:
+    def _meet(self, meeting: Meeting, ticket: Ticket) -> list[dict[str, Any]]:
         """Trade addresses and start the monitor. From here on, a death is noticed."""
         terms = {"dualplane version": __version__, **self.options.model_dump(exclude={"timeout"})}
         with lines.listen() as listener:
             card = {"address": listener.getsockname()[:2], "host": socket.gethostname(), "pid": os.getpid()}
-            cards = meeting.open(terms, card | {"memory": self.host.card})
+            card |= {"memory": self.host.card, "agent": ticket.agent, "makes_default": ticket.makes_default}
+            cards = meeting.open(terms, card)
             meeting.timeout = max(meeting.timeout, _SETUP_SECONDS)
             connected = lines.connect(listener, self.rank, cards, meeting.prefix, self._patience(meeting.check))
         self.monitor = Monitor(self.rank, [f"pid {card['pid']} on {card['host']}" for card in cards], connected)
         self._resources.callback(self.monitor.close)
+        self._makes_default = all(card["makes_default"] for card in cards)
         meeting.check = self.monitor.check
         return cards
 
@@ -72,7 +74,8 @@ class World:
         self, meeting: Meeting, cards: list[dict[str, Any]], ticket: Ticket, device: torch.device | None
     ) -> None:
         """Settle who shares a host, and which device and backend to use."""
-        before_me = sum(card["host"] == cards[self.rank]["host"] for card in cards[: self.rank])
+        places = [(card["host"], card["agent"]) for card in cards]
+        before_me = places[: self.rank].count(places[self.rank])
         self.spans_machines = len({card["address"][0] for card in cards}) > 1
         self.local_rank = before_me if ticket.local_rank is None else ticket.local_rank
         index = self.local_rank if ticket.device_index is None else ticket.device_index
@@ -103,7 +106,7 @@ class World:
         def make() -> None:
             if self.backend == "nccl":
                 self.groups.prepare_for_nccl()
-            if ticket.makes_default:
+            if self._makes_default:
                 self.groups.make_default(self.backend)
             else:
                 self.groups.share_default()
