@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import socket
+import subprocess
 import threading
 import time
 
@@ -16,6 +17,7 @@ import dualplane as dp
 from dualplane.planes.chunks import Chunk
 from dualplane.testing._processes import run_ranks
 from dualplane.world import host
+from dualplane.world.lines import Line
 from tests.world.support import (
     CALLS,
     PROMPTLY,
@@ -78,6 +80,78 @@ def test_the_stuck_rank_is_logged_then_named_with_its_stack(shared_memory):
         assert_blames(error, dp.CommTimeoutError, [2], "in barrier at support.py:", "in _load_forever")
     assert len(messages) == 1
     assert "for rank 2 in barrier at support.py:" in messages[0]
+
+
+def _wait_for_a_rank_that_is_two_lines_away(ctx):
+    """Of ten ranks, only 0 and 5 have no liveness line to each other."""
+    ctx.barrier()
+    if ctx.rank == 5:
+        _load_forever(ctx)
+    elif ctx.rank != 0:
+        return caught(ctx.barrier)
+    return caught(ctx.barrier, timeout=0.5)
+
+
+@pytest.mark.long
+def test_a_stack_reaches_a_rank_that_is_no_neighbour():
+    for error in results(play(_wait_for_a_rank_that_is_two_lines_away, 10)):
+        assert_blames(error, dp.CommTimeoutError, [5], "rank 0 waited", "in _load_forever")
+
+
+def _count_warnings_and_stacks(ctx):
+    heard = []
+    receive = Line.receive
+
+    def eavesdrop(line):
+        notices = receive(line)
+        heard.extend(notice for notice in notices or () if notice[0] == "status")
+        return notices
+
+    Line.receive = eavesdrop
+    ctx.barrier()
+    with logged() as messages:
+        if ctx.rank == 3:
+            _load_forever(ctx)
+        error = caught(ctx.barrier, timeout=3)
+    return error, messages, len(heard)
+
+
+@pytest.mark.long
+def test_a_long_wait_is_logged_once_a_job_and_only_who_asks_is_sent_stacks():
+    errors, messages, stacks = zip(*results(play(_count_warnings_and_stacks, 4)), strict=True)
+    for error in errors:
+        assert_blames(error, dp.CommTimeoutError, [3], "in _load_forever")
+    [message] = [message for own in messages for message in own]
+    assert "for rank 3 in barrier" in message
+    assert stacks[3] == 0
+
+
+def _suspend_the_job(rank, pids):
+    """Rank 1 stops both, as a scheduler would, once rank 0 is waiting for it."""
+    if rank == 1:
+        time.sleep(0.3)
+        script = 'kill -STOP "$@"; sleep 4; kill -CONT "$@"'
+        subprocess.run(["sh", "-c", script, "sh", *map(str, pids)], check=True)
+        time.sleep(0.3)
+
+
+def _wait_through_a_suspension(shared_memory):
+    with dp.CommContext(shared_memory=shared_memory) as ctx:
+        pids = ctx.all_gather(os.getpid())
+        if ctx.rank == 0:
+            waits = [ctx.recv(src=1, timeout=3, async_op=True), ctx.all_reduce(1, timeout=3, async_op=True)]
+        _suspend_the_job(ctx.rank, pids)
+        with dp.CommContext(timeout=3) as opened_meanwhile:
+            opened_meanwhile.barrier()
+        if ctx.rank == 0:
+            return [wait.wait() for wait in waits]
+        return ctx.send("late", dst=0), ctx.all_reduce(1)
+
+
+@pytest.mark.long
+@both_planes
+def test_the_time_that_a_job_is_suspended_does_not_count(shared_memory):
+    assert results(run_ranks(_wait_through_a_suspension, 2, shared_memory)) == [["late", 2], (None, 2)]
 
 
 class _Lazy:

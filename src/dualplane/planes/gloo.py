@@ -13,7 +13,6 @@ import logging
 import queue
 import struct
 import threading
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -23,12 +22,13 @@ import torch.distributed as dist
 from torch import Tensor
 from xxhash import xxh3_64_intdigest as checksum
 
-from dualplane.config import SIZES
-from dualplane.errors import raise_if_interruption
+from dualplane.config import LONGEST_TIMEOUT, SIZES
+from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.planes.chunks import Chunk, host_bytes, view_bytes
 from dualplane.planes.spares import Spares
 from dualplane.world.groups import break_gloo
 from dualplane.world.monitor import Monitor
+from dualplane.world.stopwatch import Stopwatch
 from dualplane.world.threads import TICK, is_over, set_going, without_preempting
 from dualplane.world.watch import Watch
 
@@ -65,13 +65,17 @@ class Connections:
 
     def close(self, unfinished: Mapping[int, Sequence[dist.Work]], monitor: Monitor, timeout: float) -> None:
         """Stay until the peers have all that was written to them, or have no more use for it."""
-        deadline, threads = time.monotonic() + timeout, []
+        stopwatch = Stopwatch()
+        threads = []
         try:
             for peer in sorted(self.written.difference(list(monitor.left))):
-                threads.append(set_going(partial(self._take_leave, peer, unfinished.get(peer, ()), deadline)))
-                while not (is_over(threads[-1], TICK / 10) or peer in monitor.left or monitor.is_past_hope()):
-                    pass
-                if time.monotonic() > deadline:
+                leave = partial(self._take_leave, peer, unfinished.get(peer, ()))
+                # Where no thread can be started, only gloo can keep the time, though its clock never stands still.
+                threads.append(set_going(partial(leave, LONGEST_TIMEOUT), instead=partial(leave, timeout)))
+                while stopwatch.read() <= timeout:
+                    if is_over(threads[-1], TICK / 10) or peer in monitor.left or monitor.is_past_hope():
+                        break
+                else:
                     _log.warning("rank %d leaves, though rank %d has not read its last message", monitor.rank, peer)
                     break
         finally:
@@ -82,9 +86,9 @@ class Connections:
     def cut(self) -> None:
         break_gloo(self.group)
 
-    def _take_leave(self, peer: int, unfinished: Sequence[dist.Work], deadline: float) -> None:
-        patience = timedelta(seconds=max(deadline - time.monotonic(), 0) + TICK)
-        with contextlib.suppress(RuntimeError):  # the peer has gone first, or the time is up
+    def _take_leave(self, peer: int, unfinished: Sequence[dist.Work], seconds: float) -> None:
+        patience = timedelta(seconds=seconds)
+        with ignoring(RuntimeError):  # the peer has gone first, or the time is up
             for work in unfinished:
                 work.wait(patience)
             self.group.recv([host_bytes(1)], peer, _FAREWELL_TAG).wait(patience)

@@ -22,7 +22,7 @@ from dualplane.world.lines import Line
 LAST_WORDS_SECONDS = 0.5  # what a peer sent just before it left or failed may take this long to be seen
 _MUSTER_TICK = 0.05
 _ROLL_CALL_SECONDS = 0.4
-_ROLL_CALL_SECONDS_A_RANK = 0.003  # every rank reads every answer
+_ROLL_CALL_SECONDS_A_RANK = 0.003  # the caller reads every answer
 _log = logging.getLogger("dualplane")
 
 
@@ -34,6 +34,16 @@ class Status(NamedTuple):
     waits_for: int | None  # the peer of the send or recv that it is blocked in
     stalled_on: int | None  # the peer whose bytes its collective is waiting for
     stack: str
+
+
+class Roll(NamedTuple):
+    """A roll call. The job holds one at a time: the latest, and of several at once the lowest rank's."""
+
+    number: int
+    caller: int
+
+    def outranks(self, other: Roll) -> bool:
+        return (self.number, -self.caller) > (other.number, -other.caller)
 
 
 class Monitor:
@@ -48,11 +58,12 @@ class Monitor:
         self.status: Callable[[], Status] = lambda: Status(0, False, None, None, "")
         self.on_letter: Callable[[Any], None] = lambda letter: None
         self.on_fault: list[Callable[[], None]] = []
+        self.roll = Roll(0, rank)  # the latest that this rank has heard of
         self._lines = lines
         self._news = threading.Condition()
         self._first_trouble: float | None = None
-        self._roll, self._roll_began = 0, 0.0
-        self._answers: dict[int, tuple[int, Status]] = {}
+        self._toward_caller = rank  # the neighbour that answers to `roll` are passed to
+        self._answers: dict[int, Status] = {}  # on the caller
         self._ready: set[int] = set()
         self._closing = False
         self._alarm, self._alarm_button = map(sockets.private, socket.socketpair())
@@ -91,7 +102,7 @@ class Monitor:
     def spoil(self) -> None:
         """Tell everybody that this rank's GPU results may be garbage from now on."""
         with self._news:
-            self._hear("spoiled", [secrets.token_hex(8)])
+            self._hear(self.rank, "spoiled", [secrets.token_hex(8)])
 
     def is_past_hope(self) -> bool:
         """Whether there has been a fault, so long ago that nothing can still be on its way."""
@@ -119,25 +130,32 @@ class Monitor:
     def muster(self, tick: Callable[[], None]) -> None:
         """Wait until every rank is ready. Notices keep their order, so whatever a rank does next is heard later."""
         with self._news:
-            self._hear("ready", [self.rank])
+            self._hear(self.rank, "ready", [self.rank])
             while not self._news.wait_for(lambda: len(self._ready) == self.size, _MUSTER_TICK):
                 tick()
 
-    def roll_call(self) -> dict[int, Status]:
-        """Ask every rank what it is doing. Those that are stopped, cut off or holding the GIL do not answer."""
+    def roll_call(self, number: int) -> dict[int, Status] | None:
+        """Ask every rank what it is doing. Those that are stopped, cut off or holding the GIL do not answer.
+
+        Returns None if another rank, or thread, holds the roll call of that number or a later one.
+        """
+        roll = Roll(number, self.rank)
+
+        def is_over() -> bool:
+            return bool(self.fault) or self.roll != roll or len(self._answers.keys() | self.left.keys()) >= self.size
+
         with self._news:
-            if time.monotonic() - self._roll_began > _ROLL_CALL_SECONDS / 2:
-                self._answer(self._roll + 1)
-            roll = self._roll
+            if number <= self.roll.number:
+                return None
+            self._answer(roll, self.rank)
+            self._news.wait_for(is_over, self._roll_call_seconds())
+            return dict(self._answers) if self.roll == roll else None
 
-            def heard() -> dict[int, Status]:
-                return {rank: status for rank, (number, status) in self._answers.items() if number >= roll}
-
-            def is_over() -> bool:
-                return bool(self.fault) or len(heard().keys() | self.left.keys()) >= self.size
-
-            self._news.wait_for(is_over, _ROLL_CALL_SECONDS + self.size * _ROLL_CALL_SECONDS_A_RANK)
-            return heard()
+    def await_verdict(self) -> None:
+        """Raise the fault that another rank's roll call ends in, unless that rank falls silent itself."""
+        with self._news:
+            if fault := self._news.wait_for(lambda: self.fault, 2 * self._roll_call_seconds()):
+                raise self.error(fault)
 
     def write_to(self, rank: int, letter: Any) -> None:
         """Pass a letter to one rank's `on_letter`, each hop over the line that ends closest to it."""
@@ -190,9 +208,9 @@ class Monitor:
 
     def _read(self, peers: list[int]) -> None:
         arrived = {peer: self._lines[peer].receive() for peer in peers if peer in self._lines}
-        for notices in arrived.values():
+        for peer, notices in arrived.items():
             for kind, *body in notices or ():
-                self._hear(kind, body)
+                self._hear(peer, kind, body)
         for peer, notices in arrived.items():
             if notices is None:
                 self._lines.pop(peer).socket.close()
@@ -203,7 +221,7 @@ class Monitor:
                 line.send()
         self._news.notify_all()
 
-    def _hear(self, kind: str, body: list[Any]) -> None:
+    def _hear(self, sender: int, kind: str, body: list[Any]) -> None:
         if kind == "fault":
             self.declare(Fault(*body[0]))
         elif kind == "left" and body[0] not in self.left:
@@ -215,13 +233,10 @@ class Monitor:
         elif kind == "spoiled" and body[0] not in self.spoilings:
             self.spoilings.add(body[0])
             self._flood(kind, *body)
-        elif kind == "status":
-            rank, roll, status = body
-            if roll > self._roll:
-                self._answer(roll)
-            if rank not in self._answers or self._answers[rank][0] < roll:
-                self._answers[rank] = roll, Status(*status)
-                self._flood(kind, *body)
+        elif kind == "roll" and Roll(*body[0]).outranks(self.roll):
+            self._answer(Roll(*body[0]), sender)
+        elif kind == "status" and Roll(*body[0]) == self.roll:
+            self._pass_on(body[1], Status(*body[2]))
         elif kind == "letter" and body[0] == self.rank:
             self.on_letter(body[1])
         elif kind == "letter":
@@ -236,10 +251,22 @@ class Monitor:
                 raise_if_interruption(error)
                 _log.exception("could not abort pending work")
 
-    def _answer(self, roll: int) -> None:
-        self._roll, self._roll_began = roll, time.monotonic()
-        self._answers[self.rank] = roll, self.status()
-        self._flood("status", self.rank, *self._answers[self.rank])
+    def _roll_call_seconds(self) -> float:
+        return _ROLL_CALL_SECONDS + self.size * _ROLL_CALL_SECONDS_A_RANK
+
+    def _answer(self, roll: Roll, sender: int) -> None:
+        """Answers go to the caller alone, back the way that its call came, which leads past stopped ranks."""
+        self.roll = roll
+        self._toward_caller = roll.caller if roll.caller in self._lines else sender
+        self._answers = {}
+        self._flood("roll", roll)
+        self._pass_on(self.rank, self.status())
+
+    def _pass_on(self, rank: int, status: Status) -> None:
+        if self.roll.caller == self.rank:
+            self._answers[rank] = status
+        elif line := self._lines.get(self._toward_caller):
+            line.send(_pack("status", self.roll, rank, status))
 
     def _flood(self, *notice: Any) -> None:
         data = _pack(*notice)

@@ -20,7 +20,8 @@ import torch.distributed as dist
 from dualplane import _torch, accelerator
 from dualplane.world.faults import Fault
 from dualplane.world.monitor import Monitor
-from dualplane.world.threads import is_over, run_aside, set_going
+from dualplane.world.stopwatch import Stopwatch
+from dualplane.world.threads import TICK, is_over, run_aside, set_going
 
 GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
@@ -247,7 +248,11 @@ def _announce_spoiling() -> None:
 
 
 def _has_succeeded(work: Future[None], seconds: float) -> bool:
-    return bool(wait([work], seconds).done) and work.exception() is None
+    stopwatch = Stopwatch()
+    while not wait([work], TICK).done:
+        if stopwatch.read() >= seconds:
+            return False
+    return work.exception() is None
 
 
 def _run_at_once(calls: Iterable[Callable[[], None]]) -> None:

@@ -18,6 +18,7 @@ import msgpack
 import torch.distributed as dist
 
 from dualplane.errors import CommTimeoutError, DualplaneError, MismatchError, PeerLostError, name_ranks
+from dualplane.world.stopwatch import Stopwatch
 
 _INVITATION = "dualplane/invitation"
 _LONGEST_PAUSE = 0.4
@@ -107,9 +108,9 @@ class Meeting:
 
     def _polls(self) -> Iterator[None]:
         """Poll, since the store's own wait is deaf to Ctrl-C. Pauses grow, so a long wait makes few calls."""
-        start = time.monotonic()
+        stopwatch = Stopwatch()
         yield
-        while (waited := time.monotonic() - start) < self.timeout:
+        while (waited := stopwatch.read()) < self.timeout:
             time.sleep(min(0.001 + waited / 4, _LONGEST_PAUSE, self.timeout - waited))
             self.check()
             yield

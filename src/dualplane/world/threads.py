@@ -15,14 +15,14 @@ T = TypeVar("T")
 TICK = 0.05  # a blocked wait comes up for air this often
 
 
-def set_going(work: Callable[[], object]) -> threading.Thread:
-    """Start a daemon thread. Early Python 3.12 starts none in an atexit handler: then the work is done here."""
+def set_going(work: Callable[[], object], instead: Callable[[], object] | None = None) -> threading.Thread:
+    """Start a daemon thread. Early Python 3.12 starts none in an atexit handler: then `instead` or `work` runs here."""
     thread = threading.Thread(target=work, name="dualplane-aside", daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
         raise_if_interruption(error)
-        work()
+        (instead or work)()
     return thread
 
 

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from dualplane.errors import DualplaneError, name_ranks
 from dualplane.world.faults import Fault
 from dualplane.world.monitor import LAST_WORDS_SECONDS, Monitor, Status
+from dualplane.world.stopwatch import Stopwatch
 from dualplane.world.threads import TICK
 
 _FIRST_LOG_SECONDS = 30.0
 _STILL_WAITING_SECONDS = 0.7  # a roll call holds up the ticks
 _MOST_STACKS = 3
+_LAST_ROLL = 1 << 62  # the number of a timeout's roll call, which no warning's can displace
 _log = logging.getLogger("dualplane")
 
 
@@ -30,7 +32,9 @@ class Watch:
         self.since: float | None = None  # when the wait began: reset by each call, and by progress in a transfer
         self.describe: Callable[[], str] = lambda: "a call"
         self.on_tick: Callable[[], None] = lambda: None
+        self._stopwatch = Stopwatch()
         self._next_log = 0.0
+        self._known_roll = 0  # the job's latest roll call, when the wait began or was last due to be logged
         self._partner_left = 0.0
         self._last_tick = -1, -math.inf
 
@@ -44,18 +48,17 @@ class Watch:
         self._last_tick = peer, now
         if self.since is None:
             self.since = now - TICK
+            self._stopwatch = Stopwatch()
+            self._known_roll = self.monitor.roll.number
             self._next_log = min(_FIRST_LOG_SECONDS, self.timeout / 2)
         self._check_departures(now)
         self.on_tick()
-        waited = now - self.since
+        waited = self._stopwatch.read() + TICK
         if waited >= self.timeout:
             raise self._time_out(peer)
         if waited >= self._next_log and self.timeout - waited > 0.5:
             self._next_log *= 2
-            late, _ = self._find_late(peer)
-            _log.warning(
-                "rank %d has waited %.0f s for %s in %s", self.monitor.rank, waited, name_ranks(late), self.describe()
-            )
+            self._warn(peer, waited)
 
     def stalled_on(self) -> int | None:
         """The peer that is being waited for, if one is."""
@@ -72,8 +75,20 @@ class Watch:
             if now - self._partner_left > LAST_WORDS_SECONDS:
                 raise self.monitor.deserted([self.partner])
 
+    def _warn(self, peer: int, waited: float) -> None:
+        """Say who is being waited for, unless another rank has done so meanwhile."""
+        answers = self.monitor.roll_call(self._known_roll + 1)
+        self._known_roll = self.monitor.roll.number
+        if answers is not None and not self.monitor.fault:
+            late = name_ranks(self._find_late(peer, answers))
+            _log.warning("rank %d has waited %.0f s for %s in %s", self.monitor.rank, waited, late, self.describe())
+
     def _time_out(self, peer: int) -> DualplaneError:
-        late, answers = self._find_late(peer)
+        number = _LAST_ROLL
+        while (answers := self.monitor.roll_call(number)) is None:
+            self.monitor.await_verdict()
+            number += 1
+        late = self._find_late(peer, answers)
         sides: dict[str, list[int]] = {}
         for rank in late:
             sides.setdefault(answers[rank].stack if rank in answers else "", []).append(rank)
@@ -85,9 +100,8 @@ class Watch:
         lines.append("If that is only slow, raise timeout= or DUALPLANE_TIMEOUT.")
         return self.monitor.declare(Fault("CommTimeoutError", "\n".join(lines), late))
 
-    def _find_late(self, peer: int) -> tuple[list[int], dict[int, Status]]:
+    def _find_late(self, peer: int, answers: dict[int, Status]) -> list[int]:
         """Follow who waits for whom, to the ranks that wait for nobody."""
-        answers = self.monitor.roll_call()
         present = [rank for rank in range(self.monitor.size) if rank not in self.monitor.left]
 
         def absent_from(number: int) -> set[int]:
@@ -106,4 +120,4 @@ class Watch:
                 late.append(rank)
             queue += causes - seen
             seen |= causes
-        return sorted(late or suspects), answers
+        return sorted(late or suspects)

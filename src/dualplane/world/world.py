@@ -24,6 +24,7 @@ from dualplane.world.joining import Ticket
 from dualplane.world.monitor import Monitor
 from dualplane.world.nccl_groups import NcclGroups
 from dualplane.world.rendezvous import Meeting
+from dualplane.world.stopwatch import Stopwatch
 from dualplane.world.threads import run_aside
 from dualplane.world.topology import Layout, Topology
 
@@ -122,11 +123,11 @@ class World:
     def _patience(self, check: Callable[[], None], backend: str = "GLOO") -> Callable[[], None]:
         """`check`, with a deadline for one step of connecting."""
         seconds = max(self.options.timeout, _SETUP_SECONDS)
-        deadline = time.monotonic() + seconds
+        stopwatch = Stopwatch()
 
         def tick() -> None:
             check()
-            if time.monotonic() > deadline:
+            if stopwatch.read() > seconds:
                 raise CommTimeoutError(
                     f"all ranks joined, but rank {self.rank} could not connect to them within {seconds:g} s. Check "
                     f"that the hosts reach each other on any port, and {backend}_SOCKET_IFNAME; `dualplane doctor` "
