@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.errors import UsageError
 from dualplane.testing import _processes
+from tests.support.torchrun import Job
 from tests.world.support import assert_blames, caught, die
 
 
@@ -67,3 +69,30 @@ def test_no_rank_outlives_a_failure(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("fn", "size", "text"), [(lambda ctx: 1, 2, "top level"), (_describe, 0, "world_size=0")])
 def test_bad_arguments(fn, size, text):
     assert_blames(caught(dp.testing.spawn, fn, size), UsageError, [], text)
+
+
+AT_A_PROMPT = """
+import dualplane as dp
+from tests.world.test_spawn import _describe
+
+class Tag: ...
+def main(ctx): ...
+
+for arguments in [(main, 1), (_describe, 1, Tag())]:
+    try:
+        dp.testing.spawn(*arguments)
+    except dp.DualplaneError as error:
+        print(error)
+print(dp.testing.spawn(_describe, 1, "importable")[0][0])
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ['"$0" -c "$1"', 'echo "$1" | "$0" -'], ids=["-c", "stdin"])
+def test_what_is_defined_in_no_file_is_refused(how):
+    with Job(["sh", "-c", how, sys.executable, AT_A_PROMPT]) as job:
+        code, output = job.wait()
+    assert code == 0, output
+    for name in ("main", "Tag"):
+        assert f"cannot import {name}, which was defined in a notebook, at a prompt or with `python -c`" in output
+    assert "importable" in output

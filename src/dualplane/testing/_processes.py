@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
 import secrets
 import socket
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -39,12 +42,44 @@ class RankTraceback(Exception):
     """Where an error was raised, in the process that raised it."""
 
 
+class _TaskPickler(pickle.Pickler):
+    """A pickler that refuses the functions and classes which a rank would not find."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            file = _main_file()
+            if file is None or os.path.basename(file) == "__main__.py":  # multiprocessing does not import that again
+                where = "in a package's __main__.py" if file else "in a notebook, at a prompt or with `python -c`"
+                raise UsageError(
+                    f"spawn's ranks cannot import {value.__qualname__}, which was defined {where}. Move it to a file"
+                    f"{' of its own' if file else ''}."
+                )
+        return NotImplemented
+
+
+def _main_file() -> str | None:
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return file if file is not None and os.path.isfile(file) else None
+
+
+@contextlib.contextmanager
+def _main_file_or_none() -> Iterator[None]:
+    """multiprocessing has each child run the main module's `__file__`, even if that is "<stdin>"."""
+    main = vars(sys.modules["__main__"])
+    hidden = {"__file__": main.pop("__file__")} if "__file__" in main and _main_file() is None else {}
+    try:
+        yield
+    finally:
+        main.update(hidden)
+
+
 def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Outcome]:
     """Run `fn(*args)` in processes that have a launcher's variables. Failures and deaths are reported, not raised."""
     if not isinstance(world_size, int) or world_size < 1:
         raise UsageError(f"world_size={world_size!r} is not valid: it is a number of processes, 1 or more.")
+    task = io.BytesIO()
     try:
-        task = pickle.dumps((fn, args))
+        _TaskPickler(task).dump((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise_if_interruption(error)
         raise UsageError(
@@ -64,8 +99,9 @@ def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Outco
         for rank in range(world_size):
             pipe, theirs = forks.Pipe()
             env = _environment(rank, world_size, store.port, launch)
-            process = forks.Process(target=_run_rank, args=(task, env, theirs), name=f"rank {rank}")
-            process.start()
+            process = forks.Process(target=_run_rank, args=(task.getvalue(), env, theirs), name=f"rank {rank}")
+            with _main_file_or_none():
+                process.start()
             theirs.close()
             cleanup.callback(_end, process, pipe)
             ranks.append((process, pipe))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -20,9 +21,16 @@ from dualplane.world.threads import without_preempting
 _UNUSED_TAG = 0x7FFFFFFF
 _SETUP_SECONDS = 10.0  # gloo's timeout also bounds its own set-up, so until then it is at least this
 _CONNECT_SECONDS = 60.0  # the same for NCCL
+_LOOP_DESCRIPTORS = 4  # a gloo device's listener and event loop
 
 _default_users: list[Groups] = []  # if dualplane made torch's default group: the open contexts that rely on it
 _default_settings = contextlib.ExitStack()  # what lasts as long as that group
+
+
+def count_descriptors(gloo_groups: int, size: int) -> int:
+    """What that many groups take: on each interface, a device and a socket for each peer."""
+    interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    return gloo_groups * interfaces * (size - 1 + _LOOP_DESCRIPTORS)
 
 
 class Groups:
@@ -41,7 +49,8 @@ class Groups:
         bound_launches(max(self._timeout, _CONNECT_SECONDS))
         _torch.withdraw_dump_signal(self._store)
 
-    def make_default(self, backend: str) -> None:
+    def make_default(self, backend: str, lease: contextlib.ExitStack) -> None:
+        """Make torch's default group. It takes over the `lease` on the store, which contexts that adopt it meet on."""
         seconds = self._timeout + GRACE_SECONDS
         arguments: dict[str, Any] = {"backend": backend}
         hook = sys.excepthook
@@ -57,6 +66,7 @@ class Groups:
                 store=store, rank=self._rank, world_size=size, timeout=timedelta(seconds=seconds), **arguments
             )
             _default_settings.push(lasting.pop_all())
+        _default_settings.push(lease.pop_all())
         sys.excepthook = hook  # torch wraps the hook once more at each init, and never unwraps it
         _default_users[:] = [self]
         default = dist.group.WORLD

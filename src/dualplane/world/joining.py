@@ -10,6 +10,7 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.errors import UsageError
 from dualplane.world.launcher import Launcher, open_store, read_launcher
+from dualplane.world.serving import Lease
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Ticket:
     adopted: dist.ProcessGroup | None = None
     makes_default: bool = False  # if every rank's ticket says so
     check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
+    lease: Lease = dataclasses.field(default_factory=Lease)  # keeps `store` up
 
 
 def find_job(
@@ -36,8 +38,14 @@ def find_job(
         return _adopt(dist.group.WORLD if group is None else group)
     if (launcher := read_launcher()) is None:
         return Ticket(dist.HashStore(), 0, range(1), makes_default=True)
-    store = open_store(launcher, timeout)
-    return _placed(Ticket(store, launcher.rank, range(launcher.world_size), makes_default=True), launcher)
+    lease = Lease()
+    try:
+        store = open_store(launcher, timeout, lease)
+    except BaseException:
+        lease.release.close()
+        raise
+    ticket = Ticket(store, launcher.rank, range(launcher.world_size), makes_default=True, lease=lease)
+    return _placed(ticket, launcher)
 
 
 def _placed(ticket: Ticket, launcher: Launcher) -> Ticket:

@@ -8,13 +8,18 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import TypeVar
 
 import pydantic
 import torch.distributed as dist
 
 from dualplane.config import explain_invalid
-from dualplane.errors import CommTimeoutError, UsageError, raise_if_interruption
-from dualplane.world.threads import run_aside
+from dualplane.errors import CommTimeoutError, UsageError, ignoring, raise_if_interruption
+from dualplane.world import descriptors, serving
+from dualplane.world.stopwatch import Stopwatch
+from dualplane.world.threads import is_over, run_aside, set_going
+
+T = TypeVar("T")
 
 _REMEDY = "Start the job with torchrun or srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every rank."
 _TORCHRUN = {"rank": "RANK", "world_size": "WORLD_SIZE", "local_rank": "LOCAL_RANK"}
@@ -22,9 +27,10 @@ _SLURM = {"rank": "SLURM_PROCID", "world_size": "SLURM_NTASKS", "local_rank": "S
 _MEETING_POINT = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
 _OTHER_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _BATCH_STEPS = 0xFFFFFFF0  # SLURM numbers the batch script and an interactive shell from here up
-
-# A store that this process serves stays up until it exits: peers may still be reading it when a context closes.
-_served: dict[int, dist.Store] = {}
+_SERVER_DESCRIPTORS = 16  # for rank 0's store and its event loop, beside one for each rank
+_CLIENT_DESCRIPTORS = 3
+_TRY_SECONDS = 5.0  # a try to connect that has begun may outlast the timeout by this much
+_RIVAL_SECONDS = 2.0  # for whatever has taken rank 0's port to show that it is this job's store
 
 
 class Launcher(pydantic.BaseModel, frozen=True, defer_build=True):
@@ -83,11 +89,27 @@ def _describe(env: dict[str, str]) -> Launcher | None:
 
 def _started_by_srun(env: dict[str, str]) -> bool:
     """A batch script has SLURM_PROCID too, but it is one process, however many tasks were allocated."""
+    if _was_typed_in_srun_s_terminal(env):
+        return False
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
     if step.lstrip("-").isdigit():
         return 0 <= int(step) < _BATCH_STEPS
     in_batch_script = env.get("ENVIRONMENT") == "BATCH" and env.get("SLURM_PROCID") == "0"
     return "SLURM_PROCID" in env and not in_batch_script
+
+
+def _was_typed_in_srun_s_terminal(env: dict[str, str]) -> bool:
+    """In `srun --pty bash`, only task 0 has a terminal, so no other task runs what is typed there.
+
+    `srun --pty python` sets the same variables, but only a shell's prompt starts a command in a new process group.
+    """
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    with ignoring(KeyError, ValueError, OSError):  # under tmux, say, the task may be gone
+        task = int(env["SLURM_TASK_PID"])
+        has_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")  # not so in a step started from there
+        return has_terminal and os.getpgid(task) != os.getpgrp()
+    return True
 
 
 def _slurm_meeting_point(env: dict[str, str]) -> dict[str, str]:
@@ -102,53 +124,105 @@ def _slurm_meeting_point(env: dict[str, str]) -> dict[str, str]:
     return values
 
 
-def open_store(launcher: Launcher, timeout: float) -> dist.Store:
-    """Connect to the job's store. Rank 0 serves it, unless torchrun's agent does."""
-    host, port = launcher.master_addr, launcher.master_port
-    if launcher.world_size == 1 and not (launcher.agent_store and port):
+def open_store(launcher: Launcher, timeout: float, lease: serving.Lease | None = None) -> dist.Store:
+    """Connect to the job's store. Rank 0 serves it, unless torchrun's agent does.
+
+    Rank 0's store stays up until every rank has released its `lease`. With none, it stays until rank 0 exits.
+    """
+    if launcher.world_size == 1 and not (launcher.agent_store and launcher.master_port):
         return dist.HashStore()
+    lease = lease or serving.Lease()
     serves = launcher.rank == 0 and not launcher.agent_store
-    deadline, limit = time.monotonic() + timeout, timedelta(seconds=max(timeout, 30))
+    needed = _SERVER_DESCRIPTORS + launcher.world_size if serves else _CLIENT_DESCRIPTORS
+    descriptors.require({launcher.rank: descriptors.measure()}, {launcher.rank: needed})
+    wait = _Wait(launcher, timeout)
+    if serves:
+        _serve(launcher, wait, lease)
+    pause = 0.002
+    while (store := _connect(launcher, wait, lease)) is None:
+        wait.check()
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+    if lease.number is not None:
+        lease.release.callback(serving.check_out, store, [lease.number])
+    return store
 
-    def connect() -> dist.Store:
-        return dist.TCPStore(host, port, is_master=serves, timeout=limit, wait_for_workers=False, multi_tenant=True)
 
-    def check(reason: object = "no answer") -> None:
-        if time.monotonic() > deadline:
-            server = "torchrun's agent" if launcher.agent_store else "rank 0"
+class _Wait:
+    """The wait for a job's store."""
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        self.reason: object = "no answer"
+        self.torch_timeout = timedelta(seconds=max(timeout, 30))
+        self._launcher = launcher
+        self._timeout = timeout
+        self._stopwatch = Stopwatch()
+
+    def check(self, grace: float = 0.0) -> None:
+        if self._stopwatch.read() > self._timeout + grace:
+            host, port = self._launcher.master_addr, self._launcher.master_port
+            server = "torchrun's agent" if self._launcher.agent_store else "rank 0"
             raise CommTimeoutError(
-                f"{server} did not open the job's store at {host}:{port} within {timeout:g} s ({reason}). "
+                f"{server} did not open the job's store at {host}:{port} within {self._timeout:g} s ({self.reason}). "
                 "Check that it was started, and MASTER_ADDR and MASTER_PORT.",
                 [0],
-            ) from None
+            )
 
-    if not serves:
-        _await_listener(host, port, min(timeout, 5), check)
-    deadline = max(deadline, time.monotonic() + 5)
+    def see_through(self, work: Callable[[], T]) -> T:
+        """Run a step that blocks inside torch or the resolver."""
+        return run_aside(work, lambda: self.check(_TRY_SECONDS))
+
+
+def _serve(launcher: Launcher, wait: _Wait, lease: serving.Lease) -> None:
+    host, port = launcher.master_addr, launcher.master_port
     try:
-        store = run_aside(connect, check)
+        server = wait.see_through(lambda: serving.serve(host, port, launcher.world_size, wait.torch_timeout))
     except CommTimeoutError:
         raise
     except RuntimeError as error:
         raise_if_interruption(error)
-        raise UsageError(
-            f"rank {launcher.rank} cannot {'serve' if serves else 'use'} the job's store at {host}:{port}: {error}\n"
-            "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a port that is free there."
-        ) from None
-    if serves:
-        _served.setdefault(port, store)
-    return store
+        if not _has_rival(host, port):  # with one, the ranks meet on its store, and all learn of the mistake there
+            raise UsageError(
+                f"rank 0 cannot serve the job's store at {host}:{port}: {error}\nSet MASTER_ADDR to rank 0's host, and "
+                "MASTER_PORT to a port that is free there, and give only one process RANK=0."
+            ) from None
+    else:
+        lease.release.callback(server.release)
 
 
-def _await_listener(host: str, port: int, seconds_a_try: float, check: Callable[[OSError], None]) -> None:
-    """Wait here and not in torch, whose own retries are noisy and far apart."""
-    pause = 0.002
-    while True:
+def _has_rival(host: str, port: int) -> bool:
+    """Whether another process serves the store of a job that is still starting, and so also takes itself for rank 0."""
+    answers = []
+
+    def ask() -> None:
+        with ignoring(OSError, RuntimeError):
+            socket.create_connection((host, port), _RIVAL_SECONDS).close()
+            store = dist.TCPStore(host, port, timeout=timedelta(seconds=_RIVAL_SECONDS), wait_for_workers=False)
+            answers.append(serving.is_short_of_ranks(store))
+
+    is_over(set_going(ask), _RIVAL_SECONDS)
+    return any(answers)
+
+
+def _connect(launcher: Launcher, wait: _Wait, lease: serving.Lease) -> dist.Store | None:
+    """One try. It gives None if there is no store yet, or only an earlier context's, which is ending."""
+    host, port = launcher.master_addr, launcher.master_port
+
+    def connect() -> dist.Store | None:
         try:
-            socket.create_connection((host, port), seconds_a_try).close()
-            return
-        except OSError as error:
-            raise_if_interruption(error)
-            check(error)
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
+            socket.create_connection((host, port), _TRY_SECONDS).close()  # torch's retries are noisy and far apart
+            store = dist.TCPStore(host, port, timeout=wait.torch_timeout, wait_for_workers=False)
+            if launcher.agent_store:
+                return store
+            lease.number = serving.check_in(store)
+            return None if lease.number is None else store
+        except (OSError, dist.DistNetworkError) as error:
+            wait.reason = str(error)
+            return None
+        except RuntimeError as error:
+            raise UsageError(
+                f"rank {launcher.rank} cannot use the job's store at {host}:{port}: {error}\n"
+                "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a port that is free there."
+            ) from None
+
+    return wait.see_through(connect)

@@ -2,7 +2,8 @@
 
 Rank 0 posts an invitation with a new random prefix. The others leave a card under whichever prefix they see, and
 again if it changes. Rank 0 then adds all cards to the invitation, and a rank believes it only if its own card, which
-holds a random nonce, is among them. So a stale invitation can be answered, but never believed.
+holds a random nonce, is among them. So a stale invitation can be answered, but never believed. A rank 0
+whose invitation is replaced answers the new one like any other rank, so that all see the two claims.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class Meeting:
         with self._store_errors():
             self._leave(key, [self._rank, value])
             if self._rank == 0:
-                self._store.set(f"{key}/all", msgpack.packb(self._collect(key, lambda _: self._size)))
+                self._store.set(f"{key}/all", msgpack.packb(self._collect(key)))
             found = next((data for _ in self._polls() if (data := self._peek(f"{key}/all"))), None)
             entries = msgpack.unpackb(found) if found else self._entries(key)
         self._require_all(entries)
@@ -65,8 +66,16 @@ class Meeting:
     def _invite(self, entry: list[Any]) -> list[Any]:
         self.prefix = f"dualplane/{secrets.token_hex(12)}"
         self._leave(self.prefix, entry)
-        self._store.set(_INVITATION, msgpack.packb([self.prefix, None]))
-        entries = self._collect(self.prefix, lambda entries: min(entry[2]["world_size"] for entry in entries))
+        invitation = msgpack.packb([self.prefix, None])
+        self._store.set(_INVITATION, invitation)
+        for _ in self._polls():
+            entries = self._entries(self.prefix)
+            if len(entries) >= min(other[2]["world_size"] for other in entries):
+                break
+            if (latest := self._store.get(_INVITATION)) != invitation:  # only another rank 0 writes there
+                if msgpack.unpackb(latest)[1] is not None:
+                    raise _claimed_twice({0})
+                return self._answer(entry)
         self._store.set(_INVITATION, msgpack.packb([self.prefix, entries]))
         return entries
 
@@ -88,10 +97,10 @@ class Meeting:
         self._require_all(entries)
         raise self._absent([0])  # everybody answered an invitation whose author is gone
 
-    def _collect(self, key: str, expected: Callable[[list[Any]], int]) -> list[Any]:
-        """The entries under `key`, once there are as many as expected or the time is up."""
+    def _collect(self, key: str) -> list[Any]:
+        """The entries under `key`, once every rank has left one or the time is up."""
         for _ in self._polls():
-            if len(entries := self._entries(key)) >= expected(entries):
+            if len(entries := self._entries(key)) >= self._size:
                 break
         return entries
 
@@ -118,7 +127,7 @@ class Meeting:
     def _require_all(self, entries: list[Any]) -> None:
         ranks = sorted(entry[0] for entry in entries)
         if twice := {rank for rank, following in itertools.pairwise(ranks) if rank == following}:
-            raise MismatchError(f"several processes claim to be {name_ranks(twice)}. Give each its own rank.", twice)
+            raise _claimed_twice(twice)
         if missing := set(range(self._size)).difference(ranks):
             raise self._absent(sorted(missing))
 
@@ -135,6 +144,10 @@ class Meeting:
             yield
         except dist.DistError as error:
             raise PeerLostError(f"rank 0's store went away while the ranks were joining: {error}", [0]) from None
+
+
+def _claimed_twice(ranks: set[int]) -> MismatchError:
+    return MismatchError(f"several processes claim to be {name_ranks(ranks)}. Give each its own rank.", ranks)
 
 
 def _compare_terms(entries: list[Any]) -> None:

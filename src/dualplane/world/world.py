@@ -15,11 +15,12 @@ import torch.distributed as dist
 from dualplane import _torch, accelerator
 from dualplane._version import __version__
 from dualplane.config import SIZES, Options
-from dualplane.errors import CommTimeoutError, DualplaneError, is_interruption
-from dualplane.world import devices, faults, lines
+from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
+from dualplane.world import descriptors, devices, faults, lines, serving
+from dualplane.world.descriptors import Budget
 from dualplane.world.faults import Fault
-from dualplane.world.groups import Groups
-from dualplane.world.host import Host
+from dualplane.world.groups import Groups, count_descriptors
+from dualplane.world.host import SOCKETS_PER_PAIR, Host
 from dualplane.world.joining import Ticket
 from dualplane.world.monitor import Monitor
 from dualplane.world.nccl_groups import NcclGroups
@@ -29,6 +30,7 @@ from dualplane.world.threads import run_aside
 from dualplane.world.topology import Layout, Topology
 
 _SETUP_SECONDS = 30.0  # once everybody has come, a short timeout is no reason to give up on connecting
+_SPARE_DESCRIPTORS = 4  # for what is open only for a moment, and NCCL's connections to the store
 
 
 class World:
@@ -38,8 +40,7 @@ class World:
         self.rank, self.size, self.global_ranks = ticket.rank, len(ticket.global_ranks), ticket.global_ranks
         self.options = options
         with contextlib.ExitStack() as self._resources:
-            self.host = Host(options.shared_memory and self.size > 1, self.size)
-            self._resources.callback(self.host.close)
+            self._resources.push(ticket.lease.release)
             meeting = Meeting(ticket.store, self.rank, self.size, options.timeout, ticket.check)
             cards = self._meet(meeting, ticket)
             try:
@@ -59,17 +60,50 @@ class World:
     def _meet(self, meeting: Meeting, ticket: Ticket) -> list[dict[str, Any]]:
         """Trade addresses and start the monitor. From here on, a death is noticed."""
         terms = {"dualplane version": __version__, **self.options.model_dump(exclude={"timeout"})}
+        budget = descriptors.measure()
+        card: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid(), "descriptors": budget}
+        if budget.spare < self._descriptors_to_meet():
+            self._introduce(meeting, terms, card)  # only to tell the others: it raises
+        self.host = Host(self.options.shared_memory and self.size > 1, self.size)
+        self._resources.callback(self.host.close)
         with lines.listen() as listener:
-            card = {"address": listener.getsockname()[:2], "host": socket.gethostname(), "pid": os.getpid()}
-            card |= {"memory": self.host.card, "agent": ticket.agent, "makes_default": ticket.makes_default}
-            cards = meeting.open(terms, card)
+            card |= {"address": listener.getsockname()[:2], "memory": self.host.card}
+            card |= {"agent": ticket.agent, "makes_default": ticket.makes_default, "lease": ticket.lease.number}
+            cards = self._introduce(meeting, terms, card)
             meeting.timeout = max(meeting.timeout, _SETUP_SECONDS)
             connected = lines.connect(listener, self.rank, cards, meeting.prefix, self._patience(meeting.check))
         self.monitor = Monitor(self.rank, [f"pid {card['pid']} on {card['host']}" for card in cards], connected)
         self._resources.callback(self.monitor.close)
+        if self.rank == 0 and ticket.lease.number is not None:
+            self._resources.callback(self._void_leases, ticket.store, [card["lease"] for card in cards])
         self._makes_default = all(card["makes_default"] for card in cards)
         meeting.check = self.monitor.check
         return cards
+
+    def _void_leases(self, store: dist.Store, numbers: list[int | None]) -> None:
+        """After a fault no rank needs the store for this context, and a dead one would keep it up for ever."""
+        if self.monitor.fault is not faults.CLOSED:
+            serving.check_out(store, filter(None, numbers))
+
+    def _introduce(self, meeting: Meeting, terms: dict[str, Any], card: dict[str, Any]) -> list[dict[str, Any]]:
+        """Every rank's card, if all have the descriptors to go on."""
+        cards = meeting.open(terms, card)
+        budgets = {rank: Budget(*card["descriptors"]) for rank, card in enumerate(cards)}
+        try:
+            descriptors.require(budgets, dict.fromkeys(budgets, self._descriptors_to_meet()))
+        except UsageError:
+            meeting.linger()
+            raise
+        return cards
+
+    def _descriptors_to_meet(self) -> int:
+        """For a moment, a liveness line takes three. The host's socket and segment, and the monitor, take the rest."""
+        return 3 * len(lines.neighbours(self.rank, self.size)) + 5
+
+    def _descriptors_to_connect(self, mates: int) -> int:
+        """What shared memory and the groups take, on a rank whose host has `mates` ranks."""
+        gloo_groups = 1 + self._makes_default + (mates < self.size)
+        return (mates - 1) * (SOCKETS_PER_PAIR + 1) + count_descriptors(gloo_groups, self.size) + _SPARE_DESCRIPTORS
 
     def _survey(
         self, meeting: Meeting, cards: list[dict[str, Any]], ticket: Ticket, device: torch.device | None
@@ -82,12 +116,14 @@ class World:
         index = self.local_rank if ticket.device_index is None else ticket.device_index
         self.device = devices.choose_device(device, index, ticket.adopted)
         memories = [card["memory"] for card in cards]
-        mine = [self.host.find_leader(self.rank, memories), devices.nccl_identity(self.device)]
-        leaders, identities = zip(*meeting.share("survey", mine), strict=True)
+        mine = [self.host.find_leader(self.rank, memories), devices.nccl_identity(self.device), descriptors.measure()]
+        leaders, identities, budgets = zip(*meeting.share("survey", mine), strict=True)
         self.backend = devices.choose_backend(self.options.data_backend, list(identities), self.rank)
         hosts: dict[int, list[int]] = {}
         for rank, leader in enumerate(leaders):
             hosts.setdefault(leader, []).append(rank)
+        needs = {rank: self._descriptors_to_connect(len(hosts[leader])) for rank, leader in enumerate(leaders)}
+        descriptors.require({rank: Budget(*budget) for rank, budget in enumerate(budgets)}, needs)
         self.topology = Topology(Layout(list(hosts.values()), SIZES.fan_out), self.rank)
         self.mates = tuple(hosts[leaders[self.rank]])
         self.host.attach(self.rank, self.mates, memories, meeting.prefix, self._patience(self.monitor.check))
@@ -108,7 +144,7 @@ class World:
             if self.backend == "nccl":
                 self.groups.prepare_for_nccl()
             if self._makes_default:
-                self.groups.make_default(self.backend)
+                self.groups.make_default(self.backend, ticket.lease.release)
             else:
                 self.groups.share_default()
             self._public["control"] = self._public["data"] = self.groups.make_public("gloo")
