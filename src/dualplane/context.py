@@ -87,7 +87,12 @@ class CommContext:
         self, ticket: Ticket, options: Options, device: torch.device | None, parent: Engine | None = None
     ) -> None:
         self._world = World(ticket, options, device)
-        self._engine = Engine(self._world, parent)
+        try:
+            self._engine = Engine(self._world, parent)
+        except BaseException as error:  # there is no context to close, yet the peers have one
+            self._world.monitor.declare(faults.exception(error, self._world.rank))
+            self._world.close()
+            raise
         self._team, self._collective = self._engine.team, self._engine.collective
         self._options, self._codec, self._hosts = options, self._engine.codec, self._world.topology.layout.hosts
         self._closers: list[Callable[[BaseException | None], None]] = []

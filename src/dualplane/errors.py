@@ -8,8 +8,8 @@ import inspect
 import itertools
 import signal
 import traceback
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType, TracebackType
 
 
 class DualplaneError(RuntimeError):
@@ -76,13 +76,13 @@ def raise_if_interruption(error: BaseException) -> None:
         raise error
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress`, but for what a signal handler raises."""
-    try:
-        yield
-    except kinds as error:
-        raise_if_interruption(error)
+class ignoring(contextlib.suppress):
+    """A `contextlib.suppress` that lets out what a signal handler raises."""
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        return error is not None and not is_interruption(error) and super().__exit__(kind, error, trace)
 
 
 def _code_of(handler: object) -> CodeType | None:

@@ -11,9 +11,10 @@ import torch
 
 import dualplane as dp
 from dualplane.codec import Codec, Placement, flatten
-from dualplane.errors import is_interruption
+from dualplane.errors import ignoring, is_interruption
+from dualplane.planes.wire import Wiring
 from dualplane.testing._processes import run_ranks
-from dualplane.world import world
+from dualplane.world.host import Host
 from tests.world.support import assert_blames, both_planes, caught, my_rank, results, until_failed
 
 PACKAGE = str(Path(dp.__file__).parent)
@@ -80,6 +81,19 @@ def test_an_error_of_a_call_that_a_handler_makes_is_wrapped_as_ever():
     codec = Codec(Placement(torch.device("cpu")), allow_pickle=True)
     with handling(lambda *_: codec.split(Broken())), pytest.raises(dp.EncodeError):
         ring()
+
+
+def test_a_handler_can_ignore_its_own_errors():
+    ignored = []
+
+    def handler(number, frame):
+        with ignoring(ValueError):
+            int("seven")
+        ignored.append(True)
+
+    with handling(handler):
+        ring()
+    assert ignored
 
 
 @contextlib.contextmanager
@@ -187,14 +201,15 @@ def test_calls_let_it_out_wherever_it_arrives(shared_memory, kind):
     assert min(results(run_ranks(_interrupt_everywhere, 2, shared_memory, kind, 5))) > 100
 
 
-def _interrupt_connecting():
+def _interrupt_opening(owner, step):
     signal.signal(signal.SIGUSR1, preempt)
     if my_rank() == 1:
-        return caught(dp.CommContext)
-    world.Host.attach = ring
+        return caught(lambda: dp.CommContext().barrier())
+    setattr(owner, step, ring)
     with pytest.raises(Preempted):
         dp.CommContext()
 
 
-def test_opening_a_context_lets_it_out():
-    assert_blames(results(run_ranks(_interrupt_connecting, 2))[1], dp.RemoteError, [0], "Preempted")
+@pytest.mark.parametrize(("owner", "step"), [(Host, "attach"), (Wiring, "for_collectives")])
+def test_opening_a_context_lets_it_out(owner, step):
+    assert_blames(results(run_ranks(_interrupt_opening, 2, owner, step))[1], dp.RemoteError, [0], "Preempted")

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,22 @@ def _open_again(port):
 @pytest.mark.long
 def test_contexts_follow_each_other():
     assert launch(_open_again, 2) == [[2] * 5] * 2
+
+
+def _go_on_with_plain_torch(port):
+    with dp.CommContext() as ctx:
+        ctx.barrier()
+    time.sleep(LONG_ENOUGH * (my_rank() == 0))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=PROMPTLY))
+    totals = [None, None]
+    dist.all_gather_object(totals, my_rank())
+    dist.destroy_process_group()
+    return totals
+
+
+@pytest.mark.long
+def test_the_store_stays_for_a_peer_that_goes_on_with_plain_torch():
+    assert launch(_go_on_with_plain_torch, 2) == [[0, 1]] * 2
 
 
 def _claim_rank_0(*_):

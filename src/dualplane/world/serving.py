@@ -77,26 +77,21 @@ class Server:
             self._change.notify()
 
     def _end_when_unused(self) -> None:
-        departures = None
+        departures = -1
         while True:
             with self._change:
                 self._change.wait_for(lambda: not self._holders)
-                if self._shut_out_after(departures):
-                    self._listener = None
-                    self._store = None
-                    del _servers[self._port]
-                    return
-                departures = self._count_departures()
+                assert self._store is not None
+                if self._store.add(_ARRIVALS, 0) == departures:  # as counted before the pause
+                    if _has_other_users(self._store):
+                        return
+                    if _shut_out_after(self._store, departures):
+                        self._listener = None
+                        self._store = None
+                        del _servers[self._port]
+                        return
+                departures = len(set(self._store.get(_DEPARTURES).split()))
             time.sleep(_IDLE_SECONDS)
-
-    def _count_departures(self) -> int:
-        assert self._store is not None
-        return len(set(self._store.get(_DEPARTURES).split()))
-
-    def _shut_out_after(self, arrivals: int | None) -> bool:
-        """If exactly that many have checked in, turn away all who come later, in one step. Returns whether it did."""
-        assert self._store is not None
-        return arrivals is not None and int(self._store.compare_set(_ARRIVALS, str(arrivals), str(_ENDED))) < 0
 
 
 def serve(host: str, port: int, world_size: int, timeout: timedelta) -> Server:
@@ -125,6 +120,17 @@ def check_out(store: dist.Store, numbers: Iterable[int]) -> None:
 def is_short_of_ranks(store: dist.Store) -> bool:
     """Whether a store belongs to a job that is still starting."""
     return 0 <= store.add(_ARRIVALS, 0) < int(store.get(_SIZE))
+
+
+def _has_other_users(store: dist.Store) -> bool:
+    """Whether the program meets here too, as a peer does that is early for a plain `init_process_group`."""
+    count = store.num_keys()  # with those that torch keeps for itself, and does not list
+    return count > sum(key.startswith("dualplane/") for key in store.list_keys())
+
+
+def _shut_out_after(store: dist.Store, arrivals: int) -> bool:
+    """If exactly that many have checked in, turn away all who come later, in one step. Returns whether it did."""
+    return int(store.compare_set(_ARRIVALS, str(arrivals), str(_ENDED))) < 0
 
 
 def _listen(host: str, port: int) -> int | None:
