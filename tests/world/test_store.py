@@ -88,6 +88,7 @@ def _outstay_rank_0(port, closed, done):
     until(lambda: not listeners(port), PROMPTLY)
 
 
+@pytest.mark.long
 def test_the_store_stays_for_peers_that_have_not_closed(tmp_path):
     launch(_outstay_rank_0, 3, tmp_path / "closed", tmp_path / "done")
 
@@ -113,6 +114,7 @@ def _outlive_the_first_context(port):
         return second.split(0).all_reduce(1)
 
 
+@pytest.mark.long
 def test_the_store_stays_for_a_context_that_adopted_the_default_group():
     assert launch(_outlive_the_first_context, 2) == [2, 2]
 
