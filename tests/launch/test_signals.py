@@ -57,6 +57,21 @@ def test_a_function_that_is_suspended_and_handles_signals_still_returns():
     assert outcome.result == [signal.SIGUSR1, signal.SIGTERM]
 
 
+def handle_a_limit(ctx):
+    heard = []
+    signal.signal(signal.SIGXCPU, lambda number, _: heard.append(number))
+    os.kill(os.getppid(), signal.SIGXCPU)
+    signal_supervisor(signal.SIGXCPU)
+    while not heard:
+        time.sleep(0.01)
+    return heard
+
+
+def test_a_limit_signal_to_the_keeper_and_the_supervisor_lets_the_worker_finish():
+    [outcome] = supervise(handle_a_limit, 1)
+    assert outcome.result == [signal.SIGXCPU]
+
+
 def ignore_interrupts(ctx, journal):
     journal.begin(ctx)
     signal.signal(signal.SIGINT, lambda *_: signal_supervisor(signal.SIGINT))

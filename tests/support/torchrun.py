@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -143,13 +143,18 @@ def read_processes(entry: str, read: Callable[[Path], T] = Path.read_bytes) -> I
                 continue
 
 
+def signal_all(pids: Iterable[int], number: int) -> None:
+    """Signal those of the processes that still exist."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 def kill_all(find: Callable[[], Sequence[int]], timeout: float = 20) -> None:
     """SIGKILL the processes that `find` lists, until it lists none."""
     deadline = time.monotonic() + timeout
     while pids := find():
         if time.monotonic() > deadline:
             raise TimeoutError(f"processes {pids} outlived SIGKILL")
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_all(pids, signal.SIGKILL)
         time.sleep(0.01)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import asyncio
 import signal
 
-from dualplane.launch import linux
+from dualplane.launch import linux, unwinding
 from dualplane.launch.causes import Cause, Kind
 from dualplane.launch.channel import Exited, Raised, Returned, Run
-from dualplane.launch.keeper import ENDING_SIGNALS
+from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.process import Process
-from dualplane.launch.waiting import first_of
+from dualplane.launch.waiting import Stopwatch, first_of
 
 _DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
+_UNWINDING_SECONDS = 2.0
+_INTERRUPT_SECONDS = 0.05  # A signal can come too early, reach another thread, or have its exception swallowed.
 
 
 class Attempt:
     """Puts a spare to work. Where there is none, the reason for that is the attempt's outcome."""
 
-    def __init__(self, spare: Process | Raised | Exited, rank: int, environment: dict[str, str]) -> None:
+    def __init__(self, spare: Process | Raised | Exited, rank: int, order: Run) -> None:
         self.worker = spare if isinstance(spare, Process) else None
         self.result: bytes | None = None
         self.error: bytes | None = None  # the pickle of what the worker raised
         self.failure: Cause | None = None
         self.exit_code: int | None = None  # if the worker chose one
-        self.ended = asyncio.create_task(self._watch(spare, rank, environment))
+        self.ended = asyncio.create_task(self._watch(spare, rank, order))
         self.was_interrupted = False  # by a signal, while the function still ran
         self._is_terminated = False
 
@@ -37,10 +39,26 @@ class Attempt:
     def forward(self, number: int) -> None:
         """Pass on a signal. SIGTERM goes only once, so that a second cannot cut short what the first has begun."""
         if self.worker is not None and not (number == signal.SIGTERM and self._is_terminated):
-            self.was_interrupted |= number in ENDING_SIGNALS and not self.ended.done()
+            self.was_interrupted |= number in (*ENDING_SIGNALS, *LIMIT_SIGNALS) and not self.ended.done()
             self._is_terminated |= number == signal.SIGTERM
             self.worker.send_signal(number)
             self.worker.send_signal(signal.SIGCONT)
+
+    async def unwind(self) -> None:
+        """Interrupt the function, and give it a short grace to run its `finally` blocks and flush its files."""
+        stopwatch = Stopwatch()
+        while self.worker is not None and not self.ended.done() and stopwatch.read() < _UNWINDING_SECONDS:
+            if linux.is_stopped(self.worker.pid):
+                return
+            self.worker.send_signal(unwinding.SIGNAL)
+            await first_of(self.ended, timeout=_INTERRUPT_SECONDS)
+
+    def abandon(self) -> int | None:
+        """Kill the worker without waiting for the kernel to free it. Returns its pid, unless it is gone already."""
+        if self.worker is None or self.worker.exit_code.done():
+            return None
+        self.worker.kill()
+        return self.worker.pid
 
     async def end(self, grace: float | None = 0) -> None:
         """Give the worker `grace` seconds to exit, then kill it."""
@@ -48,8 +66,8 @@ class Attempt:
             await self.worker.end(grace)
         await first_of(self.ended, timeout=0.1)
 
-    async def _watch(self, spare: Process | Raised | Exited, rank: int, environment: dict[str, str]) -> None:
-        report = await spare.ask(Run(environment)) if isinstance(spare, Process) else spare
+    async def _watch(self, spare: Process | Raised | Exited, rank: int, order: Run) -> None:
+        report = await spare.ask(order) if isinstance(spare, Process) else spare
         if report is None and self.worker is not None:
             if self.worker.stalled:
                 self.failure = Cause.of_rank(Kind.STALLED, rank, "stalled: its process was stopped beyond the timeout")

@@ -34,6 +34,8 @@ class Run(NamedTuple):
     """Request: become the worker, with these variables added to the environment."""
 
     environment: dict[str, str]
+    is_restart: bool = False
+    predecessor: int | None = None  # the pid of this rank's last worker, if it is killed but may not be gone yet
 
 
 class Born(NamedTuple):
@@ -121,6 +123,11 @@ class AsyncChannel:
         with contextlib.suppress(OSError):
             sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
             await asyncio.get_running_loop().sock_sendall(self.socket, frame[sent:])
+
+    def hang_up(self) -> None:
+        """Tell the process that no more requests will come, upon which it exits. It can still be heard."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
 
     async def receive(self) -> object:
         """The next message; None once the process has closed its end."""

@@ -12,7 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
-from dualplane.launch import linux
+from dualplane.launch import files, linux
 
 # The thread of pyarrow's allocator, which copes with a fork; and NVML's, since initialised CUDA is ruled out first.
 _HARMLESS_THREADS = ("jemalloc_bg_thd", "cuda")
@@ -53,8 +53,9 @@ def find_hazard(own_descriptor: int) -> str | None:
         return "initialises CUDA"
     if threads := {thread.name for thread in threading.enumerate()[1:]} or _native_threads():
         return f"starts threads ({', '.join(sorted(threads))})"
+    expected = {0, 1, 2, own_descriptor, *files.inherited}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor > 2 and descriptor != own_descriptor and _would_be_shared(descriptor):
+        if descriptor not in expected and _would_be_shared(descriptor):
             return f"keeps {os.readlink(f'/proc/self/fd/{descriptor}')} open"
     return None
 

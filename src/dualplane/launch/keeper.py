@@ -9,24 +9,27 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import select
+import selectors
 import signal
 import sys
 from collections.abc import Iterator
 
-from dualplane.launch import linux
+from dualplane.launch import files, linux
 from dualplane.launch.channel import Changed, Channel
 from dualplane.launch.forking import fork_for
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# These end a process too, but the caller may have a use of its own for them.
+LIMIT_SIGNALS = (signal.SIGXCPU, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGPWR, signal.SIGIO)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, output_files: list[int]) -> None:
     """Keep processes until the supervisor is gone. Forked copies come back here too, and go on to their own work."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker that is killed must not take its output with it.
     linux.adopt_orphans()
+    files.inherit(output_files)
     keeper, channel = os.getpid(), Channel(descriptor)
     with channel.socket, _signals_as_input() as signals:
         copy = _keep(channel, signals)
@@ -41,9 +44,12 @@ def main(descriptor: int) -> None:
 
 def _keep(channel: Channel, signals: int) -> int | None:
     """Returns None when the supervisor is gone, and in a forked copy, the descriptor of its channel."""
-    with contextlib.suppress(ConnectionError):
+    # select() stops at descriptor 1023, and copies would share an epoll.
+    with contextlib.suppress(ConnectionError), selectors.PollSelector() as selector:
+        selector.register(channel.socket, selectors.EVENT_READ)
+        selector.register(signals, selectors.EVENT_READ)
         while True:
-            if signals in select.select([channel.socket.fileno(), signals], [], [])[0]:
+            if any(key.fd == signals for key, _ in selector.select()):
                 os.read(signals, 4096)
                 for change in _changes():
                     channel.send(change)
@@ -61,7 +67,7 @@ def _keep(channel: Channel, signals: int) -> int | None:
 def _signals_as_input() -> Iterator[int]:
     """Turn SIGCHLD into a readable pipe, and outlive the signals that a scheduler sends to a whole job."""
     readable, writable = os.pipe2(os.O_NONBLOCK)
-    numbers = (signal.SIGCHLD, *ENDING_SIGNALS, *USER_SIGNALS)
+    numbers = (signal.SIGCHLD, *ENDING_SIGNALS, *LIMIT_SIGNALS, *USER_SIGNALS)
     handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     yield readable

@@ -6,7 +6,10 @@ import contextlib
 import ctypes
 import os
 import signal
+import time
 from pathlib import Path
+
+KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -32,6 +35,18 @@ def is_ending(pid: int) -> bool:
     """Whether a process has begun to exit. Its sockets close well before its parent hears of it."""
     fields = _stat(pid)
     return not fields or fields[0] in "ZX" or bool(int(fields[6]) & _PF_EXITING)
+
+
+def await_reaping(pid: int) -> None:
+    """Wait until a killed process is gone, with all its threads, or for `KILL_SECONDS`."""
+    deadline = time.monotonic() + KILL_SECONDS
+    while _stat(pid) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped a process."""
+    return _stat(pid)[:1] in (["T"], ["t"])
 
 
 def signal_group(leader: int, number: int) -> None:

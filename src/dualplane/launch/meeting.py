@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import time
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from dualplane._version import __version__
 from dualplane.errors import CommTimeoutError, PeerLostError, name_ranks
+from dualplane.launch.waiting import Stopwatch
 from dualplane.world import lines, sockets
 from dualplane.world.launcher import Launcher, open_store
 from dualplane.world.rendezvous import Meeting
@@ -60,10 +60,10 @@ def _call(address: tuple[str, int], secret: str, rank: int) -> socket.socket:
 
 def _take_calls(listener: socket.socket, secret: str, size: int) -> list[socket.socket]:
     arrived: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + _SETUP_SECONDS
+    stopwatch = Stopwatch()
 
     def check() -> None:
-        if time.monotonic() > deadline:
+        if stopwatch.read() > _SETUP_SECONDS:
             missing = set(range(1, size)) - set(arrived)
             raise CommTimeoutError(f"{name_ranks(missing)} joined, but could not reach rank 0. {_REMEDY}", missing)
 

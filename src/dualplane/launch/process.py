@@ -12,11 +12,13 @@ import subprocess
 import sys
 from multiprocessing import util
 
-from dualplane.launch import linux
+from dualplane.launch import files, linux
 from dualplane.launch.channel import AsyncChannel, Born, Changed, Fork
-from dualplane.launch.waiting import first_of
+from dualplane.launch.waiting import first_of, sleep
 
-_KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
+logger = logging.getLogger("dualplane")
+
+_KEEPER_POLL_SECONDS = 0.2
 
 
 class Process:
@@ -28,7 +30,7 @@ class Process:
         self.exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # negative for a signal
         self.stalled = False
         self._patience = patience
-        self._stall_timer: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.Task[None] | None = None
         self._replies: asyncio.Queue[object] = asyncio.Queue()
         self._reader = asyncio.create_task(self._read())
 
@@ -53,9 +55,10 @@ class Process:
     async def end(self, grace: float | None = 0) -> None:
         """Give it `grace` seconds to exit (None: as long as it takes), then kill it, and wait until it is gone."""
         if grace != 0:
+            self.channel.hang_up()
             await first_of(self.exit_code, timeout=grace)
         self.kill()
-        await first_of(self.exit_code, timeout=_KILL_SECONDS)
+        await first_of(self.exit_code, timeout=linux.KILL_SECONDS)
         await first_of(self._reader, timeout=0.1)
 
     def note(self, status: int) -> None:
@@ -63,14 +66,15 @@ class Process:
         if self._stall_timer is not None:
             self._stall_timer.cancel()
         if os.WIFSTOPPED(status):
-            self._stall_timer = asyncio.get_running_loop().call_later(self._patience, self._end_stall)
+            self._stall_timer = asyncio.create_task(self._end_stall())
         elif not os.WIFCONTINUED(status):
             self.kill()
             self.exit_code.set_result(os.waitstatus_to_exitcode(status))
             with contextlib.suppress(OSError):  # What it sent can still be read; a child may hold its end open.
                 self.channel.socket.shutdown(socket.SHUT_RD)
 
-    def _end_stall(self) -> None:
+    async def _end_stall(self) -> None:
+        await sleep(self._patience)
         self.stalled = True
         self.kill()
 
@@ -86,25 +90,29 @@ class Process:
 
 
 class Keeper:
-    """Starts a keeper, and follows what it says of its processes."""
+    """A keeper, and what it says of its processes. One that stays stopped for `patience` seconds is ended."""
 
     def __init__(self, environment: dict[str, str], patience: float) -> None:
         ours, theirs = socket.socketpair()
         code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__package__}.keeper as keeper"
         flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        outputs = files.hand_down()
         # The script's own arguments come last, so that `ps` shows which job these processes belong to.
-        command = [sys.executable, *flags, "-c", f"{code}; keeper.main({theirs.fileno()})", *sys.argv]
+        command = [sys.executable, *flags, "-c", f"{code}; keeper.main({theirs.fileno()}, {outputs})", *sys.argv]
         with theirs:
-            self._child = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
+            passed = [theirs.fileno(), *outputs]
+            self._child = subprocess.Popen(command, env=environment, pass_fds=passed, start_new_session=True)
         self._channel = AsyncChannel(ours)
         self._patience = patience
+        self._is_closing = False
         self._processes: dict[int, Process] = {}
         self._unclaimed: list[Changed] | None = None  # news of processes that may be about to introduce themselves
         self._reader = asyncio.create_task(self._read())
+        self._watcher = asyncio.create_task(self._end_if_stopped())
 
     @property
     def is_alive(self) -> bool:
-        return not self._reader.done()
+        return not self._is_closing and not self._reader.done()
 
     async def fork(self, parent: Process | None) -> Process | None:
         """A copy of `parent`, or of the keeper itself. None if that has died."""
@@ -126,17 +134,28 @@ class Keeper:
 
     async def close(self) -> None:
         """End the keeper, which ends all the rest."""
-        with contextlib.suppress(OSError):
-            self._channel.socket.shutdown(socket.SHUT_WR)
+        self._is_closing = True
+        self._channel.hang_up()
         self._child.send_signal(signal.SIGCONT)
-        await first_of(self._reader, timeout=_KILL_SECONDS)
+        await first_of(self._reader, timeout=linux.KILL_SECONDS)
         self._child.kill()
         self._child.wait()
+
+    async def _end_if_stopped(self) -> None:
+        """A stopped keeper reports no exit. It is polled, since SIGCHLD belongs to the caller's program."""
+        stopped_for = 0.0
+        while stopped_for <= self._patience:
+            if await first_of(self._reader, timeout=_KEEPER_POLL_SECONDS):
+                return
+            stopped_for = stopped_for + _KEEPER_POLL_SECONDS if linux.is_stopped(self._child.pid) else 0.0
+        logger.warning("The keeper (pid %d) was stopped beyond the timeout, and ends with its worker.", self._child.pid)
+        await self.close()
 
     async def _read(self) -> None:
         with self._channel.socket:
             while isinstance(change := await self._channel.receive(), Changed):
-                self._note(change)
+                if not self._is_closing:  # News of one exit would start a restart, with a spare that is about to die.
+                    self._note(change)
         for pid in list(self._processes):  # They die with their keeper.
             self._note(Changed(pid, signal.SIGKILL))
 

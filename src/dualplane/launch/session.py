@@ -22,7 +22,7 @@ from dualplane.elastic import lifetime
 from dualplane.elastic.progress import Progress
 from dualplane.errors import StateError, UsageError
 from dualplane.launch import linux
-from dualplane.launch.keeper import ENDING_SIGNALS, USER_SIGNALS
+from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS
 from dualplane.launch.lease import Lease
 from dualplane.launch.links import Link
 from dualplane.launch.meeting import Connections, meet
@@ -116,6 +116,7 @@ async def _supervise(session: _Session, connections: Connections, signals: async
 
 def _worker_environment(session: _Session) -> dict[str, str]:
     environment = {**os.environ, "DUALPLANE_LAUNCH": session.launch}
+    environment["DUALPLANE_SUPERVISED"] = "1"
     environment.pop(
         "TORCHELASTIC_ERROR_FILE", None
     )  # A failure that a restart has mended is none of torchrun's business.
@@ -159,7 +160,8 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any]) -> Ending:
 def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGTSTP):
+            unclaimed = [number for number in LIMIT_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+            for number in (*ENDING_SIGNALS, *unclaimed, *USER_SIGNALS, signal.SIGTSTP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
                     restore.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -8,13 +8,16 @@ import logging
 import os
 import signal
 
+from dualplane import accelerator
+from dualplane.elastic import lifetime
 from dualplane.launch import linux
 from dualplane.launch.attempt import Attempt
 from dualplane.launch.causes import Cause, Kind, name_signal, tell_torchrun, to_error
-from dualplane.launch.keeper import ENDING_SIGNALS
+from dualplane.launch.channel import Run
+from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.links import Link, Message
 from dualplane.launch.pool import Pool
-from dualplane.launch.waiting import first_of
+from dualplane.launch.waiting import first_of, sleep
 
 logger = logging.getLogger("dualplane")
 
@@ -45,6 +48,7 @@ class Supervisor:
         self._rank, self._link, self._pool, self._signals = rank, link, pool, signals
         self._launch, self._agent = launch, agent
         self._attempt: Attempt | None = None
+        self._has_gpu = accelerator.device_count() > 0
         self._errors: dict[Cause, bytes | None] = {}  # what this rank's workers have raised
         self._orders: asyncio.Queue[Message] = asyncio.Queue()
         self._signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -78,26 +82,33 @@ class Supervisor:
 
     async def _run_attempts(self) -> None:
         failure = None
+        predecessor = None
         while True:
             await self._pool.ready()
             self._link.send(Message(word="ready", cause=failure))
-            attempt = await self._start(await self._orders.get())
+            attempt = await self._start(await self._orders.get(), predecessor)
             order = await self._watch(attempt)
             if (failure := await attempt.own_failure()) is not None:
                 self._errors[failure] = attempt.error
             if order.word == "report":
                 return self._link.send(Message(word="ready", cause=failure))
+            if lifetime.is_fragile(self._launch):
+                await self._wind_down()  # With no room in host memory, the last commit can only survive on disk.
+            await attempt.unwind()
             self._attempt = None
-            await attempt.end()
+            if self._has_gpu:
+                await attempt.end()  # The next worker needs the GPU even to open its context.
+            predecessor = attempt.abandon()
 
-    async def _start(self, order: Message) -> Attempt:
+    async def _start(self, order: Message, predecessor: int | None) -> Attempt:
         environment = {}
         if order.cause is not None:
             environment = {
                 "DUALPLANE_RESTART_CAUSE": order.cause.summary,
                 "DUALPLANE_RESTART_TIME": str(order.cause.time),
             }
-        self._attempt = Attempt(await self._pool.ready(), self._rank, environment)
+        run = Run(environment, is_restart=order.cause is not None, predecessor=predecessor)
+        self._attempt = Attempt(await self._pool.ready(), self._rank, run)
         self._pool.replace()
         if order.cause is not None and order.cause.rank == self._rank:
             logger.warning("Starting again (%s): %s", order.note, order.cause)
@@ -118,6 +129,8 @@ class Supervisor:
         tell_torchrun(verdict.cause, verdict.note, self._rank)
         if verdict.cause.kind is Kind.LEFT:
             return await self._follow_departure(verdict.cause)
+        if self._attempt is not None:
+            await self._attempt.unwind()
         await self._wind_down()
         error = to_error(verdict.cause, verdict.note, self._errors.get(verdict.cause))
         if isinstance(error, SystemExit) and verdict.cause.rank == self._rank:
@@ -173,7 +186,7 @@ class Supervisor:
                 worker.kill()  # The second Ctrl-C.
             elif self._attempt is not None:
                 self._attempt.forward(number)
-            if number in ENDING_SIGNALS and not self._signalled.done():
+            if number in (*ENDING_SIGNALS, *LIMIT_SIGNALS) and not self._signalled.done():
                 self._signalled.set_result(number)
 
     async def _watch_agent(self) -> None:
@@ -182,7 +195,7 @@ class Supervisor:
         while not linux.is_ending(self._agent):
             await asyncio.sleep(_AGENT_POLL_SECONDS)
         self._signals.put_nowait(signal.SIGTERM)
-        await asyncio.sleep(_ORPHAN_SECONDS)
+        await sleep(_ORPHAN_SECONDS)
         await self._end_worker(grace=0)
 
 

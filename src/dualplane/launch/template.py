@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dualplane.launch import worker
+from dualplane.launch import files, unwinding, worker
 from dualplane.launch.channel import Born, Channel, Fork, Import, Load, Prepared, Run
 from dualplane.launch.forking import find_hazard, flush_output, fork_for
 
@@ -21,6 +21,8 @@ def serve(descriptor: int, keeper: int) -> None:
     """Answer requests. Returns only in a worker whose function has ended, so that it exits as any program does."""
     channel = _announce(descriptor)
     seeds = None
+    unwinding.ignore()
+    atexit.register(files.flush_all)  # It runs after the handlers that the user's code registers.
     while True:
         request, descriptors = channel.receive()
         if isinstance(request, Fork):
@@ -39,13 +41,14 @@ def serve(descriptor: int, keeper: int) -> None:
         elif isinstance(request, Load):
             with _preparing(channel):
                 seeds = _Seeds()
-                call = request.program.load()
+                with files.reopening_as_inherited():
+                    call = request.program.load()
                 seeds.find_unused()
         elif isinstance(request, Run) and seeds is not None:
             os.environ.update(request.environment)
             seeds.renew_unused()
-            atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised, nor the files in them flushed.
-            return worker.work(call, channel)
+            atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised.
+            return worker.work(call, request, channel)
         else:
             os._exit(0)
 
@@ -92,6 +95,8 @@ def _preparing(channel: Channel) -> Iterator[None]:
         flush_output()
         channel.send(worker.describe(error, fatal=True))
         os._exit(1)
+    files.flush_all()  # Each copy would write the buffers again.
+    files.remember_all()
     gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of these modules.
     channel.send(Prepared(find_hazard(channel.socket.fileno())))
 

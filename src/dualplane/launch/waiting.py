@@ -1,12 +1,41 @@
-"""The one way in which the supervisor waits."""
+"""The one way in which the supervisor waits.
+
+Time for which this process is stopped does not count. A scheduler suspends all of a job's processes together, and
+none of them is late when they go on.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from typing import Any
+
+_TICK_SECONDS = 0.1
+
+
+class Stopwatch:
+    """The time for which this process has been running. Read it often: a long gap is taken for a suspension."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._read_at = time.monotonic()
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, 2 * _TICK_SECONDS)
+        self._read_at = now
+        return self._seconds
 
 
 async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> bool:
     """Wait until one of `futures` is done, and say whether any is. Neither a timeout nor a cancellation ends them."""
-    done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    return bool(done)
+    stopwatch = Stopwatch()
+    while True:
+        tick = None if timeout is None else min(timeout - stopwatch.read(), _TICK_SECONDS)
+        done, _ = await asyncio.wait(futures, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
+        if done or (timeout is not None and stopwatch.read() >= timeout):
+            return bool(done)
+
+
+async def sleep(seconds: float) -> None:
+    await first_of(asyncio.get_running_loop().create_future(), timeout=seconds)

@@ -9,11 +9,16 @@ import os
 import pickle
 import sys
 import traceback
+from typing import TYPE_CHECKING
 
 from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, UsageError
-from dualplane.launch.channel import Channel, Exited, Raised, Returned
+from dualplane.launch import files, linux, unwinding
+from dualplane.launch.channel import Channel, Exited, Raised, Returned, Run
 from dualplane.launch.forking import flush_output
 from dualplane.launch.program import Call, dumps
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
 
 
 def warm_up() -> None:
@@ -25,8 +30,11 @@ def warm_up() -> None:
     Launcher.model_rebuild()
 
 
-def work(call: Call, channel: Channel) -> None:
-    """Run the call. Only the first report counts, so a failure is sent before its context tells the peers."""
+def work(call: Call, order: Run, channel: Channel) -> None:
+    """Run the call, and report once it has unwound and its files are flushed: a restart may then kill this process.
+
+    Only the first report counts, so a failure is sent before its context tells the peers.
+    """
     from dualplane.context import CommContext
 
     _forward_logs(channel)
@@ -35,11 +43,16 @@ def work(call: Call, channel: Channel) -> None:
     def report(outcome: Returned | Exited | Raised) -> None:
         if os.getpid() == worker:  # A process that the function forked may come back through here.
             flush_output()
+            files.flush_all()
             channel.send(outcome)
 
     try:
-        with CommContext(**call.context_options) as ctx:
+        with unwinding.interruptible():
+            ctx = CommContext(**call.context_options)
+        with ctx:
             try:
+                if order.is_restart:
+                    _await_predecessors(ctx, order.predecessor)
                 outcome = _call(call, ctx)
             except BaseException as error:
                 report(describe(error))
@@ -47,7 +60,25 @@ def work(call: Call, channel: Channel) -> None:
     except BaseException as error:
         report(describe(error))
         sys.exit(1)
-    report(outcome)
+    else:
+        report(outcome)
+    finally:
+        if os.getpid() == worker:
+            _await_dismissal(channel)
+
+
+def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
+    """Wait until the last workers' memory, locks and ports are free. The context was opened meanwhile, to save time."""
+    with unwinding.interruptible():
+        if predecessor is not None:
+            linux.await_reaping(predecessor)
+        ctx.barrier(timeout=2 * linux.KILL_SECONDS)
+
+
+def _await_dismissal(channel: Channel) -> None:
+    """Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one."""
+    with contextlib.suppress(KeyboardInterrupt):
+        channel.receive()
 
 
 def describe(error: BaseException, *, fatal: bool = False) -> Exited | Raised:
@@ -69,7 +100,8 @@ class _ResultError(UsageError):
 
 def _call(call: Call, ctx: object) -> Returned | Exited:
     try:
-        result = call.fn(ctx, *call.args)
+        with unwinding.interruptible():
+            result = call.fn(ctx, *call.args)
     except SystemExit as error:
         if error.code in (0, None):
             return Exited(0)
