@@ -63,6 +63,10 @@ class Job:
         """The job's live processes."""
         return [pid for pid, environ in read_processes("environ") if self._mark.encode() in environ]
 
+    def poll(self) -> int | None:
+        """The command's exit code, once it has one."""
+        return self.process.poll()
+
     def wait(self, timeout: float = 90) -> Finished:
         """Wait for the command itself to exit."""
         try:
