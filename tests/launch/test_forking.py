@@ -26,8 +26,8 @@ def hazard_after(code: str, directory) -> str:
     [
         ("log = open('log', 'a')", "None"),
         ("os.environ.pop('OMP_NUM_THREADS', 0); import numpy as np; np.ones((300, 300)) @ np.ones((300, 300))", "None"),
-        ("import threading, time; threading.Thread(target=time.sleep, args=[9]).start()", "starts threads"),
-        ("import _thread, time; _thread.start_new_thread(time.sleep, (9,))", "starts threads"),
+        ("import threading, time; threading.Thread(target=time.sleep, args=[99]).start()", "starts threads"),
+        ("import _thread, time; _thread.start_new_thread(time.sleep, (99,))", "starts threads"),
         ("data = open('data', 'w+')", "/data open"),
         ("import socket; connection = socket.socket()", "keeps socket"),
     ],
