@@ -32,6 +32,7 @@ def write(line):
     print(line, file=ADDED)
 
 write("header")
+os.fsync(NEW.fileno())
 atexit.register(write, f"exit of {__name__}")
 with open("imports", "a") as imports:
     imports.write("x")

@@ -65,7 +65,7 @@ def reopening_as_inherited() -> Iterator[None]:
         original = originals.get(_identity(file)) if only_adds and not isinstance(file, int) else None
         if original is None:
             return stock_open(file, mode, *args, **kwargs)
-        kwargs["opener"] = lambda *_: os.open(os.devnull, os.O_RDWR)
+        kwargs["opener"] = lambda *_: os.memfd_create("dropped")  # /dev/null would refuse an fsync.
         opened: IO[Any] = stock_open(file, mode, *args, **kwargs)
         reopened.append((opened, original))
         return opened
