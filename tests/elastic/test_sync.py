@@ -1,13 +1,27 @@
 """Electing the newest commit, and bringing it to every rank."""
 
+import itertools
 import os
+import signal
 
 import pytest
 import torch
 
 import dualplane as dp
 from dualplane.elastic.restore import recovery, transfer
-from tests.elastic.support import assert_same, count_to, counter, logged, net, resumed, states, step, training
+from tests.elastic.support import (
+    assert_same,
+    before_each_line,
+    count_to,
+    counter,
+    die,
+    logged,
+    net,
+    resumed,
+    states,
+    step,
+    training,
+)
 
 
 def _fresh(ctx):
@@ -214,3 +228,39 @@ def test_a_newcomer_gets_gpu_state_on_its_gpu(cluster):
     (_, first), (source, second) = cluster.run(_train, "ab", 0, 1)
     assert source == "peer"
     assert_same(second, first)
+
+
+class _Preempted(TimeoutError):
+    pass
+
+
+def _preempt(*_):
+    raise _Preempted
+
+
+def _interrupted(ctx, line):
+    """A signal handler raises before this line of rank 0's calls. Returns what each rank gets."""
+    signal.signal(signal.SIGUSR1, _preempt)
+    state, lines = dp.State(ctx, training(ctx)), itertools.count()
+    files = ("items/inventory.py", "restore/loading.py", "restore/election.py", "commit/slots.py", "commit/group.py")
+    try:
+        with before_each_line(files, lambda: (ctx.rank, next(lines)) == (0, line) and die(signal.SIGUSR1)):
+            state.sync()
+            while True:
+                state.commit()
+                state.rollback()
+    except Exception as error:
+        return type(error)
+
+
+def test_a_signal_handlers_exception_comes_out_as_it_is():
+    assert dp.testing.spawn(_interrupted_often, 2) == [{_Preempted}, {dp.RemoteError}]
+
+
+def _interrupted_often(ctx):
+    found = set()
+    for line in range(5, 3000, 199):
+        with ctx.split(0) as own:
+            found.add(_interrupted(own, line))
+        ctx.barrier()
+    return found

@@ -22,8 +22,8 @@ def uncollected(function: Callable[_P, _T]) -> Callable[_P, _T]:
     def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if not gc.isenabled():
             return function(*args, **kwargs)
-        gc.disable()
         try:
+            gc.disable()
             return function(*args, **kwargs)
         finally:
             gc.enable()

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from dualplane.errors import UsageError
+from dualplane.errors import UsageError, ignoring, raise_if_interruption
 
 SHM = Path("/dev/shm")
 ROOT = SHM if os.access(SHM, os.W_OK) else Path(tempfile.gettempdir())
@@ -57,7 +57,7 @@ def current_launch() -> str:
         if not _LAUNCH.fullmatch(given):
             raise UsageError(f"DUALPLANE_LAUNCH must read <pid>-<start time>[-<suffix>], not {given!r}. Unset it.")
         return given
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for pid in _ancestors():
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 if not _started_as_worker(pid):
@@ -111,7 +111,8 @@ def launches() -> Iterator[Launch]:
 def state_folders(launch_folder: Path) -> list[Path]:
     try:
         return sorted(Path(entry) for entry in os.scandir(launch_folder) if entry.is_dir(follow_symlinks=False))
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return []
 
 
@@ -122,7 +123,8 @@ def has_ended(name: str) -> bool:
         status = _status(int(pid))
     except (FileNotFoundError, ProcessLookupError):
         return True
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return False
     return status[0] == "Z" or status[19] != start
 
@@ -131,7 +133,8 @@ def idle_seconds(folder: Path) -> float:
     """For how long nothing has been committed in a launch's or a State's folder."""
     try:
         return time.time() - max(path.stat().st_mtime for path in (folder, *state_folders(folder)))
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return 0
 
 
@@ -151,7 +154,8 @@ def set_link(path: Path, text: str) -> None:
 def read_link(path: Path) -> str | None:
     try:
         return os.readlink(path)
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return None
 
 
@@ -204,5 +208,6 @@ def _started_as_worker(pid: int) -> bool:
 def _pid_namespace() -> int:
     try:
         return os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return 0

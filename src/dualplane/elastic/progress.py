@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 from dualplane.elastic import lifetime
+from dualplane.errors import ignoring
 
 COMMITTED = "committed"  # Its text changes with each commit that holds something new.
 RESUMED = "resumed"  # Its text changes with each start that goes on from an earlier commit.
@@ -18,7 +18,7 @@ KEEP_THE_DIRECTORY = (
 
 def mark(state_folder: Path, kind: str, text: str) -> None:
     if lifetime.is_supervised():
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             lifetime.set_link(state_folder.parent / f"{kind}.{state_folder.name}", text)
 
 

@@ -26,7 +26,7 @@ from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import Recovery, SyncReport
 from dualplane.elastic.snapshot import Commit
-from dualplane.errors import StateError, UsageError
+from dualplane.errors import StateError, UsageError, ignoring
 from dualplane.world.nccl_groups import heed_deterministic_mode
 
 if TYPE_CHECKING:
@@ -220,7 +220,7 @@ class Runtime:
         if last is not None and last.world_size != self._ctx.world_size:
             resize = f"the job went from {last.world_size} to {self._ctx.world_size} ranks"
             cause = f"{cause}; {resize}" if cause else resize
-        with contextlib.suppress(KeyError, ValueError):  # The time counts from the failure, where that is known.
+        with ignoring(KeyError, ValueError):  # The time counts from the failure, where that is known.
             seconds = max(seconds, time.time() - float(os.environ["DUALPLANE_RESTART_TIME"]))
         if cause or report.source != "fresh":
             origin = "a fresh start" if report.source == "fresh" else parts.recovery.origin

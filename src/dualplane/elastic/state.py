@@ -18,7 +18,7 @@ from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import SyncReport
 from dualplane.elastic.runtime import Runtime
-from dualplane.errors import UsageError
+from dualplane.errors import UsageError, is_interruption
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -114,7 +114,12 @@ class State:
     def _calling(self, call: str) -> Iterator[None]:
         """The label names the items, so that ranks with other items, or in another call, get a MismatchError."""
         with self._ctx._labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
-            yield
+            try:
+                yield
+            except BaseException as error:
+                if self._ctx.world_size > 1 and is_interruption(error):
+                    self._ctx._engine.fail(error)  # The others would wait for the rest of this call.
+                raise
 
 
 def _check_name(name: object) -> None:

@@ -10,7 +10,8 @@ from dualplane.launch.causes import Cause, Kind
 from dualplane.launch.channel import Exited, Raised, Returned, Run
 from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.process import Process
-from dualplane.launch.waiting import Stopwatch, first_of
+from dualplane.launch.waiting import first_of
+from dualplane.world.stopwatch import Stopwatch
 
 _DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
 _UNWINDING_SECONDS = 2.0

@@ -22,8 +22,8 @@ from dualplane.elastic import lifetime
 from dualplane.elastic.progress import Progress
 from dualplane.errors import StateError, UsageError
 from dualplane.launch import linux
+from dualplane.launch.holding import MemoryHold
 from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS
-from dualplane.launch.lease import Lease
 from dualplane.launch.links import Link
 from dualplane.launch.meeting import Connections, meet
 from dualplane.launch.pool import Pool
@@ -57,12 +57,12 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     program = Program.capture(Call(fn, args, context_options))
     session = _Session(program, max_retries, timeout, read_launcher(), lifetime.current_launch())
     connections = meet(session.launcher, timeout, max_retries, _silence(timeout))
-    with contextlib.closing(Lease(session.launch)) as lease:
+    with _putting_signals_off(), contextlib.closing(MemoryHold(session.launch)) as hold:
         ending = _run_in_thread(functools.partial(_supervise, session, connections))
-        lease.is_wanted = _may_come_back(session, ending)
-    if lease.failures and ending.is_finished:
-        raise StateError(lease.failures[0])
-    for failure in lease.failures:
+        hold.is_wanted = _may_come_back(session, ending)
+    if hold.failures and ending.is_finished:
+        raise StateError(hold.failures[0])
+    for failure in hold.failures:
         logging.getLogger("dualplane").error("Memory is kept, since %s", failure)
     if ending.signal is not None:
         signal.raise_signal(ending.signal)
@@ -154,6 +154,22 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any]) -> Ending:
             while not concurrent.futures.wait([ending], timeout=0.25).done:
                 pass  # A handler runs only when this thread wakes, and the kernel may give a signal to another.
     return ending.result()
+
+
+@contextlib.contextmanager
+def _putting_signals_off() -> Iterator[None]:
+    """Once one supervisor has exited, torchrun ends the others, of which the last is writing the host's commits."""
+    late: list[int] = []
+
+    def put_off(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        late.append(number)
+
+    with _handling_signals(put_off):
+        yield
+    for number in late:
+        signal.raise_signal(number)
 
 
 @contextlib.contextmanager

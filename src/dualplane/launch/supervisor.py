@@ -9,7 +9,6 @@ import os
 import signal
 
 from dualplane import accelerator
-from dualplane.elastic import lifetime
 from dualplane.launch import linux
 from dualplane.launch.attempt import Attempt
 from dualplane.launch.causes import Cause, Kind, name_signal, tell_torchrun, to_error
@@ -92,8 +91,6 @@ class Supervisor:
                 self._errors[failure] = attempt.error
             if order.word == "report":
                 return self._link.send(Message(word="ready", cause=failure))
-            if lifetime.is_fragile(self._launch):
-                await self._wind_down()  # With no room in host memory, the last commit can only survive on disk.
             await attempt.unwind()
             self._attempt = None
             if self._has_gpu:

@@ -7,24 +7,11 @@ none of them is late when they go on.
 from __future__ import annotations
 
 import asyncio
-import time
 from typing import Any
 
+from dualplane.world.stopwatch import Stopwatch
+
 _TICK_SECONDS = 0.1
-
-
-class Stopwatch:
-    """The time for which this process has been running. Read it often: a long gap is taken for a suspension."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._read_at = time.monotonic()
-
-    def read(self) -> float:
-        now = time.monotonic()
-        self._seconds += min(now - self._read_at, 2 * _TICK_SECONDS)
-        self._read_at = now
-        return self._seconds
 
 
 async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> bool:

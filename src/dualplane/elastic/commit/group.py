@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dualplane.elastic.commit.memory import HostMemory
 from dualplane.elastic.commit.slots import DoubleBuffer
 from dualplane.elastic.worker import LOOK_SECONDS, Job, Worker
-from dualplane.errors import DualplaneError, EncodeError, MismatchError, StateError, UsageError, name_ranks
+from dualplane.errors import (
+    DualplaneError,
+    EncodeError,
+    MismatchError,
+    StateError,
+    UsageError,
+    ignoring,
+    name_ranks,
+    raise_if_interruption,
+)
+from dualplane.world.stopwatch import Stopwatch
 from dualplane.world.threads import TICK
 
 if TYPE_CHECKING:
@@ -77,8 +86,8 @@ class StateGroup:
 
     def wait_while_healthy(self, job: Job[Any], seconds: float) -> None:
         """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
-        deadline = time.monotonic() + seconds
-        while not (job.wait(TICK) or self.ctx._world.monitor.fault or time.monotonic() > deadline):
+        stopwatch = Stopwatch()
+        while not (job.wait(TICK) or self.ctx._world.monitor.fault or stopwatch.read() > seconds):
             pass
 
     def attempt_everywhere(self, work: Callable[[], T]) -> T:
@@ -93,15 +102,15 @@ class StateGroup:
         lowest = first
         try:
             if first == self.rank:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     directory.mkdir(parents=True, exist_ok=True)
                     (directory / f"{prefix}{first}").touch()
             self.ctx.barrier()
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 lowest = min([first, *(int(path.name.removeprefix(prefix)) for path in directory.glob(f"{prefix}*"))])
             return _groups(self.ctx.all_gather(lowest))
         finally:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 (directory / f"{prefix}{self.rank}").unlink()
 
 
@@ -113,6 +122,7 @@ def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
     except DualplaneError as error:
         failure, cause = (type(error).__name__, str(error)), error.__cause__
     except Exception as error:
+        raise_if_interruption(error)
         failure, cause = ("StateError", f"{type(error).__name__}: {error}"), error
     outcomes = ctx.all_gather((result, failure))
     first = next((failure for _, failure in outcomes if failure is not None), None)
@@ -131,10 +141,9 @@ def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Ca
             results.append(finish())
         return results
 
-    while not all(outcomes := run_on_all_ranks(ctx, look)):
-        if results:
-            time.sleep(0.001)
-    return [result for [result] in outcomes]
+    while True:
+        if all(outcomes := run_on_all_ranks(ctx, look)):
+            return [result for [result] in outcomes]
 
 
 def require_same(sides: Sequence[str], subject: str, remedy: str) -> None:

@@ -16,6 +16,7 @@ from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Sealed, Slot, destination_of
 from dualplane.elastic.snapshot import Commit
+from dualplane.errors import ignoring, raise_if_interruption
 
 _RUN = "run"
 _TOKEN = "token"
@@ -75,7 +76,7 @@ class HostMemory:
             lifetime.set_link(self.folder / _RUN, f"{run} {rank}")
 
     def note_write(self, has_failed: bool) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             (self.folder / _FAILED).touch() if has_failed else (self.folder / _FAILED).unlink()
 
     def shards(self, index: int) -> DoubleBuffer:
@@ -124,6 +125,7 @@ class HostMemory:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 is_mine = True
             except OSError as error:
+                raise_if_interruption(error)
                 is_mine = not isinstance(error, BlockingIOError)  # With the folder gone, nobody else has the part.
             yield is_mine
 
@@ -139,7 +141,7 @@ class HostMemory:
 
     def leave(self, attempt: str, rank: int, ranks_here: int) -> bool:
         """Note that a rank has ended well, and say whether all of the host's have."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             (self.folder / f"left-{attempt}-{rank}").touch()
             return len(list(self.folder.glob(f"left-{attempt}-*"))) == ranks_here
         return False
@@ -186,7 +188,7 @@ def free(folder: Path) -> None:
         for path in list(folder.glob("*.data")):
             segments.remove(path)
     shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         folder.parent.rmdir()
 
 

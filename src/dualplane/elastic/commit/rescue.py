@@ -19,7 +19,7 @@ from dualplane.elastic.commit.writing import Writer, explain, is_superseded, vol
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import has_run
 from dualplane.elastic.worker import StallError, Worker, note_progress
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring
 
 _log = logging.getLogger("dualplane")
 
@@ -92,7 +92,7 @@ def rescue(folder: Path, *, keep: bool = False, beside: Path | None = None) -> N
 
 def free_if_written(folder: Path) -> bool:
     """Free a State's folder if no commit in it is still to be written. Returns whether it is gone."""
-    with contextlib.suppress(OSError, StateError), seized(folder) as is_seized:
+    with ignoring(OSError, StateError), seized(folder) as is_seized:
         if is_seized and _settle(HostMemory(folder), None, may_write=False):
             free(folder)
     return not folder.exists()

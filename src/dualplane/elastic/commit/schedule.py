@@ -1,6 +1,5 @@
 """When a commit is due to be written in the background."""
 
-import contextlib
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.snapshot import Commit
 from dualplane.elastic.worker import Job
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring
 
 BACKLOG_BYTES = 256 << 20
 BACKLOG_COUNT = 64
@@ -57,7 +56,7 @@ class Schedule:
     def catch_up(self, commit: Commit, directory: Path, run_created: float) -> None:
         """Go on from a commit in memory. A restart neither cancels a checkpoint nor sets the clock back."""
         number, written_at = 0, run_created
-        with contextlib.suppress(StateError, OSError, StopIteration):
+        with ignoring(StateError, OSError, StopIteration):
             number, folder = next(iter(folders.rotating(directory).items()))
             written_at = folder.stat().st_mtime
         if isinstance(self._every, timedelta):

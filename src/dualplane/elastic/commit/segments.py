@@ -6,7 +6,6 @@ does not limit, and the path is a link whose text is the segment's key.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -22,7 +21,7 @@ from torch import Tensor
 
 from dualplane.elastic import lifetime
 from dualplane.elastic.snapshot import format_bytes
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring
 
 _LEFT_FOR_OTHERS = 1 << 30  # DataLoader workers and NCCL crash in a full /dev/shm. They keep this, or half of it.
 _KEY_PREFIX = 0x64  # With the tail of its size, this marks a segment as dualplane's.
@@ -61,7 +60,7 @@ def create(path: Path, nbytes: int) -> None:
     """Raises StateError if the host has no room, and FileNotFoundError if the folder is gone."""
     room = shutil.disk_usage(path.parent)
     if lifetime.ROOT == lifetime.SHM and room.free - nbytes >= min(_LEFT_FOR_OTHERS, room.total // 2):
-        with path.open("xb") as file, contextlib.suppress(OSError):
+        with path.open("xb") as file, ignoring(OSError):
             return os.posix_fallocate(file.fileno(), 0, nbytes)  # Or a full /dev/shm would be a SIGBUS.
         path.unlink()
     nbytes += (_SIZE_TAIL - nbytes) % mmap.PAGESIZE
@@ -104,7 +103,7 @@ def remove(path: Path, known: Segment | None = None) -> None:
 
 def remove_orphans() -> None:
     """Free this user's System V segments whose links were deleted, once no restart can still be after them."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         names, *rows = (line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines())
         for row in (dict(zip(names, map(int, row), strict=True)) for row in rows):
             is_ours = (row["key"] >> 24, row["size"] % mmap.PAGESIZE) == (_KEY_PREFIX, _SIZE_TAIL)

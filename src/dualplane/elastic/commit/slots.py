@@ -22,6 +22,7 @@ from dualplane.elastic.commit.segments import Segment
 from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
 from dualplane.elastic.worker import Job
+from dualplane.errors import raise_if_interruption
 
 WHOLE = "whole"
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.
@@ -172,6 +173,7 @@ class Slot:
         try:
             self.attach(segment)
         except OSError as error:
+            raise_if_interruption(error)
             if error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIDRM):
                 raise  # It is there, and must not pass for absent.
             return False

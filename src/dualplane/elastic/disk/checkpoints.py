@@ -22,7 +22,7 @@ from dualplane.elastic.items import shards
 from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
 from dualplane.elastic.items.shards import Box, Key
 from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_named, rebuild
-from dualplane.errors import StateError, UsageError
+from dualplane.errors import StateError, UsageError, raise_if_interruption
 
 _log = logging.getLogger("dualplane")
 
@@ -114,6 +114,7 @@ def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part
                     tensorfile.dotted(entry.name, saved.path), saved, pieces.get((entry.name, saved.path), {})
                 )
     except Exception as error:
+        raise_if_interruption(error)
         raise StateError(f"{folder} is incomplete: {error!s:.300}") from error
     return whole, pieces
 
@@ -158,6 +159,7 @@ def _states(folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box,
             else:
                 states.setdefault(name, []).append(state)
         except Exception as error:
+            raise_if_interruption(error)
             raise StateError(f"item {name!r} of {folder} cannot be loaded: {error!s:.500}") from error
     return states
 

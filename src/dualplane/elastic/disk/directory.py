@@ -17,7 +17,7 @@ from dualplane.elastic import worker
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
 from dualplane.elastic.snapshot import Commit, Part
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 MANIFEST = "manifest.json"
 ROTATING = re.compile(r"commit-(\d{8}|[1-9]\d{8,})")
@@ -37,6 +37,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise StateError("is not a file")
         return Manifest.parse(path.read_bytes())
     except OSError as error:
+        raise_if_interruption(error)
         raise StateError(f"{path} cannot be read: {error.strerror}") from error
     except StateError as error:
         raise type(error)(f"{path} {error}") from None
@@ -53,7 +54,8 @@ def is_checkpoint(folder: Path) -> bool:
             return FORMAT.encode() in file.read(4096)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return True  # It must not pass for absent just because it cannot be read.
 
 
@@ -108,7 +110,7 @@ class Draft:
             if is_intact():
                 write_atomically(receipt, info.model_dump_json().encode())
         except (OSError, StateError):
-            with contextlib.suppress(OSError):  # Give a full disk its room back.
+            with ignoring(OSError):  # Give a full disk its room back.
                 path.unlink(missing_ok=True)
                 if len(self._files) == 1:
                     _remove(self._folder)
@@ -178,6 +180,7 @@ def _list(directory: Path) -> list[str]:
     except FileNotFoundError:
         return []
     except OSError as error:
+        raise_if_interruption(error)
         raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
 
 
@@ -191,7 +194,7 @@ def _is_newer_format(folder: Path) -> bool:
 
 def _remove(folder: Path, but: Collection[str] = ()) -> bool:
     """Delete dualplane's files in a folder, and the folder if that empties it."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for name in os.listdir(folder):
             if _OUR_FILE.fullmatch(name) and name not in but:
                 (folder / name).unlink(missing_ok=True)
@@ -219,7 +222,7 @@ def write_atomically(path: Path, data: bytes, *, flush: bool = True) -> None:
 def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot flush a folder.
+        with ignoring(OSError):  # Some network file systems cannot flush a folder.
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -19,7 +19,7 @@ from pathlib import Path
 import pydantic
 
 from dualplane.elastic import lifetime, worker
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 RENEWAL_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0  # A claim that is not renewed for so long is a dead job's.
@@ -103,7 +103,7 @@ class Lease:
         try:
             self._path.write_text(claim.model_dump_json())
         except OSError:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._path.unlink()
             raise
         return self._path.stat().st_mtime
@@ -120,7 +120,7 @@ class Lease:
         if self.is_acquired:
             _held.discard(self)
             self._released.set()
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._path.unlink()
             if self._renewer is not None:
                 self._renewer.join(RENEWAL_SECONDS)
@@ -177,7 +177,7 @@ class Lease:
     def _keep_renewing(self) -> None:
         def renew() -> None:
             while not self._released.wait(RENEWAL_SECONDS):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     os.utime(self._path)
 
         _held.add(self)
@@ -204,7 +204,8 @@ def _read(path: Path) -> tuple[Claim, float | None]:
     try:
         with path.open("rb") as file:
             renewed, text = os.fstat(file.fileno()).st_mtime, file.read()
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return Claim(), path.lstat().st_mtime if os.path.lexists(path) else None
     try:
         return Claim.model_validate_json(text), renewed

@@ -13,7 +13,7 @@ from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import lease
 from dualplane.elastic.disk.manifest import FILE_NAME, NewerFormatError
 from dualplane.elastic.disk.runs import read_run
-from dualplane.errors import StateError
+from dualplane.errors import StateError, ignoring
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".pth.tar")
 _TORCH_SAVE = re.compile(rb"PK\x03\x04.{26}[^\x00]*/data\.pkl|\x80.\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)
@@ -105,7 +105,7 @@ def _walk(directory: Path, depth: int) -> Iterator[Path]:
     for _ in range(depth):
         parents, level = level, []
         for parent in parents:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 for path in sorted(parent.iterdir()):
                     yield path
                     if path.is_dir() and not path.name.startswith(".") and not lease.is_held_here(path):
@@ -115,7 +115,7 @@ def _walk(directory: Path, depth: int) -> Iterator[Path]:
 def _is_foreign(path: Path) -> bool:
     if path.name.lower().endswith(_FOREIGN_SUFFIXES) or path.name == ".metadata":
         return True
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if path.is_file():
             with path.open("rb") as file:
                 return _TORCH_SAVE.match(file.read(512)) is not None

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dualplane._version import __version__
 from dualplane.codec import format_of
 from dualplane.elastic.snapshot import Commit, Entry, Sharded
-from dualplane.errors import StateError
+from dualplane.errors import StateError, raise_if_interruption
 
 FORMAT = "dualplane-checkpoint"
 VERSION = 2  # The newest that can be read. A checkpoint is written in the oldest that can hold it.
@@ -117,6 +117,7 @@ class Manifest(_Model):
             first = error.errors()[0]
             raise StateError(f"is malformed at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
         except (ValueError, RecursionError) as error:
+            raise_if_interruption(error)
             raise StateError(f"is not valid JSON: {error!s:.200}") from None
 
 

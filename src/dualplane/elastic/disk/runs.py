@@ -12,7 +12,7 @@ import pydantic
 from dualplane.elastic import worker
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.errors import StateError
+from dualplane.errors import StateError, raise_if_interruption
 
 RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 
@@ -33,6 +33,7 @@ def read_run(directory: Path) -> Run | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        raise_if_interruption(error)
         raise StateError(f"{path} cannot be read: {error.strerror}") from error
     except pydantic.ValidationError:
         raise StateError(f"{path} is damaged. Delete it to go on from the checkpoints beside it.") from None

@@ -20,7 +20,7 @@ from dualplane.codec import Spec, format_of
 from dualplane.elastic import worker
 from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Part, Record, describe, raw_bytes
-from dualplane.errors import StateError
+from dualplane.errors import StateError, raise_if_interruption
 
 CHUNK_BYTES = 1 << 20
 _PIECE_BYTES = 16 << 20
@@ -101,8 +101,10 @@ def _reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except OSError as error:
+        raise_if_interruption(error)
         raise StateError(f"{path} cannot be read: {error.strerror or error}") from error
     except Exception as error:
+        raise_if_interruption(error)
         raise StateError(f"{path} is damaged: {error!s:.300}") from error
 
 

@@ -24,7 +24,7 @@ from dualplane.elastic.items.kinds import (
 )
 from dualplane.elastic.items.trainables import ModuleItem, OptimizerItem
 from dualplane.elastic.snapshot import Entry, Record
-from dualplane.errors import DualplaneError, EncodeError, StateError, UsageError
+from dualplane.errors import DualplaneError, EncodeError, StateError, UsageError, raise_if_interruption
 
 
 class Inventory:
@@ -69,6 +69,7 @@ class Inventory:
         except DualplaneError:
             raise
         except Exception as error:
+            raise_if_interruption(error)
             raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
         try:
             if name not in self._sharded:

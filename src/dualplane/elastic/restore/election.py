@@ -18,7 +18,7 @@ from dualplane.elastic.disk.listings import Candidates, Listing
 from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_elements
 from dualplane.elastic.snapshot import Commit, Part
-from dualplane.errors import StateError
+from dualplane.errors import StateError, raise_if_interruption
 
 T = TypeVar("T")
 
@@ -143,6 +143,7 @@ class Election:
                 try:
                     _add(holdings, slot.read(seal))
                 except (OSError, RuntimeError, ValueError) as error:
+                    raise_if_interruption(error)
                     self._damage.append(f"commit {number} in rank {self._group.rank}'s memory is damaged: {error}")
         return _ballot(holdings)
 

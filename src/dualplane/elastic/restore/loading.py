@@ -17,7 +17,7 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds import GLOBAL_GENERATORS, Item, ValueItem, storage_of
 from dualplane.elastic.items.shards import Box, Geometry, Key
 from dualplane.elastic.snapshot import Entry, Record, dtype_named, rebuild
-from dualplane.errors import EncodeError, StateError, name_ranks
+from dualplane.errors import EncodeError, StateError, name_ranks, raise_if_interruption
 
 _log = logging.getLogger("dualplane")
 
@@ -102,6 +102,7 @@ class Loader:
             try:
                 self._inventory.items[name].load(state)
             except Exception as error:
+                raise_if_interruption(error)
                 _log.warning("Item %r refused its own former state too, and may be half loaded: %s", name, error)
 
     def load_rest(self) -> None:
@@ -174,6 +175,7 @@ class Loader:
         try:
             yield
         except Exception as error:
+            raise_if_interruption(error)
             why = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
             raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
 

@@ -10,7 +10,7 @@ from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
 
 
-class Lease:
+class MemoryHold:
     """A shared lock on the launch's folder. Until it is closed, this rank's worker may be writing a checkpoint."""
 
     def __init__(self, launch: str) -> None:
