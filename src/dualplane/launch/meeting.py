@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from dualplane._version import __version__
 from dualplane.errors import CommTimeoutError, PeerLostError, name_ranks
-from dualplane.launch.waiting import Stopwatch
 from dualplane.world import lines, sockets
 from dualplane.world.launcher import Launcher, open_store
 from dualplane.world.rendezvous import Meeting
+from dualplane.world.stopwatch import Stopwatch
 
 _SETUP_SECONDS = 30.0  # Ranks finish their imports at different times, however short the timeout is.
 _REMEDY = "Set GLOO_SOCKET_IFNAME on every host to the interface that joins them; `dualplane doctor` helps."
