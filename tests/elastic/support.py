@@ -6,6 +6,7 @@ import contextlib
 import copy
 import logging
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -196,3 +197,27 @@ def count_to(ctx, last, directory=None, settings=None):
 
 def resumed(results):
     return [(result["source"], result["commits"]) for result in results]
+
+
+def commit_to(ctx, path, last, **settings):
+    state = counter(ctx, path, **settings)
+    state.sync()
+    while state.n < last:
+        advance(ctx, state)
+        state.commit()
+    return state
+
+
+def signalled(ctx, path, number):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    state = commit_to(ctx, path, 50)
+    die(number)
+    advance(ctx, state)
+    state.commit()
+
+
+def refusing(number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    return refuse
