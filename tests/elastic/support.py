@@ -211,7 +211,7 @@ def commit_to(ctx, path, last, **settings):
 def signalled(ctx, path, number):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     state = commit_to(ctx, path, 50)
-    die(number)
+    signal.raise_signal(number)  # To this thread, so that it has arrived by the next line.
     advance(ctx, state)
     state.commit()
 

@@ -393,7 +393,7 @@ def test_paths_that_hold_no_checkpoint(ctx, tmp_path):
     for path, why in (
         (tmp_path, "holds no checkpoint"),
         (tmp_path / "x", "does not exist"),
-        (tmp_path / "file", "Not a dir"),
+        (tmp_path / "file", "is a file"),
     ):
         with pytest.raises(dp.StateError, match=why):
             dp.load_checkpoint(path)

@@ -181,7 +181,7 @@ def _commit_in_a_read_only_directory(path):
     with dp.CommContext(device="cpu") as ctx:
         state = counter(ctx, path)
         state.sync()
-        with pytest.raises(dp.StateError, match=f"cannot be written to {path}: Read-only file system"):
+        with pytest.raises(dp.StateError, match=f"cannot be written to {path}: Read-only"):
             state.commit()
         return state.commits
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 
@@ -16,7 +17,8 @@ from dualplane.elastic import lifetime
 from dualplane.elastic.disk import lease, tensorfile
 from dualplane.elastic.disk.lease import Lease
 from dualplane.elastic.disk.runs import RUN_FILE
-from tests.elastic.support import advance, count_to, counter, listing, names, run_alone
+from dualplane.testing import _processes
+from tests.elastic.support import advance, commit_to, count_to, counter, listing, names, run_alone
 from tests.world.support import until
 
 
@@ -321,3 +323,16 @@ def _delete_the_directory(ctx, path):
 def test_a_live_job_makes_its_deleted_directory_again(cluster, tmp_path):
     cluster.run(_delete_the_directory, "aab", tmp_path / "run")
     assert listing(tmp_path / "run") == names(2) and json.loads((tmp_path / "run" / RUN_FILE).read_text())["id"]
+
+
+def _exec_after_committing(ctx, path):
+    _state = commit_to(ctx, path, 2)
+    code = f"from tests.elastic.support import *; sys.exit(run_alone(0, {str(path)!r})['commits'])"
+    os.execve(sys.executable, [sys.executable, "-c", code], {"PYTHONPATH": os.pathsep.join(sys.path)})
+
+
+@pytest.mark.long
+def test_a_job_that_restarts_itself_with_exec_is_not_locked_out(cluster, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_processes, "_GRACE_SECONDS", 60)
+        assert cluster.attempt(_exec_after_committing, "a", tmp_path)[0].exitcode == 2

@@ -52,7 +52,9 @@ def _off_the_main_thread(ctx, path, number, is_idle):
     thread.join()
 
 
-@pytest.mark.parametrize(("number", "is_idle"), [(signal.SIGTERM, True), (signal.SIGHUP, False)])
+@pytest.mark.parametrize(
+    ("number", "is_idle"), [(signal.SIGTERM, True), (signal.SIGHUP, False), (signal.SIGRTMIN, True)]
+)
 def test_so_it_does_for_a_state_on_another_thread(cluster, tmp_path, number, is_idle):
     [outcome] = cluster.attempt(_off_the_main_thread, "a", tmp_path, number, is_idle)
     assert (outcome.exitcode, listing(tmp_path)) == (-number, names(50))
@@ -74,6 +76,25 @@ def _keep_own_handlers(ctx, path):
 
 def test_signals_that_do_not_end_the_job_are_left_alone(cluster, tmp_path):
     assert cluster.run(_keep_own_handlers, "a", tmp_path) == [([signal.SIGUSR1, signal.SIGALRM], [])]
+
+
+def _set_a_handler_later(ctx, path, is_chained):
+    def leave(number, frame):
+        if is_chained:
+            earlier(number, frame)
+        os._exit(7)
+
+    state = commit_to(ctx, path, 1)
+    earlier = signal.signal(signal.SIGTERM, leave)
+    advance(ctx, state)
+    state.commit()
+    die(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_the_write_comes_before_a_handler_that_is_set_later(cluster, tmp_path, is_chained):
+    [outcome] = cluster.attempt(_set_a_handler_later, "a", tmp_path, is_chained)
+    assert (outcome.exitcode, listing(tmp_path)) == (7, names(2))
 
 
 def _terminated_with_its_loader(ctx, path):
@@ -106,18 +127,27 @@ def test_a_signals_write_outlasts_every_timeout(cluster, tmp_path, seconds):
     assert (outcome.exitcode, listing(tmp_path)) == (-signal.SIGTERM, names(3))
 
 
-def _interrupt_the_close(_, path):
+def _interrupt_the_close(_, path, presses):
+    def press():
+        for _ in range(presses):
+            time.sleep(0.3)
+            die(signal.SIGINT)
+        if presses == 1:
+            threading.Timer(0.3, gate.set).start()
+
     gate, write = threading.Event(), tensorfile.write
-    tensorfile.write = lambda *args: (die(signal.SIGINT), gate.wait(), write(*args))[-1]
+    tensorfile.write = lambda *args: (press(), gate.wait(), write(*args))[-1]
     with pytest.raises(KeyboardInterrupt):
         run_alone(3, path)
+    assert (names(3)[0] in listing(path)) == (presses == 1)
     tensorfile.write = write
     gate.set()
     return run_alone(0, path)["commits"]
 
 
-def test_ctrl_c_during_the_last_write_does_not_keep_the_directory(cluster, tmp_path):
-    assert cluster.run(_interrupt_the_close, "a", tmp_path) == [3]
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_second_ctrl_c_abandons_the_last_write(cluster, tmp_path, presses):
+    assert cluster.run(_interrupt_the_close, "a", tmp_path, presses) == [3]
 
 
 def _deleted_under_it(ctx, path, more, ending):

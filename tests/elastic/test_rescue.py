@@ -78,13 +78,41 @@ def test_a_deleted_or_emptied_directory_is_a_new_run(tmp_path, swept, how):
     assert not dead_launches()
 
 
-@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
-def test_the_commit_follows_its_run_to_another_path(tmp_path, swept, carry):
+@pytest.mark.parametrize(("place", "sweeps"), [("new", False), ("new", True), ("far/away", False)])
+def test_the_commit_follows_its_directory_to_another_path(tmp_path, swept, place, sweeps):
     kill_at(7, tmp_path / "old")
-    carry(tmp_path / "old", tmp_path / "new")
-    assert run_alone(0, tmp_path / "new")["commits"] == 7
-    assert dp.load_checkpoint(tmp_path / "old")["n"] == 7 if carry is shutil.copytree else listing(tmp_path) == ["new"]
+    os.renames(tmp_path / "old", tmp_path / place)
+    if sweeps:
+        assert run_alone(1, tmp_path / "old")["source"] == "fresh"
+    assert run_alone(0, tmp_path / place)["commits"] == 7
     assert not dead_launches()
+
+
+def test_copies_of_a_directory_keep_their_own_commits(tmp_path, swept):
+    run_alone(3, tmp_path / "base")
+    for copy in ("killed", "deleted", "idle"):
+        shutil.copytree(tmp_path / "base", tmp_path / copy)
+    kill_at(5, tmp_path / "base")
+    assert run_alone(0, tmp_path / "idle")["commits"] == 3
+    kill_at(7, tmp_path / "killed")
+    kill_at(9, tmp_path / "deleted")
+    shutil.rmtree(tmp_path / "deleted")
+    assert [run_alone(0, tmp_path / name)["commits"] for name in ("base", "killed")] == [5, 7]
+
+
+def test_deleting_a_checkpoint_goes_back_though_its_commit_is_in_memory(cluster, tmp_path):
+    run_alone(3, tmp_path)
+    cluster.attempt(signalled, "a", tmp_path, signal.SIGTERM)
+    shutil.rmtree(tmp_path / names(50)[0])
+    assert run_alone(0, tmp_path)["commits"] == 3
+
+
+def test_a_reader_is_told_of_a_newer_commit_in_memory(tmp_path, swept):
+    run_alone(3, tmp_path)
+    kill_at(7, tmp_path)
+    with logged() as messages:
+        assert dp.load_checkpoint(tmp_path)["n"] == 3
+    assert messages[0].startswith(f"Commit 7 of {tmp_path} is only in memory")
 
 
 def test_a_commit_that_the_run_has_gone_on_without_is_not_written(cluster, tmp_path):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.elastic import lifetime
 from dualplane.testing._processes import run_ranks
-from tests.elastic.support import advance, count_to, counter, die, listing, logged, names
+from tests.elastic.support import advance, commit_to, count_to, counter, die, listing, logged, names
 
 
 def _sweep(ctx, path, hosts, fatal):
@@ -173,3 +173,23 @@ def test_a_retry_resumes_and_a_new_trial_does_not():
     for outcome in run_ranks(_trials, 2, [0.1, 0.1, 0.2]):
         *starts, error = outcome.result
         assert starts == [0, 5] and "'optimizer' began with another value" in error and "directory" in error
+
+
+def _rename_each_trial(ctx, path):
+    for trial in range(2):
+        assert count_to(ctx, trial + 1, path / "work")["source"] == "fresh"
+        ctx.barrier()
+        if ctx.rank == 0:
+            (path / "work").rename(path / f"done-{trial}")
+        ctx.barrier()
+
+
+def test_a_finished_trials_directory_may_be_renamed(cluster, tmp_path):
+    cluster.run(_rename_each_trial, "aab", tmp_path)
+    found = {path.name: sorted(os.listdir(path))[1:] for path in tmp_path.iterdir()}
+    assert found == {"done-0": names(1), "done-1": names(2)}
+
+
+def test_a_stage_starts_from_the_last_commit_of_one_that_is_still_open(ctx, tmp_path):
+    _first = commit_to(ctx, tmp_path / "first", 4)
+    assert counter(ctx, tmp_path / "second").sync(start_from=tmp_path / "first").commits == 4

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dualplane.elastic.disk import directory
-from dualplane.elastic.disk.checkpoints import read_whole
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
+from dualplane.elastic.restore.reading import read_whole
 from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
 from dualplane.errors import DualplaneError, StateError
 

@@ -89,6 +89,8 @@ class Runtime:
         start = time.perf_counter()
         parts = self._open()
         is_first = self.history.last is None
+        if start_from is not None:
+            self._write_source(os.path.realpath(start_from))
         report = parts.recovery.sync(start_from)
         if is_first and self._ctx.rank == 0:
             self._log_recovery(parts, report, time.perf_counter() - start)
@@ -163,6 +165,12 @@ class Runtime:
         run_on_all_ranks(self._ctx, begin)
         wait_on_all_ranks(self._ctx, are_written, lambda: None)
         run_on_all_ranks(self._ctx, finish)
+
+    def _write_source(self, path: str) -> None:
+        """The run that this one starts from may be an earlier stage's, whose State is still open."""
+        sources = [other._parts for other in _open if other is not self and other._directory == path]
+        looks = [parts.saver.write_last() for parts in sources if parts and parts.saver]
+        wait_on_all_ranks(self._ctx, lambda: all(is_over() for is_over in looks), lambda: None)
 
     def _replaces(self, other: Runtime) -> bool:
         if not self._directory or other._directory != self._directory:
@@ -301,12 +309,13 @@ def _abandon(folder: Path) -> None:
 
 @atexit.register
 def _release_abandoned() -> None:
+    """Ranks with no launcher each have their own memory, so the sweep brings in the shards of those that died."""
+    if not _abandoned:
+        return
     while _abandoned:
-        _rescue_or_log(_abandoned.pop())
-
-
-def _rescue_or_log(folder: Path) -> None:
-    try:
-        rescue.rescue(folder)
-    except StateError as error:
-        _log.error("Memory is kept, since %s", error)
+        try:
+            rescue.rescue(_abandoned.pop())
+        except StateError as error:
+            _log.error("Memory is kept, since %s", error)
+    with ignoring(RuntimeError):  # Early Python 3.12 starts no thread at exit.
+        rescue.sweep()

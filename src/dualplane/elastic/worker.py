@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from dualplane.errors import StateError
+from dualplane.world.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -68,7 +69,8 @@ class Worker(threading.Thread):
         super().__init__(name=f"dualplane-{name}", daemon=True)
         self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._subject: object = "the disk"
-        self._stalled_seconds = 0.0  # Counted in looks, so that time for which the process is suspended is left out.
+        self._silence = Stopwatch()
+        self._has_warned = False
 
     def start(self) -> None:
         if self.ident is None:
@@ -84,18 +86,18 @@ class Worker(threading.Thread):
         """Whether a job is done, after a short wait. Raises StallError after `patience` seconds of no progress."""
         if job.wait():
             return True
-        before = self._stalled_seconds
-        self._stalled_seconds += LOOK_SECONDS
-        if before < min(_WARNING_SECONDS, patience / 2) <= self._stalled_seconds:
-            _log.warning("Waiting for %s, which has not answered for %.1f s.", self._subject, self._stalled_seconds)
-        if self._stalled_seconds > patience:
+        seconds = self._silence.read()
+        if seconds > min(_WARNING_SECONDS, patience / 2) and not self._has_warned:
+            self._has_warned = True
+            _log.warning("Waiting for %s, which has not answered for %.1f s.", self._subject, seconds)
+        if seconds > patience:
             raise StallError(
                 f"{self._subject} has not answered for {patience:g} s. Check its disk, or raise the context's timeout."
             )
         return False
 
     def wait(self, job: Job[T], patience: float) -> T:
-        """A job's result. What signal handlers raise meanwhile is raised afterwards, but for Ctrl-C.
+        """A job's result. What signal handlers raise meanwhile is raised afterwards, but for a second Ctrl-C.
 
         A DataLoader's handler raises when its workers die, as they do of the signal that ends a job.
         """
@@ -105,6 +107,11 @@ class Worker(threading.Thread):
                 self.look(job, patience)
             except StallError:
                 raise
+            except KeyboardInterrupt as error:
+                if isinstance(interruption, KeyboardInterrupt):
+                    raise
+                interruption = error
+                _log.warning("Still writing %s. Another Ctrl-C leaves the commit in memory instead.", self._subject)
             except (Exception, SystemExit) as error:
                 interruption = interruption or error
         if interruption is not None:
@@ -118,7 +125,7 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         while (job := self._jobs.get()) is not None:
-            self._stalled_seconds = 0
+            note_progress(self._subject)
             job.run()
             del job
 
@@ -127,4 +134,5 @@ def note_progress(subject: object) -> None:
     """Let whoever waits for the running job know that it has moved on, and to which file or directory."""
     if isinstance(thread := threading.current_thread(), Worker):
         thread._subject = subject
-        thread._stalled_seconds = 0
+        thread._silence = Stopwatch()
+        thread._has_warned = False

@@ -52,9 +52,7 @@ class Claimant:
         outcomes = self._together(self._establish)
         self._is_writable = all(is_writable for _, is_writable in outcomes)
         if (run := outcomes[self._group.directory[0]][0]) is not None:
-            self._ownership.run = Run.model_validate_json(run)
-            if self._group.leads:
-                self._group.memory.bind(self._ownership.run.id, self._group.rank)
+            self._bind(Run.model_validate_json(run))
 
     def require_writable(self) -> None:
         """Before a commit: raise if the directory could not be written, and still cannot."""
@@ -62,6 +60,22 @@ class Claimant:
             self._choose_holders()
             self._together(self._try_writing)
             self.establish_run()
+
+    def _bind(self, run: Run) -> None:
+        group = self._group
+        real = Path(os.path.realpath(self._directory))  # A link may point elsewhere by the time that this is read.
+        self.destination = Destination(
+            directory=os.fsencode(real),
+            keep=self._keep,
+            ranks=group.directory,
+            job=group.attempt,
+            host=socket.gethostname(),
+            inode=run.inode,
+            volume=volume_of(real),
+        )
+        self._ownership.run = run
+        if group.leads:
+            group.memory.bind(run.id, group.rank)
 
     def _choose_holders(self) -> None:
         self._group.find_sharers(self._directory)
@@ -92,12 +106,7 @@ class Claimant:
 
     def _establish(self) -> tuple[str | None, bool]:
         """The directory's run if this rank holds it, and whether nothing is known against writing there."""
-        group = self._group
-        real = Path(os.path.realpath(self._directory))  # A link may point elsewhere by the time that this is read.
-        self.destination = Destination(
-            os.fsencode(real), self._keep, group.directory, group.attempt, socket.gethostname(), volume_of(real)
-        )
-        is_writable = not group.memory.has_failed_write
+        is_writable = not self._group.memory.has_failed_write
         if not self._ownership.is_holder:
             return None, is_writable
         try:

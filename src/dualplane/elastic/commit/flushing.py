@@ -17,6 +17,9 @@ from dualplane.elastic.disk.runs import Ownership
 from dualplane.elastic.snapshot import Commit, Part
 
 SEALING_SECONDS = 2.0
+_NOTHING_IS_LOST = (
+    "The last commit is still in memory, for a rerun on this host, and earlier checkpoints are untouched."
+)
 
 
 class Flusher:
@@ -33,7 +36,10 @@ class Flusher:
         self._group = group
         self._history = history
         self._ownership = ownership
-        self._directory = ownership.directory
+
+    @property
+    def _directory(self) -> Path:
+        return self._ownership.directory
 
     def take_failure(self) -> str | None:
         failure, self.failure = self.failure, None
@@ -75,12 +81,11 @@ class Flusher:
                     rescue.stand_in(self._writer(), sealed, job="")
 
     def flush_last(self, *, stand_in: bool, respects_deletion: bool) -> None:
-        """At close. A directory that was deleted after the last commit had reached it is not made again."""
+        """At close. A directory that the program has renamed gets the commit under its new name."""
         self.failure = None  # An earlier checkpoint's no longer matters.
-        last = self._history.last
-        with self.noting_failure(last):
-            was_written = last is not None and self.written == last.number
-            if not ((respects_deletion or was_written) and self._ownership.is_deleted()):
+        with self.noting_failure(self._history.last):
+            self._ownership.follow_rename()
+            if not (respects_deletion and self._ownership.is_deleted()):
                 self.flush(stand_in=stand_in)
 
     @contextlib.contextmanager
@@ -88,11 +93,10 @@ class Flusher:
         try:
             yield
         except Exception as error:
-            self._group.memory.note_write(has_failed=True)
-            self.failure = self.failure or (
-                f"commit {commit.number if commit else 0} could not be written to {self._directory}: {explain(error)}. "
-                "The last commit is still in memory, for a rerun on this host, and earlier checkpoints are untouched."
-            )
+            self._group.memory.note_failed_write()
+            what = f"commit {commit.number if commit else 0} could not be written to {self._directory}"
+            remedy = "End one of the jobs." if isinstance(error, HeldError) else _NOTHING_IS_LOST
+            self.failure = self.failure or f"{what}: {explain(error)}. {remedy}"
 
     def _write_from_memory(self, sealed: Sealed, rotate: bool, stand_in: bool) -> bool:
         """Returns whether a checkpoint is now whole."""
@@ -101,6 +105,7 @@ class Flusher:
             if not chosen:
                 continue
             if not self._ownership.is_holder and is_superseded(self._directory, commit):
+                self._group.memory.note_written(commit)
                 return True
             with self._ownership.covering() if stand_in else contextlib.nullcontext():
                 is_whole = self._writer().write_sealed(chosen, rotate=rotate)
@@ -120,4 +125,3 @@ class Flusher:
     def _note_written(self, commit: Commit) -> None:
         self.written = max(self.written, commit.number)
         self.damaged.discard(self._directory / folders.rotating_name(commit))
-        self._group.memory.note_write(has_failed=False)

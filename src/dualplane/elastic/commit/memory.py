@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import secrets
 import shutil
@@ -21,6 +22,7 @@ from dualplane.errors import ignoring, raise_if_interruption
 _RUN = "run"
 _TOKEN = "token"
 _FAILED = "failed"
+_WRITTEN = "written"
 
 _in_use: weakref.WeakSet[HostMemory] = weakref.WeakSet()
 
@@ -75,9 +77,15 @@ class HostMemory:
         with contextlib.suppress(FileNotFoundError):
             lifetime.set_link(self.folder / _RUN, f"{run} {rank}")
 
-    def note_write(self, has_failed: bool) -> None:
+    def note_failed_write(self) -> None:
         with ignoring(OSError):
-            (self.folder / _FAILED).touch() if has_failed else (self.folder / _FAILED).unlink()
+            (self.folder / _FAILED).touch()
+
+    def note_written(self, commit: Commit) -> None:
+        """It is not written again, so deleting its checkpoint takes the run back to the one before."""
+        with ignoring(OSError):
+            lifetime.set_link(self.folder / _WRITTEN, commit.id)
+            (self.folder / _FAILED).unlink()
 
     def shards(self, index: int) -> DoubleBuffer:
         """The double buffer of the host's `index`th rank."""
@@ -100,7 +108,9 @@ class HostMemory:
 
     def unwritten(self) -> Sealed:
         """Those of `sealed` that a directory may lack. Commit 0 holds no work."""
-        return {commit: slots for commit, slots in self.sealed().items() if commit.number and destination_of(slots)}
+        written = lifetime.read_link(self.folder / _WRITTEN)
+        newer = itertools.takewhile(lambda sealed: sealed[0].id != written, self.sealed().items())
+        return {commit: slots for commit, slots in newer if commit.number and destination_of(slots)}
 
     def drop_shards_from(self, first: int, keep: Commit | None) -> None:
         """Free the double buffers of ranks that this host no longer has, unless `keep` is in them."""

@@ -17,7 +17,7 @@ from dualplane.elastic.commit.memory import HostMemory, free, seized
 from dualplane.elastic.commit.slots import Destination, Sealed, destination_of
 from dualplane.elastic.commit.writing import Writer, explain, is_superseded, volume_of
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.elastic.disk.runs import has_run
+from dualplane.elastic.disk.runs import locate, read_run
 from dualplane.elastic.worker import StallError, Worker, note_progress
 from dualplane.errors import StateError, ignoring
 
@@ -62,6 +62,19 @@ def orphans_of(run: str, members: Collection[str]) -> list[tuple[int, Path]]:
     return sorted((rank, folder) for folder, (found, rank) in bindings.items() if found == run)
 
 
+def newest_left_for(directory: Path) -> int:
+    """The number of the newest commit that a dead job has left unwritten on this host for a directory, or 0."""
+    numbers = [0]
+    with ignoring(OSError, StateError):
+        run = read_run(directory)
+        alive = [launch.name for launch in lifetime.launches() if not launch.is_over()]
+        for _, folder in orphans_of(run.id, alive) if run else ():
+            numbers += [
+                commit.number for commit in HostMemory(folder).unwritten() if not is_superseded(directory, commit)
+            ]
+    return max(numbers)
+
+
 def adopt(directory: Path, run: str, members: Collection[str]) -> None:
     """For the job that holds a directory: write the run's orphaned commits, for a sweep to free. Raises StateError.
 
@@ -71,12 +84,10 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
         with _naming(folder, directory):
             memory = HostMemory(folder)
             sealed = memory.unwritten()
-            original = _directory_of(sealed)
-            is_of_a_copy = original is not None and has_run(original, run) and not original.samefile(directory)
-            with seized(folder) if is_of_a_copy else contextlib.nullcontext(True) as is_still:
-                if is_still:
-                    _write_unless_superseded(Writer(memory, directory, run), sealed)
-            if original is not None and not has_run(original, run):  # It has been moved here.
+            original = _locate(sealed, run)
+            if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
+                _write_unless_superseded(Writer(memory, directory, run), sealed)
+            if original is None and sealed:  # It has been moved here, and no sweep could tell that they are written.
                 with seized(folder) as is_seized:
                     if is_seized:
                         free(folder)
@@ -116,13 +127,16 @@ def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
     destination = _destination_of(sealed)
     if run is None or destination is None:
         return True
-    directory = Path(os.fsdecode(destination.directory))
-    note_progress(directory)
-    with _naming(memory.folder, directory):
-        if not has_run(directory, run):
-            is_here = directory == beside and destination.host == socket.gethostname()
-            was_deleted = is_here or volume_of(directory) == destination.volume
-            return was_deleted or lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
+    recorded = Path(os.fsdecode(destination.directory))
+    note_progress(recorded)
+    with _naming(memory.folder, recorded):
+        if (directory := _locate(sealed, run)) is None:
+            is_here = recorded == beside and destination.host == socket.gethostname()
+            was_deleted = is_here or volume_of(recorded) == destination.volume
+            is_dropped = was_deleted or lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
+            if is_dropped and may_write:
+                _log.warning("Commit %d is dropped, since its run in %s is gone.", next(iter(sealed)).number, recorded)
+            return is_dropped
         if not may_write:
             return is_superseded(directory, next(iter(sealed)))
         try:
@@ -148,9 +162,9 @@ def _destination_of(sealed: Sealed) -> Destination | None:
     return next(map(destination_of, sealed.values()), None)
 
 
-def _directory_of(sealed: Sealed) -> Path | None:
+def _locate(sealed: Sealed, run: str) -> Path | None:
     destination = _destination_of(sealed)
-    return Path(os.fsdecode(destination.directory)) if destination else None
+    return locate(Path(os.fsdecode(destination.directory)), run, destination.inode) if destination else None
 
 
 @contextlib.contextmanager

@@ -54,6 +54,7 @@ class Saver:
         self._latest: Job[None] | None = None
         self._closing: Job[None] | None = None
         self._signal_count = 0
+        self._reported: str | None = None
         self.claimant = Claimant(group, self._ownership, self._flusher, self._worker, self._keep)
         self._worker.start()
         signals.add(self._flush_for_signal)
@@ -90,6 +91,10 @@ class Saver:
             self._schedule.catch_up(commit, self.directory, self._ownership.run.created)
         if not from_disk and commit.name is not None:
             self._group.run_aside(functools.partial(self._flusher.flush, rotate=False), self._patience, self._worker)
+
+    def write_last(self) -> Callable[[], bool]:
+        """Start to write the last commit. The call that is returned waits a little, and says whether that is over."""
+        return functools.partial(self._is_over, self._worker.submit(self._flusher.flush))
 
     def begin_closing(self, *, has_failed: bool = False, respects_deletion: bool = False) -> None:
         """Start to write the last commit, and whatever pruning would leave."""
@@ -173,10 +178,10 @@ class Saver:
 
         def wait_and_report() -> None:
             self._worker.wait(job, math.inf)
-            if self._flusher.failure not in (None, earlier):
-                _log.error("The last commit is not on disk: %s", self._flusher.failure)
+            if (failure := self._flusher.failure) not in (None, self._reported):
+                self._reported = failure
+                _log.error("The last commit is not on disk: %s", failure)
 
-        earlier = self._flusher.failure
         self._signal_count += 1
         self._schedule.skip_all_but(1)
         job = self._worker.submit(flush)

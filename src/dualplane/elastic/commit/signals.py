@@ -25,61 +25,86 @@ _OTHERS = (
     *(Signals.SIGINT, Signals.SIGUSR1, Signals.SIGUSR2, Signals.SIGALRM, Signals.SIGVTALRM, Signals.SIGPROF),
     *(Signals.SIGXCPU, Signals.SIGXFSZ, Signals.SIGPIPE, Signals.SIGIO, Signals.SIGPWR, Signals.SIGABRT),
 )
+# SIGSTKFLT and the real-time signals, which are too many to look at in each commit.
+_RARE = (16, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 
 Flush = Callable[[], Callable[[], None]]  # It starts a write, and returns the call that waits for it.
+
+
+class _Handler:
+    """A Python handler that writes the last commits, and then does what the one before it did."""
+
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous or SIG_DFL
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            if _watch is not None:
+                _watch.answer(number, _is_fatal(number))
+            elif _is_fatal(number):
+                traps.die_of(number)
+        finally:
+            if callable(self.previous):
+                self.previous(number, frame)
 
 
 class _Watch:
     """A thread that writes the last commits when a signal comes, even if the main thread is stuck in gloo.
 
-    Requests get a Python handler, if this is made on the main thread. Signals with no handler at all get a trap.
+    Requests get a Python handler, once the main thread has come by. Signals with no handler at all get a trap.
     """
 
     def __init__(self) -> None:
         self.flushes: list[Flush] = []
-        self.previous: dict[int, Any] = {}  # The handlers that this one has replaced.
+        self.has_handlers = False
         self._flushing: list[int] = []  # The threads that are answering a signal.
         self._heard, self._told = socket.socketpair()
         self._told.setblocking(False)
-        if _is_main_thread():
-            self._install_handlers()
-        self._look()
+        self._look(_RARE)
+        self.hold()
         self._thread = threading.Thread(target=self._listen, name="dualplane-signals", daemon=True)
         self._thread.start()
 
     def hold(self) -> None:
-        """Wait while commits are being written for a signal."""
-        self._look()
+        """Wait while commits are being written for a signal, and get in front of the program's new handlers."""
+        self._look((*_REQUESTS, *_OTHERS))
+        if _is_main_thread():
+            self._install_handlers()
         while self._flushing and threading.get_ident() not in self._flushing:
             time.sleep(0.005)
 
     def close(self) -> None:
         self._told.shutdown(socket.SHUT_WR)
         self._thread.join()
+        self._look(_RARE)
         self.forget()
 
     def forget(self) -> None:
-        for number in (*_REQUESTS, *_OTHERS):
+        for number in (*_REQUESTS, *_OTHERS, *_RARE):
             traps.disarm(number)
-        for request, previous in self.previous.items():
-            if signal.getsignal(request) == self._handle:
-                signal.signal(request, previous)
-        if _is_main_thread() and (taken := signal.set_wakeup_fd(-1)) != self._told.fileno():
-            signal.set_wakeup_fd(taken)
+        if self.has_handlers:
+            for request in _REQUESTS:
+                if isinstance(handler := signal.getsignal(request), _Handler):
+                    signal.signal(request, handler.previous)
+            if (taken := signal.set_wakeup_fd(-1)) != self._told.fileno():
+                signal.set_wakeup_fd(taken)
         self._told.close()
         self._heard.close()
 
     def _install_handlers(self) -> None:
         for number in _REQUESTS:
-            if callable(signal.getsignal(number)) or traps.is_default(number):
-                self.previous[number] = signal.signal(number, self._handle) or SIG_DFL
-        if (taken := signal.set_wakeup_fd(self._told.fileno(), warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(taken)
+            handler = signal.getsignal(number)
+            if not isinstance(handler, _Handler) and (callable(handler) or traps.is_armed(number)):
+                signal.signal(number, _Handler(handler))
+        if not self.has_handlers:
+            self.has_handlers = True
+            if (taken := signal.set_wakeup_fd(self._told.fileno(), warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(taken)
 
     def _listen(self) -> None:
         while True:
             if not sockets.is_readable(self._heard, round(TICK * 1000)):
-                self._look()
+                self._look((*_REQUESTS, *_OTHERS, *_RARE))
             elif not (numbers := self._heard.recv(64)):
                 return
             else:
@@ -87,30 +112,19 @@ class _Watch:
                     self._hear(number)
 
     def _hear(self, number: int) -> None:
-        if self._is_fatal(number):
-            self._answer(number, is_fatal=True)
+        if _is_fatal(number):
+            self.answer(number, is_fatal=True)
         else:  # The program's own handler decides what follows, but a SIGKILL may come before it can run.
             for flush in list(self.flushes):
                 flush()
 
-    def _look(self) -> None:
+    def _look(self, numbers: tuple[int, ...]) -> None:
         """Answer a trap that has sprung, and trap the signals whose handlers the program has taken off."""
-        for number in (*_REQUESTS, *_OTHERS):
+        for number in numbers:
             if traps.watch(number):
-                self._answer(number, is_fatal=True)
+                self.answer(number, is_fatal=True)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        try:
-            self._answer(number, self._is_fatal(number))
-        finally:
-            if callable(previous := self.previous[number]):
-                previous(number, frame)
-
-    def _is_fatal(self, number: int) -> bool:
-        """It is not if the program has a handler, from before this one or in its place."""
-        return signal.getsignal(number) == self._handle and not callable(self.previous[number])
-
-    def _answer(self, number: int, is_fatal: bool) -> None:
+    def answer(self, number: int, is_fatal: bool) -> None:
         """The steps run last to first, and each runs whatever another signal's handler raises in the one before."""
         with contextlib.ExitStack() as steps:
             self._flushing.append(threading.get_ident())
@@ -143,7 +157,7 @@ def remove(flush: Flush) -> None:
     if _watch is not None and flush in _watch.flushes:
         _watch.hold()
         _watch.flushes.remove(flush)
-        if not _watch.flushes and (_is_main_thread() or not _watch.previous):
+        if not _watch.flushes and (_is_main_thread() or not _watch.has_handlers):
             _watch.close()
             _watch = None
 
@@ -153,6 +167,11 @@ def hold() -> None:
     """Wait while a signal is being answered, so that no commit overwrites the one that is being written."""
     if (watch := _watch) is not None:
         watch.hold()
+
+
+def _is_fatal(number: int) -> bool:
+    """It is not if the program has a handler, behind ours or in its place."""
+    return isinstance(handler := signal.getsignal(number), _Handler) and not callable(handler.previous)
 
 
 def _is_main_thread() -> bool:

@@ -37,6 +37,7 @@ class Destination(NamedTuple):
     ranks: tuple[int, ...]  # Those that share the directory.
     job: str
     host: str
+    inode: int  # To find the directory if it is renamed.
     volume: str  # What was mounted there, to tell a deleted directory from one that is out of sight.
 
 

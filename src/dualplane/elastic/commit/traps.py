@@ -27,8 +27,8 @@ class _Action(ctypes.Structure):
     )
 
 
-def is_default(number: int) -> bool:
-    return _swap(number, None).handler is None
+def is_armed(number: int) -> bool:
+    return bool(_swap(number, None).handler == _TRAP)
 
 
 def watch(number: int) -> bool:
@@ -42,7 +42,7 @@ def watch(number: int) -> bool:
 
 
 def disarm(number: int) -> None:
-    if _swap(number, None).handler == _TRAP:
+    if is_armed(number):
         _swap(number, _Action())
 
 

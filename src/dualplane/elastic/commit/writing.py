@@ -40,6 +40,7 @@ class Writer:
         if not draft.publish(self.run):
             return False
         if name is None:
+            self.memory.note_written(commit)
             # Shards in separate directories are only whole together, and the others may lag behind.
             are_apart = is_sharded and len(destination.ranks) < commit.world_size
             spare_from = self.written_everywhere if are_apart else commit.number
@@ -93,4 +94,7 @@ def volume_of(directory: Path) -> str:
 
 
 def explain(error: Exception) -> str:
-    return error.strerror if isinstance(error, OSError) and error.strerror else str(error).removesuffix(".")
+    if isinstance(error, OSError) and error.strerror:
+        path = error.filename2 or error.filename
+        return f"{error.strerror} ({path})" if path else error.strerror
+    return str(error).removesuffix(".")

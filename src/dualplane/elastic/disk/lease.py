@@ -31,6 +31,7 @@ _JOB = ".owner-"
 _RESCUE = ".rescuer"
 
 _held: set[Lease] = set()
+_names_in_use: set[str] = set()
 _ever_held: set[str] = set()
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -63,6 +64,7 @@ class Lease:
         self._is_rescue = is_rescue
         self._path = directory / f"{_RESCUE if is_rescue else _JOB + job}-{secrets.token_hex(6)}"
         self._released = threading.Event()
+        _names_in_use.add(self._path.name)
         self._renewer: threading.Thread | None = None
 
     @property
@@ -91,6 +93,11 @@ class Lease:
         """Add this process to the holders of a lease that its job has."""
         self.put()
         self._keep_renewing()
+
+    def follow(self, directory: Path) -> None:
+        """The directory has been renamed, with the claim in it."""
+        self._directory = directory
+        self._path = directory / self._path.name
 
     def put(self) -> float:
         """Write the claim, and return the time by the file system's clock."""
@@ -172,7 +179,11 @@ class Lease:
 
     def _is_dead(self, path: Path) -> bool:
         claim, _ = _read(path)
-        return claim.machine == lifetime.machine() and (lifetime.has_ended(claim.process) or not self._is_local(claim))
+        if claim.machine != lifetime.machine():
+            return False
+        if claim.process == lifetime.launch_name(os.getpid()) and path.name not in _names_in_use:
+            return True  # It is from before an exec.
+        return lifetime.has_ended(claim.process) or not self._is_local(claim)
 
     def _keep_renewing(self) -> None:
         def renew() -> None:

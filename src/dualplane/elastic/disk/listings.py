@@ -60,6 +60,8 @@ def of_directory(directory: Path) -> Listing:
 
 def of_source(path: Path) -> Listing:
     """For a path that is given to be read, and is one checkpoint or a directory. Raises StateError."""
+    if path.is_file():
+        raise StateError(f"{path} is a file. Give a checkpoint's folder, or a directory of them.")
     if folders.is_checkpoint(path):
         return Listing({folders.read_manifest(path).commits: [path]})
     return of_directory(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import pydantic
 from dualplane.elastic import worker
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.errors import StateError, raise_if_interruption
+from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 
@@ -22,6 +23,8 @@ class Run(pydantic.BaseModel, frozen=True):
 
     id: str = pydantic.Field(pattern="^[0-9a-f]{16}$")
     created: float
+    path: str = ""  # With the inode, this tells the directory from a copy of it.
+    inode: int = 0
 
 
 def read_run(directory: Path) -> Run | None:
@@ -42,6 +45,15 @@ def read_run(directory: Path) -> Run | None:
 def has_run(directory: Path, run: str) -> bool:
     found = read_run(directory)
     return found is not None and found.id == run
+
+
+def locate(directory: Path, run: str, inode: int) -> Path | None:
+    """A run's directory: where it was, or beside that under another name. Raises StateError."""
+    if has_run(directory, run):
+        return directory
+    with ignoring(OSError), os.scandir(directory.parent) as entries:
+        return next((Path(entry) for entry in entries if entry.inode() == inode and has_run(Path(entry), run)), None)
+    return None
 
 
 class Ownership:
@@ -65,19 +77,30 @@ class Ownership:
             )
         if self.is_released:
             raise StateError("the job has let the directory go")
-        self.directory.mkdir(parents=True, exist_ok=True)
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+        except FileExistsError as error:
+            raise OSError(error.errno, "it is a file, or a link to nothing", error.filename) from None
         if not self._lease.is_acquired:
             self._lease.acquire()
         return read_run(self.directory)
 
     def establish(self) -> Run:
-        """Make sure that the directory is held and has a run id. Raises StateError or OSError."""
+        """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
         run = self.acquire()
-        if run is None:
-            run = self.run or Run(id=self._job, created=time.time())
+        path = ascii(os.path.realpath(self.directory))
+        inode = self.directory.stat().st_ino
+        is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
+        if run is None or is_copy:
+            run = (self.run or Run(id=self._job, created=time.time())).model_copy(update={"path": path, "inode": inode})
             self._lease.put()
             folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
         return run
+
+    def follow_rename(self) -> None:
+        if self.run is not None and (found := locate(self.directory, self.run.id, self.run.inode)) is not None:
+            self.directory = found
+            self._lease.follow(found)
 
     def is_deleted(self) -> bool:
         """Whether the directory has been deleted or emptied since the job took it."""

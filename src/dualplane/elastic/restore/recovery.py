@@ -106,7 +106,8 @@ class Recovery:
         except StateError as error:
             raise StateError(f"sync(start_from={str(path)!r}) cannot start: {error}", error.ranks) from error
         if winner is None:
-            raise StateError(f"start_from={str(path)!r} is neither a checkpoint nor a directory that holds one.")
+            what = "holds no checkpoint" if path.exists() else "does not exist"
+            raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
         report, _, _ = self._load_winner(winner)
         self._group.run_on_all_ranks(lambda: self._committer.retire(None))

@@ -1,0 +1,136 @@
+"""Reading a checkpoint with no job running."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dualplane import _torch
+from dualplane.codec import Codec
+from dualplane.elastic.commit import rescue
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import listings, tensorfile
+from dualplane.elastic.disk.manifest import NewerFormatError
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
+from dualplane.elastic.items.shards import Box, Key
+from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_named, rebuild
+from dualplane.errors import StateError, UsageError, raise_if_interruption
+
+_log = logging.getLogger("dualplane")
+
+
+@_torch.not_compiled
+def load_checkpoint(
+    path: str | os.PathLike[str], *, items: Iterable[str] | None = None, allow_pickle: bool = False
+) -> dict[str, Any]:
+    """The items' states in a checkpoint, or in a directory's newest sound one, with every tensor whole on the CPU.
+
+    Args:
+        path: A checkpoint, or a directory of them.
+        items: The names of the items to load. The others need neither memory nor their classes. By default, all.
+        allow_pickle: Whether to load pickled values, which runs code from the file.
+
+    Returns:
+        Each item's state by name. A per-rank item gives a list by rank.
+
+    Raises:
+        StateError: Nothing usable is there, or it lacks one of `items`.
+    """
+    path = Path(path).expanduser()
+    wanted = None if items is None else _check_items(items)
+    codec = Codec(HOST_CODEC.placement, allow_pickle=allow_pickle)
+    listing = listings.of_source(path)
+    damage = list(listing.damage)
+    if newer := rescue.newest_left_for(path):
+        _log.warning(
+            "Commit %d of %s is only in memory. Run the job again on this host to have it written.", newer, path
+        )
+    for folder in listing.in_order():
+        try:
+            whole, pieces = read_whole(folder, wanted)
+        except NewerFormatError:
+            raise
+        except StateError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
+        _require_items(folder, wanted or ())
+        return _states(folder, codec, whole, pieces)
+    if damage:
+        raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
+    raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
+
+
+def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part, dict[Key, dict[Box, torch.Tensor]]]:
+    """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
+    manifest = folders.read_manifest(folder)
+    chosen = [item for item in manifest.state.items if items is None or item.name in items]
+    files = [manifest.state.model_copy(update={"items": chosen})]
+    files += manifest.shards if any(item.sharded for item in chosen) else []
+    for info in files:
+        tensorfile.verify(folder, info)
+    whole, *parts = (tensorfile.read(folder, info, manifest.commit) for info in files)
+    try:
+        pieces = shards.by_tensor(shards.pieces_of(parts))
+        for entry, _, _ in whole.records:
+            for saved in entry.sharded:
+                _require_cover(
+                    tensorfile.dotted(entry.name, saved.path), saved, pieces.get((entry.name, saved.path), {})
+                )
+    except Exception as error:
+        raise_if_interruption(error)
+        raise StateError(f"{folder} is incomplete: {error!s:.300}") from error
+    return whole, pieces
+
+
+def _check_items(items: object) -> list[str]:
+    names: list[Any] = list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f'load_checkpoint\'s items must be a list of names, such as ["model"], not {items!r}')
+    return names
+
+
+def _require_items(folder: Path, wanted: Collection[str]) -> None:
+    if wanted:
+        saved = {item.name for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
+        if missing := sorted(set(wanted) - saved):
+            raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
+
+
+def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -> None:
+    whole, dtype = Box.whole(saved.shape), dtype_named(saved.dtype)
+    if any(whole.overlap(box) != box or piece.dtype != dtype for box, piece in pieces.items()):
+        raise ValueError(f"a shard of {name} does not belong to it")
+    if sum(box.volume for box in pieces) != math.prod(saved.shape):
+        raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
+
+
+def _states(folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box, torch.Tensor]]) -> dict[str, Any]:
+    states: dict[str, Any] = {}
+    for record in whole.records:
+        name = record.entry.name
+        if name == GLOBAL_GENERATORS:
+            continue
+        try:
+            state = rebuild(codec, record)
+            if record.entry.sharded:
+                joined = {
+                    one.path: shards.assemble(one, pieces.get((name, one.path), {})) for one in record.entry.sharded
+                }
+                state = shards.replace(state, joined)
+            if record.entry.rank is None:
+                states[name] = state
+            else:
+                states.setdefault(name, []).append(state)
+        except Exception as error:
+            raise_if_interruption(error)
+            raise StateError(f"item {name!r} of {folder} cannot be loaded: {error!s:.500}") from error
+    return states
