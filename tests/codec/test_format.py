@@ -44,5 +44,5 @@ def test_a_format_1_skeleton_still_opens():
 
 
 def test_a_newer_format_is_named():
-    with pytest.raises(DecodeError, match="has format 2, and this release of dualplane reads format 1"):
-        CODEC.specs(FORMAT_1[:1] + b"\2" + FORMAT_1[2:])
+    with pytest.raises(DecodeError, match="has format 3, and this release of dualplane reads up to format 2"):
+        CODEC.specs(FORMAT_1[:1] + b"\3" + FORMAT_1[2:])

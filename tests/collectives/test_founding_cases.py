@@ -23,14 +23,16 @@ from tests.support.setups import SETUPS, on, simulated
 from tests.support.tensors import assert_same
 
 
-def trained(ctx, steps):
-    torch.manual_seed(steps)
+def untrained(ctx):
     model = nn.Linear(4, 20).to(ctx.device)
-    optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(steps):
-        model(torch.ones(4, device=ctx.device)).sum().backward()
-        optimizer.step()
-    return {"model": model, "optimizer": optimizer, "seen": torch.arange(100) * steps, "note": b"x" * steps}
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "seen": torch.arange(100), "note": b""}
+
+
+def train_a_step(ctx, state):
+    state.model(torch.ones(4, device=ctx.device)).sum().backward()
+    state.optimizer.step()
+    state.seen *= 2
+    state.note += b"x"
 
 
 def restores_from_the_newest_rank(ctx):
@@ -43,12 +45,14 @@ def restores_from_the_newest_rank(ctx):
             contextlib.suppress(InterruptedError),
             contextlib.closing(ctx.split(0)) as job,
         ):
-            before = dp.State(job, trained(ctx, 2))
+            before = dp.State(job, untrained(ctx))
             before.sync()
+            for _ in range(2):
+                train_a_step(ctx, before)
             before.commit()
             raise InterruptedError
         with patch.dict(os.environ, DUALPLANE_LAUNCH=old_host if is_newest else new_host), ctx.split(0) as job:
-            after = dp.State(job, trained(ctx, 0))
+            after = dp.State(job, untrained(ctx))
             report = after.sync()
     finally:
         rescue.release(old_host)
