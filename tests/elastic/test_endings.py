@@ -101,7 +101,9 @@ def _terminated_with_its_loader(ctx, path):
     """The loader's SIGCHLD handler raises while the write is under way."""
     os.setsid()
     _state = commit_to(ctx, path, 3)
-    batches = iter(torch.utils.data.DataLoader(range(100), num_workers=2, multiprocessing_context="fork"))
+    batches = iter(
+        torch.utils.data.DataLoader(range(100), num_workers=2, collate_fn=list, multiprocessing_context="fork")
+    )
     next(batches)
     write = tensorfile.write
     tensorfile.write = lambda *args: (time.sleep(0.5), write(*args))[1]

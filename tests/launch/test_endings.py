@@ -11,8 +11,10 @@ import pytest
 
 import dualplane as dp
 from dualplane.elastic import lifetime
+from dualplane.elastic.disk import tensorfile
+from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, counter, die, listing, names
-from tests.launch.support import Journal, supervise
+from tests.launch.support import Journal, skip_warm_imports, supervise
 from tests.support.torchrun import Job
 
 pytestmark = pytest.mark.long
@@ -71,6 +73,24 @@ def killed_after_each_trial(ctx, journal):
 
 def test_a_new_trial_at_each_start_is_progress(journal):
     assert supervise(killed_after_each_trial, 1, journal, max_retries=1)[0].error is None
+
+
+def give_up_and_be_terminated(ctx, journal):
+    state = counter(ctx, journal.directory / "run")
+    state.commit()
+    raise KeyError
+
+
+def _terminated_while_writing(journal):
+    skip_warm_imports()
+    write = tensorfile.write
+    tensorfile.write = lambda *args: (die(signal.SIGTERM), time.sleep(0.3), write(*args))[-1]
+    dp.run_elastic(give_up_and_be_terminated, journal, max_retries=0)
+
+
+def test_a_supervisor_finishes_its_write_before_it_answers_a_signal(journal):
+    assert run_ranks(_terminated_while_writing, 1, journal)[0].exitcode == -signal.SIGTERM
+    assert listing(journal.directory / "run") == names(1)
 
 
 def train(ctx, journal):

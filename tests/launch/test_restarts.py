@@ -161,11 +161,11 @@ def supervise_on(host, journal):
 
 
 @pytest.mark.netns
-def test_with_no_room_in_memory_a_survivor_saves_the_last_commit(journal):
+def test_a_small_dev_shm_makes_no_difference(journal):
     with Network(1, shm_size="1m") as net:
         assert [outcome.error for outcome in run_ranks(supervise_on, 2, net[0], journal)] == [None, None]
         assert list(net[0].shm.iterdir()) == []
-    assert [(e["source"], e["step"]) for e in journal.read(of=0)] == [("fresh", 0), ("disk", 1), ("disk", 2)]
+    assert [(e["source"], e["step"]) for e in journal.read(of=0)] == [("fresh", 0), ("memory", 1), ("memory", 2)]
 
 
 def end_badly(ctx, code):

@@ -57,8 +57,9 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     program = Program.capture(Call(fn, args, context_options))
     session = _Session(program, max_retries, timeout, read_launcher(), lifetime.current_launch())
     connections = meet(session.launcher, timeout, max_retries, _silence(timeout))
-    with _putting_signals_off(), contextlib.closing(MemoryHold(session.launch)) as hold:
-        ending = _run_in_thread(functools.partial(_supervise, session, connections))
+    numbers = _signals_to_take()
+    with _putting_signals_off(numbers), contextlib.closing(MemoryHold(session.launch)) as hold:
+        ending = _run_in_thread(functools.partial(_supervise, session, connections), numbers)
         hold.is_wanted = _may_come_back(session, ending)
     if hold.failures and ending.is_finished:
         raise StateError(hold.failures[0])
@@ -133,7 +134,7 @@ def _may_come_back(session: _Session, ending: Ending) -> bool:
     return ending.was_terminated or (has_restarts and ending.signal is None)  # SIGTERM is also how it resizes.
 
 
-def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any]) -> Ending:
+def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any], numbers: list[int]) -> Ending:
     """Run an event loop beside the caller, who may have one too, and queue this process's signals for it."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
@@ -150,14 +151,23 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any]) -> Ending:
     with concurrent.futures.ThreadPoolExecutor(1, "dualplane-supervisor") as thread:
         ending = thread.submit(asyncio.run, start())
         loop = started.result()
-        with _handling_signals(queue):
+        with _handling_signals(numbers, queue):
             while not concurrent.futures.wait([ending], timeout=0.25).done:
                 pass  # A handler runs only when this thread wakes, and the kernel may give a signal to another.
     return ending.result()
 
 
+def _signals_to_take() -> list[int]:
+    """None that are ignored, as under nohup, and none at all off the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    unclaimed = [number for number in LIMIT_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    numbers = (*ENDING_SIGNALS, *unclaimed, *USER_SIGNALS, signal.SIGTSTP)
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+
+
 @contextlib.contextmanager
-def _putting_signals_off() -> Iterator[None]:
+def _putting_signals_off(numbers: list[int]) -> Iterator[None]:
     """Once one supervisor has exited, torchrun ends the others, of which the last is writing the host's commits."""
     late: list[int] = []
 
@@ -166,18 +176,15 @@ def _putting_signals_off() -> Iterator[None]:
             raise KeyboardInterrupt
         late.append(number)
 
-    with _handling_signals(put_off):
+    with _handling_signals(numbers, put_off):
         yield
     for number in late:
         signal.raise_signal(number)
 
 
 @contextlib.contextmanager
-def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+def _handling_signals(numbers: list[int], handler: Callable[[int, object], None]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            unclaimed = [number for number in LIMIT_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-            for number in (*ENDING_SIGNALS, *unclaimed, *USER_SIGNALS, signal.SIGTSTP):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
-                    restore.callback(signal.signal, number, signal.signal(number, handler))
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
