@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import itertools
 import random
@@ -25,7 +26,7 @@ _FORWARDED = (SIGTERM, SIGHUP, SIGINT, SIGQUIT)  # torchrun passes these to its 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Fault:
+class Fault(abc.ABC):
     """Something that is done to a running job."""
 
     number: int = 0
@@ -35,8 +36,9 @@ class Fault:
     def __str__(self) -> str:
         return f"fault {self.number} ({self.describe()}; {self.launcher}, {self.ranks} rank{'s' * (self.ranks > 1)})"
 
+    @abc.abstractmethod
     def describe(self) -> str:
-        raise NotImplementedError
+        """What is done, in a few words."""
 
     @property
     def spares_memory(self) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.errors import UsageError
 from dualplane.world.launcher import Launcher, open_store, read_launcher
-from dualplane.world.serving import Lease
+from dualplane.world.serving import StoreLease
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Ticket:
     adopted: dist.ProcessGroup | None = None
     makes_default: bool = False  # if every rank's ticket says so
     check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
-    lease: Lease = dataclasses.field(default_factory=Lease)  # keeps `store` up
+    lease: StoreLease = dataclasses.field(default_factory=StoreLease)  # keeps `store` up
 
 
 def find_job(
@@ -38,7 +38,7 @@ def find_job(
         return _adopt(dist.group.WORLD if group is None else group)
     if (launcher := read_launcher()) is None:
         return Ticket(dist.HashStore(), 0, range(1), makes_default=True)
-    lease = Lease()
+    lease = StoreLease()
     try:
         store = open_store(launcher, timeout, lease)
     except BaseException:

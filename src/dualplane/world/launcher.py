@@ -124,14 +124,14 @@ def _slurm_meeting_point(env: dict[str, str]) -> dict[str, str]:
     return values
 
 
-def open_store(launcher: Launcher, timeout: float, lease: serving.Lease | None = None) -> dist.Store:
+def open_store(launcher: Launcher, timeout: float, lease: serving.StoreLease | None = None) -> dist.Store:
     """Connect to the job's store. Rank 0 serves it, unless torchrun's agent does.
 
     Rank 0's store stays up until every rank has released its `lease`. With none, it stays until rank 0 exits.
     """
     if launcher.world_size == 1 and not (launcher.agent_store and launcher.master_port):
         return dist.HashStore()
-    lease = lease or serving.Lease()
+    lease = lease or serving.StoreLease()
     serves = launcher.rank == 0 and not launcher.agent_store
     needed = _SERVER_DESCRIPTORS + launcher.world_size if serves else _CLIENT_DESCRIPTORS
     descriptors.require({launcher.rank: descriptors.measure()}, {launcher.rank: needed})
@@ -173,7 +173,7 @@ class _Wait:
         return run_aside(work, lambda: self.check(_TRY_SECONDS))
 
 
-def _serve(launcher: Launcher, wait: _Wait, lease: serving.Lease) -> None:
+def _serve(launcher: Launcher, wait: _Wait, lease: serving.StoreLease) -> None:
     host, port = launcher.master_addr, launcher.master_port
     try:
         server = wait.see_through(lambda: serving.serve(host, port, launcher.world_size, wait.torch_timeout))
@@ -204,7 +204,7 @@ def _has_rival(host: str, port: int) -> bool:
     return any(answers)
 
 
-def _connect(launcher: Launcher, wait: _Wait, lease: serving.Lease) -> dist.Store | None:
+def _connect(launcher: Launcher, wait: _Wait, lease: serving.StoreLease) -> dist.Store | None:
     """One try. It gives None if there is no store yet, or only an earlier context's, which is ending."""
     host, port = launcher.master_addr, launcher.master_port
 

@@ -33,7 +33,7 @@ _inherited: list[Server] = []  # ending these would wait for threads that a fork
 
 
 @dataclasses.dataclass
-class Lease:
+class StoreLease:
     """One rank's hold on the job's store. It is empty if the store is not rank 0's to end."""
 
     number: int | None = None  # from `check_in`

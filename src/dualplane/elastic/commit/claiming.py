@@ -40,7 +40,7 @@ class Claimant:
         """Take the lease, and write what dead launches of the run have left in memory, for the election to find."""
         group = self._group
         self._choose_holders()
-        run = self._together(self._acquire)[group.directory[0]]
+        run = self._together(self._acquire)[group.holder]
         orphans = self._together(lambda: self._sort_out_memory(run) if group.leads else None)
         # Hosts take turns, since they would write the same file. The one that had the lowest rank goes first.
         for _, rank in sorted((orphan, rank) for rank, orphan in enumerate(orphans) if orphan is not None):
@@ -51,7 +51,7 @@ class Claimant:
         """Give the directory a run id. If it cannot be written, that is no obstacle until the first commit."""
         outcomes = self._together(self._establish)
         self._is_writable = all(is_writable for _, is_writable in outcomes)
-        if (run := outcomes[self._group.directory[0]][0]) is not None:
+        if (run := outcomes[self._group.holder][0]) is not None:
             self._bind(Run.model_validate_json(run))
 
     def require_writable(self) -> None:
@@ -79,7 +79,7 @@ class Claimant:
 
     def _choose_holders(self) -> None:
         self._group.find_sharers(self._directory)
-        self._ownership.is_holder = self._group.rank == self._group.directory[0]
+        self._ownership.is_holder = self._group.rank == self._group.holder
 
     def _together(self, work: Callable[[], T]) -> list[T]:
         return self._group.run_aside(work, self._group.ctx._options.timeout, self._worker)

@@ -76,7 +76,7 @@ class Flusher:
             stand_in = stand_in and (self._ownership.is_holder or not self._ownership.is_deleted())
             if not sealed or self._write_from_memory(sealed, rotate, stand_in):
                 return
-            if stand_in and self._group.directory[0] not in self._group.host:
+            if stand_in and self._group.holder not in self._group.host:
                 with contextlib.suppress(HeldError):  # The holder is alive, and has the commit too.
                     rescue.stand_in(self._writer(), sealed, job="")
 
@@ -116,7 +116,7 @@ class Flusher:
         return False
 
     def _is_this_hosts(self, slot: Slot) -> bool:
-        return self._group.directory[0] in self._group.host or not slot.name.startswith(WHOLE)
+        return self._group.holder in self._group.host or not slot.name.startswith(WHOLE)
 
     def _writer(self) -> Writer:
         run = self._ownership.prepare_to_write().id

@@ -67,6 +67,11 @@ class StateGroup:
         """Whether this is the lowest rank of its host."""
         return self.rank == self.host[0]
 
+    @property
+    def holder(self) -> int:
+        """The lowest of the ranks that share this one's directory. It has the lease, and writes the whole part."""
+        return self.directory[0]
+
     def shard_buffers(self) -> list[DoubleBuffer]:
         """The shards that this rank looks after: its own, and its share of those that a resize left."""
         indices = self.memory.shard_indices()

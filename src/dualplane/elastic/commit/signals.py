@@ -27,6 +27,8 @@ _OTHERS = (
 )
 # SIGSTKFLT and the real-time signals, which are too many to look at in each commit.
 _RARE = (16, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
+_COMMON = _REQUESTS + _OTHERS
+_ALL = _COMMON + _RARE
 
 Flush = Callable[[], Callable[[], None]]  # It starts a write, and returns the call that waits for it.
 
@@ -67,7 +69,7 @@ class _Watch:
 
     def hold(self) -> None:
         """Wait while commits are being written for a signal, and get in front of the program's new handlers."""
-        self._look((*_REQUESTS, *_OTHERS))
+        self._look(_COMMON)
         if _is_main_thread():
             self._install_handlers()
         while self._flushing and threading.get_ident() not in self._flushing:
@@ -80,7 +82,7 @@ class _Watch:
         self.forget()
 
     def forget(self) -> None:
-        for number in (*_REQUESTS, *_OTHERS, *_RARE):
+        for number in _ALL:
             traps.disarm(number)
         if self.has_handlers:
             for request in _REQUESTS:
@@ -104,7 +106,7 @@ class _Watch:
     def _listen(self) -> None:
         while True:
             if not sockets.is_readable(self._heard, round(TICK * 1000)):
-                self._look((*_REQUESTS, *_OTHERS, *_RARE))
+                self._look(_ALL)
             elif not (numbers := self._heard.recv(64)):
                 return
             else:

@@ -92,7 +92,7 @@ class Recovery:
 
     def _require_no_trace(self) -> None:
         if (saver := self._saver) is not None:
-            is_holder = self._group.rank == self._group.directory[0]
+            is_holder = self._group.rank == self._group.holder
             self._group.run_on_all_ranks(lambda: listings.require_no_trace(saver.directory) if is_holder else None)
 
     def _establish_run(self) -> None:
