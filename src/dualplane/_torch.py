@@ -259,6 +259,13 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [*indices, *plain_parts(tensor.values())]
 
 
+def awaited(tensor: Any) -> Any:
+    """`tensor`, or if it is the pending result of a functional collective, the finished tensor inside it."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":  # Its module differs between releases.
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()

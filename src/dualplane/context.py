@@ -266,6 +266,8 @@ class CommContext:
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Send a value to one rank. It waits until that rank's `recv` has started. Messages keep their order.
 
+        A send to this rank itself is copied, and returns at once.
+
         GPU tensors take NCCL if the `send` and the `recv` both block. If either is async, they go through the CPU.
         """
         return self._engine.send(value, dst, timeout, async_op)

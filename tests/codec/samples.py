@@ -122,6 +122,37 @@ class Gate(torch.nn.Parameter):
     pass
 
 
+class Scaled(torch.Tensor):
+    """A tensor that is made of two others, as a quantised one is."""
+
+    def __new__(cls, codes, scale, unit="m"):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale, unit="m"):
+        self.codes, self.scale, self.unit = codes, scale, unit
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], self.unit
+
+    @staticmethod
+    def __tensor_unflatten__(inner, unit, shape, strides):
+        return Scaled(inner["codes"], inner["scale"], unit)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        assert func in (torch.ops.aten.detach.default, torch.ops.aten.zero_.default)
+        return Scaled(func(args[0].codes), func(args[0].scale), args[0].unit)
+
+    def __repr__(self):
+        return f"Scaled({self.codes}, {self.scale})"
+
+
+class Diverged(ArithmeticError):
+    def __init__(self, step, *, loss):
+        super().__init__(f"diverged at step {step}")
+        self.loss = loss
+
+
 class Celsius:
     def __init__(self, degrees):
         self.degrees = degrees
@@ -269,6 +300,21 @@ SAMPLES = {
     "tensors": [torch.tensor(1.5), torch.empty(0, 3), torch.arange(6).view(2, 3).t(), torch.tensor([1 + 2j]).conj()],
     "parameters": [torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.arange(2), False), Gate(torch.ones(1))],
     "tensor subclass": noted(torch.ones(2).as_subclass(Image), space="rgb"),
+    "wrapper subclasses": [
+        Scaled(torch.arange(3), torch.ones(1)),
+        torch.nn.Parameter(Scaled(Scaled(torch.arange(2), torch.ones(())), torch.ones(1), "s")),
+    ],
+    "exceptions": [
+        ValueError("bad", 1),
+        KeyError("k"),
+        StopIteration(3),
+        FileNotFoundError(2, "No such file", "a", None, "b"),
+        ModuleNotFoundError("no x", name="x", path="y"),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+        SyntaxError("bad", ("f.py", 1, 2, "x")),
+        torch.OutOfMemoryError("full"),
+        Diverged(3, loss=1.5),
+    ],
     "registered": [Celsius(20.5), Celsius(torch.ones(2))],
     "pytree": [Keyed(b=torch.ones(1), a=2), torch.max(torch.eye(2), dim=0)],
     **sparse_tensors(),

@@ -8,6 +8,7 @@ from collections import defaultdict, namedtuple
 from fractions import Fraction
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -175,7 +176,37 @@ def test_a_class_that_differs_on_the_receiver_is_a_decode_error(theirs, ours, me
         CODEC.join(skeleton, [])
 
 
-def test_a_field_that_was_added_with_a_default_reads_as_its_default(monkeypatch):
-    skeleton, _, _ = CODEC.split(install(monkeypatch, "things", record("x"))(1))
-    newer = install(monkeypatch, "things", record("x", ("y", int, 5)))
-    assert CODEC.join(skeleton, []) == newer(1, 5)
+def model(**fields):
+    return pydantic.create_model("Thing", x=(int, ...), **fields)
+
+
+GAINED = [("y", int, 5), ("z", list, dataclasses.field(default_factory=list))]
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        (record("x"), record("x", *GAINED)),
+        (record("x"), dataclasses.make_dataclass("Thing", ["x", *GAINED], slots=True, frozen=True)),
+        (record("x"), record("x", GAINED[0], ("z", list, dataclasses.field(default_factory=list, init=False)))),
+        (namedtuple("Thing", "x"), namedtuple("Thing", "x y z", defaults=[5, []])),
+        (model(), model(y=(int, 5), z=(list, pydantic.Field(default_factory=list)))),
+    ],
+)
+def test_a_field_that_was_added_with_a_default_takes_its_default(older, newer, monkeypatch):
+    skeleton, _, _ = CODEC.split(install(monkeypatch, "things", older)(x=1))
+    install(monkeypatch, "things", newer)
+    thing = CODEC.join(skeleton, [])
+    assert (thing, thing.y, thing.z) == (newer(x=1), 5, [])
+
+
+def test_so_does_a_private_attribute_of_a_model(monkeypatch):
+    class Newer(pydantic.BaseModel):
+        x: int
+        _seen: list = pydantic.PrivateAttr(default_factory=list)
+        _count: int = 3
+        _unset: int
+
+    skeleton, _, _ = CODEC.split(install(monkeypatch, "things", model())(x=1))
+    install(monkeypatch, "things", Newer)
+    assert CODEC.join(skeleton, []) == Newer(x=1)

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from dualplane import DecodeError
-from tests.codec.samples import Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
+from dualplane.codec import format_of
+from tests.codec.samples import SAMPLES, Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
 from tests.codec.wire import CODEC, carry, picture
 
 VALUE = [
@@ -41,6 +42,11 @@ FORMAT_1 = base64.b64decode(
 def test_a_format_1_skeleton_still_opens():
     _, tensors, _ = CODEC.split(VALUE)
     assert picture(CODEC.join(FORMAT_1, carry(tensors, CODEC.specs(FORMAT_1)))) == picture(VALUE)
+
+
+def test_only_a_skeleton_with_a_newer_kind_has_format_2():
+    newer = {name for name, value in SAMPLES.items() if format_of(CODEC.split(value)[0]) == 2}
+    assert newer == {"exceptions", "wrapper subclasses"}
 
 
 def test_a_newer_format_is_named():

@@ -52,3 +52,10 @@ def test_a_damaged_leaf_is_refused(form, offset):
     skeleton = seal(pack(([["uint8", False, 0, 8]], [0])), pack((POOLED, form, offset)), 2)
     with pytest.raises(dp.DecodeError):
         CODEC.join(skeleton, [torch.zeros(8, dtype=torch.uint8)])
+
+
+def test_pooled_tensors_can_still_be_resized_on_both_sides():
+    value = [torch.ones(1) for _ in range(pool.FEW_TENSORS + 1)]
+    skeleton, tensors, _ = CODEC.split(value, pool=True)
+    for tensor in (value[-1], CODEC.join(skeleton, tensors)[-1]):
+        assert tensor.resize_(8)[0] == 1

@@ -19,7 +19,7 @@ from tests.codec.wire import CODEC, PICKLING, send, send_into
 
 
 @dataclasses.dataclass
-class Failure(Exception):
+class Stamp(dt.date):
     code: int
 
 
@@ -40,7 +40,7 @@ UNKNOWN = [
     memoryview(b"a"),
     msgpack.Timestamp(1),
     {1: 2}.keys(),
-    Failure(1),
+    dt.date.__new__(Stamp, 2020, 1, 1),
     defaultdict(lambda: 1),
     dt.datetime(2020, 1, 1, tzinfo=Noon()),
     np.ma.masked_array([1, 2], [0, 1]),

@@ -75,6 +75,10 @@ def picture(value):
 
 
 def _content(value):
+    if isinstance(value, BaseException):
+        return picture(value.args), str(value), [getattr(value, name, None) for name in ("name", "path", "errno")]
+    if hasattr(value, "__tensor_flatten__"):
+        return value.dtype, value.shape, value.requires_grad
     if isinstance(value, torch.Tensor):
         if value.layout is torch.strided:
             return value.dtype, value.shape, bits(value)

@@ -19,7 +19,10 @@ def result_dtype(dtype, op, scaled=False):
         return torch.bool
     if (op == "mean" or scaled) and not (dtype.is_floating_point or dtype.is_complex):
         return torch.float64
-    return torch.int64 if dtype == torch.bool and op == "sum" else dtype
+    if dtype == torch.bool:
+        return torch.int64 if op == "sum" else dtype
+    is_narrow = not (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize < 8
+    return torch.int64 if is_narrow and op in ("sum", "prod") else dtype
 
 
 def reduced(shares, op, scales=None):

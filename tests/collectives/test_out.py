@@ -1,5 +1,7 @@
 """out=: written in place, whatever it overlaps, and not at all unless it fits on every rank."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -132,13 +134,46 @@ def test_autograd_hears_of_the_writes(ranks):
     ranks(tells_autograd)
 
 
-def one_target_for_two_results(ctx):
-    both = torch.zeros(2, device=ctx.device)
-    with pytest.raises(dp.MismatchError, match=r"one tensor at value\[0\] and value\[1\]"):
-        ctx.all_reduce([both + 1, both + 2], out=[both, both[:]])
-    assert both.tolist() == [0, 0]
+def one_place_for_two_results(ctx):
+    buffer = torch.zeros(6, device=ctx.device)
+    value = {"a": buffer[:4] + 1, "b": buffer[:4] + 2}
+    for a, b in [(buffer[:4], buffer[2:]), (buffer[:4], buffer[:4]), (buffer[:4], buffer[1:5])]:
+        out = {"a": a, "b": b if ctx.rank == ctx.world_size - 1 else b.clone()}
+        for call in (ctx.all_reduce, ctx.broadcast):
+            with pytest.raises(dp.MismatchError, match=r"\['b'\] (overlap|is tied)"):
+                call(value, out=out)
+    sent = ctx.send(value, dst=(ctx.rank + 1) % ctx.world_size, async_op=True)
+    with pytest.raises(dp.MismatchError, match=r"out\['a'\] and out\['b'\] overlap"):
+        ctx.recv(src=(ctx.rank - 1) % ctx.world_size, out={"a": buffer[:4], "b": buffer[2:]})
+    with contextlib.suppress(dp.MismatchError):
+        sent.wait()
+    array = np.zeros(6)
+    for call in (ctx.all_reduce, ctx.broadcast):
+        with pytest.raises(dp.MismatchError, match="overlap"):
+            call([np.ones(4), np.zeros(4)], out=[array[:4], array[2:]])
+    assert buffer.tolist() == array.tolist() == [0] * 6
 
 
-@on("shm-3")
-def test_one_tensor_cannot_hold_two_sums(ranks):
-    ranks(one_target_for_two_results)
+@on("alone", "shm-3", "nccl-2")
+def test_one_place_cannot_hold_two_results(ranks):
+    ranks(one_place_for_two_results)
+
+
+def leaves_tensors_resizable(ctx):
+    size = ctx.world_size
+    for count in (2, 50_000):
+        given, out = torch.ones(count), torch.ones(count)
+        pending = ctx.send(given, dst=(ctx.rank + 1) % size, async_op=True)
+        tensors = [given, ctx.recv(src=(ctx.rank - 1) % size), *ctx.all_gather(given), *ctx.all_to_all([given] * size)]
+        pending.wait()
+        tensors += [ctx.broadcast(given), ctx.broadcast(given, out=out), ctx.all_reduce(given, out=out)]
+        tensors += [ctx.all_reduce(given), ctx.reduce_scatter([given] * size), ctx.all_reduce(given.int())]
+        tensors += [dp.autograd.all_reduce(ctx, given)]
+        for tensor in tensors:
+            assert not (tensor.is_inference() or tensor._is_view())
+            tensor.resize_(count + 8)
+
+
+@on("alone", "shm-2", "gloo-2")
+def test_inputs_and_results_remain_ordinary_tensors(ranks):
+    ranks(leaves_tensors_resizable)

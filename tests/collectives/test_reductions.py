@@ -90,7 +90,6 @@ def accumulates_widely(ctx):
         (torch.float8_e4m3fn, [16, 1, 1], 18),
         (torch.complex32, [2048j, 1j, 1j], 2050j),
         (torch.int64, [2**62, 1, 1], 2**62 + 2),
-        (torch.uint8, [200, 100, 1], 45),
     ]:
         for count in (1, 200):
             share = torch.tensor([shares[ctx.rank]] * count).to(dtype).to(ctx.device)
@@ -105,6 +104,65 @@ def accumulates_widely(ctx):
 @on(*TRIOS)
 def test_narrow_dtypes_accumulate_in_wide_ones(ranks):
     ranks(accumulates_widely)
+
+
+def widens_integers(ctx):
+    size = ctx.world_size
+    for dtype, share in [(torch.uint8, 200), (torch.int8, -100), (torch.int16, 30_000), (torch.int32, 1_500_000_000)]:
+        for count in (1, 200):
+            value = torch.full((count,), share, dtype=dtype, device=ctx.device)
+            exact = value.long() * size
+            assert_same(ctx.all_reduce(value), exact)
+            assert_same(ctx.all_reduce(value, op="prod"), value.long() ** size)
+            assert_same(ctx.all_reduce(value, out=torch.empty_like(exact)), exact)
+            out = value.clone()
+            assert ctx.all_reduce(out, out=out) is out
+            assert_same(out, exact.to(dtype))
+            out = None if ctx.rank else value.clone()
+            assert_same(ctx.all_reduce(value if ctx.rank else out, out=out), exact if ctx.rank else exact.to(dtype))
+    array = np.full(2, 200, np.uint8)
+    assert ctx.all_reduce(array).tolist() == [200 * size] * 2
+    assert ctx.all_reduce(array, out=array).tolist() == [200 * size % 256] * 2
+    sparse = torch.tensor([0, 200], dtype=torch.uint8, device=ctx.device).to_sparse()
+    assert ctx.all_reduce(sparse).to_dense().tolist() == [0, 200 * size]
+    assert ctx.all_reduce(sparse, out=sparse).to_dense().tolist() == [0, 200 * size % 256]
+
+
+@on("alone", "shm-2", *TRIOS)
+def test_integers_add_up_in_int64_unless_out_has_their_own_dtype(ranks):
+    ranks(widens_integers)
+
+
+def adapts(ctx):
+    r, size, Counter = ctx.rank, ctx.world_size, collections.Counter
+    tally = Counter(["ac", "aab", "", ""][r])
+    before = portrait(tally)
+    assert_same(ctx.all_reduce(tally), Counter(a=3, c=1, b=1))
+    assert_same(ctx.all_reduce(tally, op="max", async_op=True).wait(), Counter(a=2, c=1, b=1))
+    assert_same(
+        ctx.reduce_scatter([Counter({(peer, r): 1}) for peer in range(size)]), Counter((r, n) for n in range(size))
+    )
+    nested, weights = collections.defaultdict(Counter, {r % 2: Counter({r: np.int64(2)})}), torch.ones(200)
+    total = ctx.all_reduce({"by": nested, "w": weights}, out={"w": weights})
+    assert total["by"] == {half: dict.fromkeys(range(half, size, 2), 2) for half in range(2)}
+    assert total["w"] is weights and weights.tolist() == [size] * 200
+    assert portrait(tally) == before and list(nested) == [r % 2]
+
+    mixed = [np.float32(2.5) if r else 1, np.int8(100) if r else np.float64(0.5), np.float32(1)]
+    assert_same(ctx.all_reduce(mixed), [2.5 * size - 1.5, 100 * size - 99.5, np.float32(size)])
+
+    with pytest.raises(dp.MismatchError, match=r"value\[1\]"):
+        ctx.all_reduce([tally, torch.ones(1 + r)])
+    with pytest.raises(dp.MismatchError, match="same keys"):
+        ctx.all_reduce(dict(tally))
+    with pytest.raises(dp.MismatchError, match="barrier"):
+        ctx.barrier() if r else ctx.all_reduce(tally)
+    assert ctx.all_reduce(1) == size
+
+
+@on("shm-2", "shm-3", "three-tiers")
+def test_tallies_and_unlike_scalars_add_up(ranks):
+    ranks(adapts)
 
 
 def reduces_numbers(ctx):
@@ -145,7 +203,8 @@ def reduces_arrays(ctx):
     value += [np.broadcast_to(grid[0], (2, 30)), np.array(2.5), np.float32(1.5), np.int8(3), np.longlong(4)]
     before, size = portrait(value), ctx.world_size
     for result, array in zip(ctx.all_reduce(value), value, strict=True):
-        assert (type(result), result.dtype, result.shape) == (type(array), array.dtype, array.shape)
+        dtype = np.int64 if array.dtype.kind in "iu" else array.dtype
+        assert (result.dtype, result.shape, np.isscalar(result)) == (dtype, array.shape, np.isscalar(array))
         assert np.array_equal(result, array * size) and not np.shares_memory(result, array)
     assert portrait(value) == before
     assert_same(ctx.all_reduce([grid > 5, np.True_]), [(grid > 5) * size, np.int64(size)])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dualplane.autograd._linear import Map, Pieces, attach
-from dualplane.codec import flatten
+from dualplane.codec import flatten, unwrapped
 from dualplane.errors import EncodeError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Call:
     def tensors(self, values: Sequence[Any]) -> Pieces:
         """The differentiable tensors of each value."""
         trees = map(flatten, values)
-        return [[tree.leaves[i] for i in self._indices(tree)] for tree in trees]
+        return [[unwrapped(tree.leaves[i]) for i in self._indices(tree)] for tree in trees]
 
     def replace(self, values: Sequence[Any], pieces: Pieces) -> list[Any]:
         """The values, with `pieces` standing where `tensors(values)` stood."""

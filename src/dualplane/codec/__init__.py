@@ -3,7 +3,10 @@
 from dualplane.codec.codec import Codec
 from dualplane.codec.collector import uncollected
 from dualplane.codec.kinds import register_type
+from dualplane.codec.kinds.objects import get_attributes
+from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets
+from dualplane.codec.overlaps import Footprint, overlap_alike, overlapping, span_of
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
 from dualplane.codec.skeleton import format_of
@@ -13,6 +16,7 @@ from dualplane.codec.tree import Tree, flatten
 
 __all__ = [
     "Codec",
+    "Footprint",
     "Placement",
     "Spec",
     "Targets",
@@ -22,9 +26,14 @@ __all__ = [
     "describe",
     "flatten",
     "format_of",
+    "get_attributes",
     "is_dense",
     "lacks_memory",
+    "overlap_alike",
+    "overlapping",
     "overlaps_itself",
     "register_type",
+    "span_of",
     "uncollected",
+    "unwrapped",
 ]

@@ -14,12 +14,14 @@ from dualplane.codec.kinds.arrays import ARRAY, view_array
 from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import CONTENT, Children, Kind, Unsendable
 from dualplane.codec.kinds.sparse import LAYOUTS, SPARSE
-from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, refuse_special
-from dualplane.codec.outline import item_name, item_step
+from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER, refuse_special
+from dualplane.codec.names import name_of
+from dualplane.codec.outline import item_name, item_step, leaves_of
+from dualplane.codec.overlaps import Footprint, overlap_alike, overlapping
 from dualplane.codec.paths import describe, describe_tensor, step
 from dualplane.codec.placement import Placement
 from dualplane.codec.reader import Reader, open_node
-from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack
+from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
 from dualplane.codec.specs import Spec
 from dualplane.codec.strides import lacks_memory, overlaps_itself
 from dualplane.codec.writer import descend, fingerprint, identity
@@ -36,6 +38,17 @@ class Targets:
         self.tensors: list[Tensor | None] = [None] * count  # by spec: where to receive it, or None to allocate
         self._root: Any = None  # the message's tree, with out's objects at their places
         self._copies: list[tuple[Any, Any]] = []  # what could not be a target, and the item whose value it needs
+        self.overlaps: list[list[tuple[int, Footprint]]] = []  # pairs that share memory, each with its spec's index
+
+    def check_overlaps(self, skeleton: bytes, sources: Sequence[Footprint] | None = None) -> None:
+        """Raise MismatchError for two targets that share memory, unless the tensors that were sent share it alike."""
+        for (first, one), (second, other) in self.overlaps:
+            if sources is None or not overlap_alike((one, other), (sources[first], sources[second])):
+                paths = {index: path for path, index, _ in leaves_of(parse(skeleton)[1], "out")}
+                raise MismatchError(
+                    f"{paths[first]} and {paths[second]} overlap in memory, so one would overwrite the other. "
+                    "Give each memory of its own."
+                )
 
     def finish(self, tensors: Sequence[Tensor], reader: Reader) -> Any:
         """The result, once everything in `out` has its data."""
@@ -81,6 +94,10 @@ class Matcher:
         except _Differs as problem:
             path = "".join(reversed(problem.steps))
             raise MismatchError(f"out{path} {problem}") from problem.__cause__
+        if len(self._claims) > 1:
+            claims = [claim for claim in self._claims.values() if type(claim[1]) is int]
+            pairs = overlapping({number: out for number, (out, _) in enumerate(claims)})
+            self._targets.overlaps = [[(claims[n][1], Footprint.of(claims[n][0])) for n in pair] for pair in pairs]
         return self._targets
 
     def _place(self, item: Any, out: Any, depth: int) -> Any:
@@ -93,6 +110,8 @@ class Matcher:
             if kind is SPARSE:
                 return self._sparse(item, fields, children[keys.index("values")][1], out)
             return self._place(children[0], out, depth + 1)
+        if tag == WRAPPER.tag:
+            return self._wrapper(item, out, depth)
         if tag == ARRAY.tag and type(out) is np.ndarray:
             return self._array(item, out, depth)
         if tag != PLAIN and BY_TAG[tag].is_container:
@@ -186,6 +205,25 @@ class Matcher:
             self._targets._copies.append((out, node))
         elif earlier != node:
             raise _Differs("is tied to an earlier tensor of out, but the message has two tensors there")
+        return [PLAIN, out]
+
+    def _wrapper(self, node: list[Any], out: Any, depth: int) -> Any:
+        """A tensor that is made of others is filled through them."""
+        _, name, fields, keys, items, _ = open_node(node, depth)
+        if name_of(type(out)) != name:
+            raise _differs(out, f"a {item_name(node)}")
+        try:
+            own_fields, inner = WRAPPER.open(out)
+        except Unsendable as problem:
+            raise _Differs(f"cannot be filled: {problem}") from None
+        if list(map(_fingerprint_or_none, own_fields[:2])) != list(map(pack, fields[:2])) or keys != list(inner or ()):
+            raise _Differs(f"is a {item_name(node)} of another shape, or with other settings, than the message's")
+        for key, item in zip(keys, items, strict=True):
+            try:
+                self._place(item, getattr(out, key), depth + 1)
+            except _Differs as problem:
+                problem.steps.append(step(WRAPPER, key))
+                raise
         return [PLAIN, out]
 
     def _array(self, node: list[Any], out: Any, depth: int) -> Any:

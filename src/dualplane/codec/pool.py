@@ -6,6 +6,7 @@ A pooled leaf is the item `[POOLED, form, offset]`. Its form is its dtype and si
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from typing import Any
@@ -44,8 +45,8 @@ class Pool:
             return None
         item = self._items[id(leaf)] = POOLED, form, len(self._bytes)
         self._leaves.append(leaf)
-        array = leaf if type(leaf) is np.ndarray else leaf.detach().view(-1).view(torch.uint8).numpy()
-        self._bytes += array.tobytes()
+        # `Tensor.numpy()` would stop the tensor's storage from ever being resized.
+        self._bytes += leaf.tobytes() if type(leaf) is np.ndarray else ctypes.string_at(leaf.data_ptr(), leaf.nbytes)
         return item
 
     def as_tensor(self) -> Tensor:
@@ -56,19 +57,19 @@ class PoolReader:
     """The reader's side of a pool. Each leaf gets memory of its own."""
 
     def __init__(self, pool: Tensor) -> None:
-        self._bytes = pool.numpy()
+        self._bytes = pool.numpy().reshape(-1).view(np.uint8)
         self._leaves: dict[int, Any] = {}  # by offset
 
     def take(self, form: str, offset: int) -> Any:
         if (leaf := self._leaves.get(offset)) is None:
             dtype, shape, nbytes = _parse(form)
-            if not 0 <= offset <= self._bytes.nbytes - nbytes:
+            if not 0 <= offset <= self._bytes.size - nbytes:
                 raise ValueError("a leaf lies outside its pool")
             if isinstance(dtype, np.dtype):
                 leaf = np.ndarray(shape, dtype, self._bytes, offset).copy()
             else:
                 leaf = torch.empty(shape, dtype=dtype, device="cpu")
-                leaf.view(-1).view(torch.uint8).numpy()[:] = self._bytes[offset : offset + nbytes]
+                ctypes.memmove(leaf.data_ptr(), self._bytes[offset : offset + nbytes].tobytes(), nbytes)
             self._leaves[offset] = leaf
         return leaf
 

@@ -24,7 +24,7 @@ PLAIN_LEVELS = 4  # how far down `is_plain` looks; it is asked again at each lev
 TENSOR, PLAIN, POOLED = 0, 1, 2
 
 MARK = b"\xc1"  # the one byte that starts no msgpack value
-_VERSION = 2  # which only a skeleton with a pool needs
+_VERSION = 2  # which only a skeleton with a pool or with a kind of that format needs
 _HEADER = struct.Struct("<cBQ")  # mark, version, checksum of the rest
 _TABLE_SIZE = struct.Struct("<Q")
 _TABLE_START = _HEADER.size + _TABLE_SIZE.size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -61,14 +61,17 @@ class Tree:
         return list(names.items())
 
 
-def flatten(value: Any) -> Tree:
-    """Take `value` apart. Dicts go by key, whatever their order. Raises EncodeError for a cycle or too deep a value."""
+def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
+    """Take `value` apart. Dicts go by key, whatever their order. Raises EncodeError for a cycle or too deep a value.
+
+    A container for which `is_leaf` is true is left whole.
+    """
     if type(value) in _USUAL_LEAVES:
         return Tree([value], _LEAF_KEY, None)
     leaves: list[Any] = []
     marks: list[Any] = []
     try:
-        root = _flatten(value, leaves, marks, set())
+        root = _flatten(value, leaves, marks, set(), is_leaf)
     except Exception as error:
         raise_if_interruption(error)
         problem = as_unsendable(error)
@@ -76,11 +79,13 @@ def flatten(value: Any) -> Tree:
     return Tree(leaves, _LEAF_KEY if root is None else pack(marks), root)
 
 
-def _flatten(value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int]) -> _Branch | None:
+def _flatten(
+    value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int], is_leaf: Callable[[Any], bool] | None
+) -> _Branch | None:
     """Append the leaves of `value`, and `marks` that spell out its structure."""
     cls = type(value)
     kind = kind_of(cls)
-    if kind is None or not kind.is_container:
+    if kind is None or not kind.is_container or (is_leaf and is_leaf(value)):
         leaves.append(value)
         return None
     descend(ancestors, value)
@@ -104,7 +109,7 @@ def _flatten(value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int
         branches = []
         for key, child in zip(keys, values, strict=True):
             try:
-                branches.append(_flatten(child, leaves, marks, ancestors))
+                branches.append(_flatten(child, leaves, marks, ancestors, is_leaf))
             except Exception as error:
                 raise_if_interruption(error)
                 problem = as_unsendable(error)

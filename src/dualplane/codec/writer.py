@@ -103,6 +103,8 @@ class Writer:
             return self._shared[address][0]
         descend(self._ancestors, value)
         kind, name, (fields, children) = self._open(value)
+        if kind.format > self.format:
+            self.format = kind.format
         keys = items = None
         if isinstance(children, dict):
             names = list(children)

@@ -22,6 +22,7 @@ DEVICE = 8  # GPU tensors follow
 OUT = 16  # a rank has an out= to check
 SPARSE = 32  # a rank reduces a sparse tensor
 TENSORS = 64  # a value holds tensors
+OVERLAP = 128  # tensors of a rank's out= share memory
 
 _FLAG_BYTES = [bytes([flags]) for flags in range(256)]
 _EVERYONE = -1

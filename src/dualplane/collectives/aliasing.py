@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dualplane.codec import span_of
 from dualplane.planes.chunks import copy_tensor
 
 
@@ -26,11 +27,11 @@ def shield(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
     """
     if len(sources) == 1 and is_same_view(sources[0], targets[0]):
         return list(sources)
-    spans = sorted(_span(target) for target in targets if target.numel())
+    spans = sorted(span_of(target) for target in targets if target.numel())
     starts, ends = [start for start, _ in spans], sorted(end for _, end in spans)
     safe = []
     for source, target in zip(sources, targets, strict=True):
-        start, end = _span(source)
+        start, end = span_of(source)
         overlaps = bisect.bisect_left(starts, end) - bisect.bisect_right(ends, start)
         if source.numel() and overlaps > is_same_view(source, target):
             safe.append(torch.empty_like(source))
@@ -43,11 +44,3 @@ def shield(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
 def mark_written(tensors: Sequence[Tensor | None]) -> None:
     """Tell autograd of writes that bypass torch, so that it refuses a backward through the old values."""
     torch.autograd.graph.increment_version([t for t in tensors if t is not None and not t.is_inference()])
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize

@@ -107,8 +107,8 @@ class Recipe(NamedTuple):
 
 
 @functools.cache
-def recipe_for(dtype: torch.dtype, op: str, scaled: bool) -> Recipe:
-    """Raises ValueError, with the reason, if there is none."""
+def recipe_for(dtype: torch.dtype, op: str, scaled: bool, wraps: bool = False) -> Recipe:
+    """With `wraps`, integers keep their dtype. Raises ValueError, with the reason, if there is no recipe."""
     if dtype not in WORKING_DTYPE:
         raise ValueError(f"torch has no arithmetic on {dtype}. Convert it first, or collect it with all_gather")
     if dtype.is_complex and op in ("min", "max"):
@@ -117,8 +117,10 @@ def recipe_for(dtype: torch.dtype, op: str, scaled: bool) -> Recipe:
         return Recipe(op, dtype, torch.uint8, torch.bool, "max" if op in ("any", "max") else "min")
     if (op == "mean" or scaled) and not (dtype.is_floating_point or dtype.is_complex):
         return Recipe(op, dtype, torch.float64, torch.float64, "sum")
-    result = torch.int64 if dtype == torch.bool else dtype
-    return Recipe(op, dtype, WORKING_DTYPE[dtype], result, "sum" if op == "mean" else op)
+    is_narrow = not (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize < 8
+    if is_narrow and op in ("sum", "prod") and (dtype == torch.bool or not wraps):
+        return Recipe(op, dtype, torch.int64, torch.int64, op)
+    return Recipe(op, dtype, WORKING_DTYPE[dtype], dtype, "sum" if op == "mean" else op)
 
 
 def _complex_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

@@ -27,6 +27,7 @@ class Report(NamedTuple):
     leaves: tuple[tuple[str, str], ...] = ()  # of a reduction: each path, and what is there
     problem: str = ""  # why this rank cannot go on, whatever the others do
     kind: str = "MismatchError"
+    can_adapt: bool = False  # whether its reduction may yet be made to fit the other ranks'
 
     def with_problem(self, error: errors.DualplaneError) -> Report:
         return self._replace(problem=str(error)[:_LONGEST_PROBLEM], kind=type(error).__name__)
@@ -35,10 +36,16 @@ class Report(NamedTuple):
 Sides = dict[Report, list[int]]
 
 
-def settle(agreement: Agreement, rank: int, number: int, report: Report) -> errors.DualplaneError:
+def trade(agreement: Agreement, rank: int, report: Report) -> Sides:
     """Trade reports, which every rank does after a conflict. Ranks that did the same share one."""
     _, shares = agreement.fold(_SIGNATURE, 0, _pack({report: [rank]}), lambda shares: _pack(_unpack(shares)))
-    return explain(_unpack(shares), f"call {number}")
+    return _unpack(shares)
+
+
+def is_worth_adapting(sides: Sides) -> bool:
+    """Whether all ranks are in the same reduction, and some may be able to make their values fit."""
+    is_one_call = len({report.call for report in sides}) == 1 and not any(report.problem for report in sides)
+    return is_one_call and any(report.can_adapt for report in sides)
 
 
 def explain(sides: Sides, when: str) -> errors.DualplaneError:

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dualplane.collectives.agree import BULK, DEVICE, LONG, OUT
+from dualplane.codec import Footprint
+from dualplane.collectives.agree import BULK, DEVICE, LONG, OUT, OVERLAP
 from dualplane.collectives.carriers import Carrier
-from dualplane.collectives.lane import Rest
+from dualplane.collectives.lane import Rest, complete
 from dualplane.collectives.message import BARE, Incoming, Message, Outgoing
 from dualplane.collectives.team import Team
 from dualplane.config import SIZES
@@ -156,16 +157,25 @@ class _Delivery(Rest):
         return [tensor for message in messages for tensor in message.tensors]
 
     def _check_out(self, call: str, out: Any) -> None:
-        """A second round, so that nothing is delivered anywhere unless every out= fits."""
-        problem = None
+        """A second round, so that nothing is delivered anywhere unless every out= fits.
+
+        Tensors of an out= may overlap if the sender's do, as a flat buffer and its views. That takes two more rounds.
+        """
+        messages = [] if out is None else list(self._all.values())
+        if self._agree_on(call, lambda: any(message.aim_loosely(out) for message in messages)) & OVERLAP:
+            mine = [tuple(Footprint.of(tensor)) for message in self._sent.values() for tensor in message.tensors]
+            sources = [Footprint(*fields) for theirs in complete(all_gather(self._team, mine)) for fields in theirs]
+            self._agree_on(call, lambda: messages[0].check_overlaps(sources) if messages else None)
+
+    def _agree_on(self, call: str, check: Callable[[], object]) -> int:
+        """A round that fails everywhere if `check` fails anywhere. `check` says whether this rank has an overlap."""
         try:
-            for message in self._all.values() if out is not None else ():
-                message.aim(out)
+            flags = OVERLAP if check() else 0
         except (MismatchError, DecodeError) as error:
             problem = error
-        if problem is not None:
-            raise self._team.refuse(call, problem)
-        self._team.agree(call)
+        else:
+            return self._team.agree(call, flags)[0]
+        raise self._team.refuse(call, problem)
 
     def _carry(self, carrier: Carrier, tensors_of: Callable[[Message], Sequence[Tensor]]) -> None:
         sends = {dst: tensors for dst, message in self._sent.items() if (tensors := tensors_of(message))}

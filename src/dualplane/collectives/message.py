@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualplane.codec import Codec, Spec, Targets, uncollected
+from dualplane.codec import Codec, Footprint, Spec, Targets, uncollected
 from dualplane.collectives.agree import BULK, DEVICE, LONG, TENSORS
 from dualplane.collectives.aliasing import is_same_view, mark_written, shield
 from dualplane.errors import DecodeError
@@ -121,7 +121,17 @@ class Incoming(Message):
 
     def aim(self, out: Any) -> None:
         """Receive into the tensors of `out`. Raises MismatchError, having written nothing."""
+        self.aim_loosely(out)
+        self.check_overlaps(None)
+
+    def aim_loosely(self, out: Any) -> bool:
+        """The same, but tensors of `out` may share memory. If some do, `check_overlaps` must follow."""
         self._targets = self._codec.match(self.skeleton, out)
+        return bool(self._targets.overlaps)
+
+    def check_overlaps(self, sources: Sequence[Footprint] | None) -> None:
+        if self._targets is not None:
+            self._targets.check_overlaps(self.skeleton, sources)
 
     def prepare(self) -> None:
         """Make room for the tensors, and fill those that came with the head."""

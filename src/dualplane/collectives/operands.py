@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Codec, Tree, describe, flatten, lacks_memory, uncollected
+from dualplane.codec import Codec, Tree, describe, flatten, lacks_memory, uncollected, unwrapped
 from dualplane.collectives import scalars
 from dualplane.collectives.arithmetic import Recipe, recipe_for
 from dualplane.collectives.plans import NOTHING, NUMBER, Form, Part, Plan, plan_for
@@ -46,12 +46,12 @@ class Operands:
                 raise EncodeError(f"{path} ({describe(leaf)}) cannot be reduced: {error}.") from None
 
     @uncollected
-    def plan(self) -> Plan:
+    def plan(self, wrapping: tuple[int, ...]) -> Plan:
         parts = [Part(tree.key, len(tree.leaves), dst) for tree, dst in zip(self.trees, self.dsts, strict=True)]
-        return plan_for(tuple(parts), tuple(map(self._form, self.leaves)), self.op, self.scale is not None)
+        return plan_for(tuple(parts), tuple(map(self._form, self.leaves)), self.op, self.scale is not None, wrapping)
 
-    def recipe(self, dtype: torch.dtype) -> Recipe:
-        return recipe_for(dtype, self.op, self.scale is not None)
+    def recipe(self, dtype: torch.dtype, wraps: bool = False) -> Recipe:
+        return recipe_for(dtype, self.op, self.scale is not None, wraps)
 
     def paths(self) -> list[str]:
         return [self._path(position, path) for position, tree in enumerate(self.trees) for path in tree.paths()]
@@ -81,6 +81,7 @@ class Operands:
         if isinstance(leaf, Tensor):
             if _torch.is_under_transform(leaf):
                 raise ValueError("it belongs to a torch.func transform. Reduce outside it, or use torch.autograd")
+            leaf = leaf if type(leaf) is Tensor else unwrapped(leaf)
             is_usual = type(leaf) in ORDINARY and not (leaf.is_quantized or leaf.is_nested or leaf.is_mkldnn)
             if not (is_usual and (leaf.is_cpu or self.is_on_device(leaf))):
                 raise ValueError(self._objection_to(leaf))
@@ -104,7 +105,7 @@ class Operands:
             self._codec.split(tensor)
         except EncodeError as error:
             return str(error).rstrip(".")
-        return "only ordinary tensors are reduced. Pass tensor.as_subclass(torch.Tensor)"
+        return "only ordinary tensors are reduced. Pass tensor.as_subclass(torch.Tensor), or the tensors inside it"
 
     def _form(self, leaf: Any) -> Form:
         if isinstance(leaf, Tensor):

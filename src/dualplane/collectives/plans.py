@@ -45,16 +45,20 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(parts: tuple[Part, ...], forms: tuple[Form, ...], op: str, scaled: bool) -> Plan:
+def plan_for(
+    parts: tuple[Part, ...], forms: tuple[Form, ...], op: str, scaled: bool, wrapping: tuple[int, ...]
+) -> Plan:
+    """`wrapping` are the indices of the integer leaves that are added up in their own dtype."""
+    wraps = set(wrapping)
     dsts = [part.dst for part in parts for _ in range(part.leaves)]
     groups: dict[tuple[Recipe, bool, int | None], dict[int, int]] = {}
     for index, form in enumerate(forms):
         if not isinstance(form, str):
             dtype, shape, on_device = form
-            recipe = recipe_for(dtype, op, scaled)
+            recipe = recipe_for(dtype, op, scaled, index in wraps)
             groups.setdefault((recipe, on_device, dsts[index]), {})[index] = math.prod(shape) * recipe.working.itemsize
     return Plan(
-        digest=xxhash.xxh3_128_digest(repr((parts, forms, list(groups))).encode()),
+        digest=xxhash.xxh3_128_digest(repr((parts, forms, wrapping, list(groups))).encode()),
         numbers=[index for index, form in enumerate(forms) if form == NUMBER],
         runs=[Run(*key, list(sizes), sum(sizes.values())) for key, sizes in groups.items()],
     )

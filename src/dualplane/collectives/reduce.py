@@ -6,20 +6,20 @@ Numbers, and CPU tensors if they are small, ride in the agree round itself. Othe
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualplane.codec import Codec, flatten
-from dualplane.collectives import arithmetic, deliver
+from dualplane.collectives import adapting, arithmetic, conflicts, deliver
 from dualplane.collectives.agree import CONFLICT, SPARSE
 from dualplane.collectives.aliasing import mark_written
 from dualplane.collectives.folders import DeviceFolder, Folder
 from dualplane.collectives.lane import Rest, complete
 from dualplane.collectives.operands import Operands
-from dualplane.collectives.plans import Plan, Run
+from dualplane.collectives.plans import Run
 from dualplane.collectives.results import Results
 from dualplane.collectives.riders import Riders
 from dualplane.collectives.sparse import SparseLeaf
@@ -67,18 +67,20 @@ def _begin(
 ) -> _Reduction:
     name = arithmetic.op_name(op)
     call = form.format(f'"{name}"' if name else repr(op))
-    try:
-        if name is None:
-            raise MismatchError(
-                f"op={op!r} is not one of {', '.join(map(repr, arithmetic.OPS))}, or the like ReduceOp."
-            )
-        operands = Operands(team.codec, values, dsts, name, _checked_scale(scale, name))
-        targets = {} if out is None else find_targets(operands, out)
-    except (EncodeError, MismatchError) as error:
-        problem = error
-    else:
-        return _Reduction(team, call, operands, Results(team.rank, operands, targets), parts)
-    raise team.refuse(call, problem)
+
+    def prepare(values: Sequence[Any]) -> tuple[Operands, Results]:
+        try:
+            if name is None:
+                raise MismatchError(
+                    f"op={op!r} is not one of {', '.join(map(repr, arithmetic.OPS))}, or the like ReduceOp."
+                )
+            operands = Operands(team.codec, values, dsts, name, _checked_scale(scale, name))
+            return operands, Results(team.rank, operands, {} if out is None else find_targets(operands, out))
+        except (EncodeError, MismatchError) as error:
+            problem = error
+        raise team.refuse(call, problem)
+
+    return _Reduction(team, call, values, prepare, parts)
 
 
 def _checked_scale(scale: Any, op: str) -> float | None:
@@ -96,14 +98,24 @@ class _Reduction(Rest):
     """Making one agrees with the other ranks, and does all the work but that of streaming large CPU tensors."""
 
     def __init__(
-        self, team: Team, call: str, operands: Operands, results: Results, parts: Sequence[Tensor] | None
+        self,
+        team: Team,
+        call: str,
+        values: Sequence[Any],
+        prepare: Callable[[Sequence[Any]], tuple[Operands, Results]],
+        parts: Sequence[Tensor] | None,
     ) -> None:
-        self._team, self._call, self._operands, self._results = team, call, operands, results
+        self._team, self._call, self._parts = team, call, parts
         self._streamed: Sequence[Run] = ()
-        self._parts = parts
-        if not self._start(SPARSE if operands.sparse else 0):
-            self._densify()
-            self._start(0)
+        self._operands, self._results = prepare(values)
+        self._wrapping = self._results.wrapping() if self._results.targets else ()
+        if self._try_to_start():
+            return
+        self._require_adaptable(parts is None and (bool(self._wrapping) or adapting.can_adapt(values)))
+        self._operands, self._results = prepare(adapting.adapt(values, self._all_gather))
+        self._wrapping = ()  # Only some ranks may have a narrow out=, so all add up in int64.
+        if not self._try_to_start():
+            self._require_adaptable(False)
 
     def move(self) -> None:
         folder, parts = self._team.host_folder, self._parts
@@ -128,15 +140,36 @@ class _Reduction(Rest):
         things = (*operands.originals, *operands.leaves, *results.totals.values(), *unions)
         return [thing for thing in things if isinstance(thing, Tensor)]
 
-    def _start(self, flags: int) -> bool:
-        """False, with nothing done, if some rank has sparse tensors."""
-        nccl, plan = self._team.nccl, self._operands.plan()
+    def _try_to_start(self) -> bool:
+        """False, with nothing written, if the ranks disagree."""
+        flags = self._start(SPARSE if self._operands.sparse else 0)
+        if flags == SPARSE:
+            self._densify()
+            flags = self._start(0)
+        return not flags
+
+    def _require_adaptable(self, can_adapt: bool) -> None:
+        """After a conflict, raise on every rank, unless some rank can adapt its values."""
+        team = self._team
+        report = team.report(self._call, () if can_adapt else self._operands.descriptions())
+        sides = conflicts.trade(team.agreement, team.rank, report._replace(can_adapt=can_adapt))
+        if not conflicts.is_worth_adapting(sides):
+            raise team.explain(sides)
+
+    def _all_gather(self, value: Any) -> Any:
+        return complete(deliver.all_gather(self._team, value))
+
+    def _start(self, flags: int) -> int:
+        """0, or with nothing done the flags that stand in the way: a conflict, or some rank's sparse tensors."""
+        nccl, plan = self._team.nccl, self._operands.plan(self._wrapping)
         launched = [run for run in plan.runs if run.on_device and nccl]
         on_host = [run for run in plan.runs if not (run.on_device and nccl)]
         can_ride = not flags and sum(run.nbytes for run in on_host) <= SIZES.ride
         riders = Riders(self._operands, self._results, plan.numbers, on_host if can_ride else ())
-        if (shares := self._agree(plan, flags, riders)) is None:
-            return False
+        signature = sign(self._team.lane.label, self._call, plan.digest)
+        flags, shares = self._team.agreement.fold(signature, flags, riders.share(), riders.merge)
+        if flags & (CONFLICT | SPARSE):
+            return flags
         self._results.make_room(plan.runs)
         riders.land(shares, self._team.size)
         self._streamed = () if can_ride else on_host
@@ -145,15 +178,7 @@ class _Reduction(Rest):
         if launched and nccl:
             with nccl.call():
                 self._fold(DeviceFolder(nccl), launched)
-        return True
-
-    def _agree(self, plan: Plan, flags: int, riders: Riders) -> list[bytes] | None:
-        team = self._team
-        signature = sign(team.lane.label, self._call, plan.digest)
-        flags, shares = team.agreement.fold(signature, flags, riders.share(), riders.merge)
-        if flags & CONFLICT:
-            raise team.settle(team.report(self._call, self._operands.descriptions()))
-        return None if flags & SPARSE else shares
+        return 0
 
     def _fold(self, folder: Folder, runs: Sequence[Run]) -> None:
         results = self._results
@@ -170,6 +195,6 @@ class _Reduction(Rest):
         }
         results.sparse = {index: leaf for index, leaf in mine.items() if index not in wanted_dense}
         patterns = {index: leaf.pattern() for index, leaf in results.sparse.items()}
-        everyones = complete(deliver.all_gather(self._team, patterns))
+        everyones = self._all_gather(patterns)
         for index, leaf in mine.items():
             leaves[index] = leaf.densify([theirs.get(index) for theirs in everyones])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane.codec import uncollected
+from dualplane.codec import uncollected, unwrapped
 from dualplane.collectives.aliasing import mark_written, shield
 from dualplane.collectives.operands import Operands
 from dualplane.collectives.plans import Run
@@ -29,14 +29,23 @@ class Results:
         self._fresh: list[Tensor] = []
         self._given: list[Tensor] = []
 
+    def wrapping(self) -> tuple[int, ...]:
+        """The integer leaves whose target is narrower than their result would be."""
+        operands = self._operands
+        return tuple(
+            index
+            for index, target in self.targets.items()
+            if target.itemsize < operands.recipe(operands.leaves[index].dtype).result.itemsize
+        )
+
     @uncollected
     def make_room(self, runs: Sequence[Run]) -> None:
         """Choose a tensor for each total that this rank gets."""
         for run in runs:
             for index in run.indices if run.is_for(self._rank) else ():
                 target = self.targets.get(index)
-                if isinstance(target, Tensor) and index not in self.sparse:
-                    self._given.append(total := target.detach())
+                if isinstance(target, Tensor) and index not in self.sparse and target.dtype is run.recipe.result:
+                    self._given.append(total := unwrapped(target).detach())
                 else:
                     self._fresh.append(total := _empty_for(self._operands.leaves[index], run.recipe.result))
                 self.totals[index] = total
@@ -74,7 +83,10 @@ class Results:
         if index in self.sparse:
             total = self.sparse[index].rebuild(self.totals[index])
             if target is not None:
-                overwrite(target, total)
+                overwrite(target, total.to(target.dtype))
+        elif isinstance(target, Tensor) and target.dtype is not self.totals[index].dtype:
+            with torch.inference_mode(target.is_inference()):
+                unwrapped(target).copy_(total)
         elif isinstance(total, Tensor) and not isinstance(original, Tensor):
             total = _as_numpy(total, original)
             if target is not None:

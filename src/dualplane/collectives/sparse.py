@@ -53,7 +53,7 @@ class SparseLeaf:
 
     def _add_up(self, places: Tensor, count: int) -> Tensor:
         """`count` rows, each the sum of this tensor's rows at that place."""
-        recipe = recipe_for(self._rows.dtype, "sum", False)
+        recipe = recipe_for(self._rows.dtype, "sum", False, wraps=True)
         width = math.prod(self._row_shape) * (2 if recipe.in_pairs else 1)
         wide = recipe.widen(_bytes_of(self._rows).view(-1).view(recipe.dtype), None).view(len(places), width)
         total = wide.new_zeros((count, width)).index_add_(0, places, wide)

@@ -8,9 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane.codec import describe, flatten, lacks_memory, overlaps_itself
+from dualplane.codec import (
+    Footprint,
+    describe,
+    flatten,
+    lacks_memory,
+    overlap_alike,
+    overlapping,
+    overlaps_itself,
+    unwrapped,
+)
 from dualplane.collectives import sparse
-from dualplane.collectives.aliasing import is_same_view
 from dualplane.collectives.operands import ORDINARY, Operands
 from dualplane.errors import MismatchError
 
@@ -19,27 +27,34 @@ def find_targets(operands: Operands, out: Any) -> dict[int, Any]:
     """The tensors and arrays of `out`, by the index of their leaf. Raises MismatchError unless they all fit."""
     targets = {}
     for index, target in enumerate(_line_up(operands, out)):
-        if problem := _misfit(operands, index, target):
+        if problem := _misfit(operands, index, unwrapped(target)):
             raise MismatchError(f"out= does not fit at {operands.paths()[index]}: {problem}.")
         if isinstance(operands.leaves[index], Tensor) and isinstance(target, Tensor | np.ndarray):
             targets[index] = target
     if len(targets) > 1:
-        _check_ties(operands, targets)
+        _check_overlaps(operands, targets)
     return targets
 
 
-def _check_ties(operands: Operands, targets: dict[int, Any]) -> None:
-    """One tensor can hold two results only if they are the same."""
-    first_at: dict[int, int] = {}
-    for index, target in targets.items():
-        if not (isinstance(target, Tensor) and target.layout is torch.strided and target.numel()):
-            continue
-        first = first_at.setdefault(target.data_ptr(), index)
-        if first != index and is_same_view(targets[first], target):
-            leaves = operands.leaves[first], operands.leaves[index]
-            if not (all(leaf.layout is torch.strided for leaf in leaves) and is_same_view(*leaves)):
-                places = " and ".join(operands.paths()[at] for at in (first, index))
-                raise MismatchError(f"out= does not fit: it has one tensor at {places}, and the value has two.")
+def _check_overlaps(operands: Operands, targets: dict[int, Any]) -> None:
+    """Memory can hold two results only if they are the same there."""
+    dense = {index: unwrapped(target) for index, target in targets.items() if _is_dense(target)}
+    for pair in overlapping(dense):
+        sources = [unwrapped(operands.originals[index]) for index in pair]
+        if not (
+            all(map(_is_dense, sources))
+            and sources[0].dtype == sources[1].dtype
+            and overlap_alike([Footprint.of(dense[index]) for index in pair], list(map(Footprint.of, sources)))
+        ):
+            places = " and ".join(operands.paths()[index] for index in pair)
+            raise MismatchError(
+                f"out= does not fit: its tensors at {places} overlap in memory, and the value's do not in the same "
+                "way, so one result would overwrite the other. Give each memory of its own."
+            )
+
+
+def _is_dense(leaf: Any) -> bool:
+    return leaf.layout is torch.strided if isinstance(leaf, Tensor) else isinstance(leaf, np.ndarray)
 
 
 def _line_up(operands: Operands, out: Any) -> list[Any]:
@@ -63,14 +78,19 @@ def _misfit(operands: Operands, index: int, target: Any) -> str | None:
     if isinstance(target, Tensor):
         return f"it has a tensor there, and the value has {describe(original)}"
     if isinstance(leaf, Tensor) and isinstance(target, np.ndarray):
-        dtype = str(operands.recipe(leaf.dtype).result).removeprefix("torch.")
+        dtype = str(_dtype_for(operands, leaf, target.dtype.name == original.dtype.name)).removeprefix("torch.")
         if (target.dtype.name, target.shape) != (dtype, leaf.shape) or not target.flags.writeable:
             return f"it has {describe(target)} there, and the result needs a writable {dtype}{list(leaf.shape)}"
     return None
 
 
+def _dtype_for(operands: Operands, leaf: Tensor, is_like_leaf: bool) -> torch.dtype:
+    """The dtype that a target needs. Integers go into int64, or wrap around in their own."""
+    return operands.recipe(leaf.dtype, wraps=is_like_leaf).result
+
+
 def _tensor_misfit(operands: Operands, leaf: Tensor, target: Any) -> str | None:
-    dtype = operands.recipe(leaf.dtype).result
+    dtype = _dtype_for(operands, leaf, isinstance(target, Tensor) and target.dtype == leaf.dtype)
     is_ordinary = type(target) in ORDINARY and not (target.is_nested or target.is_mkldnn)
     if not is_ordinary or (target.dtype, target.shape, target.device) != (dtype, leaf.shape, leaf.device):
         found = describe(target) + (f" on {target.device}" if isinstance(target, Tensor) else "")

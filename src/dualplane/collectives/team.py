@@ -52,7 +52,10 @@ class Team:
         return conflicts.Report(self.lane.describe(call), self.lane.site(), leaves)
 
     def settle(self, report: conflicts.Report) -> DualplaneError:
-        return conflicts.settle(self.agreement, self.rank, self.lane.watch.number, report)
+        return self.explain(conflicts.trade(self.agreement, self.rank, report))
+
+    def explain(self, sides: conflicts.Sides) -> DualplaneError:
+        return conflicts.explain(sides, f"call {self.lane.watch.number}")
 
     def dissent(self, report: conflicts.Report) -> DualplaneError:
         """Take part in the round only to stop it. Returns the error that every rank raises."""

@@ -11,9 +11,12 @@ from dualplane.codec.kinds import (
     arrays,
     containers,
     custom,
+    exceptions,
     generators,
     huggingface,
     objects,
+    omegaconf,
+    pillow,
     sparse,
     standard,
     tensors,
@@ -24,12 +27,9 @@ from dualplane.errors import UsageError
 T = TypeVar("T")
 
 # A class that fits several families belongs to the first: a dataclass keeps all of its attributes, even if it is also
-# registered with torch's pytree.
-KINDS = tuple(
-    kind
-    for module in (containers, standard, arrays, tensors, sparse, generators, objects, huggingface, custom)
-    for kind in module.KINDS
-)
+# registered with torch's pytree. An attrs class goes by its registration.
+_MODULES = (containers, standard, arrays, tensors, sparse, generators, exceptions, objects, huggingface, custom)
+KINDS = (*(kind for module in _MODULES for kind in module.KINDS), objects.ATTRS, *omegaconf.KINDS, *pillow.KINDS)
 BY_TAG = {kind.tag: kind for kind in KINDS}
 _BY_TYPE = {cls: kind for kind in KINDS for cls in kind.types}
 _MOST_REMEMBERED = 4096

@@ -38,6 +38,7 @@ class Kind:
     opaque: bool = False  # a leaf, although it has children: they are the tensors that carry it
     shared: bool = False  # one object in two places arrives as one object
     structural: bool = False  # the fields say what the children mean, so two values match only if theirs are equal
+    format: int = 1  # the first format of skeletons that has the kind
 
     @property
     def is_container(self) -> bool:
@@ -52,6 +53,7 @@ def atom(
     make: Callable[..., Any],
     *,
     shared: bool = False,
+    format: int = 1,
 ) -> Kind:
     """A kind with no children, for which `make(*take(value))` equals `value`."""
     return Kind(
@@ -61,6 +63,7 @@ def atom(
         fields,
         types=cls if isinstance(cls, tuple) else (cls,),
         shared=shared,
+        format=format,
     )
 
 

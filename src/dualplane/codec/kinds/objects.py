@@ -1,19 +1,20 @@
-"""Instances that are no more than their attributes. They are read and rebuilt with no call of their class's code."""
+"""Instances that are no more than their attributes. Their constructors and validators do not run again."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import OrderedDict, UserDict
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from dualplane.codec.kinds.defaults import Default, defaults_of, is_attrs, is_dataclass, pydantic_defaults
 from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts, Unsendable
 from dualplane.codec.names import inherits
 
 # Besides dataclasses, these classes and their subclasses keep all of their state in attributes.
 _RECORDS = ("argparse:Namespace", "collections:UserDict", "types:SimpleNamespace")
 _PYDANTIC = "pydantic.main:BaseModel"
+_CACHED_HASH = "_attrs_cached_hash"  # Strings hash otherwise in another process.
 _HEAP_TYPE = 1 << 9
 
 
@@ -22,7 +23,7 @@ class _Layout(NamedTuple):
 
     base: Any  # the builtin type that allocates them
     slots: dict[str, Any]  # descriptors by name
-    required: frozenset[str]  # the attributes without which an instance would be broken
+    fields: dict[str, Default]  # the attributes without which an instance would be broken
     hidden: type | None  # a base class written in C, whose state cannot be seen
 
 
@@ -36,18 +37,13 @@ def _layout(cls: type) -> _Layout:
         for name, member in vars(parent).items()
         if type(member) is MemberDescriptorType and "__slots__" in vars(parent)
     }
-    fields = dataclasses.fields(cls) if _is_dataclass(cls) else ()
-    defaults = {name for parent in own for name in vars(parent)} - slots.keys()
-    required = frozenset(field.name for field in fields if field.init) - defaults
-    return _Layout(base, slots, required, next(filter(_is_native, own), None))
+    inherited = {name for parent in own for name in vars(parent)} - slots.keys()
+    return _Layout(base, slots, defaults_of(cls, inherited), next(filter(is_native, own), None))
 
 
-def _is_native(cls: type) -> bool:
+def is_native(cls: type) -> bool:
+    """Whether `cls` is written in C, and may have state of its own."""
     return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is BuiltinFunctionType
-
-
-def _is_dataclass(cls: type) -> bool:
-    return any("__dataclass_fields__" in vars(parent) for parent in cls.__mro__)
 
 
 def _instance_dict(value: object) -> dict[str, Any]:
@@ -64,20 +60,25 @@ def get_attributes(value: object) -> dict[str, Any]:
             attributes[name] = slot.__get__(value)
         except AttributeError:
             continue
+    if _CACHED_HASH in attributes:
+        attributes[_CACHED_HASH] = None
     return attributes
 
 
 def set_attributes(value: Any, attributes: dict[str, Any]) -> Any:
-    """The inverse of `get_attributes`. Returns `value`."""
+    """The inverse of `get_attributes`, with defaults for the fields that the class has gained. Returns `value`."""
     cls: type = type(value)
     layout = _layout(cls)
-    if not layout.required <= attributes.keys():
-        raise ValueError(f"the sender's class lacks the field {min(layout.required - attributes.keys())!r}")
     for name, attribute in attributes.items():
         if name in layout.slots:
             layout.slots[name].__set__(value, attribute)
         else:
             _instance_dict(value)[name] = attribute
+    for name, default in layout.fields.items():
+        if name not in attributes:
+            if default is None:
+                raise ValueError(f"the sender's class lacks the field {name!r}. Give that field a default")
+            object.__setattr__(value, name, default(value))
     return value
 
 
@@ -140,9 +141,10 @@ def _open_namedtuple(value: Any) -> Parts:
 
 
 def _build_namedtuple(cls: Any, items: dict[str, Any], attributes: dict[str, Any]) -> Any:
-    if items.keys() != set(cls._fields):
+    whole = {**getattr(cls, "_field_defaults", {}), **items}
+    if whole.keys() != set(cls._fields):
         raise ValueError(f"its fields are {cls._fields} here, and {tuple(items)} on the sender")
-    return set_attributes(tuple.__new__(cls, [items[name] for name in cls._fields]), attributes)
+    return set_attributes(tuple.__new__(cls, [whole[name] for name in cls._fields]), attributes)
 
 
 def _open_model(model: Any) -> Parts:
@@ -154,6 +156,10 @@ def _open_model(model: Any) -> Parts:
 
 
 def _build_model(cls: Any, attributes: dict[str, Any], fields_set: set[str], private: list[str] | None) -> Any:
+    gained = pydantic_defaults(cls, attributes)
+    attributes.update(gained)
+    if gained_private := [name for name in gained if name in cls.__private_attributes__]:
+        private = [*(private or ()), *gained_private]
     state = {
         "__pydantic_fields_set__": set(fields_set),
         "__pydantic_extra__": attributes.pop(CONTENT, None),
@@ -164,7 +170,8 @@ def _build_model(cls: Any, attributes: dict[str, Any], fields_set: set[str], pri
 
 KINDS = (
     Kind(40, _open_namedtuple, _build_namedtuple, (dict,), dict, accepts=_is_namedtuple),
-    Kind(41, open_object, build_object, (dict, list), dict, accepts=_is_dataclass),
+    Kind(41, open_object, build_object, (dict, list), dict, accepts=is_dataclass),
     Kind(42, _open_model, _build_model, (set, (list, NoneType)), dict, accepts=lambda cls: inherits(cls, _PYDANTIC)),
     Kind(43, open_object, build_object, (dict, list), dict, accepts=lambda cls: inherits(cls, *_RECORDS)),
 )
+ATTRS = Kind(44, open_object, build_object, (dict, list), dict, accepts=is_attrs, format=2)

@@ -12,14 +12,26 @@ from dualplane import _torch
 from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Unsendable, atom
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
-from dualplane.codec.specs import DTYPE_NAMES, DTYPES
+from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
 from dualplane.codec.strides import wraps_others
+
+
+def is_dtensor(cls: type) -> bool:
+    return inherits(cls, "torch.distributed.tensor:DTensor")
 
 
 def refuse_special(tensor: torch.Tensor) -> None:
     """Raise if `tensor` is of a sort that has no elements of its own to send."""
-    cls = type(tensor)
-    if inherits(cls, "torch.distributed.tensor:DTensor"):
+    _refuse_unless_whole(tensor)
+    if wraps_others(type(tensor)):
+        raise Unsendable(
+            f"it is a {type(tensor).__qualname__}, a tensor subclass that keeps its data elsewhere",
+            "Send the ordinary tensors inside it, or say how with dp.register_type(cls, to_plain, from_plain).",
+        )
+
+
+def _refuse_unless_whole(tensor: torch.Tensor) -> None:
+    if is_dtensor(type(tensor)):
         raise Unsendable("it is a DTensor", "Send `tensor.full_tensor()`, or this rank's shard, `tensor.to_local()`.")
     if torch.nn.parameter.is_lazy(tensor):
         raise Unsendable("it belongs to a lazy module that has not run yet", "Run one forward pass first.")
@@ -33,11 +45,18 @@ def refuse_special(tensor: torch.Tensor) -> None:
         raise Unsendable("it is a meta tensor, which has no data", "Give it data, or send its shape and dtype.")
     if tensor.is_mkldnn:
         raise Unsendable("it is an MKL-DNN tensor", "Send `tensor.to_dense()`.")
-    if wraps_others(cls):
-        raise Unsendable(
-            f"it is a {cls.__qualname__}, a tensor subclass that keeps its data elsewhere",
-            "Send the ordinary tensors inside it, or say how with dp.register_type(cls, to_plain, from_plain).",
-        )
+
+
+def unwrapped(leaf: Any) -> Any:
+    """The ordinary tensor that a replicated DTensor, or a functional collective's result, stands for. Else `leaf`."""
+    tensor: Any = leaf
+    if type(leaf) in (torch.Tensor, Parameter) or not isinstance(leaf, torch.Tensor):
+        return leaf
+    if is_dtensor(type(leaf)):
+        sizes = tensor.device_mesh.shape
+        if all(place.is_replicate() or size == 1 for place, size in zip(tensor.placements, sizes, strict=True)):
+            tensor = tensor.to_local()
+    return _torch.awaited(tensor)
 
 
 def given_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +93,30 @@ def _build_subclass(cls: Any, children: dict[str, Any], requires_grad: bool, att
     return set_attributes(tensor, attributes)
 
 
+def _is_wrapper(cls: type) -> bool:
+    """Whether it is a tensor subclass that tells, as it tells torch's compiler, which tensors it is made of."""
+    protocol = ("__tensor_flatten__", "__tensor_unflatten__")
+    return torch.Tensor in cls.__mro__ and wraps_others(cls) and all(hasattr(cls, name) for name in protocol)
+
+
+def _open_wrapper(tensor: Any) -> Parts:
+    _refuse_unless_whole(tensor)
+    _torch.awaited(tensor)
+    names, context = tensor.__tensor_flatten__()
+    requires_grad = tensor.requires_grad if isinstance(tensor, Parameter) else None
+    fields = [context, list(tensor.shape), list(tensor.stride()), requires_grad]
+    return fields, {name: getattr(tensor, name) for name in names}
+
+
+def _build_wrapper(
+    cls: Any, inner: dict[str, Any], context: Any, shape: list[int], strides: list[int], requires_grad: bool | None
+) -> Any:
+    tensor = cls.__tensor_unflatten__(inner, context, torch.Size(checked_shape(shape)), checked_shape(strides))
+    if requires_grad is not None:
+        return Parameter(tensor, requires_grad)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def _make_dtype(name: str) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"torch {torch.__version__} has no dtype {name!r:.40}")
@@ -100,9 +143,21 @@ SUBCLASS = Kind(
     opaque=True,
     shared=True,
 )
+WRAPPER = Kind(
+    67,
+    _open_wrapper,
+    _build_wrapper,
+    (object, list, list, (bool, NoneType)),
+    dict,
+    accepts=_is_wrapper,
+    opaque=True,
+    shared=True,
+    format=2,
+)
 
 KINDS = (
     PARAMETER,
+    WRAPPER,
     SUBCLASS,
     atom(63, torch.dtype, (str,), lambda dtype: [DTYPE_NAMES[dtype]], _make_dtype),
     atom(64, torch.device, (str, (int, NoneType)), lambda device: [device.type, device.index], torch.device),
