@@ -15,7 +15,7 @@ pytestmark = pytest.mark.long
 PACKAGE = Path(dp.__file__).parent
 # These only keep an attribute, or pass their work on to a function that is not compiled.
 FRONT = {name for name in vars(dp.CommContext) if not name.startswith("_")}
-FRONT |= {"__getattr__", "__iter__", "epoch", "_pre_forward", "will_sync_module_buffers"}
+FRONT |= {"__getattr__", "epoch", "indices", "weight", "_pre_forward", "will_sync_module_buffers"}
 
 
 def make_calls(ctx, folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import logging
@@ -103,11 +104,11 @@ def test_every_layout_gives_one_ranks_global_batches(size, world_size, options):
     assert global_batches(loaders) == expected
     ends = []
     for loader in loaders:
-        seen = [(len(batch), loader.ends_step) for batch in loader]
+        seen = [(len(batch), loader.ends_step, loader.weight) for batch in loader]
         assert len(seen) == len(loader)
-        assert all(1 <= count <= (options["max_batch_size"] or size) for count, _ in seen)
+        assert all(1 <= count <= (options["max_batch_size"] or size) for count, _, _ in seen)
         assert loader.epoch == 2
-        ends.append([end for _, end in seen])
+        ends.append([end for _, end, _ in seen])
     assert not options["pad"] or all(end == ends[0] for end in ends)
 
 
@@ -286,6 +287,174 @@ def test_a_state_from_the_middle_of_a_step_redoes_the_step():
     assert not loader.ends_step
     loader.load_state_dict(loader.state_dict())
     assert values(loader) == [[4, 5], [6, 7]]
+
+
+def take_exactly(loader):
+    return [batch for _, batch in zip(range(len(loader)), loader, strict=False)]
+
+
+def take_with_next(loader):
+    loader.held = iter(loader)  # alive until the next one has been made, as in Lightning
+    return [next(loader.held) for _ in range(len(loader))]
+
+
+@pytest.mark.parametrize("take", [take_exactly, take_with_next, lambda loader: itertools.islice(loader, len(loader))])
+@pytest.mark.parametrize(("size", "rank"), [(8, 0), (7, 1), (2, 0)])
+def test_a_loop_that_never_asks_beyond_the_last_batch_gets_whole_epochs(take, size, rank):
+    loader, usual = (make(range(size), rank, 2, global_batch_size=2, pad=False) for _ in range(2))
+    for epoch in range(4):
+        assert values(take(loader)) == values(usual)
+        assert loader.epoch == epoch + (take is not take_with_next)
+
+
+def test_zipped_loaders_stay_paired_through_a_resume_at_any_batch():
+    def run(loaders, saved):
+        pairs = []
+        while loaders[0].epoch < 3:
+            for first, second in zip(*loaders, strict=False):
+                pairs.append((first.tolist(), second.tolist()))
+                saved.append([loader.state_dict() for loader in loaders])
+        return pairs
+
+    whole = run([make(range(8), global_batch_size=2) for _ in range(2)], saved := [])
+    assert len(whole) == 12 and all(first == second for first, second in whole)
+    for done, states in enumerate(saved, 1):
+        loaders = [make(range(8), global_batch_size=2) for _ in range(2)]
+        for loader, state in zip(loaders, states, strict=True):
+            loader.load_state_dict(state)
+        assert run(loaders, []) == whole[done:]
+
+
+def test_an_iterator_of_an_earlier_pass_stays_ended():
+    loader = make(range(4), global_batch_size=2)
+    old = iter(loader)
+    next(old), next(old)
+    new = iter(loader)
+    assert list(old) == [] and loader.epoch == 1
+    assert len(list(new)) == 2 and list(new) == [] and loader.epoch == 2
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_peek_takes_nothing_from_the_loop(size):
+    loader, usual = (make(range(size), global_batch_size=2) for _ in range(2))
+    for epoch in range(2):
+        peeked = next(iter(loader))
+        assert loader.epoch == epoch
+        batches = values(loader)
+        assert batches == values(usual) and batches[0] == peeked.tolist()
+
+
+@pytest.mark.parametrize("use", [lambda loader: loader.weight, dp.ElasticLoader.state_dict])
+def test_a_batch_that_is_weighed_or_committed_was_no_peek(use):
+    loader, usual, seen = make(range(8), global_batch_size=2), make(range(8), global_batch_size=2), []
+    for _ in range(8):
+        seen.append(next(iter(loader)))
+        use(loader)
+    assert values(seen) == values(usual) + values(usual)
+
+
+def test_neither_is_a_loop_of_one_batch_nor_a_run_of_peeks():
+    loader, seen = make(range(8), global_batch_size=2, shuffle=False), []
+    for batch in loader:
+        seen.append(batch)
+        break
+    seen += [next(iter(loader)) for _ in range(4)]
+    assert [batch[0].item() for batch in seen] == [0, 2, 2, 4, 6]
+
+
+def test_a_run_begins_at_the_first_batch_that_was_only_looked_at():
+    loader = make(range(8), global_batch_size=2, shuffle=False)
+    next(iter(loader)), list(itertools.islice(loader, 3))
+    loader._begin_run()
+    assert loader.state_dict()["position"] == 0
+    assert [loader.weight for _ in itertools.islice(loader, 2)] == [1, 1]
+    next(iter(loader))
+    loader._begin_run()
+    assert values(loader) == [[4, 5], [6, 7]]
+
+
+def test_a_half_done_step_goes_on_only_if_it_is_cut_as_before():
+    options = {"global_batch_size": 7, "max_batch_size": 2, "shuffle": False}
+    loaders = make_all(range(14), 2, **options)
+    for loader in loaders:
+        assert len([loader.weight for _ in itertools.islice(loader, 2)]) == 2 and loader._half_step() is None
+        assert len([loader.weight for _ in itertools.islice(loader, 1)]) == 1
+    state, half = loaders[0].state_dict(), loaders[0]._half_step()
+    assert half == loaders[1]._half_step()
+    for world_size, change, expected in [
+        (2, {}, [9, 10, 13]),
+        (2, {"max_batch_size": 3}, [9, 10, 13]),
+        (2, {"max_batch_size": 1}, None),
+        (2, {"global_batch_size": 6}, None),
+        (2, {"global_batch_size": 8, "drop_last": True}, None),
+        (3, {}, None),
+    ]:
+        resumed = make_all(range(14), world_size, **options | change)
+        for loader in resumed:
+            loader.load_state_dict(state)
+            assert loader._continue_step(half) is (expected is not None)
+            assert (loader.state_dict(), loader._half_step()) == (state, expected and half)
+        assert expected is None or global_batches(resumed) == [expected]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("size", "max_batch_size", "given"), [(5, None, 1), (1, None, 1), (3, 1, 1)])
+def test_a_loop_that_would_count_a_stand_in_is_refused_on_every_rank(rank, size, max_batch_size, given):
+    seen = []
+    with pytest.raises(dp.DualplaneError, match="pad=False"):
+        seen.extend(make(range(size), rank, 2, global_batch_size=4, max_batch_size=max_batch_size))
+    assert len(seen) == given
+
+
+def test_a_loop_with_no_stand_in_need_not_read_the_weight():
+    for dataset, options in [([0, 0, 0, 0, 100], {"pad": False}), ([0, 0, 0, 0, 0, 100], {})]:
+        batches = [batch for loader in make_all(dataset, 2, global_batch_size=4, **options) for batch in loader]
+        assert sorted(torch.cat(batches).tolist()) == dataset
+
+
+MODULE_GENERATOR = np.random.default_rng(5)
+
+
+def draw_from_the_module():
+    return MODULE_GENERATOR.random()
+
+
+class SelfSeeded:
+    """Sample i is a draw from a generator in each place where a dataset may keep one."""
+
+    shared = random.Random(5)
+
+    def __init__(self):
+        self.own, closed = np.random.default_rng(5), np.random.RandomState(5)
+        self.transforms = [
+            SimpleNamespace(draw=np.random.default_rng(5).random),
+            SimpleNamespace(draw=lambda: closed.rand()),
+            SimpleNamespace(draw=functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(5))),
+        ]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        drawn = [self.own.random(), self.shared.random(), draw_from_the_module()]
+        return torch.tensor(drawn + [float(each.draw()) for each in self.transforms], dtype=torch.float64)
+
+
+class SelfSeededInBatches(SelfSeeded):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("cls", [SelfSeeded, SelfSeededInBatches])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_datasets_own_generators_are_seeded_too(cls, workers):
+    dataset = cls()
+    loaders = make_all(Subset(dataset, range(4)), 2, global_batch_size=4, num_workers=workers)
+    alone = [make(Subset(SelfSeeded(), range(4)), global_batch_size=4)]
+    epochs = [global_batches(loaders) for _ in range(2)]
+    assert epochs == [global_batches(alone) for _ in range(2)]
+    assert torch.tensor(epochs, dtype=torch.float64).unique().numel() == 8 * 6
+    assert dataset.own.random() == np.random.default_rng(5).random()
 
 
 def test_a_failed_read_keeps_the_position_and_the_generators():
