@@ -541,6 +541,58 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     return module._modules
 
 
+MODULE_BOOKKEEPING = frozenset({"_is_full_backward_hook", "_compiled_call_impl", "_initialize_hook", "_load_hook"})
+OPTIMIZER_BOOKKEEPING = frozenset({"_opt_called", "_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"})
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def other_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers that are not persistent."""
+    buffers = module._buffers
+    return {name: buffers[name] for name in sorted(module._non_persistent_buffers_set) if name in buffers}
+
+
+def count_hooks(owners: Iterable[object]) -> int:
+    return sum(len(vars(owner).get(table, ())) for owner in owners for table in _HOOK_TABLES)
+
+
+def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper may never have called its base class's constructor."""
+    return all(hasattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks") for when in ("pre", "post"))
+
+
+class LazyStart:
+    """What a lazy module is before its first forward, which changes its class, its hooks and its tensors."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        tensors = (*module._parameters.values(), *module._buffers.values())
+        self._module = module
+        self._classes = [(one, type(one)) for one in tensors if one is not None and torch.nn.parameter.is_lazy(one)]
+        self._class = type(module)
+        self._handles = {name: vars(module)[name] for name in ("_initialize_hook", "_load_hook")}
+        self._hooks = [
+            (table, handle.id, table[handle.id])
+            for handle in self._handles.values()
+            for table in (handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref))
+            if handle.id in table
+        ]
+
+    def restore(self) -> None:
+        for tensor, cls in self._classes:
+            if type(tensor) is not cls:
+                tensor.grad = None
+                tensor.data = tensor.new_empty(0)
+                tensor.__class__ = cls
+        self._module.__class__ = self._class
+        vars(self._module).update(self._handles)
+        for table, key, hook in self._hooks:
+            table[key] = hook
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that it steps before its optimizer has."""
     vars(optimizer)["_opt_called"] = True

@@ -50,6 +50,10 @@ class StateError(DualplaneError):
     """Saved state is unusable or does not fit. Nothing was loaded, and the context stays usable."""
 
 
+class ReplicaError(StateError, MismatchError):
+    """What must be the same on every rank of a State is not. Every rank raises it."""
+
+
 class UsageError(DualplaneError, ValueError):
     """An argument, an option or a launcher variable is wrong in a way that one process can see alone."""
 

@@ -169,7 +169,7 @@ def assert_same(found, expected, path="value"):
 
 def counter(ctx, directory=None, *, size=100, **settings):
     """A State whose contents say which commit they belong to."""
-    items = {"n": 0, "a": torch.zeros(size), "b": torch.zeros(size), "own": dp.PerRank(None)}
+    items = {"n": 0, "a": torch.zeros(size), "b": torch.zeros(size), "own": dp.PerRank(None, on_resize="reset")}
     return dp.State(ctx, items, checkpoints=directory and dp.Checkpoints(directory, **settings))
 
 

@@ -408,7 +408,9 @@ class Opaque:
 
 def test_pickled_items_need_leave_to_be_read(tmp_path):
     with dp.CommContext(allow_pickle=True) as ctx:
-        dp.State(ctx, {"thing": Opaque()}, checkpoints=dp.Checkpoints(tmp_path)).save()
+        state = dp.State(ctx, {"thing": None}, checkpoints=dp.Checkpoints(tmp_path))
+        state.thing = Opaque()
+        state.save()
     with pytest.raises(dp.StateError, match=r"item 'thing'.*allow_pickle"):
         dp.load_checkpoint(tmp_path)
     assert dp.load_checkpoint(tmp_path, allow_pickle=True)["thing"].weight.tolist() == [1, 1]

@@ -55,7 +55,10 @@ def _mixed_state(ctx, where):
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
     tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "cpu": torch.zeros(300)}
-    return dp.State(ctx, {"tensors": tensors, "rank": ctx.rank})
+    module = torch.nn.Module()
+    for name, tensor in tensors.items():
+        module.register_buffer(name, tensor)
+    return dp.State(ctx, {"module": module, "rank": ctx.rank})
 
 
 def _scramble(tensors, seed):
@@ -75,20 +78,20 @@ def _lowest_rank_wins(ctx, where):
     copying.Copier._pass = counted
     shares = []
     for case in ("same", "one element", "all", "shape"):
-        _scramble(state.tensors, len(case))
-        expected = {name: tensor.clone() for name, tensor in state.tensors.items()}
+        _scramble(state.module._buffers, len(case))
+        expected = {name: tensor.clone() for name, tensor in state.module._buffers.items()}
         if ctx.rank > 0 and case == "one element":
-            state.tensors["t9"][3] *= -1
+            state.module._buffers["t9"][3] *= -1
         elif ctx.rank > 0 and case == "all":
-            _scramble(state.tensors, 100 + ctx.rank)
+            _scramble(state.module._buffers, 100 + ctx.rank)
         elif ctx.rank == 1 and case == "shape":
-            state.tensors["t0"] = state.tensors["t0"].repeat(2)
+            state.module._buffers["t0"] = state.module._buffers["t0"].repeat(2)
         written.clear()
         state.commit()
-        _scramble(state.tensors, 0)
+        _scramble(state.module._buffers, 0)
         state.rollback()
-        assert_same(state.tensors, expected)
-        assert state.rank == 0
+        assert_same(state.module._buffers, expected)
+        assert state.rank == ctx.rank
         shares.append(sum(written))
     return shares[0]
 
@@ -117,12 +120,12 @@ def _commit_returns_before_the_copy(ctx):
     state.sync()
     copy = copying.Copier.copy
     copying.Copier.copy = lambda self: (time.sleep(0.3), copy(self))
-    state.tensors["t5"].fill_(1)
+    state.module._buffers["t5"].fill_(1)
     state.commit()
     unsealed = [commit.number for commit in HostMemory(memory_of(state).folder).sealed()] == [0]
-    state.tensors["t5"].fill_(2)
+    state.module._buffers["t5"].fill_(2)
     state.rollback()
-    return unsealed, state.tensors["t5"].unique().tolist()
+    return unsealed, state.module._buffers["t5"].unique().tolist()
 
 
 @pytest.mark.gpu

@@ -172,7 +172,7 @@ def test_a_failure_of_another_context_that_aborts_nothing_is_no_obstacle(cluster
 def _time_out_in_a_group_of_ones_own(ctx):
     group = dist.new_group(backend="nccl", timeout=timedelta(seconds=short_timeout()))
     weight = torch.ones(4, device=ctx.device)
-    state = dp.State(ctx, {"weight": weight})
+    state = dp.State(ctx, {"weight": torch.nn.Parameter(weight, False)})
     state.sync()
     dist.all_reduce(weight, group=group)
     state.commit()
@@ -183,7 +183,7 @@ def _time_out_in_a_group_of_ones_own(ctx):
 
 
 def _look(ctx):
-    state = dp.State(ctx, {"weight": torch.zeros(4, device=ctx.device)})
+    state = dp.State(ctx, {"weight": torch.nn.Parameter(torch.zeros(4, device=ctx.device), False)})
     return state.sync().commits, state.weight.tolist()
 
 
@@ -246,7 +246,7 @@ def test_a_commit_is_not_sealed_once_its_context_has_failed_and_closed(cluster):
 def _commit_behind(ctx, directory, lags, ending):
     """Each rank's GPU is so many seconds behind the second commit, in work that is not NCCL's."""
     nccl_groups.GRACE_SECONDS, flushing.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
-    weight = torch.zeros(4, device=ctx.device)
+    weight = torch.nn.Parameter(torch.zeros(4, device=ctx.device), requires_grad=False)
     state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
     state.sync()
     for step in range(2):

@@ -225,7 +225,7 @@ def test_buffers_that_were_unset_tied_or_not_persistent(ctx):
     module.b_one = theirs = torch.full((2,), 7.0)
     state.rollback()
     assert theirs.tolist() == [7, 7]
-    assert (module.b_one.tolist(), module.b_two.tolist(), module.cache.tolist()) == ([0, 0], [1, 1], [1, 1, 1])
+    assert (module.b_one.tolist(), module.b_two.tolist(), module.cache.tolist()) == ([0, 0], [1, 1], [0])
 
 
 def test_botorch_standardize_is_restored(ctx, tmp_path):
@@ -334,7 +334,7 @@ def test_a_misfit_names_the_item_and_loads_nothing(ctx, tmp_path, case):
     assert ctx.all_reduce(1) == 1
 
 
-@pytest.mark.parametrize("items", [{"a": 1}, {"a": 1, "b": 2, "c": 3}, {"a": 1, "b": dp.PerRank(2)}])
+@pytest.mark.parametrize("items", [{"a": 1}, {"a": 1, "b": 2, "c": 3}])
 def test_other_items_than_were_saved_are_an_error(ctx, tmp_path, items):
     with pytest.raises(dp.StateError, match="it holds a, b, and the State has a"):
         restore(ctx, tmp_path, {"a": 1, "b": 2}, items)

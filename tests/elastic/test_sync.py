@@ -93,13 +93,14 @@ def test_the_newest_commit_wins_and_a_recurring_number_does_not_confuse(cluster)
 def _bytes_moved(ctx, commit):
     transfer.BATCH_BYTES = 1 << 20
     frozen = [torch.full((1 << 18,), float(index)) for index in range(8)]
-    state = dp.State(ctx, {"frozen": frozen, "trained": torch.zeros(1 << 18), "stats": torch.zeros(10)})
+    norm = torch.nn.BatchNorm1d(10)
+    state = dp.State(ctx, {"frozen": frozen, "trained": torch.zeros(1 << 18), "norm": norm})
     report = state.sync()
     if commit:
         state.trained += 1
-        state.stats += ctx.rank
+        norm.running_mean += ctx.rank
         state.commit()
-    assert state.trained.eq(1).all() and (commit or not state.stats.any())
+    assert state.trained.eq(1).all() and (commit or not norm.running_mean.any())
     return report.bytes_moved
 
 
@@ -150,7 +151,7 @@ def _share_out(old, rank, world_size):
 
 
 def _resize(ctx, first):
-    items = {"reset": dp.PerRank("initial"), "dealt": dp.PerRank([], on_resize=_share_out)}
+    items = {"reset": dp.PerRank("initial", on_resize="reset"), "dealt": dp.PerRank([], on_resize=_share_out)}
     state = dp.State(ctx, items)
     with logged() as messages:
         state.sync()
@@ -179,7 +180,7 @@ def _refuse_resize(ctx):
 
 def test_on_resize_error(cluster):
     cluster.run(_refuse_resize, "aa")
-    with pytest.raises(dp.StateError, match=r"item 'stream'.*saved by 2 ranks, there are now 1"):
+    with pytest.raises(dp.StateError, match=r"item 'stream'.*saved by 2 ranks, and there are now 1"):
         cluster.run(_refuse_resize, "a")
 
 

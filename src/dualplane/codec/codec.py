@@ -26,7 +26,7 @@ class Codec:
 
     def __init__(self, placement: Placement, *, allow_pickle: bool = False) -> None:
         self.placement = placement
-        self._allow_pickle = allow_pickle
+        self.allow_pickle = allow_pickle
 
     def split(self, value: Any, *, pool: bool = False) -> tuple[bytes, list[Tensor], list[Spec]]:
         """The skeleton of `value`, its distinct dense tensors (not copies), and their specs. Raises EncodeError.
@@ -39,7 +39,7 @@ class Codec:
                     return lone[0], [value], [lone[1]]
             elif is_plain((value,), PLAIN_LEVELS):
                 return pack(value), [], []
-            writer = Writer(self.placement, self._allow_pickle, Pool() if pool else None)
+            writer = Writer(self.placement, self.allow_pickle, Pool() if pool else None)
             tree = _packed_tree(writer, value)
             return seal(writer.table(), tree, writer.format), writer.tensors, writer.specs
         except EncodeError:
@@ -64,13 +64,13 @@ class Codec:
             if skeleton[:1] != MARK:
                 return unpack(skeleton)
             if out is not None:
-                return out.finish(tensors, Reader(tensors, self._allow_pickle))
+                return out.finish(tensors, Reader(tensors, self.allow_pickle))
             specs, tree = unseal(bytes(skeleton))
             if len(specs) != len(tensors):
                 raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
             if tree == _LONE_TENSOR:
                 return tensors[0]
-            return _value_of(Reader(tensors, self._allow_pickle), tree)
+            return _value_of(Reader(tensors, self.allow_pickle), tree)
         except DecodeError:
             raise
         except Exception as error:
@@ -82,7 +82,7 @@ class Codec:
         """Check that `out` has a fitting tensor wherever the message has one, and no others. Raises MismatchError."""
         try:
             specs, root = parse(bytes(skeleton))
-            return Matcher(specs, self.placement, self._allow_pickle).match(root, out)
+            return Matcher(specs, self.placement, self.allow_pickle).match(root, out)
         except MismatchError:
             raise
         except Exception as error:

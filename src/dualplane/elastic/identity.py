@@ -6,6 +6,7 @@ names. A State that is made again in the same process after a failure goes on in
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import weakref
@@ -15,8 +16,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.errors import StateError
+from dualplane.errors import DualplaneError, StateError
 
 
 class _Declared(NamedTuple):
@@ -61,10 +63,13 @@ class Identity:
         """The memory of the failed State that this one takes the place of. Raises StateError if it is another's."""
         if self._directory:
             return None
-        self._items = {
-            record.entry.name: _declare(inventory.items[record.entry.name].value, record.entry.skeleton)
-            for record in inventory.capture_readable()
-        }
+        with contextlib.suppress(DualplaneError):
+            captured = Capture(inventory).captured
+            self._items = {
+                name: _declare(inventory.items[name].value, captured[name].record.entry.skeleton)
+                for name in inventory.declared
+                if not inventory.is_per_rank(name)
+            }
         earlier = _interrupted.get((self._title, self.serial))
         if earlier is None:
             return None

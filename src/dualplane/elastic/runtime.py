@@ -11,9 +11,11 @@ import secrets
 import sys
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from dualplane import _torch
 from dualplane.elastic import lifetime, progress
 from dualplane.elastic.commit import rescue, soundness
 from dualplane.elastic.commit.committer import Committer
@@ -67,6 +69,8 @@ class Runtime:
         self._is_ready = False
         self._is_finished = False
         self._is_replaced = False
+        self._is_syncing = False
+        self._may_rename = False  # Whether it may take the directory over from a State with other items.
 
     def commit(self, name: str | None = None, *, save: bool = False) -> Commit:
         parts = self._open()
@@ -85,24 +89,27 @@ class Runtime:
         parts.saver.wait_for_disk()
         return parts.saver.path_of(commit)
 
-    def sync(self, start_from: Path | None) -> SyncReport:
+    def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()
+        self._is_syncing = True
+        self._may_rename = not strict
         parts = self._open()
         is_first = self.history.last is None
         if start_from is not None:
             self._write_source(os.path.realpath(start_from))
-        report = parts.recovery.sync(start_from)
+        report = parts.recovery.sync(start_from, strict=strict)
         if is_first and self._ctx.rank == 0:
             self._log_recovery(parts, report, time.perf_counter() - start)
         return report
 
-    def rollback(self) -> None:
-        self._open().recovery.rollback()
+    def rollback(self, keep: Collection[str]) -> None:
+        self._open().recovery.rollback(keep)
 
+    @_torch.not_compiled
     def mark_finished(self) -> None:
         """The program has dropped the State. This may run anywhere, so the writing is left to the next one to open."""
         self._is_finished = True
-        self._inventory.items.clear()
+        self._inventory.clear()
 
     def close(self, error: BaseException | None) -> None:
         """At the context's close: write the last commit, and free the memory unless a restart may want it."""
@@ -175,7 +182,7 @@ class Runtime:
     def _replaces(self, other: Runtime) -> bool:
         if not self._directory or other._directory != self._directory:
             return False
-        if other._title != self._title and other.history.last is not None:
+        if other._title != self._title and other.history.last is not None and not self._may_rename:
             raise UsageError(
                 f"{other._title} already writes to {self._directory}, and the two would replace each other's "
                 f"checkpoints. Give {self._title} a directory of its own."
@@ -201,6 +208,7 @@ class Runtime:
         summary = f"every={settings._every}, keep={settings._keep}" if settings else "no checkpoints"
 
         def hello() -> tuple[str, str, str, str | None]:
+            self._inventory.begin(is_sync=self._is_syncing)
             inherited = None if self._is_alone() else self._identity.inherited_name(self._inventory)
             return summary, secrets.token_hex(8), launch, inherited
 

@@ -6,6 +6,7 @@ A commit has one *whole* part, which holds every replica and every rank's per-ra
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,8 +19,11 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
 from dualplane.planes import pages
+from dualplane.planes.chunks import is_plain
 
 ALIGNMENT = 64
+VARIES = "varies"  # Ranks were found to have different values.
+PARTITION = "partition"  # Each rank has a share of one optimizer's state.
 HOST_CODEC = Codec(Placement(torch.device("cpu")))
 
 
@@ -51,6 +55,10 @@ class Entry(NamedTuple):
     fit: str  # What the item looked like, for kinds whose state does not tell.
     skeleton: bytes
     sharded: tuple[Sharded, ...] = ()
+    spread: str = ""  # Why it has a rank although it was not declared per rank: VARIES or PARTITION.
+    common: str = ""  # If it varies: its digest when all ranks last had the same.
+    stage: int | None = None  # If it is per rank and has DTensors: the lowest of the ranks that share them.
+    moves: str = ""  # Where it holds other objects than it was declared with.
 
 
 class Record(NamedTuple):
@@ -61,6 +69,14 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, entry: Entry, tensors: Iterable[Tensor]) -> Record:
         return cls(entry, HOST_CODEC.specs(entry.skeleton), list(tensors))
+
+    def with_entry(self, **fields: Any) -> Record:
+        return self._replace(entry=self.entry._replace(**fields))
+
+    def digest(self, *, host_only: bool = False) -> str:
+        """Equal for records of equal values."""
+        pairs = (pair for pair in zip(self.specs, self.tensors, strict=True) if not (host_only and pair[0].on_device))
+        return xxhash.xxh3_128_hexdigest(b"".join([self.entry.skeleton, *itertools.starmap(digest, pairs)]))
 
 
 @dataclass(frozen=True)
@@ -133,12 +149,20 @@ def view(buffer: Tensor, offset: int, spec: Spec) -> Tensor:
     return flat.view(spec.shape[0], *spec.shape[2:], spec.shape[1]).movedim(-1, 1)
 
 
+class _Elements:
+    """A dense host tensor's bytes, for numpy. `Tensor.numpy` would stop its storage from ever being resized."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        data = tensor.data_ptr(), False
+        self.__array_interface__ = {"data": data, "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order; a copy only if they do not already lie so on the host."""
-    if tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.numel():  # The usual case, in half the time.
-        return tensor.numpy(force=True).data.cast("B")
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    if not (tensor.is_cpu and is_plain(tensor)):
+        tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return np.asarray(_Elements(tensor)).data if tensor.numel() else memoryview(b"")
 
 
 def digest(spec: Spec, tensor: Tensor) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,8 @@ class State:
     """Training state that survives a restart.
 
     `items` maps names to objects with `state_dict` and `load_state_dict`, tensors, generators or plain values, which
-    are read and assigned as attributes. They are replicas unless wrapped in `PerRank`. Every method is collective.
+    are read and assigned as attributes. They are restored in place. Parameters and optimizer state must be the same on
+    every rank, unless their item is wrapped in `PerRank`. Every method is collective.
     """
 
     @_torch.not_compiled
@@ -52,31 +53,46 @@ class State:
 
     @_torch.not_compiled
     def commit(self) -> None:
-        """Make now the point to return to. Call it between optimizer steps."""
+        """Make now the point to return to.
+
+        Raises:
+            StateError: Replicas differ between ranks, or an item has become something that a restart could not load.
+        """
         with self._calling("commit"):
             self._runtime.commit()
 
     @_torch.not_compiled
-    def sync(self, *, start_from: str | os.PathLike[str] | None = None) -> SyncReport:
+    def sync(self, *, start_from: str | os.PathLike[str] | None = None, strict: bool = True) -> SyncReport:
         """Bring every rank to the newest whole commit. With none, rank 0's items become commit 0.
 
         Args:
             start_from: A checkpoint, or a directory of them, to start from in place of rank 0's items. It is only
                 read, and is ignored once this run has a commit of its own.
+            strict: If false, the commit may have other item names. New items start from rank 0's, and dropped ones
+                are left out.
 
         Raises:
             StateError: There is saved work that cannot be resumed, or another live job holds the directory.
         """
         if start_from is not None and not (isinstance(start_from, str | os.PathLike) and os.fspath(start_from)):
             raise UsageError(f"sync's start_from must be the path of a checkpoint or None, not {start_from!r}")
-        with self._calling("sync" if start_from is None else "sync(start_from=...)"):
-            return self._runtime.sync(None if start_from is None else Path(start_from).expanduser().absolute())
+        options = ["start_from=..."] * (start_from is not None) + ["strict=False"] * (not strict)
+        with self._calling(f"sync({', '.join(options)})" if options else "sync"):
+            source = None if start_from is None else Path(start_from).expanduser().absolute()
+            return self._runtime.sync(source, strict=bool(strict))
 
     @_torch.not_compiled
-    def rollback(self) -> None:
-        """Return to the last commit, and clear gradients."""
-        with self._calling("rollback"):
-            self._runtime.rollback()
+    def rollback(self, *, keep: Iterable[str] = ()) -> None:
+        """Return to the last commit.
+
+        Args:
+            keep: The names of items to leave as they are: a loader, say, to skip a bad batch.
+        """
+        names: list[Any] = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [None]
+        if not all(name in self._inventory.declared for name in names):
+            raise UsageError(f'rollback\'s keep must list items of {self._title}, as in ("loader",), not {keep!r}')
+        with self._calling(f"rollback(keep={sorted(set(names))})" if names else "rollback"):
+            self._runtime.rollback(names)
 
     @_torch.not_compiled
     def save(self, name: str | None = None) -> Path:
@@ -88,7 +104,7 @@ class State:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in self._inventory.items:
+        if name not in self._inventory.declared:
             raise AttributeError(f"{self._title} has no item {name!r}")
         return self._inventory.items[name].value
 
@@ -97,13 +113,13 @@ class State:
             super().__setattr__(name, value)
         elif name in _RESERVED:
             raise AttributeError(f"state.{name} is State's own, and cannot be assigned")
-        elif name.startswith("_") or name not in self._inventory.items:
+        elif name not in self._inventory.declared:
             raise AttributeError(f"{self._title} has no item {name!r}, so it would not be saved. Declare it in items.")
         else:
             self._inventory.assign(name, value)
 
     def __dir__(self) -> list[str]:
-        return [*_RESERVED, *(name for name in self._inventory.items if not name.startswith("_"))]
+        return [*_RESERVED, *self._inventory.declared]
 
     def __repr__(self) -> str:
         return f"<{self._title} at commit {self.commits}>"

@@ -14,6 +14,7 @@ from dualplane.codec.kinds import (
     exceptions,
     generators,
     huggingface,
+    links,
     objects,
     omegaconf,
     pillow,
@@ -29,7 +30,13 @@ T = TypeVar("T")
 # A class that fits several families belongs to the first: a dataclass keeps all of its attributes, even if it is also
 # registered with torch's pytree. An attrs class goes by its registration.
 _MODULES = (containers, standard, arrays, tensors, sparse, generators, exceptions, objects, huggingface, custom)
-KINDS = (*(kind for module in _MODULES for kind in module.KINDS), objects.ATTRS, *omegaconf.KINDS, *pillow.KINDS)
+KINDS = (
+    *(kind for module in _MODULES for kind in module.KINDS),
+    objects.ATTRS,
+    *omegaconf.KINDS,
+    *pillow.KINDS,
+    *links.KINDS,
+)
 BY_TAG = {kind.tag: kind for kind in KINDS}
 _BY_TYPE = {cls: kind for kind in KINDS for cls in kind.types}
 _MOST_REMEMBERED = 4096

@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import secrets
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
-from dualplane.elastic.commit import device, signals, soundness
+from dualplane.elastic.commit import device, layout, signals, soundness
 from dualplane.elastic.commit.copying import Copier
 from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.layout import is_worth_sharing
+from dualplane.elastic.commit.replicas import Marks, ReplicaCheck
 from dualplane.elastic.commit.saver import DiskStatus, Saver
 from dualplane.elastic.commit.slots import Destination
 from dualplane.elastic.commit.transaction import Plan, Share, Transaction
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.shards import Pieces, catalog_of, elements_in, sharded_elements
+from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
 from dualplane.elastic.snapshot import Commit, Part, Record
 from dualplane.elastic.worker import Worker
-from dualplane.errors import StateError
+from dualplane.errors import ReplicaError, StateError
 from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
@@ -35,19 +36,12 @@ class _Vote(NamedTuple):
     id: str
     time: float
     replicas: int  # A digest of their specs, or 0 if they are too small to share.
-    sharded: tuple[str, ...]
+    sharded: tuple[str, ...]  # The replicas that have DTensors.
+    has_shards: bool
+    marks: tuple[Any, ...]  # Marks.
     on_device: bool
     can_stage: bool
     disk: tuple[object, ...]  # A DiskStatus.
-
-
-class _Capture(NamedTuple):
-    """The items' live state, as records."""
-
-    replicas: list[Record]
-    personal: list[Record]
-    shards: Record | None
-    pieces: Pieces
 
 
 class Committer:
@@ -62,6 +56,7 @@ class Committer:
         self._shards = Copier(inventory.codec.placement)
         self._finisher = Worker("commits")
         self._soundness = soundness.Soundness(group.ctx._world)
+        self._check = ReplicaCheck(group, inventory)
         self._is_unsettled = False  # Whether some host may still be sealing the last commit.
         self._are_shards_checked = False
         self._staged_bytes = 0
@@ -76,18 +71,27 @@ class Committer:
             number = last.number + 1 if last else 1
         capture, votes = self._vote(number)
         self._require_agreement(votes)
-        self._require_whole_shards(capture)
+        statuses = [DiskStatus(*vote.disk) for vote in votes] if self._saver else []  # type: ignore[arg-type]
+        is_for_disk = save or any(status.is_due for status in statuses[:1])
+        may_wait = save or len(votes) == 1 or not _is_staged(votes)
+        marks = [Marks(*vote.marks) for vote in votes]
+        if not self._check.passes(capture, marks, thoroughly=is_for_disk, may_wait=may_wait):
+            self._reconcile(capture)
+            capture, votes = self._vote(number)
+        if self._saver is not None:
+            self._saver.release()
+        self._require_whole_shards(capture, votes)
         commit = Commit(number, votes[0].time, votes[0].id, len(votes), name)
         transaction = self._plan(commit, capture, votes)
         transaction.run()
+        capture.remember(commit.id)
         if transaction.plan.staged:
             self._history.begin_sealing(commit, self._finisher.submit(transaction.finish))
             self._is_unsettled = True
         else:
             self._history.agree_on(commit)
         if self._saver is not None:
-            statuses = [DiskStatus(*vote.disk) for vote in votes]  # type: ignore[arg-type]
-            self._saver.schedule(commit, statuses, transaction.slots, save=save)
+            self._saver.schedule(commit, statuses, transaction.slots, save=save, is_checked=may_wait)
         return commit
 
     def settle(self) -> bool:
@@ -107,6 +111,9 @@ class Committer:
     def prepare_to_restore(self) -> None:
         self.settle()
         self._soundness.reset()
+        self._check.reset()
+        if self._saver is not None:
+            self._saver.postpone_held()
 
     def retire(self, keep: Commit | None) -> None:
         """Unseal every commit but the elected one."""
@@ -150,31 +157,36 @@ class Committer:
             return None
         return "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
 
-    def _vote(self, number: int) -> tuple[_Capture, list[_Vote]]:
-        captures: list[_Capture] = []
+    def _vote(self, number: int) -> tuple[Capture, list[_Vote]]:
+        captures: list[Capture] = []
 
         def vote() -> tuple[object, ...]:
             soundness.require(self._soundness.holds())
-            captures.append(self._capture())
+            captures.append(Capture(self._inventory, self._group.host))
             return tuple(self._own_vote(captures[0], number))
 
         votes = [_Vote(*one) for one in self._group.run_on_all_ranks(vote)]  # type: ignore[arg-type]
         return captures[0], votes
 
-    def _capture(self) -> _Capture:
-        inventory = self._inventory
-        pieces: Pieces = {}
-        replicas = [inventory.capture(name, pieces, self._group.host) for name in inventory.replicas]
-        personal = [inventory.capture(name, pieces) for name in inventory.on_resize]
-        sharded = any(record.entry.sharded for record in replicas)
-        return _Capture(replicas, personal, inventory.capture_pieces(pieces) if sharded else None, pieces)
+    def _reconcile(self, capture: Capture) -> None:
+        """Repair the replicas or raise. A last commit that may already hold the difference must not reach the disk."""
+        try:
+            self._check.reconcile(capture)
+        except ReplicaError as error:
+            if self._saver is None or self._check.clears_last_commit(capture):
+                raise
+            self._group.run_on_all_ranks(lambda: self.retire(None))
+            self._history.agree_on(None)
+            dropped = "The last commit may hold the difference, and is dropped: sync() goes to the last checkpoint."
+            raise ReplicaError(f"{error} {dropped}", error.ranks) from None
 
-    def _own_vote(self, capture: _Capture, number: int) -> _Vote:
-        specs = [spec for record in capture.replicas for spec in record.specs]
+    def _own_vote(self, capture: Capture, number: int) -> _Vote:
+        replicas = [record for record in capture.records if record.entry.rank is None]
+        specs = [spec for record in replicas for spec in record.specs]
         if specs != self._replica_specs[0]:
-            self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * is_worth_sharing(specs)
-        records = (*capture.replicas, *capture.personal, *filter(None, [capture.shards]))
-        on_device = sum(spec.nbytes for record in records for spec in record.specs if spec.on_device)
+            self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * layout.is_worth_sharing(specs)
+        on_device = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
+        on_device += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
         if on_device > self._staged_bytes:  # Asking the driver is slow, so leave room for a little growth.
             self._staged_bytes = on_device + on_device // 16
             self._can_stage = device.has_room(self._inventory.codec.placement.device, on_device)
@@ -184,7 +196,9 @@ class Committer:
             id=secrets.token_hex(8),
             time=max(time.time(), last.time + 1e-6 if last else 0),
             replicas=self._replica_specs[1],
-            sharded=tuple(record.entry.name for record in capture.replicas if record.entry.sharded),
+            sharded=tuple(record.entry.name for record in replicas if record.entry.sharded),
+            has_shards=any(record.entry.sharded for record in capture.records),
+            marks=tuple(self._check.marks(capture, number)),
             on_device=on_device > 0,
             can_stage=self._can_stage,
             disk=tuple(self._saver.status(number)) if self._saver else (),
@@ -196,28 +210,31 @@ class Committer:
             sharded = [", ".join(vote.sharded) or "none" for vote in votes]
             require_same(sharded, "which items hold DTensors", "Shard the same items on every rank.")
 
-    def _require_whole_shards(self, capture: _Capture) -> None:
+    def _require_whole_shards(self, capture: Capture, votes: list[_Vote]) -> None:
         """Shards on ranks outside the context would be missed only at the restart."""
-        if self._are_shards_checked or capture.shards is None:
+        if self._are_shards_checked or not any(vote.has_shards for vote in votes):
             return
-        catalogs = self._group.ctx.all_gather(catalog_of(capture.pieces))
-        if elements_in(catalogs) != sharded_elements(capture.replicas):
+        found = self._group.ctx.all_gather((catalog_of(capture.pieces), sharded_sizes(capture.records)))
+        sizes = {key: size for _, own in found for key, size in own.items()}
+        if elements_in([catalog for catalog, _ in found]) != sum(sizes.values()):
             raise StateError("some DTensors have shards on ranks outside this context. Give State the whole job's.")
         self._are_shards_checked = True
 
-    def _plan(self, commit: Commit, capture: _Capture, votes: list[_Vote]) -> Transaction:
+    def _plan(self, commit: Commit, capture: Capture, votes: list[_Vote]) -> Transaction:
         group = self._group
         lowest = votes[group.host[0]]
-        on_device = any(vote.on_device for vote in votes)
         plan = Plan(
             copiers=[rank for rank in group.host if votes[rank].replicas == lowest.replicas != 0] or [group.host[0]],
             shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
-            on_device=on_device,
-            staged=on_device and all(vote.can_stage for vote in votes),
+            on_device=any(vote.on_device for vote in votes),
+            staged=_is_staged(votes),
             destination=self._saver.claimant.destination if self._saver else None,
         )
-        whole = Share(self._whole, Part(commit, group.rank, capture.replicas + self._collect(capture.personal)))
-        shards = capture.shards and Share(self._shards, Part(commit, group.rank, [capture.shards], is_shards=True))
+        replicas, personal = self._check.sort(capture, [Marks(*vote.marks) for vote in votes])
+        whole = Share(self._whole, Part(commit, group.rank, replicas + self._collect(personal)))
+        shards = None
+        if any(vote.has_shards for vote in votes):
+            shards = Share(self._shards, Part(commit, group.rank, [capture.shards()], is_shards=True))
         return Transaction(group, self._history, plan, whole, shards, self._soundness.verdict())
 
     def _collect(self, personal: list[Record]) -> list[Record]:
@@ -241,3 +258,7 @@ class Committer:
         copier.copy()
         copier.finish()
         return True
+
+
+def _is_staged(votes: list[_Vote]) -> bool:
+    return any(vote.on_device for vote in votes) and all(vote.can_stage for vote in votes)

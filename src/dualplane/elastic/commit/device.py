@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from dualplane.elastic.commit.layout import Block, Layout
 from dualplane.elastic.snapshot import view
 
 _KEY_WORDS = 1 << 21
+_BATCH_BYTES = 16 << 20
 
 
 def has_room(device: torch.device, nbytes: int) -> bool:
@@ -74,6 +75,29 @@ class CopyStream:
     def close(self) -> None:
         while self._pinned:
             accelerator.unpin(self._pinned.popitem()[1], self._device)
+
+
+def sum_up(parts: Sequence[Tensor]) -> Tensor:
+    """A fingerprint of some flat tensors, on its way to the host behind the current stream's work."""
+    sums = []
+    for batch in _batches(parts):
+        flat = torch.cat(batch).view(torch.uint8)
+        sums.append(_word_sums(torch.cat([flat, flat.new_zeros(-len(flat) % 4)]) if len(flat) % 4 else flat))
+    return torch.cat(sums).to("cpu", non_blocking=True)
+
+
+def _batches(parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of one dtype, which are small enough to copy."""
+    open_runs: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for part in parts:
+        for piece in part.split(_BATCH_BYTES // part.itemsize) if part.nbytes > _BATCH_BYTES else (part,):
+            run, size = open_runs.pop(piece.dtype, ([], 0))
+            run.append(piece if piece.dtype in _torch.BATCHED_DTYPES else piece.view(torch.uint8))
+            if size + piece.nbytes >= _BATCH_BYTES:
+                yield run
+            else:
+                open_runs[piece.dtype] = run, size + piece.nbytes
+    yield from (run for run, _ in open_runs.values())
 
 
 def _word_sums(flat: Tensor) -> Tensor:

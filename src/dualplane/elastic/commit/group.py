@@ -15,6 +15,7 @@ from dualplane.errors import (
     DualplaneError,
     EncodeError,
     MismatchError,
+    ReplicaError,
     StateError,
     UsageError,
     ignoring,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ERRORS = {error.__name__: error for error in (EncodeError, MismatchError, StateError, UsageError)}
+_ERRORS = {error.__name__: error for error in (EncodeError, MismatchError, ReplicaError, StateError, UsageError)}
 
 
 class StateGroup:
@@ -53,7 +54,7 @@ class StateGroup:
             self.memory.join(launch)
             return self.memory.token
 
-        self.hosts = self.directories = _groups(self.run_on_all_ranks(join))
+        self.hosts = self.directories = groups_of(self.run_on_all_ranks(join))
         self.host = self.directory = next(host for host in self.hosts if self.rank in host)
 
     def find_sharers(self, directory: Path) -> None:
@@ -113,7 +114,7 @@ class StateGroup:
             self.ctx.barrier()
             with ignoring(OSError):
                 lowest = min([first, *(int(path.name.removeprefix(prefix)) for path in directory.glob(f"{prefix}*"))])
-            return _groups(self.ctx.all_gather(lowest))
+            return groups_of(self.ctx.all_gather(lowest))
         finally:
             with ignoring(OSError):
                 (directory / f"{prefix}{self.rank}").unlink()
@@ -152,14 +153,14 @@ def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Ca
 
 
 def require_same(sides: Sequence[str], subject: str, remedy: str) -> None:
-    groups = _groups(sides)
+    groups = groups_of(sides)
     if len(groups) > 1:
         lines = [f"  {name_ranks(ranks)}: {sides[ranks[0]]}" for ranks in groups[:6]]
         odd = [rank for ranks in sorted(groups, key=len, reverse=True)[1:] for rank in ranks]
         raise MismatchError("\n".join([f"ranks disagree on {subject}", *lines, remedy]), odd)
 
 
-def _groups(labels: Sequence[Hashable]) -> list[tuple[int, ...]]:
+def groups_of(labels: Sequence[Hashable]) -> list[tuple[int, ...]]:
     groups: dict[Hashable, list[int]] = {}
     for rank, label in enumerate(labels):
         groups.setdefault(label, []).append(rank)

@@ -52,6 +52,7 @@ class Saver:
         self._worker = Worker("checkpoints")
         self._snapshots = Worker("snapshots")
         self._latest: Job[None] | None = None
+        self._held: tuple[Commit, Callable[[], None]] | None = None
         self._closing: Job[None] | None = None
         self._signal_count = 0
         self._reported: str | None = None
@@ -66,16 +67,42 @@ class Saver:
         is_due = number > 0 and self._schedule.is_due(number)
         return DiskStatus(is_due, self._schedule.is_busy(), self._flusher.written, self._flusher.failure)
 
-    def schedule(self, commit: Commit, statuses: Sequence[DiskStatus], slots: Sequence[Slot], *, save: bool) -> None:
-        """Start the write of a new commit if one is due, and raise on every rank if an earlier one has failed."""
+    def schedule(
+        self, commit: Commit, statuses: Sequence[DiskStatus], slots: Sequence[Slot], *, save: bool, is_checked: bool
+    ) -> None:
+        """Start the write of a new commit if one is due, and raise on every rank if an earlier one has failed.
+
+        Unless its replicas have been checked, the write is held back for `release`.
+        """
         written = (max(statuses[rank].written for rank in ranks) for ranks in self._group.directories)
         self._flusher.written_everywhere = min(written)
         rotate = statuses[0].is_due or (save and commit.name is None)
         if rotate and not save and any(status.is_busy for status in statuses):
             self._schedule.postpone()
         elif rotate or save:
-            self._submit(commit, list(filter(self._flusher.is_own, slots)), rotate, is_awaited=save)
+            own = list(filter(self._flusher.is_own, slots))
+            self._held = commit, functools.partial(self._submit, commit, own, rotate, is_awaited=save)
+            if is_checked:
+                self.release()
+            else:
+                self._schedule.restart_clock()
         self._raise_failures([status.failure for status in statuses])
+
+    def release(self) -> None:
+        """Start the write that was held back. If its commit is no longer the last, the next one is written instead."""
+        if self._held is not None:
+            commit, submit = self._held
+            self._held = None
+            if commit == self._history.last:
+                submit()
+            else:
+                self._schedule.postpone()
+
+    def postpone_held(self) -> None:
+        """Its check is not going to be read."""
+        if self._held is not None:
+            self._held = None
+            self._schedule.postpone()
 
     def wait_for_disk(self) -> None:
         """Collective. Wait for every rank's latest write, and raise on all if any has failed or is stuck."""

@@ -26,7 +26,7 @@ class Schedule:
 
     def is_due(self, number: int) -> bool:
         if isinstance(self._every, timedelta):
-            return time.monotonic() - self._last_time >= self._every.total_seconds()
+            return self._is_overdue or time.monotonic() - self._last_time >= self._every.total_seconds()
         return self._is_overdue or (self._every is not None and number % self._every == 0)
 
     def is_busy(self) -> bool:
@@ -37,9 +37,12 @@ class Schedule:
     def postpone(self) -> None:
         self._is_overdue = True
 
-    def note_rotation(self, number: int) -> None:
+    def restart_clock(self) -> None:
         self._last_time = time.monotonic()
         self._is_overdue = False
+
+    def note_rotation(self, number: int) -> None:
+        self.restart_clock()
         self._queued = [*self._queued[-BACKLOG_COUNT:], number]
 
     def note_queued(self, job: Job[None], nbytes: int) -> None:

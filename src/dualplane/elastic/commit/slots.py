@@ -19,7 +19,7 @@ from torch import Tensor
 from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.segments import Segment
-from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
+from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
 from dualplane.elastic.worker import Job
 from dualplane.errors import raise_if_interruption
@@ -59,7 +59,7 @@ class Seal(NamedTuple):
         if packed[:8] != xxhash.xxh3_64_digest(packed[8:]):
             return None
         commit, author, rows, offsets, destination = msgpack.unpackb(packed[8:], use_list=False)
-        entries = [Entry(*row)._replace(sharded=tuple(Sharded(*one) for one in row[-1])) for row in rows]
+        entries = [Entry(*row)._replace(sharded=tuple(Sharded(*one) for one in row[5])) for row in rows]
         return cls(Commit(*commit), author, entries, list(offsets), destination and Destination(*destination))
 
 

@@ -44,6 +44,10 @@ class ItemInfo(_Model):
     skeleton: str  # In base64.
     tensors: list[str]  # The key in the safetensors file of each tensor that the skeleton describes.
     sharded: list[ShardedInfo]
+    spread: Literal["", "varies", "partition"] = ""
+    common: str = ""
+    stage: Count | None = None
+    moves: str = ""
 
     @classmethod
     def of(cls, entry: Entry, tensors: list[str]) -> ItemInfo:
@@ -53,7 +57,14 @@ class ItemInfo(_Model):
 
     def entry(self) -> Entry:
         sharded = tuple(Sharded(**dict(one)) for one in self.sharded)
-        return Entry(self.name, self.rank, self.kind, self.fit, base64.b64decode(self.skeleton, validate=True), sharded)
+        skeleton = base64.b64decode(self.skeleton, validate=True)
+        return Entry(**{**self.model_dump(exclude={"tensors"}), "skeleton": skeleton, "sharded": sharded})
+
+    @property
+    def version(self) -> int:
+        """The oldest format that can hold it."""
+        is_old = self.name.isidentifier() and not (self.spread or self.moves) and self.stage is None
+        return format_of(base64.b64decode(self.skeleton[:4])) if is_old else 2
 
 
 class FileInfo(_Model):
@@ -94,8 +105,8 @@ class Manifest(_Model):
         return Commit(self.commits, self.time, self.id, self.world_size, self.saved_as)
 
     def dump(self) -> bytes:
-        heads = [base64.b64decode(item.skeleton[:4]) for file in (self.state, *self.shards) for item in file.items]
-        return wrap(self.model_dump(mode="json"), max(map(format_of, heads), default=1))
+        version = max((item.version for file in (self.state, *self.shards) for item in file.items), default=1)
+        return wrap(self.model_dump(mode="json", exclude_defaults=True), version)
 
     @classmethod
     def parse(cls, data: bytes) -> Manifest:

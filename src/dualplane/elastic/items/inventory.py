@@ -1,103 +1,241 @@
-"""A State's items by name, and their capture as records."""
+"""A State's items by name, those inside them included, and the names by which they refer to each other."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import keyword
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from dualplane.codec import Codec
-from dualplane.elastic.items import shards
-from dualplane.elastic.items.kinds import (
-    GENERATORS,
-    GLOBAL_GENERATORS,
-    GeneratorItem,
-    GlobalGenerators,
-    Item,
-    ObjectItem,
-    OnResize,
-    PerRank,
-    ValueItem,
-)
-from dualplane.elastic.items.trainables import ModuleItem, OptimizerItem
-from dualplane.elastic.snapshot import Entry, Record
-from dualplane.errors import DualplaneError, EncodeError, StateError, UsageError, raise_if_interruption
+from dualplane.codec.kinds.links import Link
+from dualplane.elastic.items import gradients
+from dualplane.elastic.items.containers import GENERATORS, Path, Sort, has_state_dict, sort_of
+from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem, GlobalGenerators
+from dualplane.elastic.items.kinds import Facet, Item, ObjectItem, OnResize, PerRank, ValueItem
+from dualplane.elastic.items.modules import ModuleItem
+from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem, optimizer_item
+from dualplane.elastic.items.packing import Declarations, Homes, Packer, Places, spelled
+from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
+
+_PACKING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
 
 
 class Inventory:
-    """A State's items by name. `on_resize` has a key for each per-rank item, the global generators last."""
+    """A State's items by name.
+
+    A module, optimizer or other stateful object that an item holds is an inner item, with a name such as `nets['a']`.
+
+    Attributes:
+        declared: The names that the program gave.
+        on_resize: The setting of each declared item that is per rank.
+        homes: For each record, the objects that it held at the commit with the id `commit`.
+        common: For each record that may differ by rank, its digest when it last did not.
+    """
 
     def __init__(self, items: Mapping[str, Any], reserved: Collection[str], codec: Codec, rank: int) -> None:
         if not isinstance(items, Mapping):
             raise UsageError(f"State's items must be a dict of names to items, not a {type(items).__name__}")
-        self.codec, self.rank = codec, rank
-        self.items: dict[str, Item] = {}
-        self.on_resize: dict[str, OnResize] = {}
         for name in items:
             _check_name(name, reserved)
-        for name, value in sorted(items.items()):
+        self.codec = codec
+        self.rank = rank
+        self.declared = sorted(items)
+        self.items: dict[str, Item] = {}
+        self.on_resize: dict[str, OnResize] = {}
+        for name in self.declared:
+            value = items[name]
             if isinstance(value, PerRank):
-                self.on_resize[name], value = value._on_resize, value._item
-            self.items[name] = _item_of(value)
-        self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.items]
-        self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device)
-        self.on_resize[GLOBAL_GENERATORS] = "reset"
-        self._sharded: set[str] = set()
+                self.on_resize[name] = value._on_resize
+                value = value._item
+            self.items[name] = self._item_of(value)
+        self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.declared]
+        self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)
+        self.on_resize[GLOBAL_GENERATORS] = None
+        self.declarations = Declarations({})
+        self.commit = ""
+        self.homes: dict[str, Homes] = {}
+        self.common: dict[str, str] = {}
+        self.sharded: set[str] = set()  # The records that have been found to hold DTensors.
+        self._is_declared = False
+        self._is_in_use = False
+        self._functions: dict[Link, Any] = {}
+        self._member_names: dict[str, dict[int, tuple[Link, Any]]] = {}
+        gradients.watch_steps()
+        with ignoring(DualplaneError):  # The first call will raise it on every rank.
+            self._declare()
 
-    @property
-    def replicas(self) -> list[str]:
-        return [name for name in self.items if name not in self.on_resize]
+    def is_per_rank(self, name: str) -> bool:
+        return root_of(name) in self.on_resize or isinstance(self.items[name], PartitionedOptimizerItem)
 
     def assign(self, name: str, value: Any) -> None:
         old = self.items[name]
         if isinstance(value, PerRank):
             raise UsageError(f"assign the value itself to state.{name}: PerRank belongs in the items given to State")
-        if value is not old.value:
-            new = _item_of(value)
-            self.items[name] = (
-                ValueItem(value, old) if isinstance(new, ValueItem) and isinstance(old, ValueItem) else new
+        if value is old.value:
+            return
+        new = self._item_of(value)
+        if isinstance(old, ValueItem) and isinstance(new, ValueItem):
+            old.rebind(value)
+        elif not self._is_in_use:
+            self.items[name] = new
+            self._is_declared = False
+        elif isinstance(old, ValueItem) and id(value) in self.anchors():
+            old.rebind(value)
+        elif type(new) is type(old) and (isinstance(new, ModuleItem) or type(value) is type(old.value)):
+            self._rebind(name, value)
+        else:
+            raise UsageError(
+                f"state.{name} holds {_a(old.value)}, and cannot be given {_a(value)}: a restart would make the "
+                "former again, and could not load the latter into it. Make both before sync(), as two items, "
+                "or keep its state_dict() in the item."
             )
 
-    def capture(self, name: str, pieces: shards.Pieces, host: Collection[int] = ()) -> Record:
-        """An item's live state. Its DTensors' shards go to `pieces`, unless a lower rank of `host` has the same."""
-        item, rank = self.items[name], self.rank if name in self.on_resize else None
-        try:
-            state = item.read()
-        except DualplaneError:
-            raise
-        except Exception as error:
-            raise_if_interruption(error)
-            raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
-        try:
-            if name not in self._sharded:
-                try:
-                    return self._record(Entry(name, rank, item.kind, item.fit(), b""), state)
-                except EncodeError:
-                    if rank is not None or not shards.holds_dtensors(state):
-                        raise
-                    self._sharded.add(name)
-            state, sharded = shards.extract(name, state, pieces, self.rank, host)
-            return self._record(Entry(name, rank, item.kind, item.fit(), b"", sharded), state)
-        except EncodeError as error:
-            raise EncodeError(f"item {name!r} cannot be committed: {error}") from error.__cause__
+    def begin(self, *, is_sync: bool) -> None:
+        """The State's first call. A restart finds the items as they are at a sync, or else as they were made."""
+        if not self._is_in_use and (is_sync or not self._is_declared):
+            self._declare()
+        self._is_in_use = True
 
-    def capture_pieces(self, pieces: shards.Pieces) -> Record:
-        return self._record(Entry("shards", self.rank, "shards", "", b""), pieces)
+    def _declare(self) -> None:
+        """Find the inner items, and note what each item holds."""
+        self.items = {name: self.items[name] for name in (*self.declared, GLOBAL_GENERATORS)}
+        self._functions = {}
+        self._member_names = {}
+        states = self._read_and_discover()
+        self._member_names = {name: self._name_members(name) for name in self.items}
+        packer = Packer(self.anchors(), can_refill=lambda _: True)
+        places: dict[str, Places] = {}
+        for name, item in self.in_packing_order():
+            if not isinstance(item, ModuleItem):
+                places[name] = item.places(states[name], packer.pack(name, states[name])[1], packer)
+            if isinstance(item, ModuleItem | OptimizerItem):
+                places[Facet.ATTRIBUTES.of(name)] = item.attributes.places()
+        for name, path, alias in packer.aliases:
+            if isinstance(self.items[name], ValueItem):
+                places[name][path] = alias
+        for name, item in self.items.items():
+            if isinstance(item, OptimizerItem):
+                item.name_parameters(packer, name)
+        self.declarations = Declarations(places)
+        self._is_declared = True
 
-    def capture_readable(self) -> list[Record]:
-        """The replicas as they are now, as far as they can be read: a lazy module's cannot."""
-        records = []
-        for name in self.replicas:
-            with contextlib.suppress(DualplaneError):
-                records.append(self.capture(name, {}))
-        return records
+    def in_packing_order(self) -> list[tuple[str, Item]]:
+        """A wrapper comes after the optimizer inside it, which so owns the state that both give."""
+        return sorted(self.items.items(), key=lambda one: (_PACKING_ORDER[one[1].kind], -one[1].load_order, one[0]))
 
-    def _record(self, entry: Entry, state: Any) -> Record:
-        skeleton, tensors, specs = self.codec.split(state, pool=entry.kind in ("value", "object") and not entry.sharded)
-        return Record(entry._replace(skeleton=skeleton), specs, tensors)
+    def anchors(self) -> dict[int, Link]:
+        """Links by id, to all that is never saved by value. A module's parts are those of its last `read`."""
+        anchors = {id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_anchor(item)}
+        for name, item in self.in_packing_order():
+            declared = self._member_names.get(name, {})
+            for key, member in item.members().items():
+                if id(member) not in anchors:
+                    anchors[id(member)] = (
+                        declared[id(member)][0] if id(member) in declared else Link(name, (key,), True)
+                    )
+        for link, function in self._functions.items():
+            anchors.setdefault(id(function), link)
+        return anchors
+
+    def live_objects(self) -> dict[Link, Any]:
+        """What each Link to a live object stands for."""
+        for name in (name for name, item in self.items.items() if isinstance(item, ModuleItem)):
+            self.read(name)
+        found = {link: member for names in self._member_names.values() for link, member in names.values()}
+        for name, item in self.items.items():
+            found[Link(name)] = item.value
+            found.update({Link(name, (key,), True): member for key, member in item.members().items()})
+        return found | self._functions
+
+    def read(self, name: str) -> Any:
+        with reading(name):
+            return self.items[name].read()
+
+    def clear(self) -> None:
+        """Let go of all of the program's objects."""
+        for held in (self.items, self.homes, self._functions, self._member_names):
+            held.clear()
+        self.declarations = Declarations({})
+
+    def _read_and_discover(self) -> dict[str, Any]:
+        """Modules go first, so that their submodules are known for parts of them wherever else they turn up."""
+        states: dict[str, Any] = {}
+        while unread := [(name, item) for name, item in self.in_packing_order() if name not in states]:
+            for name, item in unread:
+                item.begin()
+                states[name] = self.read(name)
+                with reading(name):
+                    item.declare(states[name])
+            anchors = self.anchors()
+            packer = Packer(anchors, lambda _: True, functools.partial(self._add_inner, anchors))
+            for name, item in unread:
+                if not isinstance(item, ModuleItem):
+                    packer.pack(name, states[name])
+                for path, inner in item.inner(states[name]).items():
+                    self._add_inner(anchors, inner, name + path, ())
+        return states
+
+    def _add_inner(self, anchors: dict[int, Link], value: Any, holder: str, path: Path) -> None:
+        if id(value) in anchors:
+            return
+        if sort_of(type(value)) is Sort.FUNCTION:
+            anchors[id(value)] = Link(holder, path, True)
+            self._functions[anchors[id(value)]] = value
+        else:
+            name = spelled(holder, path) if path or holder not in self.items else f"{holder}[...]"
+            self.items[name] = self._item_of(value)
+            anchors[id(value)] = Link(name)
+
+    def _name_members(self, name: str) -> dict[int, tuple[Link, Any]]:
+        members = reversed(list(self.items[name].members().items()))
+        return {id(member): (Link(name, (key,), True), member) for key, member in members}
+
+    def _rebind(self, name: str, value: Any) -> None:
+        item = self.items[name]
+        item.rebind(value)
+        for path, inner in item.inner(self.read(name)).items():
+            if name + path in self.items and id(inner) not in self.anchors():
+                self._rebind(name + path, inner)
+
+    def _item_of(self, value: Any) -> Item:
+        placement = self.codec.placement
+        if isinstance(value, torch.nn.Module):
+            return ModuleItem(value, placement)
+        if isinstance(value, torch.optim.Optimizer):
+            return optimizer_item(value, placement)
+        if isinstance(value, GENERATORS):
+            return GeneratorItem(value, placement)
+        if not isinstance(value, type) and has_state_dict(value):
+            return ObjectItem(value, placement)
+        return ValueItem(value, placement)
+
+
+def root_of(name: str) -> str:
+    """The declared item that a record or an inner item belongs to."""
+    return name if name.isidentifier() else name.replace("[", ".").replace(":", ".").partition(".")[0]
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DualplaneError:
+        raise
+    except Exception as error:
+        raise_if_interruption(error)
+        raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
+
+
+def _is_anchor(item: Item) -> bool:
+    return not isinstance(item, ValueItem | GlobalGenerators)
+
+
+def _a(value: Any) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def _check_name(name: object, reserved: Collection[str]) -> None:
@@ -108,17 +246,3 @@ def _check_name(name: object, reserved: Collection[str]) -> None:
         )
     if name in reserved:
         raise UsageError(f"{name!r} cannot name an item of a State, which uses {', '.join(sorted(reserved))} itself")
-
-
-def _item_of(value: Any) -> Item:
-    if isinstance(value, torch.nn.Module):
-        return ModuleItem(value)
-    if isinstance(value, torch.optim.Optimizer):
-        return OptimizerItem(value)
-    if isinstance(value, GENERATORS):
-        return GeneratorItem(value)
-    if not isinstance(value, type) and all(
-        callable(getattr(value, call, None)) for call in ("state_dict", "load_state_dict")
-    ):
-        return ObjectItem(value)
-    return ValueItem(value)

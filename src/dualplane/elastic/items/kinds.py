@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import abc
-import random
-import struct
-from collections.abc import Callable, Mapping, Sequence
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from dualplane import _torch, accelerator
-from dualplane.codec import can_hold, describe
-from dualplane.elastic.snapshot import raw_bytes
+from dualplane import _torch
+from dualplane.codec import Placement, describe
+from dualplane.elastic.items.containers import Sort, copy_of, is_parameter, sort_of
+from dualplane.elastic.items.merging import Merger
+from dualplane.elastic.items.packing import Homes, Packer, Places, memory_of, spelled, survey
 from dualplane.errors import StateError, UsageError
 
 T = TypeVar("T")
-OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any]
+OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | None
 
-GLOBAL_GENERATORS = "_random"  # No item can have this name.
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_WORDS = struct.Struct("<625I")
-_ASSIGNED = ", then assigned"  # Ends the fit of an item that no longer holds the tensor that it was declared with.
+ASSIGNED = (
+    ", then assigned"  # In format 1, ends the fit of an item that no longer held the tensor it was declared with.
+)
 
 
 class PerRank(Generic[T]):
-    """Marks a State's item as each rank's own, where others are replicas.
+    """A mark on a State's item that says that it is each rank's own, where others are replicas.
 
-    After a restart, rank r gets what rank r committed. At another world size `on_resize` decides: `"reset"` keeps the
-    item's initial value, `"error"` raises StateError, and a function is called as `fn(old_values, rank, world_size)`
-    with the old ranks' states, and returns this rank's.
+    After a restart, rank r gets what rank r committed.
+
+    Args:
+        item: Anything that can be an item.
+        on_resize: What happens at another world size. `"error"` raises StateError, `"reset"` keeps the item's initial
+            value, and a function is called as `fn(old_values, rank, world_size)` with the old ranks' states, and
+            returns this rank's. The default is `"error"`, except that a generator goes on.
     """
 
-    def __init__(self, item: T, on_resize: OnResize = "reset") -> None:
-        if not callable(on_resize) and on_resize not in ("reset", "error"):
+    def __init__(self, item: T, on_resize: OnResize = None) -> None:
+        if not callable(on_resize) and on_resize not in (None, "reset", "error"):
             raise UsageError(f"PerRank's on_resize must be 'reset', 'error' or a function, not {on_resize!r}")
         if isinstance(item, PerRank):
             raise UsageError("PerRank takes the item itself, not another PerRank")
@@ -47,195 +50,257 @@ class PerRank(Generic[T]):
         return f"PerRank({self._item!r}, on_resize={self._on_resize!r})"
 
 
+class Facet(str, enum.Enum):
+    """A part of an item's state that its state dict lacks. It is saved as a record of its own, `item:facet`."""
+
+    LAYOUT = "layout"  # Which parameters an optimizer's groups hold.
+    IGNORED = "ignored"  # What belongs to the parameters and buffers that DDP ignores.
+    ATTRIBUTES = "attributes"
+    COMM = "comm"  # What a dp.DDP and its hook carry from step to step.
+    GRADIENTS = "gradients"
+    STEP = "step"  # How far a loader is into a step of several micro-batches.
+
+    def of(self, item: str) -> str:
+        return f"{item}:{self.value}"
+
+
+def item_of_record(name: str) -> tuple[str, Facet | None]:
+    item, _, facet = name.rpartition(":")
+    return (item, Facet(facet)) if item and facet in _FACETS else (name, None)
+
+
+_FACETS = {facet.value for facet in Facet}
+
+
+@dataclass
+class Saved:
+    """All that one item is to be restored from. Its tensors, the borrowed ones aside, are the item's to keep."""
+
+    state: Any
+    fit: str
+    facets: dict[Facet, Any] = field(default_factory=dict)
+    homes: dict[Facet | None, Homes] = field(default_factory=dict)
+    merger: Merger = field(default_factory=Merger)
+    is_resized: bool = False
+
+    def homes_of(self, facet: Facet | None = None) -> Homes:
+        return self.homes.setdefault(facet, Homes())
+
+
 class Item:
-    """Holds one of the user's objects. `check` raises StateError, and changes nothing."""
+    """The adapter for one of the user's objects.
+
+    A commit calls `read`, then `facets`. A restore calls `check`, which changes nothing, `prepare`, `load`, and
+    when all items are loaded, `finish`.
+    """
 
     kind: ClassVar[str]
+    load_order: int
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, placement: Placement) -> None:
         self.value = value
+        self._placement = placement
 
     @abc.abstractmethod
     def read(self) -> Any:
         """The item's state. Its tensors are the live ones."""
 
     @abc.abstractmethod
-    def load(self, state: Any) -> None:
-        """Take a state whose tensors, the borrowed ones aside, are the item's to keep."""
+    def load(self, saved: Saved) -> None: ...
+
+    def begin(self) -> None:
+        """Get ready to be read for the first time."""
+
+    def declare(self, state: Any) -> None:
+        """Note how the item is at the State's first call, which is how a restart will find it."""
+
+    def rebind(self, value: Any) -> None:
+        """Take another object of the same kind in this one's place."""
+        self.value = value
+
+    def inner(self, state: Any) -> dict[str, Any]:
+        """The objects among its attributes that must be items too."""
+        return {}
+
+    def members(self) -> Mapping[str, Any]:
+        """The parts that other items may refer to, by name."""
+        return {}
+
+    def trainables(self, places: Places) -> Mapping[str, Tensor]:
+        """The parameters that it owns, by a name that a restart knows too."""
+        return {spelled("", path): one for path, one in places.items() if is_parameter(one)}
+
+    def facets(self) -> dict[Facet, Any]:
+        return {}
+
+    def places(self, state: Any, found: Places, packer: Packer) -> Places:
+        """The objects that a rollback should write into, given those that were `found` in its state."""
+        return found
 
     def fit(self) -> str:
         """What to save beside the state, for `check` to compare with."""
         return ""
 
-    def check(self, state: Any, fit: str) -> None:
-        if fit != self.fit():
-            raise StateError(f"it was saved from {fit}, and is now {self.fit()}")
+    def require_restorable(self, state: Any, packer: Packer) -> None:
+        """Raise StateError if a restart could not take this state."""
+
+    def check(self, saved: Saved) -> None:
+        """Raise StateError if the saved state does not fit."""
+        if saved.fit != self.fit():
+            raise StateError(f"it was saved from {saved.fit}, and is now {self.fit()}")
+
+    def prepare(self, saved: Saved) -> None:
+        """Get ready, before any item's own code has run."""
+
+    def finish(self, saved: Saved) -> None:
+        """Restore what its own code leaves out or spoils."""
 
     def may_refuse(self) -> bool:
         """Whether `load` runs code that may fail after `check` has passed."""
         return False
 
+    def backup(self) -> Saved:
+        """A copy from which `load` can undo a restore."""
+        return Saved(copy_of(self.read()), self.fit(), copy_of(self.facets()))
+
     def borrowed(self) -> set[str]:
         """The paths of the tensors that `load` only reads."""
         return set()
 
-    def templates(self, state: Any) -> Any:
-        """A value shaped like `state`, whose tensors show how the tensors of `state` should be sharded."""
+    def templates(self, saved: Saved) -> Any:
+        """A value shaped like the saved state, whose tensors show how the saved tensors should be sharded."""
         return self.read()
 
     def drop_step(self) -> None:
-        """Forget a step in progress, which a saved state says nothing of."""
+        """Forget a step in progress."""
+
+    def to_user(self, saved: Saved) -> Any:
+        """The saved item as one value, for an `on_resize` function."""
+        return saved.state
+
+    def from_user(self, saved: Saved) -> None:
+        """The inverse of `to_user`, for the value that `saved.state` now is."""
 
 
 class ValueItem(Item):
-    """A plain value or a tensor. A declared tensor is restored in place until another is assigned."""
+    """A plain value, a tensor or a container."""
 
     kind = "value"
-
-    def __init__(self, value: Any, declared: ValueItem | None = None) -> None:
-        super().__init__(value)
-        self._in_place = declared is None and isinstance(value, Tensor)
-        self._fit: str = declared._fit if declared else describe(value) if self._in_place else ""
+    load_order = 5  # After the modules, since a tensor may share memory with one.
+    _fit = ""
 
     def read(self) -> Any:
         return self.value
 
-    def fit(self) -> str:
-        return self._fit + _ASSIGNED if self._fit and not self._in_place else self._fit
+    def declare(self, state: Any) -> None:
+        self._fit = describe(state) if isinstance(state, Tensor) else ""
 
-    def check(self, state: Any, fit: str) -> None:
+    def fit(self) -> str:
+        return self._fit
+
+    def check(self, saved: Saved) -> None:
         """A tensor may have been assigned in a new shape, but must have been declared in the same one."""
-        declared = fit.removesuffix(_ASSIGNED)
-        if self._fit and declared != self._fit and describe(state) not in (self._fit, describe(self.value)):
-            raise StateError(f"it was saved as {describe(state)}, and is declared as {self._fit}")
+        was_declared = saved.fit.removesuffix(ASSIGNED)
+        if self._fit and was_declared != self._fit and describe(saved.state) not in (self._fit, describe(self.value)):
+            raise StateError(f"it was saved as {describe(saved.state)}, and is declared as {self._fit}")
 
-    def load(self, state: Any) -> None:
-        self.value, self._in_place = state, False
-
-    def load_in_place(self, state: Any, fit: str, restored: Mapping[int, Sequence[Tensor]]) -> bool:
-        """Write into the declared tensor, unless that is not what was saved, or it would change a `restored` one.
-
-        `restored` lists other items' tensors by their `storage_of`.
-        """
-        if not self._in_place or fit.endswith(_ASSIGNED) or not can_overwrite(self.value, state):
-            return False
-        storage = storage_of(self.value)
-        sharers = restored.get(storage, ()) if storage else ()
-        digests, former = _digests(sharers), self.value.clone() if sharers else self.value
-        _torch.copy_across(self.value, state)
-        if _digests(sharers) != digests:
-            self.value.copy_(former)
-            return False
-        return True
-
-    def drop_step(self) -> None:
-        if isinstance(self.value, Tensor) and self.value.is_leaf:
-            self.value.grad = None
-
-
-class GeneratorItem(Item):
-    kind = "generator"
-
-    def read(self) -> Any:
-        if isinstance(self.value, random.Random):
-            return self.value.getstate()
-        if isinstance(self.value, np.random.Generator):
-            return self.value.bit_generator.state
-        if isinstance(self.value, np.random.RandomState):
-            return self.value.get_state(legacy=False)
-        return self.value.get_state()
-
-    def fit(self) -> str:
-        if isinstance(self.value, torch.Generator):
-            return f"a torch {self.value.device.type} generator"
-        if isinstance(self.value, np.random.Generator):
-            return f"a numpy {type(self.value.bit_generator).__name__} generator"
-        return f"a {type(self.value).__name__}"
-
-    def may_refuse(self) -> bool:
-        return True
-
-    def load(self, state: Any) -> None:
-        if isinstance(self.value, random.Random):
-            self.value.setstate(state)
-        elif isinstance(self.value, np.random.Generator):
-            self.value.bit_generator.state = state
-        else:
-            self.value.set_state(state)
-
-
-class GlobalGenerators(Item):
-    """Python's, numpy's and torch's global generators. `value` is this rank's device."""
-
-    kind = "generator"
-
-    def read(self) -> dict[str, Any]:
-        """As bytes, which the codec takes many times faster than 625 ints, an array and a tensor."""
-        version, words, gauss = random.getstate()
-        numpy: Any = np.random.get_state(legacy=False)
-        if numpy["bit_generator"] == "MT19937":
-            numpy["state"]["key"] = numpy["state"]["key"].tobytes()
-        state = {"python": [version, _WORDS.pack(*words), gauss], "numpy": numpy}
-        state["torch"] = torch.get_rng_state().numpy().tobytes()
-        if accelerator.is_gpu(self.value):
-            state["cuda"] = accelerator.get_rng_state(self.value).numpy().tobytes()
-        return state
-
-    def may_refuse(self) -> bool:
-        return True
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        (version, words, gauss), numpy = state["python"], state["numpy"]
-        random.setstate((version, _WORDS.unpack(words), gauss))
-        if numpy["bit_generator"] == "MT19937":
-            position = min(max(numpy["state"]["pos"], 0), 624)  # numpy reads wherever it points.
-            numpy = {**numpy, "state": {"key": np.frombuffer(numpy["state"]["key"], np.uint32), "pos": position}}
-        np.random.set_state(numpy)
-        torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
-        if "cuda" in state and accelerator.is_gpu(self.value):
-            accelerator.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8), self.value)
+    def load(self, saved: Saved) -> None:
+        self.value = saved.merger.merge(saved.state, saved.homes_of())
+        saved.homes_of().update(survey(self.value))
 
 
 class ObjectItem(Item):
-    """Anything with `state_dict` and `load_state_dict`."""
+    """Anything with `state_dict` and `load_state_dict`. Attributes that hold its state stay the same objects."""
 
     kind = "object"
+    load_order = 1
 
     def read(self) -> Any:
         return self.value.state_dict()
 
+    def begin(self) -> None:
+        if self._is_loader:
+            self.value._begin_run()
+
+    def inner(self, state: Any) -> dict[str, Any]:
+        """Optimizers, and the modules whose tensors are in its state."""
+        memories = {memory_of(one) for one in survey(state).values()} - {None}
+        return {
+            name: one
+            for name, one in stateful_attributes(self.value).items()
+            if isinstance(one, torch.optim.Optimizer)
+            or (isinstance(one, torch.nn.Module) and not memories.isdisjoint(map(memory_of, one.parameters())))
+        }
+
+    def facets(self) -> dict[Facet, Any]:
+        return {Facet.STEP: self.value._half_step()} if self._is_loader else {}
+
+    def places(self, state: Any, found: Places, packer: Packer) -> Places:
+        """A state dict's containers may be made for the occasion, so its attributes are what counts."""
+        places = {path: one for path, one in found.items() if is_parameter(one) or sort_of(type(one)) is Sort.INSTANCE}
+        keys = state.keys() if isinstance(state, Mapping) else ()
+        for name, attribute in self._attributes().items():
+            if name in keys or name.lstrip("_") in keys or packer.has_seen(attribute):
+                places.update(survey(attribute, packer.anchors, (f".{name}",)))
+        return places
+
+    def trainables(self, places: Places) -> Mapping[str, Tensor]:
+        in_state = {path: one for path, one in places.items() if not (path and str(path[0]).startswith("."))}
+        return super().trainables(in_state)
+
     def fit(self) -> str:
         return type(self.value).__name__
 
-    def check(self, state: Any, fit: str) -> None:
+    def check(self, saved: Saved) -> None:
         """Another class may take the state if its own has the same keys. Schedulers would take anything."""
-        if fit != self.fit():
+        if saved.fit != self.fit():
             own = self.read()
-            if not (isinstance(own, Mapping) and isinstance(state, Mapping) and own.keys() == state.keys()):
-                super().check(state, fit)
+            if not (isinstance(own, Mapping) and isinstance(saved.state, Mapping) and own.keys() == saved.state.keys()):
+                super().check(saved)
 
     def may_refuse(self) -> bool:
         return True
 
-    def load(self, state: Any) -> None:
-        self.value.load_state_dict(state)
+    def backup(self) -> Saved:
+        backup = super().backup()
+        backup.homes_of().update(self.places(backup.state, {}, Packer({})))
+        return backup
+
+    def prepare(self, saved: Saved) -> None:
+        self._before = self._attributes()
+
+    def load(self, saved: Saved) -> None:
+        self.value.load_state_dict(saved.state)
+
+    def finish(self, saved: Saved) -> None:
+        """Move what `load` has put in its attributes into the objects that the program knows."""
+        before, self._before = self._before, {}
+        homes = saved.homes_of()
+        for name, attribute in self._attributes().items():
+            path = (f".{name}",)
+            if before.get(name) is not attribute or homes.get(path) is attribute:
+                vars(self.value)[name] = saved.merger.merge(attribute, homes, path)
+                homes.update(survey(vars(self.value)[name], None, path))
 
     def drop_step(self) -> None:
         if isinstance(self.value, torch.amp.GradScaler):
             _torch.forget_step(self.value)
 
+    @property
+    def _is_loader(self) -> bool:
+        return hasattr(type(self.value), "_half_step")
 
-def storage_of(value: Any) -> int:
-    """The address of a plain dense tensor's memory, or 0."""
-    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return value.untyped_storage().data_ptr() if is_plain else 0
-
-
-def _digests(tensors: Sequence[Tensor]) -> list[bytes]:
-    return [xxhash.xxh3_128_digest(raw_bytes(tensor)) for tensor in tensors]
+    def _attributes(self) -> dict[str, Any]:
+        return dict(getattr(self.value, "__dict__", {}))
 
 
-def can_overwrite(old: Any, new: Any) -> bool:
-    """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
-    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
+def stateful_attributes(holder: Any) -> dict[str, Any]:
+    """The objects with a state dict among an object's attributes and in their containers, by path."""
+    found: dict[str, Any] = {}
+    for name, attribute in getattr(holder, "__dict__", {}).items():
+        is_list = isinstance(attribute, list | tuple)
+        children = dict(enumerate(attribute[:64])) if is_list else attribute if isinstance(attribute, dict) else {}
+        candidates = {f".{name}": attribute}
+        candidates |= {f".{name}[{key!r}]": one for key, one in children.items() if type(key) in (str, int)}
+        found |= {path: one for path, one in candidates.items() if sort_of(type(one)) is Sort.STATEFUL}
+    return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.elastic.snapshot import HOST_CODEC, Part, Record, Sharded, dtype_name, dtype_named
+from dualplane.codec.strides import wraps_others
+from dualplane.elastic.snapshot import HOST_CODEC, Entry, Part, Record, Sharded, dtype_name, dtype_named
 from dualplane.errors import EncodeError
 
 Index = tuple[int, ...]
 Key = tuple[str, str]  # A sharded tensor's item and path.
 Pieces = dict[tuple[str, str, Index], Tensor]  # By item, path, and where in the whole tensor the piece starts.
+Held = dict[tuple[str, str, Index], tuple[Tensor, list[int]]]  # Each with the ranks that have it too.
 
 
 class Box(NamedTuple):
@@ -100,26 +102,51 @@ def holds_dtensors(state: Any) -> bool:
     return any(map(is_dtensor, flatten(state).leaves))
 
 
-def extract(name: str, state: Any, pieces: Pieces, rank: int, host: Collection[int]) -> tuple[Any, tuple[Sharded, ...]]:
-    """The state with None for each DTensor, and what those were. This rank's shards go to `pieces`."""
+def label_of(entry: Entry) -> str:
+    """The name under which a record's shards are kept."""
+    return entry.name if entry.stage is None else f"{entry.name}@{entry.stage}"
+
+
+def lowest_rank(tensors: Iterable[Any]) -> int | None:
+    """The lowest rank in the meshes of the DTensors, if there are any."""
+    return min(map(_lowest_in, {one.device_mesh for one in tensors if is_dtensor(one)}), default=None)
+
+
+def extract(label: str, state: Any, rank: int, device: torch.device | None) -> tuple[Any, tuple[Sharded, ...], Held]:
+    """The state with None for each DTensor, what those were, and this rank's shards.
+
+    A plain tensor that is on `device`, and no scalar, is taken for one shard.
+    """
     tree = flatten(state)
-    leaves, found = list(tree.leaves), []
+    leaves = list(tree.leaves)
+    found = []
+    held: Held = {}
     for index, path in enumerate(tree.paths()):
         tensor = leaves[index]
-        if not is_dtensor(tensor):
+        if is_dtensor(tensor):
+            geometry = Geometry(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+            local = _torch.local_shard(tensor)
+        elif type(tensor) is Tensor and tensor.device == device and tensor.dim() and tensor.layout is torch.strided:
+            geometry = Geometry(tuple(tensor.shape))
+            local = tensor
+        else:
             continue
-        geometry = Geometry(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
-        if any(placement.is_partial() for placement in geometry.placements):
-            raise EncodeError(f"{path} is a DTensor with a pending reduction. Redistribute it to Shard or Replicate.")
+        _require_plain_shard(path, geometry, local)
         cuts = tuple(getattr(placement, "dim", None) for placement in geometry.placements)
         found.append(Sharded(path, dtype_name(tensor.dtype), geometry.shape, cuts))
         leaves[index] = None
-        local = _torch.local_shard(tensor)
-        if local.numel() and not any(twin < rank and twin in host for twin in _twins(geometry.mesh, cuts, rank)):
-            if local.shape != geometry.box.size:
-                raise EncodeError(f"{path} is a DTensor whose shard is not one box. Redistribute it to plain Shards.")
-            pieces[name, path, geometry.box.offset] = local
-    return tree.rebuild(leaves), tuple(found)
+        if local.numel():
+            held[label, path, geometry.box.offset] = local, _twins(geometry.mesh, cuts, rank) if cuts else []
+    return tree.rebuild(leaves), tuple(found), held
+
+
+def _require_plain_shard(path: str, geometry: Geometry, local: Tensor) -> None:
+    if any(placement.is_partial() for placement in geometry.placements):
+        raise EncodeError(f"{path} is a DTensor with a pending reduction. Redistribute it to Shard or Replicate.")
+    if local.numel() and local.shape != geometry.box.size:
+        raise EncodeError(f"{path} is a DTensor whose shard is not one box. Redistribute it to plain Shards.")
+    if wraps_others(type(local)):
+        raise EncodeError(f"{path} is a DTensor of {type(local).__name__}s, which cannot be cut. Keep plain tensors.")
 
 
 def pieces_of(parts: Iterable[Part]) -> Pieces:
@@ -146,9 +173,9 @@ def elements_in(catalogs: Sequence[Catalog]) -> int:
     return sum(box.volume for _, box in {(key, box) for one in catalogs for key in one for box in one[key]})
 
 
-def sharded_elements(records: Sequence[Record]) -> int:
-    """How many elements the shards of these records should cover."""
-    return sum(math.prod(saved.shape) for record in records for saved in record.entry.sharded)
+def sharded_sizes(records: Sequence[Record]) -> dict[Key, int]:
+    """How many elements the shards of each of these records' tensors should cover."""
+    return {(label_of(entry), saved.path): math.prod(saved.shape) for entry, _, _ in records for saved in entry.sharded}
 
 
 def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Tensor:
@@ -178,6 +205,11 @@ def _box(geometry: Geometry) -> Box:
     if geometry.mesh.get_coordinate() is None:
         return Box.whole((0,) * len(geometry.shape))
     return Box(*_torch.box_of(*geometry))
+
+
+@functools.lru_cache(maxsize=64)
+def _lowest_in(mesh: Any) -> int:
+    return int(mesh.mesh.min())
 
 
 @functools.lru_cache(maxsize=64)

@@ -16,7 +16,7 @@ from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.listings import Candidates, Listing
 from dualplane.elastic.disk.manifest import NewerFormatError
-from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_elements
+from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
 from dualplane.elastic.snapshot import Commit, Part
 from dualplane.errors import StateError, raise_if_interruption
 
@@ -211,7 +211,7 @@ def _add(holdings: _Holdings, part: Part) -> Holding:
 
 
 def _offer(holding: Holding) -> Offer:
-    elements = sharded_elements(holding.whole.records if holding.whole else ())
+    elements = sum(sharded_sizes(holding.whole.records if holding.whole else ()).values())
     author = holding.whole.author if holding.whole else None
     return Offer(author, elements, catalog_of(holding.pieces), str(holding.folder or ""))
 

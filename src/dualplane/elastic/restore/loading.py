@@ -3,172 +3,248 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from dualplane.codec import Codec, flatten
-from dualplane.elastic.items import shards
-from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.kinds import GLOBAL_GENERATORS, Item, ValueItem, storage_of
-from dualplane.elastic.items.shards import Box, Geometry, Key
-from dualplane.elastic.snapshot import Entry, Record, dtype_named, rebuild
-from dualplane.errors import EncodeError, StateError, name_ranks, raise_if_interruption
+from dualplane.elastic.items import gradients
+from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.inventory import Inventory, root_of
+from dualplane.elastic.items.kinds import ASSIGNED, Facet, Item, ObjectItem, Saved, ValueItem, item_of_record
+from dualplane.elastic.items.modules import ModuleItem
+from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem, join_shares
+from dualplane.elastic.items.packing import Homes
+from dualplane.elastic.restore.linking import DanglingLinkError, LiveLinker
+from dualplane.elastic.restore.resharding import ShardPlanner
+from dualplane.elastic.restore.selection import Selection, of_rank
+from dualplane.elastic.snapshot import PARTITION, VARIES, Record, rebuild
+from dualplane.errors import StateError, raise_if_interruption
 
 _log = logging.getLogger("dualplane")
 
 
 class Loader:
-    """One rank's part in a restore: `decode`, fill `targets`, `check`, `load_doubtful`, then `load_rest` or `undo`."""
+    """One rank's part in a restore: `decode`, fill `targets`, `check`, `load_doubtful`, then `load_rest` or `undo`.
 
-    def __init__(self, inventory: Inventory, origin: str) -> None:
-        self._inventory, self._origin = inventory, origin
-        self._states: dict[str, Any] = {}
-        self._fits: dict[str, str] = {}
-        self._geometries: dict[Key, Geometry] = {}
-        self._backups: dict[str, Any] = {}
-        self.targets: dict[Key, tuple[Box, Tensor]] = {}
+    Args:
+        origin: What errors call the saved state.
+        owned: The ids of the saved tensors that an item may keep. Others are copied, unless it only borrows them.
+    """
 
-    def require_names(self, records: Sequence[Record]) -> None:
-        entries = [record.entry for record in records if record.entry.name != GLOBAL_GENERATORS]
-        saved = {entry.name if entry.rank is None else f"PerRank({entry.name})" for entry in entries}
-        if saved != set(self._inventory.names):
-            raise StateError(
-                f"{self._origin} does not fit this State: it holds {', '.join(sorted(saved)) or 'no items'}, and the "
-                f"State has {', '.join(self._inventory.names) or 'none'}. Use the same items or another directory; "
-                "dp.load_checkpoint reads what was saved."
-            )
+    def __init__(self, inventory: Inventory, selection: Selection, origin: str, owned: Collection[int]) -> None:
+        self._inventory = inventory
+        self._selection = selection
+        self._origin = origin
+        self._owned = set(owned)
+        self._planner = ShardPlanner(inventory)
+        self._chosen: dict[str, Record] = {}
+        self._homes: dict[str, Homes] = {}
+        self._saved: dict[str, Saved] = {}
+        self._layouts: dict[str, Any] = {}
+        self._backups: dict[str, Saved] = {}
+        self._prepared: list[OptimizerItem] = []
+        self.targets = self._planner.targets
 
-    def decode(self, record: Record, owned: Collection[int] = ()) -> None:
-        """Rebuild an item's state. Tensors are copied, unless their id is in `owned` or the item only reads them."""
-        name, item = record.entry.name, self._inventory.items[record.entry.name]
-        with self._about(name):
-            if record.entry.kind != item.kind:
-                raise StateError(f"it was saved from {_a(record.entry.kind)}, and is now {_a(item.kind)}")
-            paths = item.borrowed()
-            outline = self._inventory.codec.outline(record.entry.skeleton) if paths else ()
-            borrowed = {id(record.tensors[index]) for path, index in outline if index is not None and path in paths}
-            self._states[name] = rebuild(self._inventory.codec, record, borrowed | set(owned))
-            self._fits[name] = record.entry.fit
-            self._plan_shards(name, item, record)
-
-    def decode_per_rank(self, name: str, saved: Sequence[Record], saved_size: int, world_size: int) -> None:
-        """Rebuild a per-rank item's state from the old ranks' records, unless it is to be reset."""
-        rank, on_resize = self._inventory.rank, self._inventory.on_resize[name]
-        with self._about(name):
-            if [record.entry.rank for record in saved] != list(range(saved_size)):
-                raise StateError(f"it was not saved for each of {name_ranks(range(saved_size))}")
-            if saved_size != world_size:
-                if on_resize == "error":
-                    raise StateError(
-                        f"it was saved by {saved_size} ranks, there are now {world_size}, and its on_resize is 'error'"
-                    )
-                if not callable(on_resize):
-                    return
-                old = [rebuild(self._inventory.codec, record) for record in saved]
-                self._states[name] = on_resize(old, rank, world_size)
-                self._fits[name] = saved[0].entry.fit
-                return
-        self.decode(saved[rank])
+    def decode(self, names: Collection[str]) -> None:
+        self._live = self._inventory.live_objects()
+        self._linker = self._new_linker(self._read, self._homes_of)
+        for name in names:
+            with self._about(name):
+                for key in (name, *(facet.of(name) for facet in Facet)):
+                    if (record := self._selection.choose(key)) is not None:
+                        self._chosen[key] = record
+        for name in names:
+            with self._about(name):
+                if (function := self._selection.function_for(name)) is not None:
+                    self._decode_with(name, function)
+                elif name in self._chosen:
+                    self._saved[name] = self._saved_of(name, self._chosen, self._linker)
+                    self._saved[name].homes = {None: self._homes_of(name)}
+                    self._saved[name].homes[Facet.ATTRIBUTES] = self._homes_of(Facet.ATTRIBUTES.of(name))
 
     def check(self) -> None:
-        for name in self._states:
+        for name, item, saved in self._in_order():
             with self._about(name):
-                tensors = {
-                    path: geometry.wrap(self.targets[owner, path][1])
-                    for (owner, path), geometry in self._geometries.items()
-                    if owner == name
-                }
-                if tensors:
-                    self._states[name] = shards.replace(self._states[name], tensors)
-                self._inventory.items[name].check(self._states[name], self._fits[name])
-        self.targets = {}
+                item.check(saved)
 
     def load_doubtful(self) -> None:
         """Load the items whose own code may yet refuse, having kept what they held."""
-        for name in sorted(self._states, key=lambda name: name != GLOBAL_GENERATORS):
-            item = self._inventory.items[name]
+        backups = {}
+        for name, item, _ in self._in_order():
             with self._about(name):
                 if item.may_refuse():
-                    self._backups[name] = _copy(self._inventory.codec, item.read())
-                    item.load(self._states[name])
+                    backups[name] = item.backup()
+        for name, item in self._inventory.items.items():
+            with self._about(name):
+                if name in self._saved or isinstance(item, OptimizerItem):
+                    item.prepare(self._saved.get(name) or Saved(None, ""))
+                    self._prepared += [item] if isinstance(item, OptimizerItem) else []
+        for name, item, saved in self._in_order():
+            with self._about(name):
+                if name in backups:
+                    self._backups[name] = backups[name]
+                    item.load(saved)
 
     def undo(self) -> None:
-        for name, state in reversed(self._backups.items()):
+        for optimizer in self._prepared:
+            optimizer.unprepare()
+        for name, backup in reversed(self._backups.items()):
+            item = self._inventory.items[name]
             try:
-                self._inventory.items[name].load(state)
+                item.load(backup)
+                if isinstance(item, ObjectItem):
+                    item.finish(backup)
             except Exception as error:
                 raise_if_interruption(error)
                 _log.warning("Item %r refused its own former state too, and may be half loaded: %s", name, error)
+        for optimizer in self._prepared:
+            optimizer.unprepare()
 
-    def load_rest(self) -> None:
-        values: dict[str, ValueItem] = {}
+    def load_rest(self, names: Collection[str]) -> None:
+        """`names` are the items that forget their step in progress, loaded or not."""
+        for name in names:
+            self._drop_step(name)
+        for name, item, saved in self._in_order():
+            with self._about(name):
+                if name not in self._backups:
+                    item.load(saved)
         for name, item in self._inventory.items.items():
+            if name not in self._saved and isinstance(item, OptimizerItem):
+                item.reseat(self._linker.merger)  # What holds it may have loaded it.
+        for name, item, saved in self._in_order():
             with self._about(name):
-                item.drop_step()
-                if name in self._states and isinstance(item, ValueItem):
-                    values[name] = item
-                # The generators go once more, last, since another item's loading may have drawn from them.
-                elif name in self._states and (name not in self._backups or name == GLOBAL_GENERATORS):
-                    item.load(self._states.pop(name))
-        self._load_values(values)
+                item.finish(saved)
+        self._continue_step()
+        if GLOBAL_GENERATORS in self._saved:  # Once more, since another item's loading may have drawn from them.
+            self._inventory.items[GLOBAL_GENERATORS].load(self._saved[GLOBAL_GENERATORS])
 
-    def _load_values(self, values: dict[str, ValueItem]) -> None:
-        """They go after the modules, since a declared tensor may share memory with one, or with another value."""
-        restored: defaultdict[int, list[Tensor]] = defaultdict(list)
-        if any(isinstance(item.value, Tensor) for item in values.values()):
-            for module in (item.value for item in self._inventory.items.values() if item.kind == "module"):
-                for tensor in (*module.parameters(), *module.buffers()):
-                    restored[storage_of(tensor)].append(tensor)
-        for name, item in values.items():
-            with self._about(name):
-                state = self._states.pop(name)
-                if item.load_in_place(state, self._fits[name], restored):
-                    restored[storage_of(item.value)].append(item.value)
-                else:
-                    item.load(state)
+    def remember(self, commit_id: str) -> None:
+        """Leave what the next commit, and another rollback to this one, need to know."""
+        inventory = self._inventory
+        inventory.homes = (inventory.homes if inventory.commit == commit_id else {}) | self._homes
+        inventory.commit = commit_id
+        for name, record in self._chosen.items():
+            if record.entry.spread == VARIES and not self._selection.is_resized:
+                inventory.common[name] = record.entry.common
+            elif record.entry.kind in ("value", "object") and (record.entry.rank is None or record.entry.spread):
+                inventory.common[name] = record.digest()
 
-    def _plan_shards(self, name: str, item: Item, record: Record) -> None:
-        """Decide how each saved DTensor is to be spread now, and cut whole tensors that have become DTensors."""
-        state = self._states[name]
-        if not record.entry.sharded and not shards.are_in_use():
+    def _in_order(self) -> list[tuple[str, Item, Saved]]:
+        items = self._inventory.items
+        return sorted(
+            ((name, items[name], one) for name, one in self._saved.items()), key=lambda one: one[1].load_order
+        )
+
+    def _saved_of(self, name: str, records: dict[str, Record], linker: LiveLinker) -> Saved:
+        entry = records[name].entry
+        item = self._inventory.items[name]
+        if entry.kind != item.kind:
+            raise StateError(f"it was saved from {_a(entry.kind)}, and is now {_a(item.kind)}")
+        saved = Saved(linker.state(name), entry.fit, merger=linker.merger, is_resized=self._selection.is_resized)
+        for facet in Facet:
+            if facet is Facet.LAYOUT:
+                saved.facets[facet] = self._layout_of(name)
+            elif facet.of(name) in records:
+                saved.facets[facet] = linker.state(facet.of(name))
+        return saved
+
+    def _decode_with(self, name: str, function: Callable[..., Any]) -> None:
+        item = self._inventory.items[name]
+        if not name.isidentifier():
+            if isinstance(self._inventory.items[root_of(name)], ValueItem):
+                raise StateError("an on_resize function cannot restore what lies inside a container. Make it an item")
             return
-        templates: dict[str, Any] = {}
-        with contextlib.suppress(EncodeError):  # What it holds now may be the very reason for a rollback.
-            templates = _leaves(item.templates(state))
-        for saved in record.entry.sharded:
-            if isinstance(templates.get(saved.path), Tensor) or (mesh := self._any_mesh()) is None:
-                geometry = Geometry.like(templates.get(saved.path), saved)
+        old = [self._saved_by(name, rank) for rank in range(self._selection.commit.world_size)]
+        state = function([item.to_user(saved) for saved in old], self._inventory.rank, self._selection.world_size)
+        facets = {facet: old[0].facets.get(facet) for facet in (Facet.LAYOUT, Facet.ATTRIBUTES)}
+        saved = Saved(state, old[0].fit, facets, {None: self._homes_of(name)}, self._linker.merger, is_resized=True)
+        item.from_user(saved)
+        self._saved[name] = saved
+
+    def _saved_by(self, name: str, rank: int) -> Saved:
+        """The item as one of the old ranks saved it."""
+        saved = self._selection.saved
+        records = {key: of_rank(saved[key], rank) for key in (name, *(one.of(name) for one in Facet)) if key in saved}
+        if records[name].entry.sharded:
+            raise StateError("an on_resize function cannot be given shards. Without one, each stage gets its own")
+        linker = self._new_linker(
+            lambda key: rebuild(self._inventory.codec, self._selection.any_of(key, rank)),
+            functools.cache(lambda key: self._inventory.declarations.homes(key, "")),
+        )
+        return self._saved_of(name, records, linker)
+
+    def _new_linker(self, read: Callable[[str], Any], homes: Callable[[str], Homes]) -> LiveLinker:
+        modules = {name for name, item in self._inventory.items.items() if isinstance(item, ModuleItem)}
+        return LiveLinker(read, self._live, homes, modules)
+
+    def _record(self, name: str) -> Record:
+        return self._chosen.get(name) or self._selection.any_of(name, self._inventory.rank)
+
+    def _read(self, name: str) -> Any:
+        """A record's state, with its Links still in it. Its shards are still to be filled."""
+        codec = self._inventory.codec
+        record = self._record(name)
+        owner, facet = item_of_record(name)
+        item = self._inventory.items.get(owner)
+        paths = item.borrowed() if item is not None and facet is None else set()
+        outline = codec.outline(record.entry.skeleton) if paths else ()
+        borrowed = {id(record.tensors[index]) for path, index in outline if index is not None and path in paths}
+        records = self._selection.saved[name] if record.entry.spread == PARTITION else [record]
+        states = [rebuild(codec, one, borrowed | self._owned) for one in records]
+        state = join_shares(states) if record.entry.spread == PARTITION else states[0]
+        layout = self._layout_of(name) if isinstance(item, OptimizerItem) and facet is None else None
+        if isinstance(item, PartitionedOptimizerItem) and facet is None and record.entry.kind == item.kind:
+            state = item.share_of(state, layout)
+
+        def templates() -> Any:
+            if item is None or item.kind != record.entry.kind or facet is not None:
+                return item.trainables({}) if item is not None and facet is Facet.GRADIENTS else None
+            return item.templates(Saved(state, "", {Facet.LAYOUT: layout}))
+
+        return self._planner.plan([one.entry for one in records], state, templates)
+
+    def _layout_of(self, name: str) -> Any:
+        """None if the parameters have other names now, and can only be told by their positions."""
+        key = Facet.LAYOUT.of(name)
+        if key not in self._layouts:
+            self._layouts[key] = None
+            if key in self._chosen or key in self._selection.saved:
+                with contextlib.suppress(DanglingLinkError):
+                    self._layouts[key] = self._linker.state(key)
+        return self._layouts[key]
+
+    def _homes_of(self, name: str) -> Homes:
+        inventory = self._inventory
+        if name not in self._homes:
+            if inventory.commit == self._selection.commit.id and name in inventory.homes:
+                self._homes[name] = inventory.homes[name]
             else:
-                geometry = Geometry.as_saved(mesh, saved)
-            self._geometries[name, saved.path] = geometry
-            self.targets[name, saved.path] = geometry.box, self._empty(geometry, dtype_named(saved.dtype))
-        if any(map(shards.is_dtensor, templates.values())):
-            cut = {}
-            for path, whole in _leaves(state).items():
-                like: Any = templates.get(path)
-                if isinstance(whole, Tensor) and whole.dim() and shards.is_dtensor(like) and like.shape == whole.shape:
-                    geometry = Geometry(tuple(whole.shape), like.device_mesh, tuple(like.placements))
-                    local = self._empty(geometry, whole.dtype)
-                    cut[path] = geometry.wrap(shards.paste(local, geometry.box, [(Box.whole(whole.shape), whole)]))
-            self._states[name] = shards.replace(state, cut) if cut else state
+                entry = self._chosen[name].entry if name in self._chosen else None
+                moves = "" if entry is None else "[[[], null]]" if entry.fit.endswith(ASSIGNED) else entry.moves
+                self._homes[name] = inventory.declarations.homes(name, moves)
+        return self._homes[name]
 
-    def _empty(self, geometry: Geometry, dtype: torch.dtype) -> Tensor:
-        if geometry.mesh is not None and geometry.mesh.device_type == "cpu":
-            return torch.empty(geometry.box.size, dtype=dtype, device="cpu")
-        return self._inventory.codec.placement.empty(geometry.box.size, dtype)
+    def _drop_step(self, name: str) -> None:
+        item = self._inventory.items[name]
+        with self._about(name):
+            item.drop_step()
+            for parameter in item.trainables(self._homes_of(name).places()).values():
+                parameter.grad = None
 
-    def _any_mesh(self) -> Any:
-        for item in self._inventory.items.values():
-            if item.kind in ("module", "value"):
-                for leaf in flatten(item.read()).leaves:
-                    if shards.is_dtensor(leaf):
-                        return leaf.device_mesh
-        return None
+    def _continue_step(self) -> None:
+        """Bring back the gradients of a half-done step, unless a loader has to repeat that step."""
+        steps = {name: one.facets[Facet.STEP] for name, one in self._saved.items() if one.facets.get(Facet.STEP)}
+        saved = self._selection.saved
+        has_gradients = any(item_of_record(name)[1] is Facet.GRADIENTS for name in saved)
+        if steps and not has_gradients and any(one[0].entry.sharded for one in saved.values()):
+            return  # FSDP keeps those that it has not reduced out of sight.
+        if not all([self._inventory.items[name].value._continue_step(step) for name, step in steps.items()]):  # noqa: C419
+            return
+        for name, item, one in self._in_order():
+            with self._about(name):
+                if pending := one.facets.get(Facet.GRADIENTS):
+                    gradients.restore(item.trainables(one.homes_of().places()), pending)
 
     @contextlib.contextmanager
     def _about(self, name: str) -> Iterator[None]:
@@ -178,19 +254,6 @@ class Loader:
             raise_if_interruption(error)
             why = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
             raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
-
-
-def _copy(codec: Codec, state: Any) -> Any:
-    if shards.are_in_use() and shards.holds_dtensors(state):
-        tree = flatten(state)
-        return tree.rebuild([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in tree.leaves])
-    skeleton, tensors, specs = codec.split(state, pool=True)
-    return rebuild(codec, Record(Entry("", None, "", "", skeleton), specs, tensors))
-
-
-def _leaves(value: Any) -> dict[str, Any]:
-    tree = flatten(value)
-    return dict(zip(tree.paths(), tree.leaves, strict=True))
 
 
 def _a(kind: str) -> str:

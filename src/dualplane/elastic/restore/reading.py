@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -18,9 +19,13 @@ from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
 from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items import shards
-from dualplane.elastic.items.kinds import GLOBAL_GENERATORS
+from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.inventory import root_of
+from dualplane.elastic.items.optimizers import join_shares
 from dualplane.elastic.items.shards import Box, Key
-from dualplane.elastic.snapshot import HOST_CODEC, Part, Sharded, dtype_named, rebuild
+from dualplane.elastic.restore.linking import OfflineLinker
+from dualplane.elastic.restore.selection import by_name, of_rank
+from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, Part, Record, Sharded, dtype_named, rebuild
 from dualplane.errors import StateError, UsageError, raise_if_interruption
 
 _log = logging.getLogger("dualplane")
@@ -38,7 +43,7 @@ def load_checkpoint(
         allow_pickle: Whether to load pickled values, which runs code from the file.
 
     Returns:
-        Each item's state by name. A per-rank item gives a list by rank.
+        Each item's state by name. A `PerRank` item gives a list by rank, and any other the lowest rank's.
 
     Raises:
         StateError: Nothing usable is there, or it lacks one of `items`.
@@ -63,7 +68,7 @@ def load_checkpoint(
         if damage:
             _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
         _require_items(folder, wanted or ())
-        return _states(folder, codec, whole, pieces)
+        return _states(folder, codec, whole, pieces, wanted)
     if damage:
         raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
     raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
@@ -72,7 +77,9 @@ def load_checkpoint(
 def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part, dict[Key, dict[Box, torch.Tensor]]]:
     """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
     manifest = folders.read_manifest(folder)
-    chosen = [item for item in manifest.state.items if items is None or item.name in items]
+    chosen = [item for item in manifest.state.items if items is None or root_of(item.name) in items]
+    if any(item.version > 1 for item in chosen):  # They may refer to any other.
+        chosen = manifest.state.items
     files = [manifest.state.model_copy(update={"items": chosen})]
     files += manifest.shards if any(item.sharded for item in chosen) else []
     for info in files:
@@ -82,9 +89,8 @@ def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part
         pieces = shards.by_tensor(shards.pieces_of(parts))
         for entry, _, _ in whole.records:
             for saved in entry.sharded:
-                _require_cover(
-                    tensorfile.dotted(entry.name, saved.path), saved, pieces.get((entry.name, saved.path), {})
-                )
+                own = pieces.get((shards.label_of(entry), saved.path), {})
+                _require_cover(tensorfile.dotted(entry.name, saved.path), saved, own)
     except Exception as error:
         raise_if_interruption(error)
         raise StateError(f"{folder} is incomplete: {error!s:.300}") from error
@@ -100,7 +106,7 @@ def _check_items(items: object) -> list[str]:
 
 def _require_items(folder: Path, wanted: Collection[str]) -> None:
     if wanted:
-        saved = {item.name for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
+        saved = {root_of(item.name) for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
         if missing := sorted(set(wanted) - saved):
             raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
 
@@ -113,24 +119,35 @@ def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -
         raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
 
 
-def _states(folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box, torch.Tensor]]) -> dict[str, Any]:
+def _states(
+    folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box, torch.Tensor]], wanted: Collection[str] | None
+) -> dict[str, Any]:
+    saved = by_name(whole.records)
+
+    def assemble(record: Record) -> Any:
+        entry = record.entry
+        label = shards.label_of(entry)
+        joined = {one.path: shards.assemble(one, pieces.get((label, one.path), {})) for one in entry.sharded}
+        return shards.replace(rebuild(codec, record), joined) if joined else rebuild(codec, record)
+
+    def read(name: str, rank: int) -> Any:
+        if saved[name][0].entry.spread == PARTITION:
+            return join_shares([assemble(record) for record in saved[name]])
+        return assemble(of_rank(saved[name], rank))
+
+    @functools.cache
+    def linker_of(rank: int) -> OfflineLinker:
+        return OfflineLinker(functools.partial(read, rank=rank), saved, allow_pickle=codec.allow_pickle)
+
     states: dict[str, Any] = {}
-    for record in whole.records:
-        name = record.entry.name
-        if name == GLOBAL_GENERATORS:
-            continue
-        try:
-            state = rebuild(codec, record)
-            if record.entry.sharded:
-                joined = {
-                    one.path: shards.assemble(one, pieces.get((name, one.path), {})) for one in record.entry.sharded
-                }
-                state = shards.replace(state, joined)
-            if record.entry.rank is None:
-                states[name] = state
-            else:
-                states.setdefault(name, []).append(state)
-        except Exception as error:
-            raise_if_interruption(error)
-            raise StateError(f"item {name!r} of {folder} cannot be loaded: {error!s:.500}") from error
+    for name, records in saved.items():
+        if name.isidentifier() and name != GLOBAL_GENERATORS and (wanted is None or name in wanted):
+            try:
+                if records[0].entry.rank is None or records[0].entry.spread:
+                    states[name] = linker_of(0).whole_state(name)
+                else:
+                    states[name] = [linker_of(record.entry.rank).whole_state(name) for record in records]
+            except Exception as error:
+                raise_if_interruption(error)
+                raise StateError(f"item {name!r} of {folder} cannot be loaded: {error!s:.500}") from error
     return states

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,16 +16,20 @@ from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
-from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.capture import Capture
+from dualplane.elastic.items.inventory import Inventory, root_of
+from dualplane.elastic.items.kinds import Facet, item_of_record
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of
 from dualplane.elastic.restore import resharding
 from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import Loader
+from dualplane.elastic.restore.selection import Newcomer, Selection, introduce
 from dualplane.elastic.restore.transfer import Transfer
-from dualplane.elastic.snapshot import Commit, Part
-from dualplane.errors import StateError
+from dualplane.elastic.snapshot import Commit, Part, Record
+from dualplane.errors import DualplaneError, ReplicaError, StateError, name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
+_KEPT_AT_START = (None, Facet.IGNORED, Facet.COMM)
 
 
 @dataclass(frozen=True)
@@ -47,25 +52,25 @@ class Recovery:
         self._history = history
         self._committer = committer
         self._saver = saver
-        self._resized: Part | None = None  # This rank's per-rank items, as a resize left them.
+        self._local: Part | None = None  # This rank's items that the last restored commit does not determine.
         self.origin = ""
 
-    def sync(self, start_from: Path | None) -> SyncReport:
+    def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         self._committer.prepare_to_restore()
         election = self._election()
         winner = election.run()
         if winner is None:
             self._require_no_trace()
-            return self._start_fresh() if start_from is None else self._start_from(start_from)
+            return self._start_fresh() if start_from is None else self._start_from(start_from, strict)
         self._establish_run()
-        report = self._restore(winner)
+        report = self._restore(winner, strict)
         if self._group.leads:
             progress.mark(self._group.memory.folder, progress.RESUMED, self._group.attempt)
         if self._saver is not None:
             self._saver.rewind(winner.commit, _folder(winner) is not None, election.damaged)
         return report
 
-    def rollback(self) -> None:
+    def rollback(self, keep: Collection[str]) -> None:
         self._committer.prepare_to_restore()
         last = self._history.last
         if last is None:
@@ -73,7 +78,7 @@ class Recovery:
         winner = self._election().find(last)
         if winner is None:
             raise StateError(f"commit {last.number} is no longer whole in memory or on disk. Call sync().")
-        self._restore(winner)
+        self._restore(winner, strict=False, keep=keep)
 
     def begin_without_sync(self) -> None:
         """For a State whose first call is a commit: make sure that it buries no saved work."""
@@ -99,7 +104,7 @@ class Recovery:
         if self._saver is not None:
             self._saver.claimant.establish_run()
 
-    def _start_from(self, path: Path) -> SyncReport:
+    def _start_from(self, path: Path, strict: bool) -> SyncReport:
         """The checkpoint is committed again as this run's own, so nothing depends on it afterwards."""
         try:
             winner = Election(self._group, functools.partial(listings.of_source, path), is_own=False).run()
@@ -109,75 +114,107 @@ class Recovery:
             what = "holds no checkpoint" if path.exists() else "does not exist"
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
-        report, _, _ = self._load_winner(winner)
+        report = self._load_winner(winner, strict, ())[0]
         self._group.run_on_all_ranks(lambda: self._committer.retire(None))
         self._committer.commit(number=winner.commit.number)
         return report
 
     def _start_fresh(self) -> SyncReport:
-        group, inventory, everyone = self._group, self._inventory, range(self._group.ctx.world_size)
-        pieces: Pieces = {}
-        own = group.attempt_everywhere(
-            lambda: [inventory.capture(name, pieces, everyone) for name in inventory.replicas]
-        )
+        moved = self._follow_rank_0(self._inventory.declared)
+        self._establish_run()
+        self._group.run_on_all_ranks(lambda: self._committer.retire(None))
+        self._committer.commit(number=0)
+        return SyncReport("fresh", 0, moved)
+
+    def _follow_rank_0(self, roots: Collection[str]) -> int:
+        """Give every rank rank 0's value of these items, but for what is its own. Returns the bytes moved."""
+        group = self._group
+        inventory = self._inventory
+        capture = group.attempt_everywhere(lambda: Capture(inventory, range(group.ctx.world_size)))
+        names = [name for name in inventory.items if root_of(name) in roots and not inventory.is_per_rank(name)]
+        _require_same_generators(group, capture, names)
+        records = {name: one.record for name, one in capture.captured.items()}
+        own = [records[key] for name in names for key in (name, Facet.LAYOUT.of(name)) if key in records]
         transfer = Transfer(group, inventory.codec, own if group.rank == 0 else [])
         transfer.run(0, [0], lambda: own)
-        loader = Loader(inventory, "rank 0's state")
+        records = {name: record for name, record in records.items() if item_of_record(name)[1] in _KEPT_AT_START}
+        records |= {record.entry.name: record for record in transfer.records}
+        changed = {
+            item_of_record(record.entry.name)[0]
+            for record in transfer.records
+            if record.entry.sharded or not (group.rank == 0 or transfer.is_unchanged(record))
+        }
+        nothing = Part(Commit(0, 0, "none", group.ctx.world_size), 0, [])
+        selection = Selection(inventory, nothing, None, list(records.values()))
+        loader = Loader(inventory, selection, "rank 0's state", transfer.owned())
+        group.run_on_all_ranks(lambda: loader.decode([name for name in names if name in changed]))
+        others = [name for name in inventory.items if root_of(name) in roots]
+        return transfer.moved + self._load(
+            loader, capture.pieces, group.ctx.all_gather(catalog_of(capture.pieces)), others
+        )
 
-        def decode() -> None:
-            owned = transfer.owned()
-            for record in transfer.records:
-                if record.entry.sharded or not (group.rank == 0 or transfer.is_unchanged(record)):
-                    loader.decode(record, owned)
+    def _restore(self, winner: Winner, strict: bool, keep: Collection[str] = ()) -> SyncReport:
+        report, part, at_once, undetermined = self._load_winner(winner, strict, keep)
 
-        group.run_on_all_ranks(decode)
-        moved = self._load(loader, pieces, group.ctx.all_gather(catalog_of(pieces)))
-        self._establish_run()
-        group.run_on_all_ranks(lambda: self._committer.retire(None))
-        self._committer.commit(number=0)
-        return SyncReport("fresh", 0, transfer.moved + moved)
+        def settle_in() -> None:
+            self._committer.adopt(part, at_once=at_once, is_on_disk=winner.holding.folder is not None)
+            if self._local is None or self._local.commit != part.commit:
+                self._local = self._copy_of(undetermined, part.commit)
 
-    def _restore(self, winner: Winner) -> SyncReport:
-        report, part, at_once = self._load_winner(winner)
-        self._group.run_on_all_ranks(lambda: self._settle_in(part, at_once, winner.holding.folder is not None))
+        self._group.run_on_all_ranks(settle_in)
         return report
 
-    def _load_winner(self, winner: Winner) -> tuple[SyncReport, Part, bool]:
-        """Returns also the whole part, and whether it must be stored before the program goes on."""
+    def _load_winner(
+        self, winner: Winner, strict: bool, keep: Collection[str]
+    ) -> tuple[SyncReport, Part, bool, list[str]]:
+        """Returns also the whole part, whether it must be stored at once, and the items that it does not determine."""
         group, (commit, holding, offers, source) = self._group, winner
         author = offers[source].author
         transfer = Transfer(group, self._inventory.codec, holding.whole.records if holding.whole else [])
         complete = [rank for rank, offer in enumerate(offers) if offer.author == author]
-        transfer.run(source, complete, self._inventory.capture_readable)
+        transfer.run(source, complete, self._capture_readable)
         part = Part(commit, author or 0, transfer.records)
         self.origin = (
             f"disk ({_folder(winner)})"
             if _folder(winner)
             else ("memory" if all(one.author is not None for one in offers) else "peers")
         )
-        loader = Loader(self._inventory, _folder(winner) or f"commit {commit.number}")
         # A background copy to this host's memory needs the tensors to stay as they are.
         stores = group.leads and (holding.whole is None or holding.folder is not None)
         at_once = part.nbytes <= INLINE_BYTES or commit.name is not None or transfer.leans_on_items()
-        group.run_on_all_ranks(lambda: self._decode(loader, part, () if stores and not at_once else transfer.owned()))
-        moved = self._load(loader, holding.pieces, [offer.catalog for offer in offers])
+        owned = () if stores and not at_once else transfer.owned()
+        origin = _folder(winner) or f"commit {commit.number}"
+        selection = self._select(part)
+        loader = Loader(self._inventory, selection, origin, owned)
+        names = [name for name in self._inventory.items if root_of(name) not in keep]
+
+        def decode() -> None:
+            selection.require_names(origin, strict=strict)
+            loader.decode(names)
+
+        group.run_on_all_ranks(decode)
+        moved = transfer.moved + self._load(loader, holding.pieces, [offer.catalog for offer in offers], names)
+        loader.remember(commit.id)
+        if selection.new_items:
+            moved += self._follow_rank_0(selection.new_items)
         kind: Literal["peer", "memory", "disk"] = "disk" if holding.folder else "memory" if holding.whole else "peer"
-        return SyncReport(kind, commit.number, transfer.moved + moved), part, at_once
+        return SyncReport(kind, commit.number, moved), part, at_once, selection.undetermined()
 
-    def _decode(self, loader: Loader, part: Part, owned: Collection[int]) -> None:
-        loader.require_names(part.records)
-        for record in part.records:
-            if record.entry.rank is None:
-                loader.decode(record, owned)
-        if self._resized is not None and self._resized.commit == part.commit:
-            for record in self._resized.records:
-                loader.decode(record)
-            return
-        for name in self._inventory.on_resize:
-            saved = [record for record in part.records if record.entry.name == name]
-            loader.decode_per_rank(name, saved, part.commit.world_size, self._group.ctx.world_size)
+    def _select(self, part: Part) -> Selection:
+        ctx = self._group.ctx
+        local = self._local.records if self._local is not None and self._local.commit == part.commit else None
+        newcomers = None
+        if part.commit.world_size != ctx.world_size:
+            newcomers = [Newcomer(*one) for one in self._group.run_on_all_ranks(lambda: introduce(self._inventory))]
+        return Selection(self._inventory, part, newcomers, local)
 
-    def _load(self, loader: Loader, pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
+    def _capture_readable(self) -> list[Record]:
+        """What the items hold now may be the very reason for a rollback."""
+        with contextlib.suppress(DualplaneError):
+            return [record for record in Capture(self._inventory).records if record.entry.rank is None]
+        return []
+
+    def _load(self, loader: Loader, pieces: Pieces, catalogs: Sequence[Catalog], names: Collection[str]) -> int:
         group = self._group
         moved = resharding.fill(group, loader.targets, pieces, catalogs) if any(catalogs) else 0
         group.run_on_all_ranks(loader.check)
@@ -186,19 +223,28 @@ class Recovery:
         except StateError:
             loader.undo()
             raise
-        group.run_on_all_ranks(loader.load_rest)
+        group.run_on_all_ranks(lambda: loader.load_rest(names))
         return moved
 
-    def _settle_in(self, part: Part, at_once: bool, is_on_disk: bool) -> None:
-        self._committer.adopt(part, at_once=at_once, is_on_disk=is_on_disk)
-        self._resized = self._remember_per_rank(part.commit)
+    def _copy_of(self, roots: Collection[str], commit: Commit) -> Part:
+        """What a rollback to this commit gives these items, which it lacks or has for another world size."""
+        records = Capture(self._inventory).records if roots else []
+        sharded = {root_of(record.entry.name) for record in records if record.entry.sharded}
+        wanted = [record for record in records if root_of(record.entry.name) in set(roots) - sharded]
+        return Part(commit, self._group.rank, wanted).private_copy()
 
-    def _remember_per_rank(self, commit: Commit) -> Part | None:
-        """A commit of another world size has no per-rank values for this rank to roll back to, so keep some."""
-        if commit.world_size == self._group.ctx.world_size:
-            return None
-        records = [self._inventory.capture(name, {}) for name in self._inventory.on_resize]
-        return Part(commit, self._group.rank, records).private_copy()
+
+def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:
+    records = (capture.captured[name].record for name in names)
+    own = {record.entry.name: record.digest() for record in records if record.entry.kind == "generator"}
+    found = group.ctx.all_gather(own)
+    for name in own:
+        if odd := [rank for rank, theirs in enumerate(found) if theirs.get(name) != found[0].get(name)]:
+            raise ReplicaError(
+                f"item {name!r} is a generator whose state on {name_ranks(odd)} is not rank 0's. If all ranks are to "
+                "draw the same numbers, give it one seed. If each is to draw its own, wrap it in dp.PerRank.",
+                odd,
+            )
 
 
 def _folder(winner: Winner) -> str | None:

@@ -1,0 +1,151 @@
+"""Replicas whose fingerprints differ: finding the tensor and the rank, and telling rounding from a fault."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import xxhash
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import Codec, describe, flatten
+from dualplane.elastic.commit.group import StateGroup, groups_of
+from dualplane.elastic.disk.tensorfile import dotted
+from dualplane.elastic.items.capture import Capture, Rule
+from dualplane.elastic.items.inventory import root_of
+from dualplane.elastic.snapshot import Entry, Record, raw_bytes
+from dualplane.errors import ReplicaError, name_ranks
+
+_BATCH_BYTES = 64 << 20
+_ROUNDINGS = 64  # Units in the last place that count as rounding; in dtypes of 16 bits or fewer, one.
+
+_log = logging.getLogger("dualplane")
+
+
+class _Place(NamedTuple):
+    record: str
+    path: str
+    offset: tuple[int, ...] | None = None  # Of a shard, which only some ranks have.
+
+
+class _Difference(NamedTuple):
+    place: _Place
+    majority: tuple[int, ...]
+    odd: list[int]
+
+
+def repair_or_raise(group: StateGroup, capture: Capture, *, warn: bool) -> bool:
+    """Collective. Give every rank the majority's value where the others' differ by rounding. Returns whether any do."""
+    leaves = group.attempt_everywhere(lambda: _leaves(capture))
+    codec = group.ctx._codec
+    own = group.attempt_everywhere(lambda: {tuple(place): _summary(codec, leaf) for place, leaf in leaves.items()})
+    found: list[dict[Any, tuple[str, str, int]]] = group.ctx.all_gather(own)
+    by_source: defaultdict[int, list[_Difference]] = defaultdict(list)
+    for key in dict.fromkeys(key for own in found for key in own):
+        place = _Place(*key)
+        holders = [rank for rank, own in enumerate(found) if key in own or place.offset is None]
+        summaries = [found[rank].get(key, ("none", "", 0)) for rank in holders]
+        if len(set(summaries)) > 1:
+            majority = tuple(holders[at] for at in max(groups_of(summaries), key=len))
+            difference = _Difference(place, majority, [rank for rank in holders if rank not in majority])
+            kinds = {rank: summary[0] for rank, summary in zip(holders, summaries, strict=True)}
+            if odd := [rank for rank in holders if kinds[rank] != kinds[majority[0]]]:
+                _refuse(place, odd, f"{kinds[odd[0]]:.80} there, and {kinds[majority[0]]:.80} on rank {majority[0]}")
+            by_source[majority[0]].append(difference)
+    for source, differences in by_source.items():
+        for batch in _batches(differences, [found[source][tuple(one.place)][2] for one in differences]):
+            _repair(group, leaves, source, batch)
+    if by_source and warn and group.rank == 0:
+        first = next(iter(by_source.values()))[0]
+        _log.warning(
+            "%s on %s differed from rank %d's by rounding, and was made the same. Later repairs are not logged.",
+            *(_name(first.place), name_ranks(first.odd), first.majority[0]),
+        )
+    return bool(by_source)
+
+
+def _repair(group: StateGroup, leaves: dict[_Place, Any], source: int, batch: list[_Difference]) -> None:
+    own = [leaves.get(one.place) for one in batch]
+    references = group.ctx.broadcast([_plain(leaf) for leaf in own] if group.rank == source else None, src=source)
+    pairs = {at: (own[at], references[at]) for at, one in enumerate(batch) if group.rank in one.odd}
+    faults = group.run_on_all_ranks(lambda: {at: gap for at, pair in pairs.items() if (gap := _gap(*pair))})
+    if any(faults):
+        at = min(at for found in faults for at in found)
+        odd = [rank for rank, found in enumerate(faults) if at in found]
+        _refuse(batch[at].place, odd, f"{faults[odd[0]][at]} rank {source}'s")
+    for leaf, reference in pairs.values():
+        if isinstance(leaf, Tensor):
+            _torch.copy_across(leaf.detach(), reference)
+
+
+def _refuse(place: _Place, odd: list[int], how: str) -> NoReturn:
+    root = root_of(place.record)
+    raise ReplicaError(
+        f"{_name(place)} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
+        f"on every rank, so nothing was committed. If each rank or pipeline stage is to have its own, declare "
+        f'"{root}": dp.PerRank(...). If not, start from sync(), and have every rank take the same steps with averaged '
+        "gradients.",
+        odd,
+    )
+
+
+def _name(place: _Place) -> str:
+    return dotted(place.record, place.path)
+
+
+def _leaves(capture: Capture) -> dict[_Place, Any]:
+    leaves: dict[_Place, Any] = {_Place(*key): piece for key, piece in capture.replicated_pieces.items()}
+    for name, one in capture.captured.items():
+        if one.rule in (Rule.SAME, Rule.MODULE):
+            leaves[_Place(name, "value")] = "an item"
+        if one.rule is Rule.SAME or (one.rule is not Rule.OWN and one.parameters):
+            tree = flatten(one.state)
+            pairs = zip(tree.paths(), tree.leaves, strict=True)
+            leaves.update({_Place(name, path): leaf for path, leaf in pairs if one.must_match(leaf)})
+    return leaves
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def _summary(codec: Codec, leaf: Any) -> tuple[str, str, int]:
+    """What it is, a digest, and its size. A number that can be rounded is told only by the digest."""
+    if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout is torch.strided:
+        return describe(leaf), xxhash.xxh3_128_hexdigest(raw_bytes(leaf)), leaf.nbytes
+    skeleton, tensors, specs = codec.split(_plain(leaf))
+    digest = Record(Entry("", None, "", "", skeleton), specs, tensors).digest()
+    return repr(leaf) if type(leaf) in (int, bool, str) else describe(leaf), digest, sum(one.nbytes for one in specs)
+
+
+def _gap(own: Any, reference: Any) -> str:
+    """How far apart they are, as words that go before the reference; nothing if only by rounding."""
+    if type(own) is float:
+        is_close = math.isclose(own, reference, rel_tol=_ROUNDINGS * torch.finfo(torch.float32).eps)
+        return "" if is_close else f"{own}, where {reference} is"
+    is_dense = type(own) in (Tensor, torch.nn.Parameter) and own.layout is torch.strided
+    if not (is_dense and (own.is_floating_point() or own.is_complex())):
+        return "not"
+    units = torch.finfo(own.dtype).eps * (1 if own.itemsize <= 2 else _ROUNDINGS)
+    wide = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
+    own, reference = own.detach().to(wide), reference.to(own.device, wide)
+    sizes = reference.abs().nan_to_num(0, 0)
+    floor = float(sizes.mean()) * torch.finfo(wide).eps * _ROUNDINGS  # A sum near zero has its terms' rounding.
+    are_far = ~torch.isclose(own, reference, rtol=units, atol=floor, equal_nan=True)
+    if not are_far.any():
+        return ""
+    return f"up to {float((own - reference).abs()[are_far].max()):.3g} away, in {int(are_far.sum())} elements, from"
+
+
+def _batches(differences: list[_Difference], sizes: list[int]) -> Iterator[list[_Difference]]:
+    start = total = 0
+    for stop, size in enumerate(sizes, start=1):
+        total += size
+        if total >= _BATCH_BYTES or stop == len(sizes):
+            yield differences[start:stop]
+            start, total = stop, 0

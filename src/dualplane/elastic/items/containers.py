@@ -1,0 +1,234 @@
+"""What a State can see into and write into: the program's containers, tensors, arrays and generators."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dualplane.codec.kinds import custom, kind_of, objects
+from dualplane.codec.kinds.links import Instance, Link
+from dualplane.codec.names import inherits
+
+Step = str | int  # A key, a position, or ".attribute".
+Path = tuple[Step, ...]
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_BUILTIN = frozenset({list, dict, deque, OrderedDict, defaultdict, Counter})
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, functools.partial, type)
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+
+
+class Sort(enum.Enum):
+    """What a class is to a State."""
+
+    ATOM = enum.auto()  # It has no identity to keep, or is left to the codec.
+    LEAF = enum.auto()  # It is overwritten whole, as a tensor is.
+    MUTABLE = enum.auto()  # A container that is refilled.
+    FROZEN = enum.auto()  # A container that is made anew around its children, as a tuple is.
+    INSTANCE = enum.auto()  # An object of the program's own class, which is no more than its attributes.
+    STATEFUL = enum.auto()  # It has a state dict, and is an item of its own.
+    FUNCTION = enum.auto()
+
+
+class Contents(NamedTuple):
+    """A container's children."""
+
+    items: dict[Any, Any] | list[Any] | None
+    attributes: dict[str, Any]
+
+    def map(self, visit: Callable[[Any, Step], Any]) -> Contents:
+        """The contents with `visit(child, step)` for each child and key that is no scalar; these, if none changes."""
+        items = self.items
+        if isinstance(items, dict):
+            items = _map_dict(items, visit)
+        elif items is not None:
+            items = _map_list(items, visit)
+        attributes = self.attributes and _map_dict(self.attributes, lambda child, name: visit(child, f".{name}"))
+        return self if items is self.items and attributes is self.attributes else Contents(items, attributes)
+
+
+def sort_of(cls: type) -> Sort:
+    return _sort_of(cls, cls in custom.conversions)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sort_of(cls: type, is_registered: bool) -> Sort:
+    if cls in SCALARS or cls is Link or issubclass(cls, enum.Enum):
+        return Sort.ATOM
+    if issubclass(cls, (Tensor, np.ndarray, *GENERATORS)) or cls in (set, bytearray):
+        return Sort.LEAF
+    if issubclass(cls, _FUNCTIONS):
+        return Sort.FUNCTION
+    kind = kind_of(cls)
+    if not is_registered and has_state_dict(cls) and (kind is None or issubclass(cls, torch.nn.Module)):
+        return Sort.STATEFUL
+    is_frozen = issubclass(cls, tuple) or _is_frozen_record(cls)
+    if kind is None:
+        is_ordinary = all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
+        return Sort.INSTANCE if is_ordinary and _is_transparent(cls) and not is_frozen else Sort.ATOM
+    if not is_registered and (cls in _BUILTIN or cls is tuple or kind in (*objects.KINDS, objects.ATTRS)):
+        return Sort.FROZEN if is_frozen else Sort.MUTABLE
+    is_record = kind.is_container and not is_frozen and not inherits(cls, "omegaconf.base:Container")
+    return Sort.LEAF if is_record and _is_transparent(cls) else Sort.ATOM
+
+
+def has_state_dict(holder: Any) -> bool:
+    return all(callable(getattr(holder, call, None)) for call in ("state_dict", "load_state_dict"))
+
+
+def is_parameter(value: Any) -> bool:
+    """Whether an optimizer could step it."""
+    if isinstance(value, torch.nn.Parameter):
+        return True
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def contents_of(value: Any) -> Contents:
+    cls = type(value)
+    if cls is dict or cls is list:
+        return Contents(value, {})
+    if cls is Instance:
+        return Contents(value.items, value.attributes)
+    items: Any = None
+    if isinstance(value, dict):
+        items = dict((OrderedDict if isinstance(value, OrderedDict) else dict).items(value))
+    elif isinstance(value, list | tuple | deque):
+        items = list(value)
+    return Contents(items, {} if cls in (tuple, deque, defaultdict) else objects.get_attributes(value))
+
+
+def made_like(value: Any, contents: Contents) -> Any:
+    """A new container of the same class, with no call of that class's code."""
+    cls = type(value)
+    if cls is Instance:
+        return Instance(value.cls, *contents)
+    if issubclass(cls, tuple):
+        made = tuple.__new__(cls, contents.items or ())
+        return objects.set_attributes(made, contents.attributes) if contents.attributes else made
+    if cls is deque:
+        return deque(contents.items or (), value.maxlen)
+    return refill(defaultdict(value.default_factory) if cls is defaultdict else objects.allocate(cls), contents)
+
+
+def refill(container: Any, contents: Contents) -> Any:
+    """Give a container other contents, and return it."""
+    items, attributes = contents
+    base: Any = next((base for base in (OrderedDict, dict, list, deque) if isinstance(container, base)), None)
+    if base is not None and items is not container:
+        base.clear(container)
+        if base is OrderedDict:
+            for key, child in dict(items or {}).items():
+                base.__setitem__(container, key, child)
+        else:
+            (dict.update if base is dict else base.extend)(container, items or ())
+    if type(container).__dictoffset__:
+        fields = object.__getattribute__(container, "__dict__")
+        for name in fields.keys() - attributes.keys():
+            del fields[name]
+    return objects.set_attributes(container, attributes) if attributes else container
+
+
+def copy_of(value: Any, is_shared: Callable[[Any], bool] = is_parameter) -> Any:
+    """A copy of the containers and leaves in `value`. What `is_shared`, and all else, is the same object in it."""
+    ancestors: set[int] = set()
+
+    def visit(child: Any, _step: Step = 0) -> Any:
+        sort = sort_of(type(child))
+        if id(child) in ancestors or is_shared(child):
+            return child
+        if sort in (Sort.MUTABLE, Sort.FROZEN):
+            ancestors.add(id(child))
+            contents = contents_of(child).map(visit)
+            ancestors.remove(id(child))
+            return made_like(child, contents)
+        if isinstance(child, Tensor):
+            return child.detach().clone()
+        if isinstance(child, GENERATORS):
+            return _copy_generator(child)
+        return child.copy() if isinstance(child, np.ndarray | set | bytearray) else child
+
+    return visit(value)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def seeded_like(generator: Any, seed: int) -> Any:
+    """A new generator of the same algorithm."""
+    if isinstance(generator, random.Random):
+        return random.Random(seed)
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).manual_seed(seed)
+    return type(generator)(getattr(np.random, generator_state(generator)["bit_generator"])(seed))
+
+
+def _copy_generator(generator: Any) -> Any:
+    made = seeded_like(generator, 0)
+    set_generator_state(made, generator_state(generator))
+    return made
+
+
+def _is_frozen_record(cls: type) -> bool:
+    """A dataclass, attrs class or pydantic model that refuses assignments. Its instances may be shared constants."""
+    is_dataclass = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    is_attrs = getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
+    return bool(is_dataclass or is_attrs or dict(getattr(cls, "model_config", None) or {}).get("frozen"))
+
+
+def _is_transparent(cls: type) -> bool:
+    return cls is not object and objects.keeps_state_in_attributes(cls)
+
+
+def _are_scalars(values: Iterable[Any]) -> bool:
+    return SCALARS.issuperset(map(type, values))
+
+
+def _map_list(items: list[Any], visit: Callable[[Any, Step], Any]) -> list[Any]:
+    if _are_scalars(items):
+        return items
+    mapped = items
+    for position, child in enumerate(items):
+        if type(child) not in SCALARS and (new := visit(child, position)) is not child:
+            mapped = list(items) if mapped is items else mapped
+            mapped[position] = new
+    return mapped
+
+
+def _map_dict(items: dict[Any, Any], visit: Callable[[Any, Step], Any]) -> dict[Any, Any]:
+    if _are_scalars(items.values()) and _are_scalars(items):
+        return items
+    mapped = {}
+    has_changed = False
+    for position, (key, child) in enumerate(items.items()):
+        is_name = type(key) is str or type(key) is int
+        new_key = key if type(key) in SCALARS else visit(key, f"#key {position}")
+        new = child if type(child) in SCALARS else visit(child, key if is_name else f"#{position}")
+        mapped[new_key] = new
+        has_changed = has_changed or new is not child or new_key is not key
+    return mapped if has_changed else items

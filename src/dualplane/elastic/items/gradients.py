@@ -1,0 +1,91 @@
+"""Gradients that no optimizer step has used yet, which are part of a commit."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from dualplane import _torch
+from dualplane.elastic.items import shards
+
+_USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
+
+
+class StepListener(Protocol):
+    def note_step(self) -> None: ...
+
+
+listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
+
+
+@functools.cache
+def watch_steps() -> None:
+    """From now on, every optimizer's step marks the gradients that it has used."""
+    register_optimizer_step_post_hook(_after_step)
+
+
+def pending(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
+    """The unused gradients, if there are any. None stands for one that has been zeroed since its step."""
+    found: dict[str, Tensor | None] = {}
+    for key, parameter in parameters.items():
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        used_at = getattr(gradient, _USED_AT, None)
+        if used_at is None:
+            found[key] = _on_host(gradient)
+        elif [used_at] != _torch.versions([gradient]):
+            found[key] = None if _is_zero(gradient) else _on_host(gradient)
+    return found or None
+
+
+def restore(parameters: Mapping[str, Tensor], saved: Mapping[str, Tensor | None]) -> None:
+    for key, gradient in saved.items():
+        parameter = parameters.get(key)
+        if parameter is None:
+            continue
+        if gradient is None:
+            parameter.grad = torch.zeros_like(parameter)
+            setattr(parameter.grad, _USED_AT, -1)
+        elif gradient.layout is torch.strided and not shards.is_dtensor(gradient):
+            parameter.grad = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)  # With its strides.
+        else:
+            parameter.grad = gradient.to(parameter.device)
+
+
+def mean_of(saved: Sequence[Mapping[str, Tensor | None] | None]) -> dict[str, Tensor | None]:
+    """What each of any number of ranks must hold, for their average to be that of these."""
+    totals: dict[str, Tensor | None] = {}
+    for own in saved:
+        for key, gradient in (own or {}).items():
+            total = totals.get(key)
+            if gradient is not None:
+                total = gradient / len(saved) if total is None else total + gradient / len(saved)
+            totals[key] = total
+    return totals
+
+
+def _on_host(gradient: Tensor) -> Tensor:
+    """They may differ by rank, and one GPU has no room for every rank's."""
+    return gradient.detach() if shards.is_dtensor(gradient) else gradient.detach().cpu()
+
+
+def _is_zero(gradient: Tensor) -> bool:
+    """Ranks must agree on whether a DTensor is saved, and each sees only its shard."""
+    return gradient.layout is torch.strided and not shards.is_dtensor(gradient) and not gradient.any()
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    gradients = [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+    for gradient, version in zip(gradients, _torch.versions(gradients), strict=True):
+        setattr(gradient, _USED_AT, version)
+    for listener in list(listeners):
+        listener.note_step()

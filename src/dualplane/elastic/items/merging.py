@@ -1,0 +1,149 @@
+"""Restoring in place: writing saved values into the objects that the program may hold."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import can_hold
+from dualplane.elastic.items import containers
+from dualplane.elastic.items.containers import Path, Sort, contents_of, is_parameter, sort_of
+from dualplane.elastic.items.packing import Homes, address_of
+from dualplane.elastic.snapshot import raw_bytes
+
+_NO_HOMES = Homes()
+
+
+@dataclass
+class _Written:
+    """The tensors of one storage that have been restored, and the addresses that they span."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    start: float = math.inf
+    stop: float = 0
+
+
+class Merger:
+    """The writer of one restore's values into their homes. A home takes one value, and a value has one home."""
+
+    def __init__(self) -> None:
+        self._homes: dict[int, tuple[Any, Any]] = {}  # By the saved value's id, which holding it keeps taken.
+        self._taken: dict[int, Any] = {}
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self._written: defaultdict[int, _Written] = defaultdict(_Written)
+
+    def assign(self, saved: Any, home: Any) -> None:
+        """Choose a saved value's home, if that is of its class and still free."""
+        is_alike = type(home) is type(saved) and getattr(home, "maxlen", 0) == getattr(saved, "maxlen", 0)
+        if is_alike and id(home) not in self._taken and id(saved) not in self._homes:
+            self._homes[id(saved)] = saved, home
+            self._taken[id(home)] = home
+
+    def release(self, homes: Iterable[Any]) -> None:
+        """Let these homes take other values, as those that a wrapper and its optimizer share must."""
+        for home in homes:
+            self._taken.pop(id(home), None)
+
+    def home_of(self, saved: Any) -> Any:
+        """Its home, or the saved value itself."""
+        return self._homes.get(id(saved), (None, saved))[1]
+
+    def leave(self, live: Any) -> Any:
+        """Mark a live object that a saved state refers to, so that it is not taken for a saved value."""
+        self._done[id(live)] = live, live
+        return live
+
+    def protect(self, tensors: Iterable[Tensor]) -> None:
+        """Note tensors that have been restored. A home that shares their memory is used only if it agrees with them."""
+        for tensor in tensors:
+            if start := address_of(tensor):
+                written = self._written[tensor.untyped_storage().data_ptr()]
+                written.tensors.append(tensor)
+                written.start = min(written.start, start)
+                written.stop = max(written.stop, start + tensor.nbytes)
+
+    def merge(self, saved: Any, homes: Homes = _NO_HOMES, path: Path = ()) -> Any:
+        """The object that now holds the saved value: its home, where it has one that can take it."""
+        if id(saved) in self._done:
+            return self._done[id(saved)][1]
+        sort = sort_of(type(saved))
+        if sort is Sort.LEAF or sort is Sort.MUTABLE:
+            self.assign(saved, homes.get(path))
+        elif sort is not Sort.FROZEN and id(saved) not in self._homes:
+            return saved
+        home = self.home_of(saved)
+        if sort is Sort.LEAF:
+            final = home if home is not saved and self._overwrite(home, saved) else saved
+            self._done[id(saved)] = saved, final
+            return final
+        if sort is not Sort.FROZEN:
+            self._done[id(saved)] = saved, home
+        contents = contents_of(saved)
+        merged = contents.map(lambda child, step: self.merge(child, homes, (*path, step)))
+        if merged is contents and home is saved:
+            return saved
+        return containers.made_like(saved, merged) if sort is Sort.FROZEN else containers.refill(home, merged)
+
+    def _overwrite(self, home: Any, saved: Any) -> bool:
+        if isinstance(home, Tensor):
+            return self._overwrite_tensor(home, saved)
+        if isinstance(home, np.ndarray):
+            if not (home.flags.writeable and (home.shape, home.dtype) == (saved.shape, saved.dtype)):
+                return False
+            home[...] = saved
+        elif isinstance(home, containers.GENERATORS):
+            containers.set_generator_state(home, containers.generator_state(saved))
+        elif isinstance(home, set):
+            home.clear()
+            home.update(saved)
+        elif isinstance(home, bytearray):
+            home[:] = saved
+        else:
+            containers.refill(home, contents_of(saved))
+        return True
+
+    def _overwrite_tensor(self, home: Tensor, saved: Tensor) -> bool:
+        if is_parameter(home):
+            home.requires_grad_(saved.requires_grad or type(home) is Tensor)  # A plain tensor's flag is not saved.
+        if can_overwrite(home, saved) and self._copy_unless_it_harms(home, saved):
+            self.protect([home])
+            return True
+        if is_parameter(home) and address_of(home):
+            home.grad = None
+            home.data = saved.detach().to(home.device)
+            return True
+        return False
+
+    def _copy_unless_it_harms(self, home: Tensor, saved: Tensor) -> bool:
+        start = address_of(home)
+        written = self._written.get(home.untyped_storage().data_ptr()) if start else None
+        if written is None or start >= written.stop or start + home.nbytes <= written.start:
+            _torch.copy_across(home, saved)
+            return True
+        if _digests([home]) == _digests([saved]):
+            return True
+        digests = _digests(written.tensors)
+        former = home.clone()
+        _torch.copy_across(home, saved)
+        if _digests(written.tensors) == digests:
+            return True
+        home.copy_(former)
+        return False
+
+
+def can_overwrite(old: Any, new: Any) -> bool:
+    """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
+    are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+    return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
+
+
+def _digests(tensors: Iterable[Tensor]) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(raw_bytes(tensor)) for tensor in tensors]

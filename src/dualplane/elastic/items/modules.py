@@ -1,0 +1,281 @@
+"""Modules as items. Their own `load_state_dict` half-loads, refuses resized tensors, and knows no attributes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import xxhash
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from dualplane import _torch
+from dualplane.codec import Placement, describe
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.attributes import Attributes
+from dualplane.elastic.items.kinds import Facet, Item, Saved
+from dualplane.elastic.items.merging import can_overwrite
+from dualplane.elastic.items.packing import Packer, Places
+from dualplane.errors import StateError
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_BUILTIN = (frozenset(vars(nn.Module())) | _torch.MODULE_BOOKKEEPING) - {"training"}
+
+
+class _Tree(NamedTuple):
+    """A module's parts at one moment, by their names without wrappers."""
+
+    owners: dict[str, nn.Module]
+    parameters: dict[str, nn.Parameter]
+    ignored: set[str]  # By DDP.
+    wrappers: dict[str, Any]  # The dp.DDPs.
+
+
+class ModuleItem(Item):
+    """A module, less its DDP and `torch.compile` wrappers at any depth, so that its keys do not depend on them."""
+
+    kind = "module"
+    load_order = 4
+
+    def __init__(self, value: nn.Module, placement: Placement) -> None:
+        super().__init__(value, placement)
+        self._tree = _Tree({}, {}, set(), {})  # As of the last `read`.
+        self._ignored: dict[str, Any] = {}
+        self._keys: set[str] = set()
+
+    def declare(self, state: Any) -> None:
+        whole = self._state_dict()
+        buffers = self._buffers()
+        self._declared = self._tree
+        self._declared_keys = set(whole)
+        self._declared_buffers = set(buffers)
+        self._unset_at_first = {key for key, buffer in buffers.items() if buffer is None}
+        self._kept = WeakValueDictionary({key: buffer for key, buffer in buffers.items() if buffer is not None})
+        self._lazy = {key: _torch.LazyStart(owner) for key, owner in self._tree.owners.items() if _is_lazy(owner)}
+        self._lazy_keys = {key for key, value in whole.items() if is_lazy(value)}
+        self._trained_at_first = {key: one.requires_grad for key, one in self._tree.parameters.items()}
+        self.attributes = Attributes(self._tree.owners, _BUILTIN, self._placement)
+        build = sorted((key, describe(one)) for key, one in self._tree.parameters.items() if key not in self._ignored)
+        self._build = xxhash.xxh3_64_hexdigest(repr(build).encode())
+
+    def read(self) -> dict[str, Any]:
+        state = self._state_dict()
+        self._keys = set(state)
+        self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & self._keys)}
+        for key in [key for key, value in state.items() if is_lazy(value)]:
+            del state[key]
+        return state
+
+    def members(self) -> Mapping[str, Any]:
+        return {**self._tree.owners, **self._tree.parameters}
+
+    def trainables(self, places: Places) -> Mapping[str, Tensor]:
+        return self._tree.parameters
+
+    def ignored_parameters(self) -> list[Tensor]:
+        return [self._tree.parameters[key] for key in self._tree.ignored if key in self._tree.parameters]
+
+    def facets(self) -> dict[Facet, Any]:
+        attributes = self.attributes.read(self._tree.owners)
+        at_first = self._trained_at_first
+        parameters = self._tree.parameters.items()
+        if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != at_first.get(key)}:
+            attributes["requires_grad"] = flags
+        comm = {key: state for key, ddp in self._tree.wrappers.items() if (state := ddp._read_comm_state()) is not None}
+        return {Facet.IGNORED: self._ignored or None, Facet.ATTRIBUTES: attributes or None, Facet.COMM: comm or None}
+
+    def fit(self) -> str:
+        """A restart that builds the module alike may be given what the run has since made of it."""
+        return self._build
+
+    def require_restorable(self, state: Any, packer: Packer) -> None:
+        problems = []
+        if self._keys != self._declared_keys:
+            buffers = {key for key in self._buffers() if key.rpartition(".")[0] in self._declared.owners}
+            problems += [f"it has gained {key!r}" for key in sorted(self._keys - self._declared_keys - buffers)]
+            lost = self._declared_keys - self._keys - self._declared_buffers
+            problems += [f"it has lost {key!r}" for key in sorted(lost)]
+        if not problems and _count_ties(self._tree) != _count_ties(self._declared):
+            problems.append("its parameters have been tied or untied")
+        if problems:
+            raise StateError(
+                f"{_some(problems)} since the State's first call, so a restart would build another module. Build it "
+                "whole before sync(): a part can stay frozen, and prune.identity makes room for pruning. Or give the "
+                "changed module a new State, with a directory of its own."
+            )
+
+    def check(self, saved: Saved) -> None:
+        if not isinstance(saved.state, Mapping):
+            raise StateError(f"its saved state is {describe(saved.state)}, not a state dict")
+        state = {**saved.state, **(saved.facets.get(Facet.IGNORED) or {})}
+        own = self._state_dict()
+        buffers = self._buffers()
+        is_built_alike = saved.fit == self._build
+        optional = self._unset_at_first | self._lazy_keys | (buffers.keys() if is_built_alike else set())
+        problems = [f"{key!r} was not saved" for key in own if key not in state and key not in optional]
+        for key, value in state.items():
+            is_new_buffer = is_built_alike and key.rpartition(".")[0] in self._tree.owners
+            if key not in own and key not in buffers and not is_new_buffer:
+                problems.append(f"{key!r} is not in the module")
+            elif key in own and key in self._tree.parameters and _is_reshaped(own[key], value):
+                misfit = f"{key!r} was saved as {describe(value)}, and is {describe(own[key])}"
+                problems += [] if is_built_alike and not shards.is_dtensor(own[key]) else [misfit]
+        if problems:
+            raise StateError(_some(problems))
+
+    def may_refuse(self) -> bool:
+        """Entries that are neither parameters nor buffers go through the module's own code."""
+        return bool(self._state_dict().keys() - self._tree.parameters.keys() - self._buffers().keys())
+
+    def borrowed(self) -> set[str]:
+        return {f"value[{key!r}]" for key in self._tree.parameters}
+
+    def load(self, saved: Saved) -> None:
+        state = saved.state
+        state.update(saved.facets.get(Facet.IGNORED) or {})
+        self._return_to_lazy(state)
+        own = self._state_dict()
+        self._fit_parameters(state)
+        self._fit_buffers(state, own)
+        state.update({key: own[key] for key in self._lazy_keys - state.keys()})
+        with _bare(self.value) as module:
+            module.load_state_dict(state)
+        saved.merger.protect([*self._tree.parameters.values(), *module.buffers()])
+
+    def finish(self, saved: Saved) -> None:
+        attributes = saved.facets.get(Facet.ATTRIBUTES) or {}
+        flags = self._trained_at_first | attributes.get("requires_grad", {})
+        for key, parameter in self._tree.parameters.items():
+            if parameter.requires_grad != flags.get(key, parameter.requires_grad):
+                parameter.requires_grad = flags[key]
+        self.attributes.load(self._tree.owners, attributes, saved.merger, saved.homes_of(Facet.ATTRIBUTES))
+        for key, ddp in self._tree.wrappers.items():
+            ddp._load_comm_state((saved.facets.get(Facet.COMM) or {}).get(key), resized=saved.is_resized)
+
+    def drop_step(self) -> None:
+        self.value.zero_grad(set_to_none=True)
+
+    def to_user(self, saved: Saved) -> Any:
+        changed = (saved.facets.get(Facet.ATTRIBUTES) or {}).get("changed", {})
+        saved.state.update(saved.facets.get(Facet.IGNORED) or {})
+        saved.state.update({_key(path, name): one for path in changed for name, one in changed[path].items()})
+        return saved.state
+
+    def from_user(self, saved: Saved) -> None:
+        if isinstance(saved.state, Mapping):
+            saved.state = dict(saved.state)
+            changed: dict[str, dict[str, Any]] = {}
+            for key in saved.state.keys() - self._state_dict().keys() - self._buffers().keys():
+                path, _, name = key.rpartition(".")
+                changed.setdefault(path, {})[name] = saved.state.pop(key)
+            saved.facets[Facet.ATTRIBUTES] = {**(saved.facets.get(Facet.ATTRIBUTES) or {}), "changed": changed}
+
+    def _state_dict(self) -> dict[str, Any]:
+        """The state dict comes first, since FSDP puts its sharded parameters back for it."""
+        wrappers: dict[int, Any] = {}
+        with _bare(self.value, wrappers) as module:
+            state = module.state_dict()
+            owners = dict(module.named_modules(remove_duplicate=False))
+        parameters = {
+            _key(path, name): one for path, owner in owners.items() for name, one in _torch.own_parameters(owner)
+        }
+        ignored = {_key(path, name) for path, owner in owners.items() for name in _torch.ignored_by_ddp(owner)}
+        ddps = {path: wrappers[id(owner)] for path, owner in owners.items() if id(owner) in wrappers}
+        self._tree = _Tree(owners, parameters, ignored, ddps)
+        return state
+
+    def _return_to_lazy(self, state: Mapping[str, Any]) -> None:
+        unsaved = {key.rpartition(".")[0] for key in self._lazy_keys - state.keys()}
+        for path in unsaved & self._lazy.keys():
+            self._lazy[path].restore()
+
+    def _fit_parameters(self, state: Mapping[str, Any]) -> None:
+        for key, parameter in self._tree.parameters.items():
+            if key in state and _is_reshaped(parameter, state[key]) and type(parameter) is nn.Parameter:
+                parameter.grad = None
+                parameter.data = parameter.new_empty(state[key].shape, dtype=state[key].dtype)
+
+    def _fit_buffers(self, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """Write into the buffers that the module keeps. One that forward has assigned may be the caller's input."""
+        sources: dict[int, Tensor] = {}  # Two names for one tensor may need two values.
+        gained = dict.fromkeys(key for key in state if key not in own)
+        for key, old in (gained | self._buffers()).items():
+            new = state.get(key)
+            if isinstance(new, Tensor):
+                kept = old is not None and (is_lazy(old) or can_overwrite(old, new)) and old is self._kept.get(key)
+                if not kept or sources.setdefault(id(old), new) is not new:
+                    self._assign(key, new.to(old.device) if old is not None and new.is_cpu else new)
+            elif key in own and key not in state and key not in self._lazy_keys:
+                self._assign(key, None)
+                if key not in self._declared_buffers:
+                    path, _, name = key.rpartition(".")
+                    delattr(self._tree.owners[path], name)
+
+    def _buffers(self) -> dict[str, Tensor | None]:
+        return _torch.persistent_buffers({_key(path, ""): owner for path, owner in self._tree.owners.items()})
+
+    def _assign(self, key: str, buffer: Tensor | None) -> None:
+        path, _, name = key.rpartition(".")
+        _torch.set_persistent_buffer(self._tree.owners[path], name, buffer)
+
+
+@contextlib.contextmanager
+def _bare(root: nn.Module, wrappers: dict[int, Any] | None = None) -> Iterator[nn.Module]:
+    """Take the wrappers out of a module's tree for a while. Renaming keys would miss those that hooks rename.
+
+    `wrappers` gets each dp.DDP, by the id of the module that it wraps.
+    """
+    wrappers = {} if wrappers is None else wrappers
+    module = _unwrap(root, wrappers)
+    taken, parents, seen = [], [module], {id(module)}
+    try:
+        for children in map(_torch.children, parents):
+            for name, child in children.items():
+                if child is None:
+                    continue
+                if (inner := _unwrap(child, wrappers)) is not child:
+                    taken.append((children, name, child))
+                    children[name] = inner
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    parents.append(inner)
+        yield module
+    finally:
+        for children, name, wrapper in taken:
+            children[name] = wrapper
+
+
+def _unwrap(module: nn.Module, wrappers: dict[int, Any]) -> nn.Module:
+    ddp = None
+    while True:
+        inner = _torch.uncompiled(module)
+        if isinstance(inner, _PARALLEL):
+            ddp = inner if hasattr(type(inner), "_read_comm_state") else ddp
+            inner = inner.module
+        if inner is module:
+            if ddp is not None:
+                wrappers[id(module)] = ddp
+            return module
+        module = inner
+
+
+def _key(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_reshaped(live: Any, saved: Any) -> bool:
+    return not is_lazy(live) and describe(saved) != describe(live)
+
+
+def _count_ties(tree: _Tree) -> int:
+    return len(tree.parameters) - len(set(map(id, tree.parameters.values())))
+
+
+def _some(problems: list[str]) -> str:
+    return "; ".join(problems[:4]) + (f"; and {len(problems) - 4} more" if len(problems) > 4 else "")

@@ -1,0 +1,189 @@
+"""Saving references as references: the second mention of any object among a State's items becomes a Link."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualplane.codec.kinds.links import Instance, Link
+from dualplane.codec.names import name_of
+from dualplane.codec.skeleton import MAX_DEPTH
+from dualplane.elastic.items.containers import SCALARS, Path, Sort, contents_of, made_like, sort_of
+from dualplane.errors import EncodeError
+
+Places = dict[Path, Any]  # The objects with an identity in one record, each at its first path.
+
+
+class Packer:
+    """One walk over a State's records, which gives each in a form that the codec can take.
+
+    Args:
+        anchors: Links by id, to the objects that are never saved by value: items, parameters and the like.
+        can_refill: Whether an object of the program's own class will be there to take its contents at a restore.
+        discover: Called with each stateful object or function that is no anchor, and its record and path.
+    """
+
+    def __init__(
+        self,
+        anchors: Mapping[int, Link],
+        can_refill: Callable[[Any], bool] = lambda _: False,
+        discover: Callable[[Any, str, Path], None] = lambda *_: None,
+    ) -> None:
+        self.anchors = anchors
+        self.aliases: list[tuple[str, Path, Any]] = []  # The later mentions.
+        self._can_refill = can_refill
+        self._discover = discover
+        self._seen: dict[int, tuple[str, Path, Any]] = {}
+        self._by_memory: dict[tuple[Any, ...], Link] = {}
+        self._name = ""
+        self._places: Places = {}
+
+    def pack(self, name: str, state: Any) -> tuple[Any, Places]:
+        """The state, or a copy of its containers that has Links, and its places."""
+        self._name = name
+        self._places = {}
+        return state if type(state) in SCALARS else self._visit(state, ()), self._places
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def offer(self, name: str, state: Mapping[str, Any]) -> None:
+        """Let later records refer to a module's tensors. Every state dict has new objects for the same memory."""
+        for key, tensor in state.items():
+            if (memory := memory_of(tensor)) is not None:
+                self._by_memory.setdefault(memory, Link(name, (key,)))
+
+    def _visit(self, value: Any, path: Path) -> Any:
+        if (link := self.anchors.get(id(value))) is not None:
+            return link
+        sort = sort_of(type(value))
+        if sort is Sort.STATEFUL or sort is Sort.FUNCTION:
+            self._discover(value, self._name, path)
+            return value
+        if sort is Sort.ATOM or len(path) > MAX_DEPTH // 2:
+            return value
+        is_instance = sort is Sort.INSTANCE or (type(value) is defaultdict and not _has_plain_factory(value))
+        if is_instance and not self._can_refill(value):
+            return value
+        if sort is not Sort.FROZEN:
+            if (first := self._seen.get(id(value))) is not None:
+                self.aliases.append((self._name, path, value))
+                return Link(first[0], first[1])
+            if self._by_memory and (link := self._by_memory.get(memory_of(value) or ())) is not None:
+                return link
+            self._seen[id(value)] = self._name, path, value
+            self._places[path] = value
+        if sort is Sort.LEAF:
+            return value
+        contents = contents_of(value)
+        packed = contents.map(lambda child, step: self._visit(child, (*path, step)))
+        if is_instance:
+            return Instance(name_of(type(value)), *packed)
+        return value if packed is contents else made_like(value, packed)
+
+
+class Homes:
+    """The objects that a record's saved values go back into, by path. It keeps no tensor alive but a Parameter."""
+
+    def __init__(self, places: Mapping[Path, Any] | None = None) -> None:
+        self._held: dict[Path, Any] = {}
+        self.update(places or {})
+
+    def get(self, path: Path) -> Any:
+        held = self._held.get(path)
+        return held() if type(held) is weakref.ref else held
+
+    def update(self, places: Mapping[Path, Any]) -> None:
+        self._held.update({path: weakref.ref(one) if type(one) is Tensor else one for path, one in places.items()})
+
+    def places(self) -> Places:
+        return {path: self.get(path) for path in self._held}
+
+
+class Declarations:
+    """The objects that a State's records held at its first call. A new process has their like at the same paths."""
+
+    def __init__(self, places: Mapping[str, Places]) -> None:
+        self._homes = {name: Homes(own) for name, own in places.items() if own}
+        self._others = {id(one): one for own in places.values() for one in own.values() if _needs_home(one)}
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._others
+
+    def moves(self, places: Mapping[str, Places]) -> dict[str, str]:
+        """For each record, as JSON, the paths that hold another object than they did, and where that one began."""
+        moves: defaultdict[str, dict[Path, Any]] = defaultdict(dict)
+        whereabouts: dict[int, tuple[str, Path]] = {}
+        for name, homes in self._homes.items():
+            now = places.get(name, {})
+            for path, declared in homes.places().items():
+                if declared is not None and now.get(path) is declared:
+                    continue
+                whereabouts = whereabouts or {id(one): (at, way) for at in places for way, one in places[at].items()}
+                found = whereabouts.get(id(declared))
+                if found is not None and self._at(*found) is not declared:
+                    moves[found[0]][found[1]] = (name, path)
+                if path in now:
+                    moves[name].setdefault(path, None)
+                    if found is None:
+                        homes.update({path: None})  # Or it would hold what the program has let go.
+        return {name: json.dumps(list(own.items())) for name, own in moves.items()}
+
+    def homes(self, name: str, moves: str) -> Homes:
+        """The homes for a record that another process saved with these `moves`."""
+        homes = Homes(self._homes[name].places() if name in self._homes else None)
+        for path, origin in json.loads(moves or "[]"):
+            homes.update({tuple(path): origin and self._at(origin[0], tuple(origin[1]))})
+        return homes
+
+    def _at(self, name: str, path: Path) -> Any:
+        return self._homes[name].get(path) if name in self._homes else None
+
+
+def survey(value: Any, anchors: Mapping[int, Link] | None = None, prefix: Path = ()) -> Places:
+    """The places of a value by itself."""
+    places = Packer(anchors or {}).pack("", value)[1]
+    return {(*prefix, *path): one for path, one in places.items()} if prefix else places
+
+
+def memory_of(value: Any) -> tuple[Any, ...] | None:
+    """Equal for two plain tensors that are the same view of the same memory."""
+    address = address_of(value)
+    return (address, value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()) if address else None
+
+
+def address_of(value: Any) -> int:
+    """Where a plain dense tensor's elements start, or 0."""
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
+    return value.data_ptr() if is_plain else 0
+
+
+def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) -> None:
+    """Raise for a stateful object that an item has gained, unless a copy of it would do and can be pickled."""
+    parts = (value, *getattr(value, "__dict__", {}).values())
+    is_tied = any(isinstance(part, torch.optim.Optimizer) for part in parts)
+    if sort_of(type(value)) is Sort.STATEFUL and (is_tied or not allow_pickle):
+        raise EncodeError(
+            f"item {name!r} cannot be committed: {spelled(name, path)} is a {type(value).__name__} that was not there "
+            "at the State's first call, so a restart would have none to load it into. Make it before sync(), "
+            "or keep its state_dict() instead."
+        )
+
+
+def spelled(name: str, path: Path) -> str:
+    """`nets['a'].head`."""
+    return name + "".join(step if isinstance(step, str) and step[:1] == "." else f"[{step!r}]" for step in path)
+
+
+def _has_plain_factory(mapping: defaultdict[Any, Any]) -> bool:
+    return getattr(mapping.default_factory, "__module__", "builtins") in ("builtins", "collections")
+
+
+def _needs_home(value: Any) -> bool:
+    return sort_of(type(value)) is Sort.INSTANCE or type(value) is defaultdict

@@ -1,0 +1,188 @@
+"""Which of a commit's records each rank takes, at the world size that made it or at another."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dualplane.elastic.items import gradients
+from dualplane.elastic.items.capture import stage_of
+from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem
+from dualplane.elastic.items.inventory import Inventory, root_of
+from dualplane.elastic.items.kinds import Facet, item_of_record
+from dualplane.elastic.snapshot import PARTITION, Entry, Part, Record, rebuild
+from dualplane.errors import StateError, name_ranks
+
+_log = logging.getLogger("dualplane")
+
+
+class Newcomer(NamedTuple):
+    """What a rank says of itself at a resize."""
+
+    stages: dict[str, int | None]
+    streams: dict[str, dict[str, str]]  # The digests of its per-rank generators, as the script has seeded them.
+
+
+def introduce(inventory: Inventory) -> tuple[Any, ...]:
+    names = [name for name in inventory.items if root_of(name) in inventory.on_resize]
+    stages = {name: stage_of(inventory, name) for name in names}
+    generators = {name: item for name in names if isinstance(item := inventory.items[name], GeneratorItem)}
+    streams = {
+        name: {key: _encode(inventory, state).digest() for key, state in item.streams(item.read()).items()}
+        for name, item in generators.items()
+    }
+    return stages, streams
+
+
+class Selection:
+    """One rank's choice among a commit's records.
+
+    Args:
+        newcomers: Every rank's, if the world size has changed.
+        local: Records that take the place of the commit's for their items, if it has been restored here before.
+    """
+
+    def __init__(
+        self, inventory: Inventory, part: Part, newcomers: Sequence[Newcomer] | None, local: Sequence[Record] | None
+    ) -> None:
+        self.commit = part.commit
+        self.is_resized = newcomers is not None
+        self.world_size = len(newcomers) if newcomers else part.commit.world_size
+        self.saved = by_name(part.records)
+        self._inventory = inventory
+        self._newcomers = newcomers or []
+        self._is_first = local is None
+        self._local = {record.entry.name: record for record in local or ()}
+        self._local_roots = set(map(root_of, self._local))
+        self._saved_roots = set(map(root_of, self.saved)) - {GLOBAL_GENERATORS}
+        self.new_items = [name for name in inventory.declared if name not in self._saved_roots and self._is_first]
+
+    def require_names(self, origin: str, *, strict: bool) -> None:
+        dropped = sorted(self._saved_roots - set(self._inventory.declared))
+        if not (self._is_first and (dropped or self.new_items)):
+            return
+        if strict:
+            raise StateError(
+                f"{origin} does not fit this State: it holds {', '.join(sorted(self._saved_roots)) or 'no items'}, and "
+                f"the State has {', '.join(self._inventory.declared) or 'none'}. Use the same items or another "
+                "directory, or call sync(strict=False) to go on with those that both have."
+            )
+        if self._inventory.rank == 0:
+            new, left = (", ".join(names) or "none" for names in (self.new_items, dropped))
+            _log.warning("Going on from %s. New items, as they were made: %s. Dropped items: %s.", origin, new, left)
+
+    def undetermined(self) -> list[str]:
+        """The items whose values after this restore do not follow from the commit alone."""
+        return [*self.new_items, *(self._inventory.on_resize if self.is_resized else ())]
+
+    def function_for(self, name: str) -> Callable[..., Any] | None:
+        """The `on_resize` function that is to give this item its state."""
+        on_resize = self._inventory.on_resize.get(root_of(name))
+        is_due = self.is_resized and root_of(name) in self._saved_roots and root_of(name) not in self._local_roots
+        return on_resize if callable(on_resize) and is_due else None
+
+    def choose(self, name: str) -> Record | None:
+        """None if there is no such record, or its item is to stay as it is. Raises StateError."""
+        if root_of(name) in self._local_roots:
+            return self._local.get(name)
+        records = self.saved.get(name)
+        if records is None:
+            return None
+        owner, facet = item_of_record(name)
+        on_resize = self._inventory.on_resize.get(root_of(name))
+        first = records[0].entry
+        if self.is_resized and (on_resize == "reset" or callable(on_resize)):
+            return None
+        if first.rank is None or first.spread == PARTITION:
+            return records[0]
+        if not first.spread and not self._inventory.is_per_rank(owner) and first.kind in ("module", "optimizer"):
+            raise StateError("it was saved for each rank. Declare it with dp.PerRank again")
+        if name.isidentifier() and [record.entry.rank for record in records] != list(range(self.commit.world_size)):
+            raise StateError(f"it was not saved for each of {name_ranks(range(self.commit.world_size))}")
+        if not self.is_resized:
+            return next((record for record in records if record.entry.rank == self._inventory.rank), None)
+        return self._after_resize(owner, facet, records, is_refused=on_resize == "error")
+
+    def any_of(self, name: str, rank: int) -> Record:
+        """A record that another refers to, whatever becomes of its own item."""
+        if name not in self.saved:
+            raise StateError(f"it refers to {name}, which was not saved")
+        return of_rank(self.saved[name], rank)
+
+    def _after_resize(self, owner: str, facet: Facet | None, records: list[Record], is_refused: bool) -> Record | None:
+        inventory = self._inventory
+        item = inventory.items[owner]
+        first = records[0].entry
+        if not is_refused:
+            if isinstance(item, GeneratorItem) and facet is None:
+                return self._continue_streams(item, records)
+            if (leader := self._old_leader(owner)) is not None:
+                return next((record for record in records if record.entry.rank == leader), None)
+        if first.spread and facet is Facet.GRADIENTS:
+            return _encode(inventory, gradients.mean_of([rebuild(inventory.codec, one) for one in records]), first)
+        if first.spread and facet in (Facet.ATTRIBUTES, Facet.COMM, Facet.STEP):
+            return records[0]
+        if first.spread and not is_refused:
+            digests = [record.digest() for record in records]
+            if set(digests[1:]) in ({digests[0]}, {first.common}):
+                return records[0]
+        what = "has a value of its own on each of" if first.spread else "was saved by"
+        raise StateError(
+            f"it {what} {self.commit.world_size} ranks, and there are now {self.world_size}. Say how to carry it "
+            f'over, with "{root_of(owner)}": dp.PerRank(item, on_resize=fn) or on_resize="reset", or start at the old '
+            "size. Nothing is lost"
+        )
+
+    def _old_leader(self, name: str) -> int | None:
+        """If DTensors divided the ranks into as many stages as there are now: the lowest old rank of this one's."""
+        entries = [record.entry for record in self.saved.get(name, ())]
+        stages = [one.stages.get(name) for one in self._newcomers]
+        if not any(stage is not None for stage in (*stages, *(entry.stage for entry in entries))):
+            return None
+        old = _leaders([entry.stage for entry in entries])
+        new = _leaders(stages)
+        own = stages[self._inventory.rank]
+        place = list(new).index(self._inventory.rank if own is None else own)
+        return list(old.values())[place] if len(old) == len(new) else None
+
+    def _continue_streams(self, item: GeneratorItem, records: list[Record]) -> Record:
+        """Old ranks go on. A new one joins a stream that all share, or else starts one that nobody has drawn from."""
+        inventory = self._inventory
+        first = records[0].entry
+        if inventory.rank < len(records):
+            return records[inventory.rank]
+        old = [item.streams(rebuild(inventory.codec, record)) for record in records]
+        streams = item.streams(item.seeded(f"{records[0].digest()} {self.commit.number} {inventory.rank}".encode()))
+        for key, state in old[0].items():
+            digests = {_encode(inventory, own.get(key)).digest() for own in old}
+            seeds = {one.streams.get(first.name, {}).get(key) for one in self._newcomers}
+            if len(digests if len(old) > 1 else seeds) == 1:
+                streams[key] = state
+        return _encode(inventory, item.from_streams(streams), first)
+
+
+def by_name(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """Each name's records, in the order of their ranks."""
+    found: dict[str, list[Record]] = {}
+    for record in records:
+        found.setdefault(record.entry.name, []).append(record)
+    return found
+
+
+def of_rank(records: Sequence[Record], rank: int) -> Record:
+    """That rank's record, or else the lowest one's."""
+    return next((record for record in records if record.entry.rank == rank), records[0])
+
+
+def _leaders(stages: Sequence[int | None]) -> dict[int, int]:
+    """The lowest rank of each stage. A rank with no DTensors is a stage by itself."""
+    leaders: dict[int, int] = {}
+    for rank, stage in enumerate(stages):
+        leaders.setdefault(rank if stage is None else stage, rank)
+    return leaders
+
+
+def _encode(inventory: Inventory, state: Any, like: Entry | None = None) -> Record:
+    skeleton, tensors, specs = inventory.codec.split(state)
+    return Record((like or Entry("", None, "", "", b""))._replace(skeleton=skeleton), specs, tensors)

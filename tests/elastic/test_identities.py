@@ -1,0 +1,293 @@
+"""A restore keeps the objects that the program holds, and what cannot come back is refused at the commit."""
+
+import dataclasses
+import random
+from collections import OrderedDict, defaultdict, deque
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import dualplane as dp
+from tests.elastic.support import logged
+
+
+def synced(ctx, path, items, **options):
+    state = dp.State(ctx, items, checkpoints=dp.Checkpoints(path))
+    state.sync(**options)
+    return state
+
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Parameter(torch.zeros(1)), lambda: torch.zeros(1, requires_grad=True)])
+def test_an_optimizer_goes_on_stepping_the_parameters_in_a_container(ctx, tmp_path, make):
+    for _ in range(2):
+        held = {"log_alpha": make()}
+        optimizer = torch.optim.SGD(held.values(), lr=1)
+        state = synced(ctx, tmp_path, {"held": held, "optimizer": optimizer})
+        for _ in range(3):
+            descend(optimizer, state.held["log_alpha"].sum())
+        state.save()
+    assert held["log_alpha"].item() == -6
+
+
+class Tally:
+    def __init__(self):
+        self.counts = defaultdict(lambda: 0)
+        self.seen = set()
+
+
+class Copying:
+    """Gives and takes copies, so its own code keeps no identity."""
+
+    def __init__(self):
+        self._log = []
+        self.total = torch.zeros(1)
+
+    def state_dict(self):
+        return {"log": list(self._log), "total": self.total.clone()}
+
+    def load_state_dict(self, state):
+        self._log, self.total = list(state["log"]), state["total"].clone()
+
+
+def test_local_names_stay_good(ctx, tmp_path):
+    for _ in range(2):
+        average, array, history, tally, copying = {"w": torch.zeros(1)}, np.zeros(1), [], Tally(), Copying()
+        weight, seen, log, total, draws = average["w"], tally.seen, copying._log, copying.total, random.Random(0)
+        items = {"average": average, "array": array, "history": history, "tally": tally, "copying": copying}
+        state = synced(ctx, tmp_path, {**items, "nested": [draws]})
+        for _ in range(5):
+            for is_kept in (False, True):
+                for number in (weight, array, total):
+                    number += 1
+                history.append(draws.random())
+                log.append(0)
+                tally.counts["steps"] += 1
+                seen.add(len(history))
+                state.commit() if is_kept else state.rollback()
+        state.save()
+    assert [weight.item(), array.item(), total.item(), len(log), tally.counts["steps"], len(seen)] == [10] * 6
+    again = random.Random(0)
+    assert history == [again.random() for _ in range(10)]
+    assert all(getattr(state, name) is item for name, item in items.items()) and copying.total is total
+    assert dp.load_checkpoint(tmp_path)["tally"] == {"counts": {"steps": 10}, "seen": set(range(1, 11))}
+
+
+def test_what_a_container_no_longer_holds_is_left_alone(ctx, tmp_path):
+    for run in range(2):
+        data = torch.arange(4.0)
+        state = synced(ctx, tmp_path, {"last": {"batch": data[:2], "ids": (ids := [0, 1])}})
+        if run == 0:
+            state.last.update(batch=data[2:], ids=[2, 3])
+            state.save()
+    assert (state.last["batch"].tolist(), state.last["ids"]) == ([2, 3], [2, 3])
+    assert (data.tolist(), ids) == ([0, 1, 2, 3], [0, 1])
+
+
+def test_an_optimizer_keeps_its_groups_its_tensors_and_their_dtypes(ctx, tmp_path):
+    for _ in range(2):
+        weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+        optimizer = torch.optim.SGD([weight], lr=1)
+        group = optimizer.param_groups[0]
+        state = synced(ctx, tmp_path, {"weight": weight, "optimizer": optimizer})
+        own = optimizer.state[weight].setdefault("own", [torch.tensor(1000.0), "name", deque(maxlen=2)])
+        own[0] += 1
+        state.save()
+        own[0] += 1
+        state.rollback()
+    group["lr"] = 0.25
+    descend(optimizer, weight.sum())
+    assert weight.item() == 0.75 and optimizer.state[weight]["own"] is own
+    assert (own[0].dtype, own[0].item(), own[1], own[2].maxlen) == (torch.float32, 1002, "name", 2)
+
+
+def test_optimizer_state_follows_its_parameter(ctx, tmp_path):
+    for order in ("ab", "ba"):
+        model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in order})
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        state = synced(ctx, tmp_path, {"model": model, "optimizer": optimizer})
+        if order == "ab":
+            descend(optimizer, model.a.weight.sum() + 2 * model.b.weight.sum())
+            state.save()
+    assert [optimizer.state[model[name].weight]["momentum_buffer"].item() for name in "ab"] == [1, 2]
+
+
+def test_an_optimizer_that_is_made_over_other_parameters_is_refused_and_left_as_it_was(ctx, tmp_path):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    synced(ctx, tmp_path, {"model": model, "optimizer": torch.optim.SGD(model[0].parameters())}).save()
+    optimizer = torch.optim.SGD(model[1].parameters())
+    with pytest.raises(dp.StateError, match=r"other parameters or groups.*strict=False"):
+        synced(ctx, tmp_path, {"model": model, "optimizer": optimizer})
+    assert optimizer.param_groups[0]["params"][0] is model[1].weight
+
+
+def test_only_unused_gradients_are_saved(ctx, tmp_path):
+    for run in range(2):
+        weight = nn.Parameter(torch.ones(1))
+        optimizer = torch.optim.SGD([weight], lr=1)
+        state = synced(ctx, tmp_path, {"weight": weight, "optimizer": optimizer})
+        (2 * weight).sum().backward()
+        if run == 0:
+            state.save()
+    optimizer.step()
+    state.commit()
+    state.rollback()
+    assert (weight.item(), weight.grad) == (-3, None)
+
+
+def test_an_attribute_that_the_run_left_alone_takes_the_new_setting(ctx, tmp_path):
+    for rate, scale in ((0.1, 1.0), (0.5, 2.0)):
+        model = nn.Sequential(nn.Dropout(rate))
+        model.steps, model.table = 0, torch.full((2,), scale)
+        state = synced(ctx, tmp_path, {"model": model})
+        model.steps += 1
+        model.eval()  # As for a validation, after which the best is saved.
+        state.save()
+        model.train()
+    resumed = synced(ctx, tmp_path, {"model": model}).model
+    assert (resumed[0].p, resumed.table.tolist(), resumed.steps, resumed.training) == (0.5, [2, 2], 2, True)
+
+
+def test_a_flag_that_stands_for_something_unsaved_is_not_saved(ctx, tmp_path):
+    for run in range(2):
+        model = nn.Sequential(nn.Identity(), nn.Identity())
+        state = synced(ctx, tmp_path, {"model": model})
+        if run == 0:
+            model[0].is_compiled, model[0].kernel = True, lambda: None
+            model._has_hooks = model[1].register_forward_hook(print) is not None
+            with logged() as messages:
+                state.save()
+    assert not hasattr(model[0], "is_compiled") and not hasattr(model, "_has_hooks")
+    assert "'kernel'" in messages[0] and "is_compiled" in messages[0]
+
+
+def _stray_group(state):
+    state.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+
+
+UNRESTORABLE = {
+    "module for None": (lambda state: setattr(state, "teacher", nn.Linear(1, 1)), "Make both before sync"),
+    "other optimizer": (lambda s: setattr(s, "optimizer", torch.optim.Adam(s.model.parameters())), "Make both"),
+    "module in a list": (lambda state: state.pool.append(nn.Linear(1, 1)), r"pool\[0\] is a Linear that was not there"),
+    "head": (lambda state: state.model.append(nn.Linear(1, 1)), "gained '2.bias'.*Build it whole before sync"),
+    "tie": (lambda state: setattr(state.model[0], "weight", state.model[1].weight), "tied"),
+    "stray group": (_stray_group, "parameter 0 of its group 1 belongs to no item"),
+}
+
+
+@pytest.mark.parametrize("case", UNRESTORABLE)
+def test_what_a_restart_could_not_load_is_refused_at_once(ctx, case):
+    change, why = UNRESTORABLE[case]
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    state = dp.State(
+        ctx, {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "teacher": None, "pool": []}
+    )
+    state.sync()
+    with pytest.raises(dp.DualplaneError, match=why):
+        change(state)
+        state.commit()
+    assert state.commits == 0
+
+
+def test_no_call_stops_a_tensor_from_being_resized(ctx, tmp_path):
+    for _ in range(2):
+        model, extra = nn.BatchNorm1d(2), torch.zeros(2)
+        model.note = torch.zeros(2)
+        state = synced(ctx, tmp_path, {"model": model, "extra": extra})
+        state.save()
+        state.rollback()
+        assert [len(tensor.resize_(8)) for tensor in (model.running_mean, model.note, extra)] == [8] * 3
+
+
+def test_a_rollback_can_keep_items(ctx):
+    loader = dp.ElasticLoader(ctx, range(4), global_batch_size=1, shuffle=False)
+    state = dp.State(ctx, {"loader": loader, "total": 0})
+    state.sync()
+    for batch in loader:
+        state.total += 10 ** batch.item()
+        state.rollback(keep=("loader",)) if batch == 2 else state.commit()
+    assert state.total == 1011
+    for keep in ("loader", ["laoder"], 3):
+        with pytest.raises(ValueError, match=r"keep must list items of State\(loader, total\)"):
+            state.rollback(keep=keep)
+
+
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+def _graph(chance):
+    """Items that share containers, tensors, modules and optimizers in random ways, and all of those objects."""
+    made = [nn.Linear(2, 2) for _ in range(chance.randint(1, 2))]
+    made += [nn.Parameter(torch.rand(2)), made[0].weight, torch.rand(3), np.zeros(2)]
+    trained = [made[-4], *(one for module in made[:-4] for one in module.parameters())]
+    items = {"roots": made[:-3]}
+    made.append(chance.choice([torch.optim.Adam, torch.optim.Adagrad])(chance.sample(trained, 2)))
+    made.append(torch.optim.lr_scheduler.StepLR(made[-1], 1))
+    items["steppers"] = made[-2:]
+    for _ in range(chance.randint(3, 8)):
+        children = chance.choices(made, k=chance.randint(1, 3))
+        named = dict(zip("abc", children, strict=False))
+        made.append(
+            chance.choice([children, tuple(children), deque(children), named, OrderedDict(named), Box(children)])
+        )
+    items |= {f"item{number}": chance.choice(made) for number in range(chance.randint(1, 4))}
+    return {**items, "all": Box(chance.sample(made, len(made)))}, made
+
+
+def _disturb(chance, items, made):
+    optimizer, scheduler = items["steppers"]
+    descend(optimizer, sum((one * chance.random()).sum() for one in optimizer.param_groups[0]["params"]))
+    scheduler.step()
+    for one in chance.choices(made, k=6):
+        new = chance.choice([chance.random(), torch.full((2,), chance.random()), [chance.choice(made)], *made])
+        if isinstance(one, list | deque):
+            one.insert(chance.randint(0, len(one)), new) if chance.random() < 0.7 or not one else one.pop()
+        elif isinstance(one, dict):
+            one[chance.choice("abcd")] = new
+        elif isinstance(one, Box):
+            one.content = new
+        elif type(one) in (torch.Tensor, np.ndarray):
+            one += chance.random()
+
+
+def _picture(value, made, seen):
+    """Every value, which of the original objects each is, and where any object comes again."""
+    if not isinstance(value, tuple | float):
+        if id(value) in seen:
+            return "again", seen[id(value)]
+        seen[id(value)] = len(seen)
+    origin = next((at for at, one in enumerate(made) if one is value and not isinstance(one, tuple)), None)
+    if hasattr(value, "state_dict"):
+        return origin, repr(value.state_dict())
+    if isinstance(value, torch.Tensor | np.ndarray | float):
+        return origin, value if isinstance(value, float) else value.tolist()
+    children = [value.content] if isinstance(value, Box) else value.values() if isinstance(value, dict) else value
+    keys = list(value) if isinstance(value, dict) else None
+    return origin, type(value), keys, [_picture(child, made, seen) for child in children]
+
+
+def test_random_graphs_keep_their_values_and_identities(ctx, tmp_path):
+    for seed in range(25):
+        items, made = _graph(random.Random(seed))
+        state = synced(ctx, tmp_path / str(seed), items)
+        chance = random.Random(seed)
+        for _ in range(2):
+            _disturb(chance, items, made)
+        expected = _picture([getattr(state, name) for name in items], made, {})
+        path = state.save()
+        _disturb(chance, items, made)
+        state.rollback()
+        assert _picture([getattr(state, name) for name in items], made, {}) == expected, seed
+        items, made = _graph(random.Random(seed))
+        state = synced(ctx, tmp_path / str(seed), items)
+        assert _picture([getattr(state, name) for name in items], made, {}) == expected, seed
+        assert dp.load_checkpoint(path).keys() == items.keys()
