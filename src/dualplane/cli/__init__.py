@@ -15,6 +15,7 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "run": "start torchrun with the settings under which hosts can come and go",
+    "verify": "check that a script resumes with the same bits",
     "doctor": "check that a job could run here, and measure its links",
     "inspect": "list and verify checkpoints",
 }

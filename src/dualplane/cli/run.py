@@ -50,14 +50,9 @@ def run(args: argparse.Namespace) -> int:
     return 0 if is_written else 1
 
 
-def parse(words: Sequence[str]) -> argparse.Namespace:
+def parse(words: Sequence[str], parser: argparse.ArgumentParser | None = None) -> argparse.Namespace:
     """torchrun's settings, with our defaults wherever neither a flag nor a PET_ variable gives one."""
-    parser = torchrun.get_args_parser()
-    parser.prog = "dualplane run"
-    parser.description = (
-        f"torchrun, with other defaults: --max-restarts={_RESTARTS} ({_RESTARTS_WHEN_RESIZING} with --nnodes=MIN:MAX), "
-        f"--rdzv-backend=c10d with --rdzv-endpoint, --rdzv-conf={_join(RENDEZVOUS)}, and {_join(ENVIRONMENT)}."
-    )
+    parser = parser or _own_parser()
     open_choices = ("max_restarts", "rdzv_backend", "node_rank")
     parser.set_defaults(**{name: None for name in open_choices if f"PET_{name.upper()}" not in os.environ})
     settings: argparse.Namespace = parser.parse_args(words)
@@ -77,6 +72,16 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if settings.rdzv_backend == "c10d":
         settings.rdzv_conf = ",".join(filter(None, [_join(RENDEZVOUS), settings.rdzv_conf]))  # The last value counts.
     return settings
+
+
+def _own_parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = torchrun.get_args_parser()
+    parser.prog = "dualplane run"
+    parser.description = (
+        f"torchrun, with other defaults: --max-restarts={_RESTARTS} ({_RESTARTS_WHEN_RESIZING} with --nnodes=MIN:MAX), "
+        f"--rdzv-backend=c10d with --rdzv-endpoint, --rdzv-conf={_join(RENDEZVOUS)}, and {_join(ENVIRONMENT)}."
+    )
+    return parser
 
 
 def _release_commits() -> bool:

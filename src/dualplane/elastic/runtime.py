@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from dualplane import _torch
-from dualplane.elastic import lifetime, progress
+from dualplane.elastic import lifetime, probe, progress
 from dualplane.elastic.commit import rescue, soundness
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
@@ -96,6 +96,7 @@ class Runtime:
         parts = self._open()
         is_first = self.history.last is None
         if start_from is not None:
+            start_from = probe.redirect(start_from)
             self._write_source(os.path.realpath(start_from))
         report = parts.recovery.sync(start_from, strict=strict)
         if is_first and self._ctx.rank == 0:

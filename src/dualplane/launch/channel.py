@@ -25,7 +25,7 @@ class Import(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Request: load this `Program`."""
+    """Request: load this `Program` or `Script`."""
 
     program: Any
 

@@ -9,6 +9,7 @@ from dualplane import _torch
 from dualplane.launch.channel import Exited, Import, Load, Prepared, Raised
 from dualplane.launch.process import Keeper, Process
 from dualplane.launch.program import Program
+from dualplane.launch.script import Script
 from dualplane.launch.waiting import first_of
 
 logger = logging.getLogger("dualplane")
@@ -35,7 +36,7 @@ class Pool:
     After each step a process that can still fork stays behind as a template, and later spares skip that step.
     """
 
-    def __init__(self, program: Program, environment: dict[str, str], patience: float) -> None:
+    def __init__(self, program: Program | Script, environment: dict[str, str], patience: float) -> None:
         self._steps = (Import(WARM_IMPORTS), Load(program))
         self._environment = environment
         self._patience = patience

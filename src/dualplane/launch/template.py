@@ -15,6 +15,7 @@ from typing import Any
 from dualplane.launch import files, unwinding, worker
 from dualplane.launch.channel import Born, Channel, Fork, Import, Load, Prepared, Run
 from dualplane.launch.forking import find_hazard, flush_output, fork_for
+from dualplane.launch.script import Script
 
 
 def serve(descriptor: int, keeper: int) -> None:
@@ -48,7 +49,7 @@ def serve(descriptor: int, keeper: int) -> None:
             os.environ.update(request.environment)
             seeds.renew_unused()
             atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised.
-            return worker.work(call, request, channel)
+            return call.run() if isinstance(call, Script) else worker.work(call, request, channel)
         else:
             os._exit(0)
 

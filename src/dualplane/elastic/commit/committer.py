@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from dualplane.elastic import probe
 from dualplane.elastic.commit import device, layout, signals, soundness
 from dualplane.elastic.commit.copying import Copier
 from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all_ranks
@@ -82,6 +83,7 @@ class Committer:
             self._saver.release()
         self._require_whole_shards(capture, votes)
         commit = Commit(number, votes[0].time, votes[0].id, len(votes), name)
+        probe.report(commit, capture, self._inventory.codec, self._group.rank, self._group.memory.folder)
         transaction = self._plan(commit, capture, votes)
         transaction.run()
         capture.remember(commit.id)

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from dualplane.elastic import lifetime
+from dualplane.elastic import lifetime, probe
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.memory import HostMemory, free, seized
 from dualplane.elastic.commit.slots import Destination, Sealed, destination_of
@@ -44,6 +44,8 @@ def release(launch: str, *, keep: bool = False) -> list[str]:
 
 def sweep(directory: Path | None = None) -> None:
     """Release this user's launches that are over. `directory` is that of the State that is starting, if any."""
+    if probe.is_on():  # That would write to real jobs' directories.
+        return
     over = [launch for launch in lifetime.launches() if launch.is_over()]
     states = [state for launch in over for state in lifetime.state_folders(launch.folder)]
     states.sort(key=lambda state: HostMemory(state).binding[1])  # The lowest rank's replicas win.

@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from dualplane import _torch
+from dualplane.elastic import probe
 from dualplane.errors import UsageError
 
 
@@ -34,7 +35,7 @@ class Checkpoints:
             raise UsageError(f"Checkpoints' every must be a positive int, a positive timedelta or None, not {every!r}")
         if not (keep is None or _is_count(keep)):
             raise UsageError(f"Checkpoints' keep must be a positive int or None, not {keep!r}")
-        self._directory = Path(directory).expanduser().absolute()
+        self._directory = probe.redirect(Path(directory).expanduser().absolute(), claim=True)
         self._every = every if every is None or isinstance(every, timedelta) else int(every)
         self._keep = None if keep is None else int(keep)
 

@@ -14,6 +14,7 @@ import torch
 
 from dualplane import _torch
 from dualplane.codec import Codec
+from dualplane.elastic import probe
 from dualplane.elastic.commit import rescue
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
@@ -48,7 +49,7 @@ def load_checkpoint(
     Raises:
         StateError: Nothing usable is there, or it lacks one of `items`.
     """
-    path = Path(path).expanduser()
+    path = probe.redirect(Path(path).expanduser())
     wanted = None if items is None else _check_items(items)
     codec = Codec(HOST_CODEC.placement, allow_pickle=allow_pickle)
     listing = listings.of_source(path)

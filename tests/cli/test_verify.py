@@ -1,0 +1,158 @@
+"""`dualplane verify` on whole scripts, and its comparison on made-up commits."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import dualplane as dp
+from dualplane.cli import main
+from dualplane.cli.comparison import Comparison
+from dualplane.elastic import lifetime
+from dualplane.elastic.commit import rescue
+from dualplane.launch.rehearsal import Place, Snapshot
+from tests.cli import scripts
+from tests.support.torchrun import Job
+from tests.support.verify import start_verify, verify
+
+SCRIPT = scripts.__file__
+
+
+def contents(*folders):
+    paths = (path for folder in folders for path in (folder, *folder.rglob("*")))
+    return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
+
+
+@pytest.mark.long
+def test_a_sound_script_passes_and_real_work_is_left_alone(tmp_path):
+    with dp.CommContext(device="cpu") as ctx:
+        scripts.pretrain(ctx, dp.Checkpoints(tmp_path / "pretrained"), 1)
+    with Job([sys.executable, SCRIPT, "die_unsaved"], cwd=tmp_path) as real:
+        assert real.wait().returncode == 1
+    (dead,) = (launch for launch in lifetime.launches() if launch.name.startswith(f"{real.pid}-"))
+    kept = [tmp_path / "pretrained", tmp_path / "second", dead.folder]
+    before = contents(*kept)
+    try:
+        flags = ["--nnodes=1:4", "--rdzv-endpoint=127.0.0.1:1", "--nproc-per-node=3"]
+        code, output = verify(tmp_path, *flags, "-m", "tests.cli.scripts", "stages")
+        assert contents(*kept) == before
+    finally:
+        rescue.release(dead.name)
+    assert code == 0, output
+    assert "world size is 3" in output and "ended after 5 commits" in output and "noise" not in output
+    assert sorted(os.listdir(tmp_path)) == ["notes", "pretrained", "second"]
+    assert dp.load_checkpoint(tmp_path / "second")["step"] == 77
+    resumes = set((tmp_path / "notes").read_text().splitlines())
+    assert resumes >= {"first 1 memory", "first 2 memory", "first 3 disk", "second 4 disk", "second 5 memory"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (
+            ["--nproc-per-node=2", SCRIPT, "forget_a_generator", "1"],
+            ["in commit 3:\n  item 'model', key ['bias'], on rank 1: float32[2] #", "has undeclared state"],
+        ),
+        (
+            ["--no-python", sys.executable, SCRIPT, "read_the_clock"],
+            ["in commit 1:\n  item 'log', key ['time'], on rank 0: ", "is not deterministic"],
+        ),
+        ([SCRIPT, "crash_at_a_resume", "0"], ["after a kill: rank 0 exited with code 1", "| ValueError: no warm-up"]),
+        ([SCRIPT, "only_sync"], ["no commit to compare", "| nothing to do"]),
+    ],
+    ids=["undeclared", "clock", "crash", "no-commit"],
+)
+def test_a_fault_is_named(tmp_path, words, expected):
+    code, output = verify(tmp_path, *words)
+    assert code == 1 and all(text in output for text in expected), output
+    assert len(output.splitlines()) < 35
+
+
+@pytest.mark.long
+def test_ctrl_c_leaves_nothing(tmp_path):
+    with start_verify(tmp_path, "--nproc-per-node=2", SCRIPT, "hang") as job:
+        job.until(Path(tmp_path, "hanging at 1").exists)
+        os.killpg(job.pid, signal.SIGINT)
+        code, output = job.wait()
+    assert code == 130 and "Traceback" not in output
+    assert os.listdir(tmp_path) == ["hanging at 1"]
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ([], 2, "training_script"),
+        (["--commits=0", SCRIPT], 2, "--commits: must be a whole number"),
+        (["--nproc-per-node=0", SCRIPT], 1, "--nproc-per-node"),
+        (["--nproc-per-node=many", SCRIPT], 1, "--nproc-per-node=many"),
+        (["missing.py"], 1, "no script 'missing.py'"),
+        (["--no-python", "-m", "sh"], 1, "not both"),
+    ],
+)
+def test_bad_arguments_are_named(words, code, message, capsys):
+    with pytest.raises(SystemExit) as info:
+        sys.exit(main(["verify", *words]))
+    assert info.value.code == code and message in capsys.readouterr().err
+
+
+def commits(steps, state=0, **generators):
+    """A run whose one item has these values. Each keyword gives a global generator's."""
+    return [
+        Snapshot(
+            ("0", state),
+            number,
+            {Place("step", "", 0): step} | {Place("_random", key, 0): one[number] for key, one in generators.items()},
+        )
+        for number, step in enumerate(steps)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reference", "run", "expected"),
+    [
+        (commits("abbc"), commits("aabcc"), None),
+        (commits("abc", python="xxx"), commits("abc", python="yyz"), None),
+        (commits("abc", numpy="xxy"), commits("abc", numpy="zzw"), "commit 0:\n  numpy's global random generator"),
+        (commits("abc"), commits("abd"), "commit 2:\n  item 'step', on rank 0: d instead of c"),
+        (commits("abcd"), commits("abbcb"), "commit 2:\n  item 'step', on rank 0: b instead of c"),
+        (commits("abcd"), commits("abbcx"), "commit 3:\n  item 'step', on rank 0: x instead of d"),
+        (commits("abc"), commits("ab"), "ended before commit 2"),
+        (commits("abc"), commits("abcd"), "went on to commit 3"),
+        (commits("abc"), commits("a" + "b" * 200), "b instead of c"),
+        (commits("abc"), commits("a") + commits("a", state=1), "State(step) began anew"),
+        (commits("a") + commits("ab", state=1), commits("a") + commits("ac", state=1), "1 of State(step), State 2"),
+    ],
+    ids=[
+        "repeats",
+        "idle",
+        "unseeded",
+        "value",
+        "from-the-top",
+        "after-a-repeat",
+        "short",
+        "long",
+        "stuck",
+        "afresh",
+        "two-states",
+    ],
+)
+def test_the_first_difference_is_found(reference, run, expected):
+    comparison = Comparison(reference, has_ended=True)
+    difference = next(filter(None, map(comparison.take, run)), None) or comparison.end()
+    assert difference is None if expected is None else expected in difference.text
+
+
+def test_each_commit_of_the_reference_is_resumed_from_even_if_nothing_changes():
+    comparison = Comparison(commits("aaab"), has_ended=False)
+    for commit in commits("aaab"):
+        assert not comparison.is_complete and comparison.take(commit) is None and comparison.has_advanced
+    assert comparison.is_complete
+
+
+def test_a_run_that_starts_from_a_repeated_save_completes():
+    comparison = Comparison(commits("ab"), has_ended=False)
+    assert [comparison.take(commit) for commit in commits("_ab")[1:]] == [None, None]
+    assert comparison.is_complete
