@@ -46,7 +46,8 @@ def train(ctx: dp.CommContext, args: argparse.Namespace, train_set: Images, val_
     check_classes(args, state.classes, train_set)
     pids = ctx.all_gather(os.getpid())
     say(ctx, f"starting at commit {report.commits} ({report.source}) on {ctx.device.type}, worker pids {pids}")
-    write_metrics(ctx, args, state.history)
+    if len(state.history) >= args.epochs:  # a restart may have come between the last save and its metrics
+        write_metrics(ctx, state.save().parent, state.history)
 
     while len(state.history) < args.epochs:
         if state.loader.epoch == len(state.history):  # else the pass is done, and only its record is missing
@@ -58,8 +59,7 @@ def train(ctx: dp.CommContext, args: argparse.Namespace, train_set: Images, val_
         state.history = [*state.history, row]
         state.loss_sum.zero_()
         state.scheduler.step()
-        state.save()
-        write_metrics(ctx, args, state.history)
+        write_metrics(ctx, state.save().parent, state.history)
         say(ctx, f"epoch {row['epoch']}/{args.epochs} done: loss {row['loss']:.4f}, {describe(scores)}")
     best = max(state.history, key=lambda row: row["top1"])
     say(ctx, f"best: epoch {best['epoch']}, {describe(best)}, kept in {args.checkpoint_dir / 'best'}")
@@ -144,13 +144,13 @@ def check_classes(args: argparse.Namespace, saved: list[str], images: Images) ->
         raise DataError(f"{args.checkpoint_dir} and the images differ in the classes {different[:5]}.")
 
 
-def write_metrics(ctx: dp.CommContext, args: argparse.Namespace, history: list[dict[str, float]]) -> None:
+def write_metrics(ctx: dp.CommContext, directory: Path, history: list[dict[str, float]]) -> None:
     """Write the whole file from committed state: appending would repeat or miss a line around a restart."""
-    if history and ctx.local_rank == 0:
-        draft = args.checkpoint_dir / f".metrics-{ctx.rank}"
+    if ctx.local_rank == 0:
+        draft = directory / f".metrics-{ctx.rank}"
         draft.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text("".join(json.dumps(row) + "\n" for row in history))
-        draft.replace(args.checkpoint_dir / "metrics.jsonl")
+        draft.replace(directory / "metrics.jsonl")
 
 
 def describe(scores: dict[str, float]) -> str:

@@ -11,6 +11,7 @@ import torch
 import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker
 from tests.support.torchrun import start_torchrun
+from tests.support.verify import verify
 
 pytestmark = pytest.mark.long
 
@@ -20,12 +21,12 @@ TEXT = "the-quick-brown-fox-jumps-over-the-lazy-dog-" * 5  # 27 sequences of 8 l
 FLAGS = {"length": 8, "batch_size": 5, "micro_batch_size": 2, "lr": 0.003}
 
 
-def write_tiny_model(folder):
+def write_tiny_model(folder, dropout=0.0):
     vocab = {token: number for number, token in enumerate(["<|endoftext|>", *sorted(set(TEXT))])}
     transformers.GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(folder)
     sizes = {"vocab_size": len(vocab) + 1, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    config = transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
+    dropouts = {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout}
+    config = transformers.GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return [vocab[letter] for letter in TEXT]
@@ -67,3 +68,13 @@ def test_a_kill_and_a_resize_end_where_plain_training_does(tmp_path):
     tuned = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "tuned")
     probe = torch.tensor([tokens[:8]])
     torch.testing.assert_close(tuned(probe).logits, expected(probe).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.timeout(300)
+def test_it_passes_dualplane_verify(tmp_path):
+    write_tiny_model(tmp_path / "tiny", dropout=0.1)
+    (tmp_path / "text").write_text(TEXT)
+    script = [EXAMPLES / "gpt2_fsdp/main.py", "text", "--model=tiny", "--length=8", "--batch-size=10"]
+    code, output = verify(tmp_path, "--commits=4", "--nproc-per-node=2", *script, timeout=280)  # into a second epoch
+    assert code == 0 and "through 4 resumes, one of them from disk" in output, output
+    assert not (tmp_path / "checkpoints").exists()

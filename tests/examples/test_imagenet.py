@@ -14,6 +14,7 @@ import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker, write_folders
 from tests.support.gpu import SHARING_A_GPU
 from tests.support.torchrun import Job, start_torchrun
+from tests.support.verify import verify
 
 pytestmark = pytest.mark.long
 
@@ -68,7 +69,7 @@ class Crash(Exception):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(example, "validate", 1), (dp.State, "save", 1), (dp.State, "save", 2), (example, "write_metrics", 3)],
+    [(example, "validate", 1), (dp.State, "save", 1), (dp.State, "save", 2), (example, "write_metrics", 2)],
     ids=["validation", "saving-the-best", "saving-the-epoch", "writing-the-last-line"],
 )
 def test_a_failure_between_epochs_changes_nothing(data, undisturbed, tmp_path, monkeypatch, owner, name, call):
@@ -153,6 +154,14 @@ def test_the_demo_recovers_learns_and_leaves_nothing(tmp_path):
     assert re.findall(r"epoch (\d)/3 done", output) == list("123")
     assert float(re.search(r"final accuracy ([\d.]+)%", output)[1]) >= 95
     assert {path.name for path in tmp_path.iterdir()} <= {"cache"}
+
+
+@pytest.mark.timeout(300)
+def test_it_passes_dualplane_verify(data, tmp_path):
+    """Six commits cross the end of an epoch, with its validation, its two saves and its metrics."""
+    code, output = verify(tmp_path, "--commits=6", "--nproc-per-node=2", MAIN, data, *SMALL, "-j1", timeout=280)
+    assert code == 0 and "through 6 resumes, one of them from disk" in output, output
+    assert list(tmp_path.iterdir()) == []
 
 
 def train_on_digits(ctx, *flags):

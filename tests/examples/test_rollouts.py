@@ -8,8 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.examples.support import EXAMPLES
+import dualplane as dp
+from tests.examples.support import EXAMPLES, import_example
 from tests.support.torchrun import Job, free_port
+from tests.support.verify import verify
 
 pytestmark = pytest.mark.long
 
@@ -40,3 +42,26 @@ def test_the_policy_learns_from_rollouts_of_its_newest_weights(device):
 @pytest.mark.gpu
 def test_weights_and_rollouts_pass_between_gpus():
     assert max(success_rates("cuda:0", 4)) > 0
+
+
+def test_it_passes_dualplane_verify(tmp_path):
+    script = [EXAMPLES / "rollouts/main.py", f"--port={free_port()}", "--checkpoint-dir=run"]
+    code, output = verify(tmp_path, "--commits=4", "--nproc-per-node=3", *script)
+    assert code == 0 and "through 4 resumes, one of them from disk" in output, output
+
+
+def train(ctx, directory, updates):
+    example = import_example("rollouts")
+    state = example.make_state(ctx, directory)
+    state.sync()
+    if ctx.rank == 0:
+        example.trainer(ctx, state, updates)
+    else:
+        example.inference(ctx, state, rollouts=2)
+
+
+def test_it_resumes_with_more_inference_ranks(tmp_path):
+    dp.testing.spawn(train, 2, tmp_path, 2, device="cpu")
+    dp.testing.spawn(train, 3, tmp_path, 3, device="cpu")
+    saved = dp.load_checkpoint(tmp_path)
+    assert saved["version"] == 3 and saved["optimizer"][0]["state"][0]["step"] == 3
