@@ -88,10 +88,10 @@ FAULTS = [
         "streams",
     ),
     Fault(
-        "DDP does not wait for its last launch under join",
+        "DDP does not wait for its launches",
         "ddp/_gradients.py",
-        "current.last_launch.wait()",
-        "pass",
+        "self._launches.pop(0).wait()",
+        "self._launches.pop(0)",
         "training",
     ),
     Fault(

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.long
 PACKAGE = Path(dp.__file__).parent
 # These only keep an attribute, or pass their work on to a function that is not compiled.
 FRONT = {name for name in vars(dp.CommContext) if not name.startswith("_")}
-FRONT |= {"__getattr__", "epoch", "indices", "weight", "_pre_forward", "will_sync_module_buffers"}
+FRONT |= {"__getattr__", "epoch", "indices", "weight", "_pre_forward", "_post_forward"}
 
 
 def make_calls(ctx, folder):
@@ -37,7 +37,7 @@ def wrap_model(ctx):
 
 
 def train(ctx, folder):
-    SIZES.landed = 0  # so that later steps write their gradients from a callback of the backward pass
+    SIZES.landed = 0  # so that sums go straight into the gradients
     ddp = wrap_model(ctx)
     for _ in range(3):
         ddp(torch.randn(3, 4)).sum().backward()

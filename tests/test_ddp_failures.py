@@ -92,9 +92,9 @@ def _construction(ctx, fail):
     dp.DDP(ctx, mlp(ctx))
 
 
-def _bucket_rebuild(ctx, fail):
+def _new_parameter(ctx, fail):
     ddp = dp.DDP(ctx, mlp(ctx))
-    check_training(ctx, ddp, steps=1)
+    ddp.module[0] = mlp(ctx)[0]
     fail()
     ddp(batch(ctx))
 
@@ -163,7 +163,7 @@ def _with_a_fault(scenario, fault, released, shared_memory=True):
             released.touch()
 
 
-SCENARIOS = [_construction, _bucket_rebuild, _buffers, _between_buckets, _find_unused, _hook, _static_graph, _join]
+SCENARIOS = [_construction, _new_parameter, _buffers, _between_buckets, _find_unused, _hook, _static_graph, _join]
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,15 @@ def _landing(ctx, overlap, scenario, *args):
     scenario(ctx, *args)
 
 
+def lands(ddp):
+    return ddp._reducer._layout.buckets[-1].is_large
+
+
 def warm(ctx, module, **options):
-    """A DDP past the step at which it starts to land."""
+    """A DDP past the step that lays out its buckets."""
     ddp = dp.DDP(ctx, module, **options)
     check_training(ctx, ddp, steps=2)
-    assert ddp._gradients.landing is not None
+    assert lands(ddp)
     return ddp
 
 
@@ -79,14 +83,14 @@ def _same_bits(ctx):
         for step in range(3):
             squares(ddp, batch(ctx, step, dtype=dtype)).backward()
             descend(ddp)
-        assert (ddp._gradients.landing is None) == bool(landed)
+        assert lands(ddp) == (not landed)
         return ddp.state_dict()
 
     for dtype in (torch.float32, torch.bfloat16):
         assert_close(train(dtype, 1 << 30 if ctx.rank else 0), train(dtype, 1 << 30), rtol=0, atol=0)
 
 
-def test_the_bits_are_those_of_the_reducers_own_copy_whichever_ranks_land(ranks):
+def test_the_bits_are_those_of_a_plain_copy_whichever_ranks_land(ranks):
     ranks(_same_bits)
 
 
@@ -124,7 +128,7 @@ def _shared_memory(ctx):
             assert_close(ours.grad, alone.grad)
             check_equal_everywhere(ctx, gradients(ddp))
             descend(ddp)
-        assert ddp._gradients.landing is not None
+        assert lands(ddp)
 
 
 def test_a_gradient_is_not_overwritten_while_backward_needs_its_memory(ranks):
@@ -214,7 +218,7 @@ def _twice_in_one_backward(ctx):
     check_training(ctx, warm(ctx, mlp(ctx), bucket_cap_mb=TINY), loss)
 
 
-def test_the_reducer_goes_round_twice_in_one_backward(ranks):
+def test_the_whole_model_runs_twice_in_one_backward(ranks):
     ranks(_twice_in_one_backward)
 
 
@@ -248,7 +252,7 @@ def _buckets(ctx):
     wide = nn.Sequential(nn.Linear(4, 400), *(nn.Linear(400, 400) for _ in range(3))).double()
     ddp = warm(ctx, wide)
     check_training(ctx, ddp, steps=1)
-    return len(ddp._bucket_parameters())
+    return len(ddp._reducer.plan)
 
 
 def test_rank_0_merges_the_buckets_if_nothing_can_overlap():

@@ -8,13 +8,18 @@ import torch
 
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
-from tests import test_autograd, test_ddp, test_ddp_buffers, test_ddp_failures
+from tests import test_autograd, test_ddp, test_ddp_buffers, test_ddp_changes, test_ddp_failures, test_ddp_resume
 from tests.support.gpu import nccl
 from tests.support.models import batch, check_training, mlp, squares
 from tests.support.setups import SETUPS, Pool, simulated
 
 pytestmark = pytest.mark.gpu
 
+CHANGES = [
+    test_ddp_changes.shares_weights_between_checkpoints,
+    test_ddp_changes.uses_other_layers_on_each_rank,
+    test_ddp_changes.retries_after_an_exception,
+]
 SCENARIOS = {
     "options": (test_ddp._options,),
     "accumulation": (test_ddp._accumulate,),
@@ -23,6 +28,9 @@ SCENARIOS = {
     "hooks": (test_ddp._hooks,),
     "sparse gradients": (test_ddp._odd_parameters,),
     "complex parameters": (test_ddp.complex_parameters,),
+    "late and missing gradients": (test_ddp_changes.check_programs, CHANGES, test_ddp_changes.OPTIONS[2:3], [1]),
+    "new parameters": (test_ddp_changes.new_members_follow_rank_0,),
+    "a skipped step": (test_ddp_changes.a_step_that_one_rank_skips_is_a_mismatch, [{"bucket_cap_mb": test_ddp.TINY}]),
     "batch norm": (test_ddp_buffers._batch_norm,),
     "rotary encoder": (test_ddp_buffers.rotary_encoder,),
     "reassigned buffers": (test_ddp_buffers.reassigned_buffers,),
@@ -79,6 +87,42 @@ def _count_launches(ctx, scenario, *args):
 @simulated("it keeps the list of launches")
 def test_a_skipped_backward_launches_nothing():
     assert len(set(dp.testing.spawn(_count_launches, 3, test_ddp_failures._skipped_backward))) == 1
+
+
+def _launch_sizes_after_a_restore(ctx):
+    def sizes(ddp):
+        before = len(nccl.launches)
+        squares(ddp, batch(ctx)).backward()
+        return [nbytes for _, nbytes in nccl.launches[before:]]
+
+    ddp, new = (dp.DDP(ctx, mlp(ctx), bucket_cap_mb=test_ddp.TINY) for _ in range(2))
+    first = sizes(ddp)
+    test_ddp_resume.restore(ctx, new, test_ddp_resume.commit(ctx, ddp))
+    assert sizes(new) == sizes(ddp) != first
+
+
+def _retry_on_one_rank(ctx):
+    ddp = dp.DDP(ctx, mlp(ctx), bucket_cap_mb=test_ddp.TINY)
+    check_training(ctx, ddp, steps=1)
+    ddp._reducer._gradients._launch = lambda *_: None  # or the ranks would leave NCCL out of step
+    if ctx.rank == 1:
+        hook = ddp.module[3].weight.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            squares(ddp, batch(ctx)).backward()
+        hook.remove()
+    for _ in range(2):
+        with pytest.raises(dp.MismatchError, match=r"after \d launches"):
+            squares(ddp, batch(ctx)).backward()
+
+
+def _hidden_state(ctx):
+    _launch_sizes_after_a_restore(ctx)
+    _retry_on_one_rank(ctx)
+
+
+@simulated("it keeps the list of launches")
+def test_three_ranks_resume_with_the_same_buckets_and_never_pair_different_ones():
+    dp.testing.spawn(_hidden_state, 3)
 
 
 def _join_without_nccl(ctx):

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import functools
+import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
 from torch.distributed.algorithms.join import Join
+
+from dualplane.errors import UsageError
 
 # Autograd and DistributedDataParallel
 
@@ -35,50 +40,86 @@ def not_compiled(function: _F) -> _F:
     return function
 
 
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # a reentrant backward has its own; -1 outside any
+will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node  # in the current backward
+implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")  # `swap_tensors` changes it
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
-def in_autograd_node() -> bool:
-    """Whether a backward is running a node or its hooks, as opposed to the callbacks at its end."""
-    return torch._C._current_autograd_node() is not None
+def accumulates_all_gradients() -> bool:
+    """Whether the current backward is neither `autograd.grad` nor limited to some `inputs`."""
+    return bool(torch.autograd.Variable._execution_engine.is_checkpoint_valid())
 
 
-def queue_backward_callback(callback: Callable[[], None]) -> None:
-    """Run `callback` when the nodes of the current backward are done. Callbacks run in the order of queueing."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def after_this_node(callback: Callable[[], None]) -> None:
+    """Run `callback` once, when the running node of a backward and all of its hooks are done."""
+
+    @not_compiled
+    def once(*_: object) -> None:
+        handle.remove()
+        callback()
+
+    handle = torch._C._current_autograd_node().register_hook(once)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` at the end of the outermost backward, after the callbacks that its nodes queue."""
-
-    @not_compiled
-    def at_end() -> None:
-        outer = torch._C._current_autograd_node()  # the node whose backward is reentrant, if there is one
-        if outer is None:
-            queue_backward_callback(callback)
-            return
-
-        @not_compiled
-        def resume(*_: object) -> None:
-            hook.remove()
-            after_backward(callback)
-
-        hook = outer.register_hook(resume)
-
-    queue_backward_callback(at_end)
+    """Run `callback` at the end of the outermost backward."""
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_end_of_backward, callback))
 
 
-def finished_future(value: torch.Tensor | list[torch.Tensor]) -> torch.futures.Future[Any]:
-    """A future that is complete. On a GPU, waiting for it orders the waiter's stream after the current one."""
-    device = (value[0] if isinstance(value, list) else value).device
-    future: torch.futures.Future[Any] = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
-    future.set_result(value)
-    return future
+@not_compiled
+def _end_of_backward(callback: Callable[[], None]) -> None:
+    if torch._C._current_autograd_node() is None:
+        callback()
+    else:  # this backward was reentrant, and that is the node that started it
+        after_this_node(functools.partial(after_backward, callback))
+
+
+def accumulator(parameter: torch.Tensor) -> Node:
+    """The node that adds to the parameter's gradient. It stays the same one only while somebody holds it."""
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(parameter).node
+
+
+def copy_values(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """As `copy_each`, but a NaN may come out as another NaN, which saves a look at each tensor."""
+    (copy_each if targets[0].is_complex() else torch._foreach_copy_)(targets, sources)
+
+
+def gradient_hooks(parameter: Any) -> dict[Any, Any]:
+    """The table of `register_post_accumulate_grad_hook`, which itself refuses a frozen or a lazy parameter.
+
+    Hooks on the accumulator would not do: a cast or a move of the parameter replaces that node.
+    """
+    hooks: dict[Any, Any] | None = parameter._post_accumulate_grad_hooks
+    hooks = collections.OrderedDict() if hooks is None else hooks
+    parameter._post_accumulate_grad_hooks = hooks  # also if it has them, since `swap_tensors` disconnects them
+    return hooks
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def member_tables(module: torch.nn.Module) -> tuple[Mapping[str, object], Mapping[str, object]]:
+    """The module's own tables of parameters and of children."""
+    return module._parameters, module._modules
+
+
+def tensors_in(output: object) -> Iterable[torch.Tensor]:
+    """Those in a forward's lists, tuples, dicts and dataclasses."""
+    return cast(Iterable[torch.Tensor], torch.nn.parallel.distributed._find_tensors(output))
 
 
 def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
-    return torch._C._distributed_c10d._create_work_from_future(finished_future(tensors))
+    """Work that is complete. On a GPU, waiting for it orders the waiter's stream after the current one."""
+    device = tensors[0].device
+    future: torch.futures.Future[Any] = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future)
 
 
 def persistent_buffers(owners: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor | None]:
@@ -113,23 +154,8 @@ def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> 
             copy_each(into, values)
 
 
-def is_symbolic_zero(tensor: torch.Tensor) -> bool:
-    """Some gradients, such as that of `sgn`, are zeros that take no memory."""
-    return bool(tensor._is_zerotensor())
-
-
-def owns_gradient_alone(parameter: torch.Tensor) -> bool:
-    """Whether the parameter has a gradient with no history, whose memory no other tensor is going to read."""
-    gradient = parameter.grad
-    if gradient is None or gradient.requires_grad:
-        return False
-    storage = gradient.untyped_storage()
-    if not storage.resizable():  # the memory is numpy's, say, and may have other users that torch cannot count
-        return False
-    others = torch._C._storage_Use_Count(storage._cdata) - 2  # than the gradient and this object
-    if others == 1 and gradient._version == 0:  # the engine still holds what the running node has just adopted
-        return getattr(torch._C._current_autograd_node(), "variable", None) is parameter
-    return bool(others == 0)
+# Some gradients, such as that of `sgn`, are zeros that take no memory.
+is_symbolic_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 
 
 def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
@@ -137,16 +163,37 @@ def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
 
 
 class DDPBase(torch.nn.parallel.DistributedDataParallel):
-    """Turns the private steps of torch's class that `dp.DDP` extends into the three methods at the top."""
+    """torch's class without its reducer, and with the two methods at the top in place of its steps around a forward.
+
+    Under the compiler's "python_reducer" mode, torch's own traced hooks do the averaging instead.
+    """
 
     def _before_module(self) -> None:
-        """Runs in each forward, after torch's own collectives and before the module."""
+        """Runs in each forward, before the module."""
 
-    def _after_rebuild(self) -> None:
-        """Runs when the reducer has sorted its buckets by the order in which gradients came."""
+    def _after_module(self, output: object) -> None:
+        """Runs in each forward, after the module."""
 
-    def _before_shadow_backward(self) -> None:
-        """Runs on a rank that has joined, at the point where the others run `_before_module` for a step."""
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        # These only tell torch's reducer when to expect a gradient, or when to send it.
+        is_static = options.pop("static_graph", False)
+        options.pop("delay_all_reduce_named_params", None)
+        options.pop("param_to_hook_all_reduce", None)
+        super().__init__(module, **options)
+        self.static_graph = is_static
+
+    def _names_left_alone(self) -> Container[str]:
+        """Those of the parameters whose gradients are not for the subclass to average."""
+        if self._use_python_reducer:
+            return {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        return self.parameters_to_ignore
+
+    def _note_buckets(self, *, are_final: bool) -> None:
+        """The hooks of ZeroRedundancyOptimizer wait for this."""
+        self._has_rebuilt_buckets = are_final
+
+    def _check_manual_backward_finalization_supported(self) -> None:
+        raise UsageError("dp.DDP finishes averaging inside `backward()`, and has no manual finalization.")
 
     @property
     def _is_joining(self) -> bool:
@@ -167,44 +214,44 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
                 table[group] = table[like]
                 weakref.finalize(self, table.pop, group, None)
 
-    def _bucket_parameters(self) -> list[list[torch.Tensor]]:
-        return [bucket.parameters() for bucket in self.reducer._get_zeros_like_grad_buckets()]
+    def _note_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        self._check_comm_hook(hook)  # type: ignore[no-untyped-call]
+        self._comm_hooks.append((hook, state))
 
-    def _stop_copying_back(self) -> None:
-        """From now on the reducer leaves the gradients as they are when their buckets have been reduced."""
-        self.reducer._set_optimizer_in_backward()  # type: ignore[attr-defined]
+    def _ddp_init_helper(self, *_: Any) -> None:
+        self._passing_sync_batchnorm_handle(self.module)  # type: ignore[no-untyped-call]
 
-    def _cancel_rebuild(self) -> None:
-        """Forget the order of gradients in a first backward, so that the next forward does not set out to share it."""
-        if not self._has_rebuilt_buckets:
-            self.reducer._reset_state()
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
 
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._use_python_reducer:
             return inputs, kwargs
         return self._prepare_forward(inputs, kwargs)
 
+    def _post_forward(self, output: Any) -> Any:
+        if self._use_python_reducer:
+            return output
+        return self._conclude_forward(output)
+
     @not_compiled
     def _prepare_forward(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        config, had_rebuilt = self._join_config, self._has_rebuilt_buckets
-        if config.enable and not torch.is_grad_enabled():  # torch would count an evaluation as a step
-            self._join_config = config._replace(enable=False)
-        try:
-            prepared = super()._pre_forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            if config.enable:
-                self._join_config = config
-        if self._has_rebuilt_buckets and not had_rebuilt:
-            self._after_rebuild()
         self._before_module()
-        return prepared
+        if not self.device_ids:
+            return inputs, kwargs
+        moved_inputs, moved_kwargs = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
+        return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else (inputs, kwargs)
 
-    def _match_all_reduce_for_bwd_pass(self) -> None:
-        self._before_shadow_backward()
-        super()._match_all_reduce_for_bwd_pass()  # type: ignore[no-untyped-call]
+    @not_compiled
+    def _conclude_forward(self, output: Any) -> Any:
+        self._after_module(output)
+        return output
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
-        """The C++ hooks would read the reducer's futures too early, so their Python twins stand in."""
+        """The C++ hooks need torch's reducer, so their Python twins stand in."""
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, fp16_compress_hook
 
         compress = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
@@ -230,8 +277,6 @@ class ScopedJoin(Join):
         finally:
             module: Any = self._joinables[0]
             module._join_config = module._join_config._replace(enable=False)
-            # Or the reducer would go on dividing by the number of ranks that took the last step.
-            module.reducer._set_forward_pass_work_handle(finished_work([torch.empty(0)]), True)
 
 
 # Values

@@ -76,7 +76,7 @@ def zero_gradient_on_one_rank(ctx):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SIZES, "landed", 0)
         ddp = dp.DDP(ctx, Signs())
-        for step in range(3):  # torch's own copy back, in the first step, cannot write such a gradient
+        for step in range(3):
             ddp.zero_grad()
             ddp(step > 0 and ctx.rank == 0).backward()
             assert_same(ddp.module.weight.grad, torch.full((2000,), 0.5 if step else 1.0))

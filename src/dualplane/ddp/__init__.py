@@ -1,4 +1,4 @@
-"""DistributedDataParallel on a context: torch's own reducer, with all of its traffic watched by the context."""
+"""DistributedDataParallel on a context: every backward is averaged, and all of its traffic is watched."""
 
 from dualplane.ddp._module import DDP
 

@@ -19,8 +19,12 @@ class Buffers:
 
     def __init__(self, ctx: CommContext, label: str, module: nn.Module, ignored: Container[str]) -> None:
         self._ctx, self._label, self._ignored = ctx, label, ignored
-        self._owners = {f"{path}." if path else "": owner for path, owner in module.named_modules()}
+        self.look_in(module)
         self._remember(self.current())
+
+    def look_in(self, module: nn.Module) -> None:
+        """Take note of the submodules that `module` has now."""
+        self._owners = {f"{path}." if path else "": owner for path, owner in module.named_modules()}
 
     def exist(self) -> bool:
         return bool(self._known or self.current())

@@ -27,7 +27,7 @@ def describe(
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if name not in ignored:
             first = first_names.setdefault(id(parameter), name)
-            yield f"parameter {name!r} {_describe_parameter(parameter) if first == name else f'tied to {first!r}'}"
+            yield f"parameter {name!r} {describe_parameter(parameter) if first == name else f'tied to {first!r}'}"
     yield "no more parameters"
     yield from (f"buffer {name!r}" for name in sorted(buffers))
     yield "no more buffers"
@@ -58,7 +58,7 @@ def check_same(ctx: CommContext, lines: list[str]) -> None:
     )
 
 
-def _describe_parameter(parameter: nn.Parameter) -> str:
+def describe_parameter(parameter: torch.Tensor) -> str:
     if nn.parameter.is_lazy(parameter):
         return "not initialised"
     text = f"{str(parameter.dtype).removeprefix('torch.')}{list(parameter.shape)} on {parameter.device.type}"

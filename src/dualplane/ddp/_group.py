@@ -1,4 +1,4 @@
-"""A torch process group that runs on a context, for the reducer, `Join` and communication hooks."""
+"""A torch process group that runs on a context, for `Join` and communication hooks."""
 
 from __future__ import annotations
 
@@ -15,14 +15,13 @@ if TYPE_CHECKING:
 
 
 class ContextGroup(dist.ProcessGroup):
-    """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group.
+    """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group."""
 
-    Only the reducer may have the group `for_reducer`: its futures are complete before their data is.
-    """
-
-    def __init__(self, ctx: CommContext, label: str, gradients: Gradients, *, for_reducer: bool) -> None:
+    def __init__(self, ctx: CommContext, label: str, gradients: Gradients) -> None:
         super().__init__(ctx.rank, ctx.world_size)
-        self._ctx, self._label, self._gradients, self._for_reducer = ctx, label, gradients, for_reducer
+        self._ctx = ctx
+        self._label = label
+        self._gradients = gradients
 
     def getBackendName(self) -> str:
         return "dualplane"
@@ -31,7 +30,8 @@ class ContextGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
         if self._ctx.world_size > 1:
-            work = self._gradients.all_reduce(tensor, getattr(opts, "reduceOp", opts), self._for_reducer)
+            with self._ctx._labelled(self._label):
+                work = self._gradients.reduce_for_group(tensor, getattr(opts, "reduceOp", opts))
             if work is not None:
                 return work
         return _torch.finished_work([tensor])

@@ -7,6 +7,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,7 +19,8 @@ from dualplane.ddp._buffers import Buffers
 from dualplane.ddp._compare import check_same, describe
 from dualplane.ddp._gradients import Gradients
 from dualplane.ddp._group import ContextGroup
-from dualplane.ddp._landing import Landing
+from dualplane.ddp._hook_state import HookState
+from dualplane.ddp._reducer import Reducer
 from dualplane.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,9 +30,20 @@ _ONE_BUCKET_MB = 1024
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
 
 
+@dataclass
+class _Progress:
+    """Where a DDP is in its step. An assignment to a module's own attributes takes microseconds."""
+
+    version: int  # of the parameters, when the buffers were last looked for
+    is_stepping: bool = False  # a training forward has run, and its backward has not
+    has_joined: bool = False  # this rank has run out of batches under `join`
+    divides_by_all: bool = True  # under `join`, by the world size and not by the ranks that have batches
+
+
 class DDP(_torch.DDPBase):
     """A `DistributedDataParallel` over the ranks of `ctx`, which takes torch's keyword arguments.
 
+    Every backward outside `no_sync` leaves averaged gradients or raises, however the module has changed since.
     Every rank starts from rank 0's parameters. Persistent buffers follow rank 0 whatever their dtype, layout or shape,
     and non-persistent ones are left alone. Evaluation sends nothing, so ranks may have any number of batches.
 
@@ -50,32 +63,35 @@ class DDP(_torch.DDPBase):
                 check_same(ctx, list(describe(module, ignored, buffers.current(), ddp_kwargs)))
             _made[ctx][type(module).__name__] += 1
 
-        this = weakref.proxy(self)  # a cycle would keep the reducer's hooks on the module after `del ddp`
-        gradients = Gradients(ctx, f"{label} gradients", lambda worked: this._after_pass(worked))
-        reducer_group = ContextGroup(ctx, label, gradients, for_reducer=True)
-        options = {**ddp_kwargs, "process_group": reducer_group, "init_sync": False}
+        gradients = Gradients(ctx)
+        group = ContextGroup(ctx, label, gradients)
+        options = {**ddp_kwargs, "process_group": group, "init_sync": False}
         if not gradients.overlaps and _may_merge_buckets(module, ddp_kwargs):
             options["bucket_cap_mb"] = _ONE_BUCKET_MB
         super().__init__(module, **options)
-        self._ctx, self._label, self._options = ctx, label, ddp_kwargs
-        self._gradients, self._replicas, self._reducer_group = gradients, buffers, reducer_group
-        self._stepping = False  # a training forward has run, and its backward has not
-        self._joined = False  # this rank has run out of batches under `join`
-        self._use_group(ContextGroup(ctx, label, gradients, for_reducer=False), like=ctx.data_group)
+        self._ctx = ctx
+        self._label = label
+        self._options = ddp_kwargs
+        self._replicas = buffers
+        self._reducer = Reducer(ctx, label, self, gradients, _bucket_caps(options), _bucket_caps(ddp_kwargs))
+        self._progress = _Progress(self._reducer.parameters.version)
+        self._hook_state = HookState(self._reducer.parameters)
+        self._use_group(group, like=ctx.data_group)
         if init_sync:
             self._follow(0, buffers=self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None)
 
     @_torch.not_compiled
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As torch's. Give the hook `self.process_group` to have its traffic on the context."""
-        gradients = self._gradients
+        """As torch's. Give the hook `self.process_group` to have its traffic on the context.
 
-        @functools.wraps(hook)
-        @_torch.not_compiled
-        def in_agreed_pass(state: object, bucket: Any) -> Any:
-            return gradients.run_hook(lambda: hook(state, bucket), bucket)
-
-        super().register_comm_hook(state, in_agreed_pass if callable(hook) else hook)
+        A `State` that holds this module also keeps what is in `state`.
+        """
+        if self._reducer.hook is not None:
+            raise UsageError("a DDP takes one communication hook, and this one has it already.")
+        self._note_comm_hook(state, hook)
+        self._reducer.hook = functools.partial(hook, state)
+        was_restored = self._hook_state.attach(state)
+        self._reducer.replan(self._reducer.plan if was_restored else None)  # whatever came before, the same buckets
 
     @_torch.not_compiled
     def join(
@@ -88,11 +104,8 @@ class DDP(_torch.DDPBase):
 
     @_torch.not_compiled
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _Shadow(self, super().join_hook(**kwargs))  # type: ignore[no-untyped-call]
-
-    def will_sync_module_buffers(self) -> bool:
-        """False: torch's own broadcast of buffers is never used."""
-        return False
+        self._progress.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
+        return _Shadow(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DDP:
         twin = DDP(self._ctx, copy.deepcopy(self.module, memo), **{**self._options, "init_sync": False})
@@ -102,54 +115,87 @@ class DDP(_torch.DDPBase):
     def __getstate__(self) -> NoReturn:
         raise UsageError("a dp.DDP belongs to a running job and cannot be pickled. Save `model.module` instead.")
 
+    @_torch.not_compiled
+    def _read_comm_state(self) -> Any:
+        """What this rank needs, besides the module, to go on with the same bits. It does not communicate.
+
+        The buckets matter to a hook, and to the order in which NCCL adds up more than two ranks.
+        """
+        hook = self._hook_state.read()
+        if hook is None and (self._ctx.world_size < 3 or self._ctx._world.backend != "nccl"):
+            return None
+        plan = self._reducer.plan
+        return {"buckets": None if plan is None else ["\n".join(names) for names in plan], "hook": hook}
+
+    @_torch.not_compiled
+    def _load_comm_state(self, state: Any, *, resized: bool) -> None:
+        """Go back to what `_read_comm_state` gave, and forget any step in progress. It does not communicate.
+
+        Every rank makes this call, once its parameters are restored. The same state serves a `resized` job.
+        """
+        buckets, hook = (None, None) if state is None else (state["buckets"], state["hook"])
+        if hook is None and self._reducer.hook is not None:
+            buckets = None  # as when the hook was registered
+        self._reducer.reset(None if buckets is None else [names.split("\n") for names in buckets])
+        self._hook_state.load(hook)
+        self._progress.is_stepping = False
+
     def _before_module(self) -> None:
         """Buffers are sent after each backward, so before a forward they are only sent if something changed them."""
         self._ctx._keep_backward_on_this_thread()
-        self._gradients.forget()
-        steps = torch.is_grad_enabled() and self.require_backward_grad_sync
-        if steps and (self.module.training or self._is_joining):
-            self._refresh_buffers()
-            self._stepping = True
-        elif self._stepping and not self.module.training and not self._is_joining:
+        is_joining = self._is_joining
+        if torch.is_grad_enabled():
+            self._reducer.forget_backward()
+            self._reducer.parameters.find_replacements(claim=True)
+            self._reducer.active_ranks = self._ctx.world_size
+            if is_joining:
+                Join.notify_join_context(self)
+                self._call_roll(self.require_backward_grad_sync)
+            if self.module.training or is_joining:
+                self._prepare_step(self.require_backward_grad_sync)
+                return
+        if self._progress.is_stepping and not self.module.training and not is_joining:
             self._end_step()  # the backward never came
 
-    def _after_rebuild(self) -> None:
-        """Only the reducer knows which gradients no rank has used, so with those options it keeps the job."""
-        gradients = self._gradients
-        is_simple = not (self.gradient_as_bucket_view or self.static_graph or self.find_unused_parameters)
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        if gradients.landing or (is_simple and gradients.was_plain and Landing.pays_for(trained)):
-            gradients.landing = Landing(self._bucket_parameters())
-            self._stop_copying_back()
+    def _after_module(self, output: object) -> None:
+        if torch.is_grad_enabled():
+            syncs = self.require_backward_grad_sync
+            self._reducer.follow_outputs(output, syncs, is_step=syncs and self.module.training)
 
-    def _before_shadow_backward(self) -> None:
-        self._refresh_buffers()
-        self._gradients.open()
+    def _call_roll(self, syncs: bool) -> bool:
+        """Under `join`, count the ranks that still have batches. Returns whether their backward will be averaged."""
+        with self._ctx._labelled(f"{self._label}.join"):
+            active, syncing = self._ctx.all_reduce([int(not self._progress.has_joined), int(syncs)])
+        self._reducer.active_ranks = self._ctx.world_size if self._progress.divides_by_all else active
+        return syncing > 0
 
-    def _refresh_buffers(self) -> None:
+    def _prepare_step(self, syncs: bool) -> None:
+        if self._reducer.parameters.new:
+            self._reducer.replicate_new_parameters(self._leader())
+        if not syncs:
+            return
         if self._has_buffers_to_send():
             with self._ctx._labelled(f"{self._label} forward"):
-                stale = self._ctx.all_reduce(self._stepping or self._replicas.changed(), op="any")
+                stale = self._ctx.all_reduce(self._progress.is_stepping or self._replicas.changed(), op="any")
             if stale:
                 self._replicas.follow(self._leader())
-
-    def _after_pass(self, worked: bool) -> None:
-        if worked:
-            self._end_step()
-        else:
-            self._cancel_rebuild()  # a rank that skipped its first backward would not come to it
+        self._progress.is_stepping = True
 
     def _end_step(self) -> None:
-        self._stepping = False
+        self._progress.is_stepping = False
         if self._has_buffers_to_send():
             self._replicas.follow(self._leader())
 
     def _has_buffers_to_send(self) -> bool:
+        version = self._reducer.parameters.version
+        if version != self._progress.version:
+            self._progress.version = version
+            self._replicas.look_in(self.module)
         return self._ctx.world_size > 1 and self.broadcast_buffers and self._replicas.exist()
 
     def _leader(self) -> int:
         """Rank 0, or under `join` the lowest rank that still has batches."""
-        return self._lowest_rank(not self._joined) if self._is_joining else 0
+        return self._lowest_rank(not self._progress.has_joined) if self._is_joining else 0
 
     def _lowest_rank(self, candidate: bool) -> int:
         with self._ctx._labelled(f"{self._label}.join"):
@@ -168,20 +214,25 @@ class DDP(_torch.DDPBase):
 class _Shadow(JoinHook):
     """Under `join`, makes a rank with no batches left repeat the calls that the others' steps make."""
 
-    def __init__(self, ddp: DDP, stock: JoinHook) -> None:
-        self._ddp, self._stock = ddp, stock
+    def __init__(self, ddp: DDP) -> None:
+        self._ddp = ddp
 
     @_torch.not_compiled
     def main_hook(self) -> None:
-        self._ddp._joined = True
+        ddp = self._ddp
+        ddp._progress.has_joined = True
         try:
-            self._stock.main_hook()
-            self._ddp._gradients.finish()
+            syncs = ddp._call_roll(False)
+            ddp._reducer.parameters.find_replacements(claim=True)
+            ddp._prepare_step(syncs)
+            if syncs:
+                ddp._reducer.shadow_backward()
         finally:
-            self._ddp._joined = False
+            ddp._progress.has_joined = False
 
     @_torch.not_compiled
     def post_hook(self, is_last_joiner: bool) -> None:
+        self._ddp._reducer.active_ranks = self._ddp._ctx.world_size
         self._ddp._follow(self._ddp._lowest_rank(is_last_joiner), buffers=self._ddp.broadcast_buffers)
 
 
@@ -192,6 +243,12 @@ def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
     if not numbered:
         return f"unsynced DDP({name})"
     return f"DDP({name} #{earlier + 1})" if earlier else f"DDP({name})"
+
+
+def _bucket_caps(options: dict[str, Any]) -> list[float]:
+    """In bytes. torch's default starts with a small bucket, to get the traffic going."""
+    cap = options.get("bucket_cap_mb")
+    return [size * 2**20 for size in options.get("bucket_cap_mb_list") or ([1, 25] if cap is None else [cap])]
 
 
 def _may_merge_buckets(module: nn.Module, options: dict[str, Any]) -> bool:
@@ -207,6 +264,8 @@ def _check_arguments(ctx: object, module: object, options: dict[str, Any]) -> No
     if isinstance(ctx, nn.Module) or not isinstance(module, nn.Module):
         got = f"{type(ctx).__name__} and {type(module).__name__}"
         raise UsageError(f"dp.DDP takes a CommContext and then a module, but got {got}")
+    if options.get("mixed_precision") is not None:
+        raise UsageError("dp.DDP takes no `mixed_precision`. Run the forward under `torch.autocast` instead.")
     for name in ("process_group", "device_mesh"):
         if options.get(name) is not None:
             raise UsageError(

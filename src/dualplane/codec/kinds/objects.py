@@ -50,6 +50,12 @@ def _instance_dict(value: object) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 
 
+def is_only_attributes(cls: type) -> bool:
+    """Whether instances have attributes, and no base class that is written in C hides any other state."""
+    layout = _layout(cls)
+    return layout.hidden is None and bool(cls.__dictoffset__ or layout.slots)
+
+
 def get_attributes(value: object) -> dict[str, Any]:
     """Everything in the `__dict__` and the slots of `value`."""
     cls: type = type(value)

@@ -1,0 +1,238 @@
+"""Buckets: the flat tensors in which gradients travel, and which parameter goes into which."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import dense_order
+from dualplane.collectives.aliasing import mark_written
+from dualplane.config import SIZES
+from dualplane.planes.chunks import copy_tensor
+
+Named = Mapping[str, Tensor]
+Plan = list[list[str]]  # the names in each bucket
+
+
+def make_plan(named: Named, sparse: Container[str], caps: Sequence[float]) -> Plan:
+    """Deal parameters, given in the order in which their gradients come, to buckets in the order of sending.
+
+    A bucket holds one dtype on one device, and closes when it has its cap of bytes. The last cap repeats.
+    """
+    plan: Plan = []
+    filling: dict[object, tuple[list[str], int]] = {}
+    for name, parameter in named.items():
+        kind = name if name in sparse else (_gradient_dtype(parameter), parameter.device)
+        names, nbytes = filling.pop(kind, ([], 0))
+        names.append(name)
+        nbytes += parameter.nbytes
+        if name in sparse or nbytes >= caps[min(len(plan), len(caps) - 1)]:
+            plan.append(names)
+        else:
+            filling[kind] = names, nbytes
+    return plan + [names for names, _ in filling.values()]
+
+
+def make_buckets(plan: Plan, named: Named, sparse: Container[str], *, as_views: bool = False) -> list[Bucket]:
+    """The plan's buckets, less the names that are gone, and split where a dtype or a device has changed since."""
+    groups = (
+        group
+        for planned in plan
+        for group in make_plan({name: named[name] for name in planned if name in named}, sparse, [float("inf")])
+    )
+    return [
+        (SparseBucket if group[0] in sparse else Bucket)([named[name] for name in group], as_views) for group in groups
+    ]
+
+
+class Bucket:
+    """The gradients of some parameters, end to end. Each lies as its parameter does, or row-major if that has gaps.
+
+    Args:
+        as_views: The parameters' `.grad` become views of the bucket. They are None while it is being reduced, so that
+            a gradient that comes late cannot be added to memory that is in flight.
+    """
+
+    def __init__(self, parameters: list[Tensor], as_views: bool) -> None:
+        self.parameters = parameters
+        self.as_views = as_views
+        self._allocate()
+
+    def _allocate(self) -> None:
+        first = self.parameters[0]
+        sizes = [parameter.numel() for parameter in self.parameters]
+        storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
+        self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self._orders = list(map(dense_order, self.parameters))
+        *self._spans, _ = storage.split_with_sizes([*sizes, 1])
+        self._views = list(map(_laid_out_like, self._spans, self.parameters, self._orders))
+        self.flat = _as_real(storage[:-1])
+        # A CPU bucket can carry a flag in one more element, which saves a round between the ranks.
+        self.flagged = _as_real(storage) if first.is_cpu else None
+        self.flag = _as_real(storage)[-1:]
+        # Writing back costs some Python for each parameter, so it pays only if they are large on average.
+        self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.landed * len(sizes)
+
+    def take_early(self, parameter: Tensor, scale: float) -> bool:
+        """Put in one gradient, times `scale`, while it is still in the cache. False if it is left to `fill`."""
+        gradient = parameter.grad
+        if self.as_views or gradient is None or not _is_plain(gradient):
+            return False
+        torch.mul(gradient, _factor(scale, gradient.dtype), out=self._views[self._indices[id(parameter)]])
+        return True
+
+    def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
+        """Put in the `gradients` times `scale`, or zeros for None, except for the parameters whose ids are `taken`."""
+        views, sources = [], []
+        for parameter, view, gradient in zip(self.parameters, self._views, gradients, strict=True):
+            if gradient is None:
+                view.zero_()
+            elif id(parameter) not in taken:
+                views.append(view)
+                sources.append(gradient if _is_plain(gradient) else _as_plain(gradient))
+                if self.as_views:
+                    parameter.grad = None
+        if self.is_large:  # in one pass over the memory
+            for view, source in zip(views, sources, strict=True):
+                torch.mul(source, _factor(scale, source.dtype), out=view)
+        elif views:  # in few calls
+            _torch.copy_values(views, sources)
+            if scale != 1:
+                self.flat.mul_(_factor(scale, self.flat.dtype))
+
+    def receive(self, total: Tensor) -> None:
+        """Take what a communication hook has made of the bucket."""
+        if total is not self.flat:
+            self.flat.copy_(total)
+
+    def destinations(self, absent: Container[int]) -> list[Tensor]:
+        """The tensors that can take the total straight away, end to end: each gradient, or its place if `absent`."""
+        parts = []
+        for parameter, span, order in zip(self.parameters, self._spans, self._orders, strict=True):
+            if id(parameter) in absent:
+                parts.append(span)
+            else:
+                gradient = _writable_gradient(parameter)
+                parts.append(gradient if order is None else gradient.permute(order))
+        return parts
+
+    def write_back(self, skipped: Collection[int]) -> None:
+        """Make the bucket's contents the gradients, except for the parameters whose ids are `skipped`."""
+        parameters, views = self.parameters, self._views
+        if skipped:
+            kept = [id(parameter) not in skipped for parameter in parameters]
+            parameters, views = list(itertools.compress(parameters, kept)), list(itertools.compress(views, kept))
+        if self.as_views:
+            for parameter, view in zip(parameters, views, strict=True):
+                parameter.grad = view.detach()  # an object of its own, whose `.data` the program may assign
+            return
+        gradients = list(map(_writable_gradient, parameters))
+        if self.is_large:
+            for gradient, view in zip(gradients, views, strict=True):
+                copy_tensor(view, gradient, cold=self.flat.nbytes >= SIZES.cold)
+            mark_written(gradients)
+        elif gradients:
+            _torch.copy_values(gradients, views)
+
+    def add_to_gradient(self, parameter: Tensor) -> None:
+        _writable_gradient(parameter).add_(self._views[self._indices[id(parameter)]])
+
+
+class SparseBucket(Bucket):
+    """The sparse gradient of one parameter."""
+
+    def _allocate(self) -> None:
+        self.as_views = self.is_large = False
+        self.flagged = None
+
+    def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
+        [parameter], [gradient] = self.parameters, gradients
+        if gradient is None:
+            rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
+            values = parameter.new_empty(0, *parameter.shape[1:])
+            self.flat = torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False)
+        else:
+            self.flat = scale * (gradient if gradient.is_sparse else gradient.to_sparse(1)).detach()
+
+    def receive(self, total: Tensor) -> None:
+        self.flat = total
+
+    def write_back(self, skipped: Collection[int]) -> None:
+        [parameter] = self.parameters
+        if id(parameter) not in skipped:
+            was_dense = parameter.grad is not None and not parameter.grad.is_sparse  # it is tied to a dense layer
+            parameter.grad = self.flat.to_dense() if was_dense else self.flat
+
+
+class GradBucket:
+    """A bucket as a communication hook sees it, with the methods of torch's class, which Python cannot instantiate."""
+
+    def __init__(self, bucket: Bucket, index: int, is_last: bool) -> None:
+        self._buffer = bucket.flat
+        self._parameters = bucket.parameters
+        self._index = index
+        self._is_last = is_last
+
+    def index(self) -> int:
+        return self._index
+
+    def is_last(self) -> bool:
+        return self._is_last
+
+    def buffer(self) -> Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def parameters(self) -> list[Tensor]:
+        return list(self._parameters)
+
+    def gradients(self) -> list[Tensor]:
+        if self._buffer.is_sparse:
+            return [self._buffer]
+        shapes = [torch.Size([*each.shape, 2]) if each.is_complex() else each.shape for each in self._parameters]
+        parts = self._buffer.split_with_sizes([shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def parameters_in(buckets: Iterable[Bucket]) -> Iterable[Tensor]:
+    return itertools.chain.from_iterable(bucket.parameters for bucket in buckets)
+
+
+@functools.cache
+def _factor(scale: float, dtype: torch.dtype) -> Tensor:
+    """torch takes microseconds to wrap and cast a Python number. Halves are multiplied in float32."""
+    return torch.tensor(scale, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+
+
+def _gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
+
+
+def _as_real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+
+
+def _laid_out_like(span: Tensor, parameter: Tensor, order: list[int] | None) -> Tensor:
+    return span.view(parameter.shape) if order is None else span.as_strided(parameter.shape, parameter.stride())
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    return not (gradient.requires_grad or gradient.is_sparse or _torch.is_symbolic_zero(gradient))
+
+
+def _as_plain(gradient: Tensor) -> Tensor:
+    return torch.zeros_like(gradient) if _torch.is_symbolic_zero(gradient) else gradient.detach().to_dense()
+
+
+def _writable_gradient(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse or _torch.is_symbolic_zero(gradient):
+        gradient = parameter.grad = torch.empty_like(parameter, dtype=_gradient_dtype(parameter))
+    return gradient.detach() if gradient.requires_grad else gradient

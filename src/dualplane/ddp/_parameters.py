@@ -1,0 +1,177 @@
+"""Knowing a module's parameters as they are now, and hearing of each gradient that one of them receives."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.parameter import is_lazy
+
+from dualplane import _torch
+from dualplane.errors import UsageError
+
+_traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
+_trackers: weakref.WeakSet[Parameters] = weakref.WeakSet()
+
+
+class Receiver(Protocol):
+    def on_gradient(self, parameter: Tensor) -> None:
+        """Runs in a backward, once `parameter.grad` has grown and the program's own hooks have seen it."""
+
+
+class Parameters:
+    """The parameters under a DDP `wrapper`, less the `ignored` names. Frozen ones count, since they may be unfrozen.
+
+    torch tells nobody of most changes to a module, so they are found by comparison, without a walk of the tree.
+
+    Attributes:
+        named: Each parameter once, by its first name in the wrapped module.
+        sparse: The names of those whose modules produce sparse gradients.
+        version: Grows with each change that is found.
+    """
+
+    def __init__(self, wrapper: nn.Module, ignored: Container[str], receiver: Receiver) -> None:
+        self.receiver = receiver
+        self.version = 0
+        self._wrapper = weakref.proxy(wrapper)
+        self._ignored = ignored
+        self._read(claim=True)
+        self.mark_replicated()
+        _trackers.add(self)
+        _watch_registrations()
+
+    def find_replacements(self, *, claim: bool) -> None:
+        """Catch up with parameters and submodules that were added, replaced or removed.
+
+        A parameter that several wrappers share reports to the one that has last made a `claim`.
+        """
+        if (claim and self._has_lent) or self._identities != self._current_identities():
+            self._read(claim)
+
+    def find_changes(self) -> None:
+        """Catch up with those, and also with any parameter that was frozen, unfrozen, cast, moved or reshaped."""
+        self.find_replacements(claim=False)
+        if self._traits != self._current_traits():
+            self._read(claim=False)
+
+    def any_trainable(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.named.values()) or bool(self._lazy)
+
+    def mark_replicated(self) -> None:
+        """Record that every rank has the same values."""
+        for parameter in self.new.values():
+            _Listener.of(parameter).is_replicated = True
+        self.new: dict[str, Tensor] = {}  # those that this rank has made by itself since
+
+    def _read(self, claim: bool) -> None:
+        modules = dict(self._wrapper.named_modules())
+        self.named: dict[str, Tensor] = {}
+        self.sparse: set[str] = set()
+        self.names: dict[int, str] = {}  # by the parameter's id
+        self._lazy: list[Tensor] = []
+        self._has_lent = False
+        self.new = {}
+        for name, owner, parameter in self._walk(modules):
+            listener = self._listen_to(parameter, claim)
+            if is_lazy(parameter):
+                self._lazy.append(parameter)
+            elif self.names.setdefault(id(parameter), name) == name:
+                self.named[name] = parameter
+                if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
+                    self.sparse.add(name)
+                if isinstance(parameter, nn.Parameter) and not listener.is_replicated:
+                    self.new[name] = parameter
+        self._module_ids = set(map(id, modules.values()))
+        self._tables = [table.values() for module in modules.values() for table in _torch.member_tables(module)]
+        self._members = list(self._current_members())  # held, so that no other object can take one's id
+        self._identities = self._current_identities()
+        self._traits = self._current_traits()
+        self.version += 1
+
+    def _walk(self, modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module, Tensor]]:
+        for path, owner in modules.items():
+            for name, parameter in owner.named_parameters(path, recurse=False):
+                name = name.removeprefix("module.") if path else f"<wrapper>.{name}"
+                is_ignored = name in self._ignored or f".{name}" in self._ignored  # torch's spelling at the top level
+                is_stand_in = not parameter.is_leaf or _torch.is_under_transform(parameter)  # from `functional_call`
+                if not is_ignored and not is_stand_in:
+                    _check_supported(name, parameter)
+                    yield name, owner, parameter
+
+    def _listen_to(self, parameter: Tensor, claim: bool) -> _Listener:
+        listener = _Listener.of(parameter)
+        holder = listener.tracker()
+        if holder is not None and holder is not self:
+            (holder if claim else self)._has_lent = True
+        if holder is None or claim:
+            listener.tracker = weakref.ref(self)
+        return listener
+
+    def _current_members(self) -> Iterator[object]:
+        return itertools.chain.from_iterable(self._tables)
+
+    def _current_identities(self) -> list[int]:
+        members = map(id, self._current_members())
+        return [*members, *map(_torch.implementation_id, self.named.values()), *map(is_lazy, self._lazy)]
+
+    def _current_traits(self) -> list[object]:
+        parameters = self.named.values()
+        return [*map(_traits, parameters), *map(Tensor.stride, parameters)]
+
+
+class _Listener:
+    """A parameter's one hook, which passes its gradients on to the tracker that holds it, if that is still alive."""
+
+    def __init__(self, hooks: dict[Any, Any]) -> None:
+        self.tracker: Callable[[], Parameters | None] = lambda: None
+        self.is_replicated = False
+        self._hooks = hooks
+
+    @staticmethod
+    def of(parameter: Tensor) -> _Listener:
+        hooks = _torch.gradient_hooks(parameter)
+        listener: _Listener = hooks.get(_Listener) or hooks.setdefault(_Listener, _Listener(hooks))
+        return listener
+
+    @_torch.not_compiled
+    def __call__(self, parameter: Tensor) -> None:
+        tracker = self.tracker()
+        if tracker is None:
+            return
+        if len(self._hooks) == 1:
+            tracker.receiver.on_gradient(parameter)
+        else:  # the program's own hooks may yet change the gradient
+            _torch.after_this_node(functools.partial(tracker.receiver.on_gradient, parameter))
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    """A new parameter may get its gradient before any forward of the wrapper, so it is heard from the start."""
+    torch_module.register_module_parameter_registration_hook(_on_registration)
+    torch_module.register_module_module_registration_hook(_on_registration)
+
+
+@_torch.not_compiled
+def _on_registration(owner: nn.Module, name: str, member: nn.Module | Tensor | None) -> None:
+    for tracker in _trackers:
+        if member is not None and id(owner) in tracker._module_ids:
+            added: Iterable[Tensor] = [member]  # type: ignore[list-item]
+            if isinstance(member, nn.Module):
+                tracker._module_ids.update(map(id, member.modules()))
+                added = member.parameters()
+            for parameter in added:
+                tracker._listen_to(parameter, claim=False)
+
+
+def _check_supported(name: str, parameter: Tensor) -> None:
+    if _torch.steps_in_backward(parameter):
+        raise UsageError(
+            f"parameter {name!r} has an optimizer that steps inside the backward pass, before dp.DDP has averaged its "
+            "gradient. Call `optimizer.step()` after `backward()` instead."
+        )

@@ -1,0 +1,298 @@
+"""Which backward passes are averaged, and in which buckets."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import xxhash
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.ddp._buckets import Plan, make_buckets, make_plan, parameters_in
+from dualplane.ddp._compare import describe_parameter
+from dualplane.ddp._gradients import Gradients
+from dualplane.ddp._parameters import Parameters
+from dualplane.ddp._reduction import Census, Hook, Layout, Reduction
+from dualplane.errors import MismatchError, name_ranks
+from dualplane.world.rendezvous import minority
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+    from dualplane.ddp._module import DDP
+
+
+class _Backward:
+    """A backward pass in progress, with the reentrant ones inside it."""
+
+    task = -1  # autograd's number for the part that is running
+    is_running: Callable[[], object] = staticmethod(lambda: True)  # falsy once an exception has ended it
+    syncs: bool | None = None  # whether it goes through a forward that was outside `no_sync`. None if through none.
+    is_due = False  # it must be averaged even if no gradient comes, since they may on other ranks
+    earliest = math.inf  # the number of the first forward that it goes through
+    reduction: Reduction | None = None
+
+
+class Reducer:
+    """Averages the gradients of a wrapper's parameters in every backward that reaches them outside `no_sync`.
+
+    torch's reducer is armed by a forward, for one gradient each of the parameters that it was built with. This one is
+    set off by the gradients themselves, and then looks at what the module has become.
+
+    Args:
+        caps: The bytes in each bucket, if this rank is the one to lay them out. The last repeats.
+        common_caps: The same, as every rank has them.
+
+    Attributes:
+        plan: The buckets, as ranks have agreed on them after a first backward. Parameters that come later are appended.
+        active_ranks: The number to divide by.
+    """
+
+    def __init__(
+        self,
+        ctx: CommContext,
+        label: str,
+        wrapper: DDP,
+        gradients: Gradients,
+        caps: Sequence[float],
+        common_caps: Sequence[float],
+    ) -> None:
+        self._ctx = ctx
+        self._label = label
+        self._wrapper = weakref.proxy(wrapper)  # a cycle would keep averaging after `del ddp`
+        self._gradients = gradients
+        self._caps = caps
+        self._common_caps = common_caps
+        self._this = weakref.ref(self)
+        self.parameters = Parameters(wrapper, wrapper._names_left_alone(), weakref.proxy(self))
+        self._is_alone = ctx.world_size == 1
+        self.hook: Hook | None = None
+        self.active_ranks = ctx.world_size
+        self._is_open = True  # afterwards the module can be trained by itself
+        ctx._on_close(functools.partial(_on_close, self._this))
+        self.reset(None)
+
+    def reset(self, plan: Plan | None) -> None:
+        """Forget every step so far. All ranks hold the same parameters now, whose gradients may be set by hand."""
+        self.parameters.find_changes()
+        self.parameters.mark_replicated()
+        self.replan(plan)
+        self._backward: _Backward | None = None
+        self._forwards = itertools.count()
+        self._unreached: set[int] = set()  # training forwards that no backward has gone through
+        self._has_failed = False  # and so this rank cannot tell how many steps it has skipped
+        self._blind_syncs: bool | None = None  # the wish of a forward whose outputs cannot be followed
+        self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
+        self._agreed: list[str] = []  # the parameters' description at the last averaging
+
+    def replan(self, plan: Plan | None) -> None:
+        # Where the parameters in use change from step to step, the first step's order says little.
+        self.plan = [] if plan is None and self._wrapper.find_unused_parameters else plan
+        self._layout: Layout | None = None
+        self._wrapper._note_buckets(are_final=self.plan is not None)
+
+    def follow_outputs(self, output: object, syncs: bool, is_step: bool) -> None:
+        """Have a backward that goes through a forward's `output` say so."""
+        nodes = [node for tensor in _torch.tensors_in(output) if (node := tensor.grad_fn) is not None]
+        trains = self.parameters.any_trainable()
+        self._blind_syncs = syncs if trains and not nodes else None
+        number = next(self._forwards)
+        if nodes and is_step and trains:
+            self._unreached.add(number)
+        hook = functools.partial(_on_output, self._this, number, syncs, trains)
+        for node in nodes:
+            node.register_prehook(hook)
+
+    def replicate_new_parameters(self, src: int) -> None:
+        """Give parameters that were added since the wrapping the values of `src`, as the others got rank 0's."""
+        new = self.parameters.new
+        with self._ctx._labelled(f"{self._label} new parameters {_summary(self._describe(new))}"):
+            theirs = self._ctx.broadcast(new if self._ctx.rank == src else None, src=src)
+        if self._ctx.rank != src:
+            _torch.copy_unnoticed(list(new.values()), [theirs[name].to(new[name].device) for name in new])
+        self.parameters.mark_replicated()
+        self._layout = None  # it describes them as new
+
+    def shadow_backward(self) -> None:
+        """Take part in the others' backward with zeros, in buckets that no gradient of this rank is a view of."""
+        self.parameters.find_changes()
+        if self._wrapper.gradient_as_bucket_view:
+            self._layout = None
+        reduction = self._start(is_shadow=True)
+        if reduction is not None:
+            self._conclude(reduction, 0)
+
+    def _enter(self) -> _Backward:
+        """The backward that is running, whose end is awaited from its first event on."""
+        backward = self._backward
+        if backward is None or not backward.is_running():
+            backward = self._backward = _Backward()
+        task = _torch.backward_id()
+        if task != backward.task:
+            at_end = functools.partial(self._finish, backward)
+            backward.task = task
+            if backward.is_running is _Backward.is_running:
+                backward.is_running = weakref.ref(at_end)  # autograd drops its callbacks after an exception
+            _torch.after_backward(at_end)
+        return backward
+
+    def forget_backward(self) -> None:
+        if self._backward is not None and not _torch.in_backward():
+            self._backward = None
+
+    def _reach(self, number: int, syncs: bool, trains: bool) -> None:
+        backward = self._enter()
+        backward.syncs = backward.syncs or syncs
+        backward.is_due |= syncs and trains and _torch.accumulates_all_gradients()
+        backward.earliest = min(backward.earliest, number)
+        self._unreached.discard(number)
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        backward = self._backward
+        if backward is None or backward.task != _torch.backward_id():
+            backward = self._enter()
+        try:
+            reduction = backward.reduction or self._on_first_gradient(backward, parameter)
+            if reduction is not None:
+                reduction.add(parameter)
+        except MismatchError:
+            self._has_failed = True
+            raise
+
+    def _on_first_gradient(self, backward: _Backward, parameter: Tensor) -> Reduction | None:
+        if not self._syncs(backward):
+            self._local.add(id(parameter))
+            return None
+        self.parameters.find_changes()
+        if id(parameter) not in self.parameters.names:  # it has left the module, or is ignored
+            return None
+        reduction = backward.reduction = self._start()
+        if reduction is not None:
+            for other, node in self._accumulators:  # those that this backward lacks must not hold up their buckets
+                if other is not parameter and not _torch.will_run(node):
+                    reduction.add(other)
+        return reduction
+
+    def _syncs(self, backward: _Backward) -> bool:
+        if self._is_alone and self.hook is None:
+            return False
+        if backward.syncs is not None:
+            return backward.syncs
+        if self._blind_syncs is not None:
+            return self._blind_syncs
+        return bool(self._wrapper.require_backward_grad_sync) and self._is_open
+
+    def _finish(self, backward: _Backward) -> None:
+        if backward is not self._backward:
+            return
+        self._backward = None
+        if backward.reduction is None and backward.is_due and self._syncs(backward):
+            self.parameters.find_changes()
+            backward.reduction = self._start()
+        if backward.reduction is not None:
+            skips = sum(number < backward.earliest for number in self._unreached) if backward.syncs else 0
+            self._conclude(backward.reduction, skips)
+
+    def _start(self, is_shadow: bool = False) -> Reduction | None:
+        layout = self._layout
+        if layout is None or not layout.is_free or layout.version != self.parameters.version:
+            layout = self._lay_out()
+        if not layout.buckets:
+            return None
+        label = f"{self._label} gradients"
+        if self._description is not self._agreed and self._description != self._agreed:
+            label += f" {_summary(self._description, self._agreed)}"
+        return Reduction(self._ctx, self._gradients, label, layout, self.hook, self.active_ranks, is_shadow=is_shadow)
+
+    def _lay_out(self) -> Layout:
+        parameters = self.parameters
+        self._layout = None  # its memory goes first
+        trained = {name: each for name, each in reversed(parameters.named.items()) if each.requires_grad}
+        planned = {name for names in self.plan or () for name in names}
+        unplanned = {name: each for name, each in trained.items() if name not in planned}
+        caps = [math.inf] if self.plan is None else self._common_caps
+        self._extended_plan = [*(self.plan or ()), *make_plan(unplanned, parameters.sparse, caps)]
+        sent = parameters.named if self.hook and trained else trained  # a hook's state relies on each bucket's size
+        as_views = self._wrapper.gradient_as_bucket_view
+        self._layout = Layout(make_buckets(self._extended_plan, sent, parameters.sparse, as_views=as_views), parameters)
+        self._description = self._describe({**trained, **parameters.new})
+        searched = parameters_in(self._layout.buckets[:-1] if self._wrapper.find_unused_parameters else ())
+        self._accumulators = [(each, _torch.accumulator(each)) for each in searched if each.requires_grad]
+        return self._layout
+
+    def _describe(self, named: dict[str, Tensor]) -> list[str]:
+        new = self.parameters.new
+        return [f"{'new ' * (name in new)}{name!r} {describe_parameter(each)}" for name, each in named.items()]
+
+    def _conclude(self, reduction: Reduction, skips: int) -> None:
+        layout = reduction.layout
+        if self._local:
+            frozen = (each for each in layout.named.values() if not each.requires_grad and each.grad is not None)
+            reduction.late.update(self._local.intersection(map(id, frozen)))
+        is_sure = not self._has_failed
+        self._has_failed = True
+        self._blind_syncs = None
+        self._unreached.clear()
+        census = reduction.finish(skips if is_sure else None)
+        self._has_failed = False
+        self._local.clear()
+        self._agreed = self._description
+        if self.plan is not None:
+            self.plan = self._extended_plan
+        if census is not None:
+            self._act_on(census, reduction, skips)
+        self._wrapper._end_step()
+
+    def _act_on(self, census: Census, reduction: Reduction, skips: int) -> None:
+        src = census.lowest_rank
+        if self.parameters.new:
+            self.replicate_new_parameters(src)
+        with self._ctx._labelled(f"{self._label} gradients"):
+            if self.plan is None:
+                self.replan(
+                    self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)
+                )
+            if census.skips_differ:
+                raise _skipped(self._label, self._ctx.all_gather(skips))
+
+    def _observed_plan(self, reduction: Reduction) -> Plan:
+        """Buckets in the order in which the gradients came, so that each can leave early."""
+        parameters = self.parameters
+        names = (parameters.names[key] for key in [*reduction.arrivals, *reduction.layout.places])
+        return make_plan({name: parameters.named[name] for name in names}, parameters.sparse, self._caps)
+
+
+@_torch.not_compiled
+def _on_output(this: Callable[[], Reducer | None], number: int, syncs: bool, trains: bool, _: object) -> None:
+    if (reducer := this()) is not None:
+        reducer._reach(number, syncs, trains)
+
+
+def _on_close(this: Callable[[], Reducer | None], _: object) -> None:
+    if (reducer := this()) is not None:
+        reducer._is_open = False
+
+
+def _summary(lines: list[str], before: Sequence[str] = ()) -> str:
+    """A text that differs where `lines` do, and names the first change since `before`."""
+    old, now = set(before), set(lines)
+    changes = [*(line for line in lines if line not in old), *(f"no {line}" for line in before if line not in now)]
+    digest = xxhash.xxh32_hexdigest("\n".join(lines).encode())
+    return f"[{len(lines)} in all, {digest}{''.join(f': {change}' for change in changes[:1])}]"
+
+
+def _skipped(label: str, counts: list[int]) -> MismatchError:
+    sides: dict[int, list[int]] = {}
+    for rank, count in enumerate(counts):
+        sides.setdefault(count, []).append(rank)
+    lines = [f"ranks are in different steps of {label}. Training forwards that had no backward, since the last one:"]
+    lines += [f"  {name_ranks(ranks)}: {count}" for count, ranks in sides.items()]
+    lines.append(
+        'Every rank must skip the same steps: decide with `ctx.all_reduce(skip, op="any")`. '
+        "Run a forward that is no step under `torch.no_grad()` or in `eval()` mode."
+    )
+    return MismatchError("\n".join(lines), minority(list(sides.values())))

@@ -1,0 +1,223 @@
+"""Averaging the gradients of one backward, in whatever order they come, and however often."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from dualplane.ddp._buckets import Bucket, GradBucket, make_buckets, parameters_in
+from dualplane.planes import pages
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+    from dualplane.ddp._gradients import Gradients
+    from dualplane.ddp._parameters import Parameters
+
+Hook = Callable[[GradBucket], Future[Any]]
+
+
+class Layout:
+    """The buckets for one version of a module's parameters. Parameters are known by their ids."""
+
+    def __init__(self, buckets: list[Bucket], parameters: Parameters) -> None:
+        self.buckets = buckets
+        self.version = parameters.version
+        self.named = parameters.named
+        self.sparse = parameters.sparse
+        self.places = {
+            id(parameter): number for number, bucket in enumerate(buckets) for parameter in bucket.parameters
+        }
+        self.is_free = True  # no reduction is using the buckets, and none has left them in flight
+        self.is_compared = False  # ranks have taken a census with it
+        self.unused: set[int] = set()  # those for which no rank had a gradient, at the last census
+        self._is_large = any(bucket.is_large and not bucket.as_views for bucket in buckets)
+        self._anchor: torch.UntypedStorage | None = None
+
+    def is_view(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.places and self.buckets[self.places[id(parameter)]].as_views
+
+    def keep_pages(self) -> None:
+        """Or `zero_grad` would hand the gradients' pages to the system, and each backward fault them in again."""
+        if self._is_large:
+            gradients = (parameter.grad for parameter in parameters_in(self.buckets))
+            storages = [each.untyped_storage() for each in gradients if each is not None and not each.is_sparse]
+            self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
+
+
+class Census(NamedTuple):
+    """What the ranks that ran a backward have found out from each other."""
+
+    lowest_rank: int
+    skips_differ: bool
+
+
+class Reduction:
+    """The averaging of one backward's gradients. A bucket leaves once it is full, and the last when the backward ends.
+
+    A gradient that never came, or came again after its bucket had left, makes the backward irregular. The last bucket
+    tells every rank of that, and they then compare notes. Averaging what is already an average changes nothing, so it
+    does not matter what the gradients held before.
+
+    Args:
+        ranks: The number to divide by. A hook divides by itself.
+        is_shadow: This rank has no batch. It sends zeros, and leaves its gradients alone.
+    """
+
+    def __init__(
+        self,
+        ctx: CommContext,
+        gradients: Gradients,
+        label: str,
+        layout: Layout,
+        hook: Hook | None,
+        ranks: int,
+        *,
+        is_shadow: bool = False,
+    ) -> None:
+        self.layout = layout
+        self.arrivals: dict[int, None] = {}  # in the order of each one's last gradient
+        self.late: set[int] = set()  # those whose `.grad` has more than their bucket took
+        self._ctx = ctx
+        self._gradients = gradients
+        self._label = label
+        self._hook = hook
+        self._ranks = ranks
+        self._scale = 1 if hook else 1 / ranks
+        self._is_shadow = is_shadow
+        self._missing = [len(bucket.parameters) for bucket in layout.buckets]
+        self._absent: set[int] = set()  # those whose places hold zeros
+        self._taken: set[int] = set()  # those that went into their buckets as they came
+        self._sent = 0
+        self._futures: list[Future[Any]] = []
+        layout.is_free = False
+        gradients.open()
+
+    def add(self, parameter: Tensor) -> None:
+        """Note that a parameter's gradient has come, or never will."""
+        key = id(parameter)
+        number = self.layout.places.get(key, -1)
+        if number < self._sent:
+            self.late.add(key)
+            return
+        bucket = self.layout.buckets[number]
+        if bucket.is_large:
+            (self._taken.add if bucket.take_early(parameter, self._scale) else self._taken.discard)(key)
+        if key in self.arrivals:
+            self.arrivals[key] = self.arrivals.pop(key)
+            return
+        self.arrivals[key] = None
+        self._missing[number] -= 1
+        while not self._missing[self._sent] and self._sent < len(self._missing) - 1:
+            self._send_next()
+
+    def finish(self, skips: int | None) -> Census | None:
+        """Leave the averages in `.grad`. Returns None if the ranks had no need to compare notes.
+
+        Args:
+            skips: How many steps this rank has skipped since its last backward, or None if it cannot tell.
+        """
+        layout = self.layout
+        while self._sent < len(layout.buckets) - 1:
+            self._send_next()
+        self._fill(layout.buckets[-1])
+        is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
+        census = None
+        late: list[Bucket] = []
+        with self._ctx._labelled(self._label):
+            is_irregular, is_written = self._send_last(is_irregular)
+            self._gradients.close()
+            self._collect_from_hook()
+            if is_irregular:
+                census, names = self._take_census(skips)
+                late = self._reduce_late(names)
+        if not self._is_shadow:
+            self._write_back(is_written, late)
+        layout.is_free = True
+        return census
+
+    def _fill(self, bucket: Bucket) -> None:
+        gradients = [each.grad if each.requires_grad and not self._is_shadow else None for each in bucket.parameters]
+        self._absent.update([id(each) for each, got in zip(bucket.parameters, gradients, strict=True) if got is None])
+        bucket.fill(self._scale, gradients, self._taken)
+
+    def _send_next(self) -> None:
+        number = self._sent
+        self._fill(self.layout.buckets[number])
+        self._sent += 1
+        with self._ctx._labelled(f"{self._label}, bucket {number}"):
+            if self._hook:
+                self._run_hook(self._hook, number)
+            else:
+                self._gradients.start(self.layout.buckets[number].flat)
+
+    def _send_last(self, flag: bool) -> tuple[bool, bool]:
+        """Returns whether any rank has set `flag`, and whether the total went straight into this rank's gradients."""
+        bucket = self.layout.buckets[-1]
+        if self._hook or bucket.flagged is None:
+            flag = self._gradients.meet(flag)
+            if self._hook:
+                self._run_hook(self._hook, self._sent)
+            else:
+                self._gradients.reduce(bucket.flat)
+            return flag, False
+        is_direct = bucket.is_large and not bucket.as_views
+        parts = [*bucket.destinations(self._absent), bucket.flag] if is_direct else ()
+        bucket.flag.fill_(flag)
+        self._gradients.reduce(bucket.flagged, parts=parts)
+        return bool(bucket.flag.item()), is_direct
+
+    def _run_hook(self, hook: Hook, number: int) -> None:
+        buckets = self.layout.buckets
+        bucket = GradBucket(buckets[number], number, number == len(buckets) - 1)
+        self._futures.append(self._gradients.run_hook(lambda: hook(bucket)))
+
+    def _collect_from_hook(self) -> None:
+        for bucket, future in zip(self.layout.buckets, self._futures, strict=False):
+            total = future.wait()
+            bucket.receive(total if isinstance(total, Tensor) else total[0])
+
+    def _take_census(self, skips: int | None) -> tuple[Census, list[str]]:
+        """Also returns the names of the parameters that were late on any rank."""
+        ctx, layout = self._ctx, self.layout
+        keys = list(layout.places)
+        others = {name: id(parameter) for name, parameter in layout.named.items()}
+        counted = [-_FAR, -_FAR] if skips is None or self._is_shadow else [skips, -skips]
+        notes = [-_FAR if self._is_shadow else -ctx.rank, skips is None, *counted]
+        notes += [key not in self._absent or key in self.late for key in keys]
+        notes += [key in self.late for key in others.values()]
+        highest = ctx.all_reduce(torch.tensor(notes, dtype=torch.int32, device="cpu"), op="max").tolist()
+        negated_rank, is_unsure, most, negated_fewest, *flags = highest
+        layout.is_compared = True
+        layout.unused = {key for key, is_used in zip(keys, flags, strict=False) if not is_used}
+        late = [name for name, is_late in zip(others, flags[len(keys) :], strict=True) if is_late]
+        return Census(-negated_rank, not is_unsure and most != -negated_fewest), late
+
+    def _reduce_late(self, names: list[str]) -> list[Bucket]:
+        """These take no hook, whose state expects each bucket once."""
+        buckets = make_buckets([names], self.layout.named, self.layout.sparse)
+        for bucket in buckets:
+            bucket.fill(1 / self._ranks, [None if self._is_shadow else each.grad for each in bucket.parameters])
+            self._gradients.meet()
+            self._gradients.reduce(bucket.flat)
+            self._gradients.close()
+        return buckets
+
+    def _write_back(self, is_last_written: bool, late: list[Bucket]) -> None:
+        layout = self.layout
+        for bucket in layout.buckets[:-1] if is_last_written else layout.buckets:
+            bucket.write_back(layout.unused)
+        if is_last_written and self._absent != layout.unused:
+            layout.buckets[-1].write_back(layout.unused | (layout.places.keys() - self._absent))
+        for bucket in late:  # where `.grad` is a view, the late gradient was only the part that its bucket lacked
+            viewed = list(filter(layout.is_view, bucket.parameters))
+            bucket.write_back(set(map(id, viewed)))
+            for parameter in viewed:
+                bucket.add_to_gradient(parameter)
+        layout.keep_pages()
+
+
+_FAR = 2**30  # beyond any rank or count
