@@ -39,7 +39,7 @@ def restore(ctx, ddp, saved):
     weights, hidden = stored(ctx, saved)
     ddp.load_state_dict(weights)
     ddp.zero_grad()
-    ddp._load_comm_state(hidden, resized=False)
+    ddp._load_comm_state(hidden)
 
 
 def train(ctx, ddp, steps):
@@ -153,7 +153,7 @@ def _resized(ctx):
         ddp = dp.DDP(part, mlp(ctx, dtype=torch.float32))
         power_sgd(ddp)
         ddp.load_state_dict(weights)
-        ddp._load_comm_state(hidden, resized=True)
+        ddp._load_comm_state(hidden)
         trained = part.all_gather(train(part, ddp, range(2)))
         assert_close(trained[0], trained[-1], rtol=0, atol=0)
         assert ddp._comm_hooks[0][1].iter == 6

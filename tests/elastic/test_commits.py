@@ -1,5 +1,6 @@
 """Commits in host memory, and the calls' agreement."""
 
+import copy
 import random
 import signal
 import time
@@ -55,9 +56,8 @@ def _mixed_state(ctx, where):
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
     tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "cpu": torch.zeros(300)}
-    module = torch.nn.Module()
-    for name, tensor in tensors.items():
-        module.register_buffer(name, tensor)
+    module = torch.nn.ParameterDict(tensors).requires_grad_(False)
+    module.register_buffer("statistics", torch.zeros(500, **place))
     return dp.State(ctx, {"module": module, "rank": ctx.rank})
 
 
@@ -69,28 +69,26 @@ def _scramble(tensors, seed):
 
 def _lowest_rank_wins(ctx, where):
     state = _mixed_state(ctx, where)
-    written, go_over = [], copying.Copier._pass
+    written, copy_block = [], copying.Copier._copy_block
 
-    def counted(self, block, **what):
-        written.append((block.stop - block.start) * what["write"])
-        return go_over(self, block, **what)
+    def counted(self, block):
+        written.append(block.stop - block.start)
+        copy_block(self, block)
 
-    copying.Copier._pass = counted
+    copying.Copier._copy_block = counted
     shares = []
-    for case in ("same", "one element", "all", "shape"):
-        _scramble(state.module._buffers, len(case))
-        expected = {name: tensor.clone() for name, tensor in state.module._buffers.items()}
-        if ctx.rank > 0 and case == "one element":
-            state.module._buffers["t9"][3] *= -1
-        elif ctx.rank > 0 and case == "all":
-            _scramble(state.module._buffers, 100 + ctx.rank)
-        elif ctx.rank == 1 and case == "shape":
-            state.module._buffers["t0"] = state.module._buffers["t0"].repeat(2)
+    for case in ("same", "other values", "another shape"):
+        _scramble(state.module.state_dict(), len(case))
+        expected = copy.deepcopy(state.module.state_dict())
+        if ctx.rank > 0 and case == "other values":
+            state.module.statistics += ctx.rank
+        elif ctx.rank == 1 and case == "another shape":
+            state.module.statistics = state.module.statistics.repeat(2)
         written.clear()
         state.commit()
-        _scramble(state.module._buffers, 0)
+        _scramble(state.module.state_dict(), 0)
         state.rollback()
-        assert_same(state.module._buffers, expected)
+        assert_same(state.module.state_dict(), expected)
         assert state.rank == ctx.rank
         shares.append(sum(written))
     return shares[0]
@@ -99,7 +97,7 @@ def _lowest_rank_wins(ctx, where):
 @pytest.mark.parametrize(
     "where", ["host", *(pytest.param(way, marks=pytest.mark.gpu) for way in ("staged", "unstaged"))]
 )
-def test_ranks_share_the_copying_and_the_lowest_wins_whole(cluster, where):
+def test_ranks_share_the_copying_and_buffers_are_the_lowest_s(cluster, where):
     shares = cluster.run(_lowest_rank_wins, "aaa", where, device="cpu" if where == "host" else None)
     assert all(share > 1000 for share in shares)
 
@@ -118,14 +116,14 @@ def test_gpu_commits_keep_the_lowest_rank_s_values(cluster, where, hosts):
 def _commit_returns_before_the_copy(ctx):
     state = _mixed_state(ctx, "staged")
     state.sync()
-    copy = copying.Copier.copy
-    copying.Copier.copy = lambda self: (time.sleep(0.3), copy(self))
-    state.module._buffers["t5"].fill_(1)
+    original = copying.Copier.copy
+    copying.Copier.copy = lambda self: (time.sleep(0.3), original(self))
+    state.module["t5"].fill_(1)
     state.commit()
     unsealed = [commit.number for commit in HostMemory(memory_of(state).folder).sealed()] == [0]
-    state.module._buffers["t5"].fill_(2)
+    state.module["t5"].fill_(2)
     state.rollback()
-    return unsealed, state.module._buffers["t5"].unique().tolist()
+    return unsealed, state.module["t5"].unique().tolist()
 
 
 @pytest.mark.gpu

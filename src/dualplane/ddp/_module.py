@@ -28,6 +28,22 @@ if TYPE_CHECKING:
 
 _ONE_BUCKET_MB = 1024
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
+_wrappers: weakref.WeakValueDictionary[int, DDP] = weakref.WeakValueDictionary()  # by the id of their module
+_unclaimed: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()  # restored before the wrapping
+
+
+def read_comm_state(module: nn.Module) -> Any:
+    """What the DDP around a module carries from step to step. None if there is none, or nothing to keep."""
+    ddp = _wrappers.get(id(module))
+    return None if ddp is None else ddp._read_comm_state()
+
+
+def load_comm_state(module: nn.Module, state: Any) -> None:
+    """The inverse, for the module's DDP, or else for the next that is made around it."""
+    if (ddp := _wrappers.get(id(module))) is not None:
+        ddp._load_comm_state(state)
+    elif state is not None:
+        _unclaimed[module] = state
 
 
 @dataclass
@@ -79,6 +95,9 @@ class DDP(_torch.DDPBase):
         self._use_group(group, like=ctx.data_group)
         if init_sync:
             self._follow(0, buffers=self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None)
+        _wrappers[id(module)] = self
+        if _unclaimed and module in _unclaimed:
+            self._load_comm_state(_unclaimed.pop(module))
 
     @_torch.not_compiled
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -128,10 +147,10 @@ class DDP(_torch.DDPBase):
         return {"buckets": None if plan is None else ["\n".join(names) for names in plan], "hook": hook}
 
     @_torch.not_compiled
-    def _load_comm_state(self, state: Any, *, resized: bool) -> None:
+    def _load_comm_state(self, state: Any) -> None:
         """Go back to what `_read_comm_state` gave, and forget any step in progress. It does not communicate.
 
-        Every rank makes this call, once its parameters are restored. The same state serves a `resized` job.
+        Every rank makes this call, once its parameters are restored. The same state serves any world size.
         """
         buckets, hook = (None, None) if state is None else (state["buckets"], state["hook"])
         if hook is None and self._reducer.hook is not None:

@@ -88,10 +88,6 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> Any:
     return value
 
 
-def keeps_state_in_attributes(cls: type) -> bool:
-    return _layout(cls).hidden is None
-
-
 def allocate(cls: type) -> Any:
     """An instance with no attributes and no items."""
     return _layout(cls).base.__new__(cls)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
 
+from dualplane.codec import Spec
 from dualplane.elastic import probe
 from dualplane.elastic.commit import device, layout, signals, soundness
 from dualplane.elastic.commit.copying import Copier
@@ -18,7 +20,7 @@ from dualplane.elastic.commit.replicas import Marks, ReplicaCheck
 from dualplane.elastic.commit.saver import DiskStatus, Saver
 from dualplane.elastic.commit.slots import Destination
 from dualplane.elastic.commit.transaction import Plan, Share, Transaction
-from dualplane.elastic.items.capture import Capture
+from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
 from dualplane.elastic.snapshot import Commit, Part, Record
@@ -36,7 +38,7 @@ class _Vote(NamedTuple):
     last: str
     id: str
     time: float
-    replicas: int  # A digest of their specs, or 0 if they are too small to share.
+    replicas: int  # A digest of the specs of those that ranks can share the copying of, or 0 if they are too few.
     sharded: tuple[str, ...]  # The replicas that have DTensors.
     has_shards: bool
     marks: tuple[Any, ...]  # Marks.
@@ -184,7 +186,7 @@ class Committer:
 
     def _own_vote(self, capture: Capture, number: int) -> _Vote:
         replicas = [record for record in capture.records if record.entry.rank is None]
-        specs = [spec for record in replicas for spec in record.specs]
+        specs = [spec for spec, is_alike in _replica_specs(capture, replicas) if is_alike]
         if specs != self._replica_specs[0]:
             self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * layout.is_worth_sharing(specs)
         on_device = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
@@ -225,14 +227,15 @@ class Committer:
     def _plan(self, commit: Commit, capture: Capture, votes: list[_Vote]) -> Transaction:
         group = self._group
         lowest = votes[group.host[0]]
+        replicas, personal = self._check.sort(capture, [Marks(*vote.marks) for vote in votes])
         plan = Plan(
             copiers=[rank for rank in group.host if votes[rank].replicas == lowest.replicas != 0] or [group.host[0]],
+            alike=[at for at, (_, is_alike) in enumerate(_replica_specs(capture, replicas)) if is_alike],
             shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
             on_device=any(vote.on_device for vote in votes),
             staged=_is_staged(votes),
             destination=self._saver.claimant.destination if self._saver else None,
         )
-        replicas, personal = self._check.sort(capture, [Marks(*vote.marks) for vote in votes])
         whole = Share(self._whole, Part(commit, group.rank, replicas + self._collect(personal)))
         shards = None
         if any(vote.has_shards for vote in votes):
@@ -260,6 +263,14 @@ class Committer:
         copier.copy()
         copier.finish()
         return True
+
+
+def _replica_specs(capture: Capture, replicas: list[Record]) -> Iterator[tuple[Spec, bool]]:
+    """Each tensor's spec, and whether any rank may copy it. A module's buffers must come from the lowest."""
+    for entry, specs, tensors in replicas:
+        one = capture.captured[entry.name]
+        for spec, tensor in zip(specs, tensors, strict=True):
+            yield spec, spec.nbytes >= layout.SMALL_BYTES and (one.rule is Rule.FREE or one.must_match(tensor))
 
 
 def _is_staged(votes: list[_Vote]) -> bool:

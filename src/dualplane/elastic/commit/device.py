@@ -61,16 +61,12 @@ class CopyStream:
             self._pinned[slot] = buffer
             accelerator.pin(buffer, self._device)
 
-    def pass_over(self, stage: Stage, block: Block, into: Tensor | None, fingerprint: bool) -> Tensor | None:
-        """Copy a block `into` host memory, take its word sums, or both. It sleeps until that is done."""
-        flat = stage.flat[block.start]
+    def empty(self, stage: Stage, block: Block, into: Tensor) -> None:
+        """Copy a block into host memory. It sleeps until that is done."""
         with accelerator.on_stream(self._stream):
             accelerator.follow(stage.filled, self._device)
-            if into is not None:
-                into.copy_(flat, non_blocking=True)
-            sums = _word_sums(flat).to("cpu", non_blocking=True) if fingerprint else None
+            into.copy_(stage.flat[block.start], non_blocking=True)
             accelerator.wait_for(accelerator.record_event(self._device, for_host=True))
-        return sums
 
     def close(self) -> None:
         while self._pinned:

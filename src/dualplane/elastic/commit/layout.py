@@ -9,9 +9,8 @@ from dualplane.codec import Spec
 from dualplane.elastic.snapshot import aligned
 
 BLOCK_BYTES = 8 << 20
-SMALL_BYTES = 64 << 10  # Not worth sharing. It also keeps BatchNorm's buffers, which differ by rank, out of shares.
-RECEIPT_BYTES = 32
-_RELIEF = 0.35  # The lowest rank's share is smaller by this much, since it fingerprints all the others'.
+SMALL_BYTES = 64 << 10  # Not worth sharing.
+RECEIPT_BYTES = 16
 
 
 class Block(NamedTuple):
@@ -27,25 +26,21 @@ class Block(NamedTuple):
 class Layout:
     """Shared blocks come first, so their places depend only on the replicas, which every copier knows.
 
-    The slot begins with a receipt for each shared block.
+    The slot begins with a receipt for each copier. `alike` are the indices of the tensors that all copiers have alike.
     """
 
-    def __init__(self, specs: Sequence[Spec], replicas: int, copiers: int, share_device: bool) -> None:
-        self.key = (list(specs), replicas, copiers, share_device)
+    def __init__(self, specs: Sequence[Spec], alike: Sequence[int], copiers: int, share_device: bool) -> None:
+        self.key = (list(specs), alike, copiers, share_device)
         self.specs = specs
         self.offsets = [0] * len(specs)
         self.blocks: list[Block] = []
-        shared = [
-            index
-            for index, spec in enumerate(specs[:replicas])
-            if copiers > 1 and spec.on_device == share_device and spec.nbytes >= SMALL_BYTES
-        ]
+        shared = [index for index in alike if copiers > 1 and specs[index].on_device == share_device]
         runs = self._cut(shared)
-        self.nbytes = aligned(RECEIPT_BYTES * len(runs))
+        self.nbytes = aligned(RECEIPT_BYTES * copiers)
         total, done = sum(specs[index].nbytes for index in shared), 0
         for run in runs:
             size = sum(specs[index].nbytes for index in run)
-            self._place(run, copier=int(_RELIEF + (copiers - _RELIEF) * (done + size / 2) / total))
+            self._place(run, copier=int(copiers * (done + size / 2) / total))
             done += size
         rest = sorted(set(range(len(specs))) - set(shared))
         for on_device in (True, False):
@@ -72,4 +67,4 @@ class Layout:
 
 
 def is_worth_sharing(specs: Sequence[Spec]) -> bool:
-    return sum(spec.nbytes for spec in specs if spec.nbytes >= SMALL_BYTES) >= 2 * BLOCK_BYTES
+    return sum(spec.nbytes for spec in specs) >= 2 * BLOCK_BYTES

@@ -37,7 +37,8 @@ class Phase(enum.Enum):
 class Plan(NamedTuple):
     """What the ranks of a host work out alike from the votes."""
 
-    copiers: list[int]  # The lowest rank, and those whose replicas have the same dtypes and shapes as its own.
+    copiers: list[int]  # The lowest rank, and those that have the tensors `alike` with the same dtypes and shapes.
+    alike: list[int]  # The indices of the whole part's large tensors that are the same on every rank.
     shared: bool  # Some host's ranks share the copying.
     on_device: bool
     staged: bool  # Device tensors are set aside on the device, so that `commit` need not wait for it.
@@ -169,5 +170,4 @@ class Transaction:
 
     def _lay_out_whole(self) -> None:
         copier, part = self._whole
-        replicas = sum(len(record.specs) for record in part.records if record.entry.rank is None)
-        copier.plan(part.specs, replicas, len(self.plan.copiers), self.plan.on_device)
+        copier.plan(part.specs, self.plan.alike, len(self.plan.copiers), self.plan.on_device)

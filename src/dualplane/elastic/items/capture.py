@@ -118,8 +118,20 @@ class Capture:
                 packed, places = self._packer.pack(facet.of(name), value)
                 if facet is Facet.ATTRIBUTES:
                     self._places[facet.of(name)] = places
-                rule = Rule.SAME if facet is Facet.LAYOUT else Rule.FREE
-                self._add(Entry(facet.of(name), None, "value", "", b""), name, rule, packed, ())
+                self._add_facet(name, facet, packed)
+
+    def _add_facet(self, owner: str, facet: Facet, state: Any) -> None:
+        """A layout seldom changes, and its Links are slow to encode."""
+        name = facet.of(owner)
+        layouts = self._inventory.layouts
+        if name in layouts and layouts[name].state == state:
+            self.captured[name] = layouts[name]
+            return
+        self._add(
+            Entry(name, None, "value", "", b""), owner, Rule.SAME if facet is Facet.LAYOUT else Rule.FREE, state, ()
+        )
+        if facet is Facet.LAYOUT:
+            layouts[name] = self.captured[name]
 
     def _add(self, entry: Entry, owner: str, rule: Rule, state: Any, parameters: Collection[int]) -> None:
         inventory = self._inventory

@@ -75,11 +75,11 @@ def _sort_of(cls: type, is_registered: bool) -> Sort:
     is_frozen = issubclass(cls, tuple) or _is_frozen_record(cls)
     if kind is None:
         is_ordinary = all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
-        return Sort.INSTANCE if is_ordinary and _is_transparent(cls) and not is_frozen else Sort.ATOM
+        return Sort.INSTANCE if is_ordinary and objects.is_only_attributes(cls) and not is_frozen else Sort.ATOM
     if not is_registered and (cls in _BUILTIN or cls is tuple or kind in (*objects.KINDS, objects.ATTRS)):
         return Sort.FROZEN if is_frozen else Sort.MUTABLE
     is_record = kind.is_container and not is_frozen and not inherits(cls, "omegaconf.base:Container")
-    return Sort.LEAF if is_record and _is_transparent(cls) else Sort.ATOM
+    return Sort.LEAF if is_record and objects.is_only_attributes(cls) else Sort.ATOM
 
 
 def has_state_dict(holder: Any) -> bool:
@@ -199,10 +199,6 @@ def _is_frozen_record(cls: type) -> bool:
     is_dataclass = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
     is_attrs = getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
     return bool(is_dataclass or is_attrs or dict(getattr(cls, "model_config", None) or {}).get("frozen"))
-
-
-def _is_transparent(cls: type) -> bool:
-    return cls is not object and objects.keeps_state_in_attributes(cls)
 
 
 def _are_scalars(values: Iterable[Any]) -> bool:

@@ -60,6 +60,7 @@ class Inventory:
         self.homes: dict[str, Homes] = {}
         self.common: dict[str, str] = {}
         self.sharded: set[str] = set()  # The records that have been found to hold DTensors.
+        self.layouts: dict[str, Any] = {}  # Each optimizer's, as it was last captured.
         self._is_declared = False
         self._is_in_use = False
         self._functions: dict[Link, Any] = {}

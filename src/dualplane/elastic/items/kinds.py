@@ -81,7 +81,7 @@ class Saved:
     facets: dict[Facet, Any] = field(default_factory=dict)
     homes: dict[Facet | None, Homes] = field(default_factory=dict)
     merger: Merger = field(default_factory=Merger)
-    is_resized: bool = False
+    is_start: bool = False  # It is rank 0's state, for the ranks of a fresh start that lack it.
 
     def homes_of(self, facet: Facet | None = None) -> Homes:
         return self.homes.setdefault(facet, Homes())

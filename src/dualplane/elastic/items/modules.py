@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from dualplane import _torch
 from dualplane.codec import Placement, describe
+from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.kinds import Facet, Item, Saved
@@ -30,7 +31,6 @@ class _Tree(NamedTuple):
     owners: dict[str, nn.Module]
     parameters: dict[str, nn.Parameter]
     ignored: set[str]  # By DDP.
-    wrappers: dict[str, Any]  # The dp.DDPs.
 
 
 class ModuleItem(Item):
@@ -41,7 +41,7 @@ class ModuleItem(Item):
 
     def __init__(self, value: nn.Module, placement: Placement) -> None:
         super().__init__(value, placement)
-        self._tree = _Tree({}, {}, set(), {})  # As of the last `read`.
+        self._tree = _Tree({}, {}, set())  # As of the last `read`.
         self._ignored: dict[str, Any] = {}
         self._keys: set[str] = set()
 
@@ -83,7 +83,7 @@ class ModuleItem(Item):
         parameters = self._tree.parameters.items()
         if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != at_first.get(key)}:
             attributes["requires_grad"] = flags
-        comm = {key: state for key, ddp in self._tree.wrappers.items() if (state := ddp._read_comm_state()) is not None}
+        comm = {path: one for path, owner in self._tree.owners.items() if (one := read_comm_state(owner)) is not None}
         return {Facet.IGNORED: self._ignored or None, Facet.ATTRIBUTES: attributes or None, Facet.COMM: comm or None}
 
     def fit(self) -> str:
@@ -145,14 +145,16 @@ class ModuleItem(Item):
         saved.merger.protect([*self._tree.parameters.values(), *module.buffers()])
 
     def finish(self, saved: Saved) -> None:
+        if saved.is_start:
+            return
         attributes = saved.facets.get(Facet.ATTRIBUTES) or {}
         flags = self._trained_at_first | attributes.get("requires_grad", {})
         for key, parameter in self._tree.parameters.items():
             if parameter.requires_grad != flags.get(key, parameter.requires_grad):
                 parameter.requires_grad = flags[key]
         self.attributes.load(self._tree.owners, attributes, saved.merger, saved.homes_of(Facet.ATTRIBUTES))
-        for key, ddp in self._tree.wrappers.items():
-            ddp._load_comm_state((saved.facets.get(Facet.COMM) or {}).get(key), resized=saved.is_resized)
+        for path, owner in self._tree.owners.items():
+            load_comm_state(owner, (saved.facets.get(Facet.COMM) or {}).get(path))
 
     def drop_step(self) -> None:
         self.value.zero_grad(set_to_none=True)
@@ -174,16 +176,14 @@ class ModuleItem(Item):
 
     def _state_dict(self) -> dict[str, Any]:
         """The state dict comes first, since FSDP puts its sharded parameters back for it."""
-        wrappers: dict[int, Any] = {}
-        with _bare(self.value, wrappers) as module:
+        with _bare(self.value) as module:
             state = module.state_dict()
             owners = dict(module.named_modules(remove_duplicate=False))
         parameters = {
             _key(path, name): one for path, owner in owners.items() for name, one in _torch.own_parameters(owner)
         }
         ignored = {_key(path, name) for path, owner in owners.items() for name in _torch.ignored_by_ddp(owner)}
-        ddps = {path: wrappers[id(owner)] for path, owner in owners.items() if id(owner) in wrappers}
-        self._tree = _Tree(owners, parameters, ignored, ddps)
+        self._tree = _Tree(owners, parameters, ignored)
         return state
 
     def _return_to_lazy(self, state: Mapping[str, Any]) -> None:
@@ -222,20 +222,16 @@ class ModuleItem(Item):
 
 
 @contextlib.contextmanager
-def _bare(root: nn.Module, wrappers: dict[int, Any] | None = None) -> Iterator[nn.Module]:
-    """Take the wrappers out of a module's tree for a while. Renaming keys would miss those that hooks rename.
-
-    `wrappers` gets each dp.DDP, by the id of the module that it wraps.
-    """
-    wrappers = {} if wrappers is None else wrappers
-    module = _unwrap(root, wrappers)
+def _bare(root: nn.Module) -> Iterator[nn.Module]:
+    """Take the wrappers out of a module's tree for a while. Renaming keys would miss those that hooks rename."""
+    module = _unwrap(root)
     taken, parents, seen = [], [module], {id(module)}
     try:
         for children in map(_torch.children, parents):
             for name, child in children.items():
                 if child is None:
                     continue
-                if (inner := _unwrap(child, wrappers)) is not child:
+                if (inner := _unwrap(child)) is not child:
                     taken.append((children, name, child))
                     children[name] = inner
                 if id(inner) not in seen:
@@ -247,16 +243,12 @@ def _bare(root: nn.Module, wrappers: dict[int, Any] | None = None) -> Iterator[n
             children[name] = wrapper
 
 
-def _unwrap(module: nn.Module, wrappers: dict[int, Any]) -> nn.Module:
-    ddp = None
+def _unwrap(module: nn.Module) -> nn.Module:
     while True:
         inner = _torch.uncompiled(module)
         if isinstance(inner, _PARALLEL):
-            ddp = inner if hasattr(type(inner), "_read_comm_state") else ddp
             inner = inner.module
         if inner is module:
-            if ddp is not None:
-                wrappers[id(module)] = ddp
             return module
         module = inner
 

@@ -141,7 +141,7 @@ class Loader:
         item = self._inventory.items[name]
         if entry.kind != item.kind:
             raise StateError(f"it was saved from {_a(entry.kind)}, and is now {_a(item.kind)}")
-        saved = Saved(linker.state(name), entry.fit, merger=linker.merger, is_resized=self._selection.is_resized)
+        saved = Saved(linker.state(name), entry.fit, merger=linker.merger, is_start=self._selection.is_start)
         for facet in Facet:
             if facet is Facet.LAYOUT:
                 saved.facets[facet] = self._layout_of(name)
@@ -158,7 +158,7 @@ class Loader:
         old = [self._saved_by(name, rank) for rank in range(self._selection.commit.world_size)]
         state = function([item.to_user(saved) for saved in old], self._inventory.rank, self._selection.world_size)
         facets = {facet: old[0].facets.get(facet) for facet in (Facet.LAYOUT, Facet.ATTRIBUTES)}
-        saved = Saved(state, old[0].fit, facets, {None: self._homes_of(name)}, self._linker.merger, is_resized=True)
+        saved = Saved(state, old[0].fit, facets, {None: self._homes_of(name)}, self._linker.merger)
         item.from_user(saved)
         self._saved[name] = saved
 

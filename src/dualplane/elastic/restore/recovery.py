@@ -29,7 +29,7 @@ from dualplane.elastic.snapshot import Commit, Part, Record
 from dualplane.errors import DualplaneError, ReplicaError, StateError, name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
-_KEPT_AT_START = (None, Facet.IGNORED, Facet.COMM)
+_KEPT_AT_START = (None, Facet.IGNORED)
 
 
 @dataclass(frozen=True)

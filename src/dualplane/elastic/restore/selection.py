@@ -48,6 +48,7 @@ class Selection:
     ) -> None:
         self.commit = part.commit
         self.is_resized = newcomers is not None
+        self.is_start = not part.records
         self.world_size = len(newcomers) if newcomers else part.commit.world_size
         self.saved = by_name(part.records)
         self._inventory = inventory
