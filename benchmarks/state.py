@@ -1,9 +1,10 @@
 """What a commit, a checkpoint and a newcomer's sync cost, beside their peers in the same run.
 
     python benchmarks/state.py [--ranks 2] [--megabytes 256]
+    python benchmarks/state.py --many
     python benchmarks/state.py --gpu [--ranks 1] [--batch 256]
 
-The targets: a commit is 2x faster than copy.deepcopy, and a checkpoint delays it by no more than its own time;
+The targets: a commit is 3x faster than copy.deepcopy, and a checkpoint delays it by no more than its own time;
 a newcomer gets the state within 2x the time of a broadcast to it; a ResNet-50 step that commits is within 5% of one
 that does not. The exit status is 1 if one is missed.
 """
@@ -14,6 +15,7 @@ import argparse
 import copy
 import logging
 import os
+import resource
 import statistics
 import sys
 import tempfile
@@ -76,6 +78,35 @@ def commits(ctx: dp.CommContext, megabytes: int, directory: str) -> Times:
     saving.rollback()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     return times
+
+
+def many_tensors(ctx: dp.CommContext, count: int, as_parameters: bool) -> dict[str, float]:
+    """Seconds for each call, and the growth of the peak memory in MB, for that many tensors of 16 elements."""
+    tensors = {f"t{index}": torch.full((16,), float(index)) for index in range(count)}
+    items: dict[str, object] = {"tensors": tensors}
+    if as_parameters:
+        model = nn.ParameterDict(tensors)
+        items = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    state = dp.State(ctx, items)
+    found = {"sync": timed(ctx, state.sync)}
+    found["commit"] = statistics.median(timed(ctx, state.commit) for _ in range(3))
+    found["rollback"] = timed(ctx, state.rollback)
+    return {**found, "MB": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024}
+
+
+def show_growth(ranks: int) -> bool:
+    """Print what ten times the tensors cost, and return whether that is within fifteen times as much."""
+    met = True
+    for as_parameters in (False, True):
+        few, many = (
+            dp.testing.spawn(many_tensors, ranks, count, as_parameters, device="cpu")[0] for count in (10_000, 100_000)
+        )
+        print(f"10,000 and 100,000 {'parameters, with an optimizer' if as_parameters else 'tensors in a dict'}")
+        for name in few:
+            met &= many[name] <= 15 * few[name]
+            print(f"  {name:10} {few[name]:8.3f} {many[name]:8.3f}  {many[name] / few[name]:.1f}x")
+    return met
 
 
 def host_job(ctx: dp.CommContext, launch: str, megabytes: int) -> tuple[float, float]:
@@ -161,10 +192,13 @@ def show(times: Times, peer: str, limits: dict[str, float]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--many", action="store_true", help="see that costs grow in step with the number of tensors")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--megabytes", type=int, default=256)
     parser.add_argument("--batch", type=int, default=256)
     args = parser.parse_args()
+    if args.many:
+        return not show_growth(args.ranks or 2)
     if args.gpu:
         print(f"ResNet-50, batch {args.batch}, bfloat16, {torch.cuda.get_device_name()}, torch {torch.__version__}")
         return not show(
@@ -173,7 +207,7 @@ def main() -> int:
     print(f"{args.megabytes} MB in {TENSORS} tensors, {args.ranks or 2} ranks, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as directory:
         times = dp.testing.spawn(commits, args.ranks or 2, args.megabytes, directory, device="cpu")[0]
-    met = show(times, "deepcopy", {"commit": 0.5})
+    met = show(times, "deepcopy", {"commit": 0.33})
     met &= show(times, "commit", {"commit that starts a write": 2, "commit during a write": 2})
     return not (show(newcomer(args.megabytes), "broadcast", {"sync": 2}) and met)
 

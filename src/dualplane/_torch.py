@@ -587,7 +587,14 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
 
 
 MODULE_BOOKKEEPING = frozenset({"_is_full_backward_hook", "_compiled_call_impl", "_initialize_hook", "_load_hook"})
-OPTIMIZER_BOOKKEEPING = frozenset({"_opt_called", "_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"})
+OPTIMIZER_BOOKKEEPING = frozenset(
+    {"_opt_called", "_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"}
+    | {
+        f"_optimizer_{call}_{when}_hooks"
+        for call in ("step", "state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    }
+)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

@@ -17,7 +17,7 @@ def mlp(width=8):
 
 
 def trainer(model, optimizer, *after, batch=(6, 4), **items):
-    """A set-up's items and its step. Each of `after` is called with the step's number once the optimizer has stepped."""
+    """A set-up's items and its step. After the optimizer's, each of `after` is called with the step's number."""
 
     def step(number):
         inputs = torch.randn(batch).to(next(model.parameters()).dtype)

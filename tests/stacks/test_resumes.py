@@ -11,20 +11,20 @@ pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning"
 
 
 def timm_optimizer(name):
-    timm = pytest.importorskip("timm")
+    optim = pytest.importorskip("timm.optim")
     model = mlp()
-    return trainer(model, timm.optim.create_optimizer_v2(model, name, lr=0.02, weight_decay=0.01))
+    return trainer(model, optim.create_optimizer_v2(model, name, lr=0.02, weight_decay=0.01))
 
 
 def timm_recipe():
     timm = pytest.importorskip("timm")
-    import timm.scheduler
-    import timm.utils
-
+    schedulers = pytest.importorskip("timm.scheduler")
     options = {"img_size": 8, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2, "drop_path_rate": 0.3}
     model = timm.create_model("vit_tiny_patch16_224", num_classes=2, **options)
-    optimizer = timm.optim.create_optimizer_v2(model, "adamw", lr=0.01, weight_decay=0.1, layer_decay=0.7)
-    scheduler = timm.scheduler.CosineLRScheduler(optimizer, 6, warmup_t=2, noise_range_t=3)
+    optimizer = pytest.importorskip("timm.optim").create_optimizer_v2(
+        model, "adamw", lr=0.01, weight_decay=0.1, layer_decay=0.7
+    )
+    scheduler = schedulers.CosineLRScheduler(optimizer, 6, warmup_t=2, noise_range_t=3)
     average = timm.utils.ModelEmaV3(model, decay=0.9)
 
     def update(number):

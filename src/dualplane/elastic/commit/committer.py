@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import secrets
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
@@ -186,7 +185,7 @@ class Committer:
 
     def _own_vote(self, capture: Capture, number: int) -> _Vote:
         replicas = [record for record in capture.records if record.entry.rank is None]
-        specs = [spec for spec, is_alike in _replica_specs(capture, replicas) if is_alike]
+        specs = list(_shareable(capture, replicas).values())
         if specs != self._replica_specs[0]:
             self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * layout.is_worth_sharing(specs)
         on_device = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
@@ -230,7 +229,7 @@ class Committer:
         replicas, personal = self._check.sort(capture, [Marks(*vote.marks) for vote in votes])
         plan = Plan(
             copiers=[rank for rank in group.host if votes[rank].replicas == lowest.replicas != 0] or [group.host[0]],
-            alike=[at for at, (_, is_alike) in enumerate(_replica_specs(capture, replicas)) if is_alike],
+            alike=list(_shareable(capture, replicas)),
             shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
             on_device=any(vote.on_device for vote in votes),
             staged=_is_staged(votes),
@@ -265,12 +264,15 @@ class Committer:
         return True
 
 
-def _replica_specs(capture: Capture, replicas: list[Record]) -> Iterator[tuple[Spec, bool]]:
-    """Each tensor's spec, and whether any rank may copy it. A module's buffers must come from the lowest."""
-    for entry, specs, tensors in replicas:
-        one = capture.captured[entry.name]
-        for spec, tensor in zip(specs, tensors, strict=True):
-            yield spec, spec.nbytes >= layout.SMALL_BYTES and (one.rule is Rule.FREE or one.must_match(tensor))
+def _shareable(capture: Capture, replicas: list[Record]) -> dict[int, Spec]:
+    """The tensors that any rank may copy, by their index. A module's buffers must come from the lowest."""
+    specs: list[Spec] = []
+    are_alike: list[bool] = []
+    for record in replicas:
+        one = capture.captured[record.entry.name]
+        specs += record.specs
+        are_alike += [True] * len(record.specs) if one.rule is Rule.FREE else one.checked
+    return {at: spec for at, spec in enumerate(specs) if are_alike[at] and spec.nbytes >= layout.SMALL_BYTES}
 
 
 def _is_staged(votes: list[_Vote]) -> bool:

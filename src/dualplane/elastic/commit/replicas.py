@@ -6,8 +6,10 @@ the next commit's the next slice. A GPU's are read one commit later, so that the
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 from torch import Tensor
@@ -20,6 +22,7 @@ from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.snapshot import VARIES, Record, raw_bytes
+from dualplane.planes.chunks import is_plain
 
 SLICES = 16
 SMALL_BYTES = 1 << 20  # A State with no more than this to check is checked whole at every commit.
@@ -122,7 +125,7 @@ class ReplicaCheck:
         whole: list[Tensor] = []
         for name, one in capture.captured.items():
             if one.rule is not Rule.OWN:
-                whole += filter(one.must_match, one.record.tensors)
+                whole += itertools.compress(one.record.tensors, one.checked)
             if one.rule is Rule.FREE and name not in self._varying and _is_large_on_device(one):
                 whole += _on_device(one)
         pieces = capture.replicated_pieces
@@ -177,7 +180,8 @@ def _structure(capture: Capture) -> int:
 
 def _on_device(one: Captured) -> list[Tensor]:
     """The device tensors that may differ."""
-    return [tensor for tensor in one.record.tensors if not tensor.is_cpu and not one.must_match(tensor)]
+    pairs = zip(one.record.tensors, one.checked, strict=True)
+    return [tensor for tensor, is_checked in pairs if not (is_checked or tensor.is_cpu)]
 
 
 def _is_large_on_device(one: Captured) -> bool:
@@ -206,11 +210,12 @@ def _span(length: int, nbytes: int, turn: int | None) -> tuple[int, int]:
     return length * turn // SLICES, length * (turn + 1) // SLICES
 
 
-def _host_slice(tensor: Tensor, turn: int | None) -> memoryview:
-    if not tensor.is_contiguous():
+def _host_slice(tensor: Tensor, turn: int | None) -> Any:
+    """A buffer, which holds for as long as the tensor does."""
+    if not is_plain(tensor):
         return raw_bytes(_slice(tensor, turn))
-    data = raw_bytes(tensor)
-    return data[slice(*_span(len(data), len(data), turn))]
+    start, stop = _span(tensor.nbytes, tensor.nbytes, turn)
+    return (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
 
 
 def _slice(tensor: Tensor, turn: int | None) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dualplane.elastic.items import gradients, shards
+from dualplane.elastic.items.generators import GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, reading
 from dualplane.elastic.items.kinds import Facet, Item
 from dualplane.elastic.items.modules import ModuleItem
@@ -35,6 +36,7 @@ class Captured(NamedTuple):
     rule: Rule
     state: Any  # As the codec took it.
     parameters: Collection[int]  # Their addresses.
+    checked: list[bool]  # For each of the record's tensors, whether it must match.
 
     def must_match(self, leaf: Any) -> bool:
         return self.rule is Rule.SAME or (address_of(leaf) or None) in self.parameters
@@ -97,7 +99,7 @@ class Capture:
         if isinstance(item, ModuleItem):
             if not name.isidentifier():
                 self._packer.offer(name, state)
-        else:
+        elif not isinstance(item, GeneratorItem):
             packed, found = self._packer.pack(name, state)
             self._places[name] = item.places(state, found, self._packer)
             state = packed
@@ -127,9 +129,8 @@ class Capture:
         if name in layouts and layouts[name].state == state:
             self.captured[name] = layouts[name]
             return
-        self._add(
-            Entry(name, None, "value", "", b""), owner, Rule.SAME if facet is Facet.LAYOUT else Rule.FREE, state, ()
-        )
+        rule = Rule.SAME if facet is Facet.LAYOUT else Rule.FREE
+        self._add(Entry(name, None, "value", "", b""), owner, rule, state, ())
         if facet is Facet.LAYOUT:
             layouts[name] = self.captured[name]
 
@@ -149,7 +150,8 @@ class Capture:
                 record = self._encode(entry, state)
         except EncodeError as error:
             raise EncodeError(f"item {owner!r} cannot be committed: {error}") from error.__cause__
-        self.captured[entry.name] = Captured(record, rule, state, parameters)
+        checked = [rule is Rule.SAME or (tensor.data_ptr() or None) in parameters for tensor in record.tensors]
+        self.captured[entry.name] = Captured(record, rule, state, parameters, checked)
 
     def _encode_whole(self, entry: Entry, state: Any) -> Record | None:
         """None if it has DTensors."""

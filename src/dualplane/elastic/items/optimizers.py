@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +24,8 @@ from dualplane.errors import StateError
 
 Groups = list[list[Tensor]]
 
+_BUILTIN = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step", "grad_scale", "found_inf"}
+
 
 class OptimizerItem(Item):
     """An optimizer, whose state follows each parameter wherever the parameter now stands."""
@@ -42,7 +43,7 @@ class OptimizerItem(Item):
 
     def declare(self, state: Any) -> None:
         self.orphans = {}
-        self.attributes = Attributes({"": self.value}, _builtin_attributes(), self._placement)
+        self.attributes = Attributes({"": self.value}, _BUILTIN, self._placement)
 
     def name_parameters(self, packer: Packer, name: str) -> None:
         """Note the groups that a restart will make, once the other items have been declared."""
@@ -331,8 +332,3 @@ def _uncast(optimizer: Optimizer) -> Iterator[None]:
 
 def _is_placed(value: Any) -> bool:
     return type(value) is Tensor or shards.is_dtensor(value)
-
-
-@functools.cache
-def _builtin_attributes() -> frozenset[str]:
-    return _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step", "grad_scale", "found_inf"}

@@ -62,6 +62,10 @@ class Packer:
     def _visit(self, value: Any, path: Path) -> Any:
         if (link := self.anchors.get(id(value))) is not None:
             return link
+        if type(value) is Tensor and not self._by_memory and id(value) not in self._seen:  # The commonest case.
+            self._seen[id(value)] = self._name, path, value
+            self._places[path] = value
+            return value
         sort = sort_of(type(value))
         if sort is Sort.STATEFUL or sort is Sort.FUNCTION:
             self._discover(value, self._name, path)
