@@ -55,7 +55,7 @@ def _mixed_state(ctx, where):
     place = {"dtype": torch.float64, "device": "cpu" if where == "host" else ctx.device}
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
-    tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "cpu": torch.zeros(300)}
+    tensors |= {"turned": torch.zeros(9, 7, **place).t(), "small": torch.zeros(2, **place), "host": torch.zeros(300)}
     module = torch.nn.ParameterDict(tensors).requires_grad_(False)
     module.register_buffer("statistics", torch.zeros(500, **place))
     return dp.State(ctx, {"module": module, "rank": ctx.rank})

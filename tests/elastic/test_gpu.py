@@ -195,7 +195,7 @@ def test_a_failure_in_the_programs_own_group_is_never_committed(cluster):
 
 def _abort_a_group_oneself(ctx, directory, is_pending, how):
     group = dist.new_group()
-    weight = torch.zeros(4, device=ctx.device)
+    weight = torch.nn.Parameter(torch.zeros(4, device=ctx.device), requires_grad=False)
     state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
     state.sync()
     for step in range(2):

@@ -195,3 +195,36 @@ def test_gpu_shards_are_committed_and_resharded(cluster, tmp_path):
 def test_fsdp_is_resharded_on_the_gpu(cluster, tmp_path):
     last = cluster.run(_train, "aa", (2,), 3, tmp_path)[0]["end"]
     assert_same(cluster.run(_train, "aaa", (3,), 1, tmp_path, 1)[0]["start"], last)
+
+
+def _stage(ctx, directory, wrap):
+    """Two stages whose weights start at 1 and 2, each sharded over half of the ranks."""
+    from torch.distributed.fsdp import fully_shard
+
+    number = ctx.rank // (ctx.world_size // 2)
+    stage = nn.Linear(2, 4, bias=False)
+    nn.init.constant_(stage.weight, number + 1)
+    fully_shard(stage, mesh=_mesh(ctx, (2, ctx.world_size // 2))["inner"])
+    optimizer = torch.optim.SGD(stage.parameters(), lr=0.25, momentum=0.5)
+    items = {"stage": stage, "optimizer": optimizer}
+    state = dp.State(ctx, {name: wrap(item) for name, item in items.items()}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    for keep in (False, True):
+        stage(torch.full((2,), number + 1.0)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state.save() if keep else state.rollback()
+    return _whole(stage.state_dict())["weight"].unique().item()
+
+
+def _as_it_is(item):
+    return item
+
+
+@pytest.mark.long
+def test_pipeline_stages_each_keep_their_own_shards(cluster, tmp_path):
+    with pytest.raises(dp.StateError, match=r'stage.weight differs on rank 2.*"stage": dp.PerRank'):
+        cluster.run(_stage, "aaaa", tmp_path, _as_it_is)
+    assert cluster.run(_stage, "aaaa", tmp_path, dp.PerRank) == [0.75, 0.75, 1.5, 1.5]
+    assert [own["weight"].unique().item() for own in dp.load_checkpoint(tmp_path)["stage"]] == [0.75, 0.75, 1.5, 1.5]
+    assert cluster.run(_stage, "aa", tmp_path, dp.PerRank) == [0.375, 0.75]

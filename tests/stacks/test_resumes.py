@@ -98,15 +98,13 @@ def schedule_free(make):
 
     def evaluate(number):
         if number % 2:
-            optimizer.eval()
-            averaged = [one.detach().clone() for one in model.parameters()]
-            optimizer.train()
-            return averaged
+            optimizer.eval()  # So the commit holds the averaged weights.
 
-    return trainer(model, optimizer, evaluate)
+    items, step = trainer(model, optimizer, evaluate)
+    return items, lambda number: [optimizer.train(), step(number)]
 
 
-TIMM = ("lookahead_adam", "adan", "madgrad", "lamb", "adafactor", "nvnovograd", "adopt", "mars", "kron", "lion")
+TIMM = ("lookahead_adam", "adan", "madgrad", "lamb", "adafactor", "novograd", "adopt", "mars", "kron", "lion")
 SETUPS = {
     **{f"timm {name}": lambda name=name: timm_optimizer(name) for name in TIMM},
     "timm recipe": timm_recipe,
@@ -118,7 +116,9 @@ SETUPS = {
     "torchao qat": torchao_qat,
     "schedulefree adamw": lambda: schedule_free(lambda free, own: free.AdamWScheduleFree(own, 0.05, warmup_steps=2)),
     "schedulefree sgd": lambda: schedule_free(lambda free, own: free.SGDScheduleFree(own, 0.05)),
-    "schedulefree wrapper": lambda: schedule_free(lambda free, own: free.ScheduleFreeWrapper(torch.optim.RMSprop(own))),
+    "schedulefree wrapper": lambda: schedule_free(
+        lambda free, own: free.ScheduleFreeWrapper(torch.optim.SGD(own, 0.05, 0.5))
+    ),
 }
 
 
@@ -126,3 +126,22 @@ SETUPS = {
 def test_a_resume_or_a_rollback_at_any_step_changes_no_bit(tmp_path, name):
     with dp.CommContext(device="cpu") as ctx, torch.compiler.set_stance("force_eager"):
         assert_exact(ctx, SETUPS[name], tmp_path)
+
+
+def _add_up(old, rank, world_size):
+    return {**old[0], "sum_value": sum(one["sum_value"] for one in old) * (rank == 0)}
+
+
+def _add(ctx, directory, amount):
+    metric = pytest.importorskip("torchmetrics").SumMetric(sync_on_compute=False)
+    state = dp.State(ctx, {"metric": dp.PerRank(metric, _add_up)}, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    metric.update(amount + ctx.rank)
+    state.save()
+    return metric.compute().item()
+
+
+def test_a_metric_comes_back_whole_and_can_be_added_up_at_a_resize(tmp_path):
+    pytest.importorskip("torchmetrics")
+    found = [dp.testing.spawn(_add, size, tmp_path, amount, device="cpu") for size, amount in ((2, 3), (2, 4), (1, 1))]
+    assert found == [[3, 4], [7, 9], [17]]

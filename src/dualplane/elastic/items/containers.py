@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane.codec.kinds import custom, kind_of, objects
+from dualplane.codec.kinds import custom, kind_of, objects, tensors
 from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import inherits
+from dualplane.elastic.items.shards import is_dtensor
 
 Step = str | int  # A key, a position, or ".attribute".
 Path = tuple[Step, ...]
@@ -151,6 +152,9 @@ def copy_of(value: Any, is_shared: Callable[[Any], bool] = is_parameter) -> Any:
             contents = contents_of(child).map(visit)
             ancestors.remove(id(child))
             return made_like(child, contents)
+        if isinstance(child, Tensor) and kind_of(type(child)) is tensors.WRAPPER and not is_dtensor(child):
+            fields, inner = tensors.WRAPPER.open(child)  # It may not know how to clone itself.
+            return tensors.WRAPPER.build(type(child), visit(inner), *fields)
         if isinstance(child, Tensor):
             return child.detach().clone()
         if isinstance(child, GENERATORS):

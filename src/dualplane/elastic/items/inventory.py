@@ -113,7 +113,7 @@ class Inventory:
         for name, item in self.in_packing_order():
             if not isinstance(item, ModuleItem):
                 places[name] = item.places(states[name], packer.pack(name, states[name])[1], packer)
-            if isinstance(item, ModuleItem | OptimizerItem):
+            if item.attributes is not None:
                 places[Facet.ATTRIBUTES.of(name)] = item.attributes.places()
         for name, path, alias in packer.aliases:
             if isinstance(self.items[name], ValueItem):

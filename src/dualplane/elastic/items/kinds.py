@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement, describe
+from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import Sort, copy_of, is_parameter, sort_of
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, memory_of, spelled, survey
@@ -24,6 +25,7 @@ OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | No
 ASSIGNED = (
     ", then assigned"  # In format 1, ends the fit of an item that no longer held the tensor it was declared with.
 )
+OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step"}  # Not to keep.
 
 
 class PerRank(Generic[T]):
@@ -99,6 +101,7 @@ class Item:
 
     def __init__(self, value: Any, placement: Placement) -> None:
         self.value = value
+        self.attributes: Attributes | None = None
         self._placement = placement
 
     @abc.abstractmethod
@@ -131,7 +134,11 @@ class Item:
         return {spelled("", path): one for path, one in places.items() if is_parameter(one)}
 
     def facets(self) -> dict[Facet, Any]:
-        return {}
+        return {Facet.ATTRIBUTES: self.attributes.read(self.owners()) or None} if self.attributes else {}
+
+    def owners(self) -> Mapping[str, Any]:
+        """The objects whose attributes are kept, by path."""
+        return {"": self.value}
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
         """The objects that a rollback should write into, given those that were `found` in its state."""
@@ -154,6 +161,9 @@ class Item:
 
     def finish(self, saved: Saved) -> None:
         """Restore what its own code leaves out or spoils."""
+        if self.attributes is not None and not saved.is_start:
+            state = saved.facets.get(Facet.ATTRIBUTES) or {}
+            self.attributes.load(self.owners(), state, saved.merger, saved.homes_of(Facet.ATTRIBUTES))
 
     def may_refuse(self) -> bool:
         """Whether `load` runs code that may fail after `check` has passed."""
@@ -222,6 +232,11 @@ class ObjectItem(Item):
         if self._is_loader:
             self.value._begin_run()
 
+    def declare(self, state: Any) -> None:
+        """A wrapper that passes for an optimizer tends to give the inner one's state dict, and none of its own."""
+        if hasattr(self.value, "param_groups") and hasattr(self.value, "__dict__"):
+            self.attributes = Attributes({"": self.value}, OPTIMIZER_ATTRIBUTES, self._placement)
+
     def inner(self, state: Any) -> dict[str, Any]:
         """Optimizers, and the modules whose tensors are in its state."""
         memories = {memory_of(one) for one in survey(state).values()} - {None}
@@ -233,7 +248,7 @@ class ObjectItem(Item):
         }
 
     def facets(self) -> dict[Facet, Any]:
-        return {Facet.STEP: self.value._half_step()} if self._is_loader else {}
+        return {Facet.STEP: self.value._half_step()} if self._is_loader else super().facets()
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
         """A state dict's containers may be made for the occasion, so its attributes are what counts."""
@@ -281,6 +296,7 @@ class ObjectItem(Item):
             if before.get(name) is not attribute or homes.get(path) is attribute:
                 vars(self.value)[name] = saved.merger.merge(attribute, homes, path)
                 homes.update(survey(vars(self.value)[name], None, path))
+        super().finish(saved)
 
     def drop_step(self) -> None:
         if isinstance(self.value, torch.amp.GradScaler):

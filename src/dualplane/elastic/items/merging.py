@@ -14,9 +14,11 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import can_hold
+from dualplane.codec.kinds import kind_of, tensors
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import Path, Sort, contents_of, is_parameter, sort_of
 from dualplane.elastic.items.packing import Homes, address_of
+from dualplane.elastic.items.shards import is_dtensor
 from dualplane.elastic.snapshot import raw_bytes
 
 _NO_HOMES = Homes()
@@ -61,9 +63,9 @@ class Merger:
         self._done[id(live)] = live, live
         return live
 
-    def protect(self, tensors: Iterable[Tensor]) -> None:
+    def protect(self, restored: Iterable[Tensor]) -> None:
         """Note tensors that have been restored. A home that shares their memory is used only if it agrees with them."""
-        for tensor in tensors:
+        for tensor in restored:
             if start := address_of(tensor):
                 written = self._written[tensor.untyped_storage().data_ptr()]
                 written.tensors.append(tensor)
@@ -111,6 +113,8 @@ class Merger:
         return True
 
     def _overwrite_tensor(self, home: Tensor, saved: Tensor) -> bool:
+        if kind_of(type(home)) is tensors.WRAPPER and not is_dtensor(home):
+            return self._overwrite_inner(home, saved)
         if is_parameter(home):
             home.requires_grad_(saved.requires_grad or type(home) is Tensor)  # A plain tensor's flag is not saved.
         if can_overwrite(home, saved) and self._copy_unless_it_harms(home, saved):
@@ -121,6 +125,18 @@ class Merger:
             home.data = saved.detach().to(home.device)
             return True
         return False
+
+    def _overwrite_inner(self, home: Any, saved: Any) -> bool:
+        """A subclass's own `copy_` may round what it is given, as a quantised one's does."""
+        own_fields, own = tensors.WRAPPER.open(home)
+        fields, inner = tensors.WRAPPER.open(saved)
+        assert isinstance(own, dict) and isinstance(inner, dict)
+        if repr(own_fields) != repr(fields) or own.keys() != inner.keys():
+            return False
+        for name, tensor in inner.items():
+            if not self._overwrite_tensor(own[name], tensor):
+                setattr(home, name, tensor)
+        return True
 
     def _copy_unless_it_harms(self, home: Tensor, saved: Tensor) -> bool:
         start = address_of(home)
@@ -145,5 +161,5 @@ def can_overwrite(old: Any, new: Any) -> bool:
     return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
 
 
-def _digests(tensors: Iterable[Tensor]) -> list[bytes]:
-    return [xxhash.xxh3_128_digest(raw_bytes(tensor)) for tensor in tensors]
+def _digests(own: Iterable[Tensor]) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(raw_bytes(tensor)) for tensor in own]

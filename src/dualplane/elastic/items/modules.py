@@ -71,6 +71,9 @@ class ModuleItem(Item):
     def members(self) -> Mapping[str, Any]:
         return {**self._tree.owners, **self._tree.parameters}
 
+    def owners(self) -> Mapping[str, Any]:
+        return self._tree.owners
+
     def trainables(self, places: Places) -> Mapping[str, Tensor]:
         return self._tree.parameters
 
@@ -78,7 +81,7 @@ class ModuleItem(Item):
         return [self._tree.parameters[key] for key in self._tree.ignored if key in self._tree.parameters]
 
     def facets(self) -> dict[Facet, Any]:
-        attributes = self.attributes.read(self._tree.owners)
+        attributes = super().facets().get(Facet.ATTRIBUTES) or {}
         at_first = self._trained_at_first
         parameters = self._tree.parameters.items()
         if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != at_first.get(key)}:
@@ -152,7 +155,7 @@ class ModuleItem(Item):
         for key, parameter in self._tree.parameters.items():
             if parameter.requires_grad != flags.get(key, parameter.requires_grad):
                 parameter.requires_grad = flags[key]
-        self.attributes.load(self._tree.owners, attributes, saved.merger, saved.homes_of(Facet.ATTRIBUTES))
+        super().finish(saved)
         for path, owner in self._tree.owners.items():
             load_comm_state(owner, (saved.facets.get(Facet.COMM) or {}).get(path))
 

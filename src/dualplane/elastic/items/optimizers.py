@@ -17,14 +17,12 @@ from dualplane.codec import Placement
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import Contents, refill
-from dualplane.elastic.items.kinds import Facet, Item, Saved, stateful_attributes
+from dualplane.elastic.items.kinds import OPTIMIZER_ATTRIBUTES, Facet, Item, Saved, stateful_attributes
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, survey
 from dualplane.errors import StateError
 
 Groups = list[list[Tensor]]
-
-_BUILTIN = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step", "grad_scale", "found_inf"}
 
 
 class OptimizerItem(Item):
@@ -43,7 +41,7 @@ class OptimizerItem(Item):
 
     def declare(self, state: Any) -> None:
         self.orphans = {}
-        self.attributes = Attributes({"": self.value}, _BUILTIN, self._placement)
+        self.attributes = Attributes({"": self.value}, OPTIMIZER_ATTRIBUTES, self._placement)
 
     def name_parameters(self, packer: Packer, name: str) -> None:
         """Note the groups that a restart will make, once the other items have been declared."""
@@ -80,7 +78,7 @@ class OptimizerItem(Item):
         return {
             Facet.LAYOUT: {"declared": self._declared_groups, "groups": self._groups()},
             Facet.IGNORED: self._own_entries or None,
-            Facet.ATTRIBUTES: self.attributes.read({"": self.value}) or None,
+            **super().facets(),
         }
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
@@ -167,8 +165,7 @@ class OptimizerItem(Item):
 
     def finish(self, saved: Saved) -> None:
         self._entry_places = {}
-        attributes = saved.facets.get(Facet.ATTRIBUTES) or {}
-        self.attributes.load({"": self.value}, attributes, saved.merger, saved.homes_of(Facet.ATTRIBUTES))
+        super().finish(saved)
 
     def drop_step(self) -> None:
         for parameter in self.parameters():
