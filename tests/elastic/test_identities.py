@@ -83,12 +83,95 @@ def test_local_names_stay_good(ctx, tmp_path):
 def test_what_a_container_no_longer_holds_is_left_alone(ctx, tmp_path):
     for run in range(2):
         data = torch.arange(4.0)
-        state = synced(ctx, tmp_path, {"last": {"batch": data[:2], "ids": (ids := [0, 1])}})
+        model = nn.Linear(1, 1)
+        model.register_buffer("scale", data[0])
+        optimizer = torch.optim.SGD(model.parameters(), lr=data[0])
+        last = {"batch": data[:2], "ids": (ids := [0, 1])}
+        state = synced(ctx, tmp_path, {"last": last, "model": model, "optimizer": optimizer})
         if run == 0:
             state.last.update(batch=data[2:], ids=[2, 3])
+            model.scale = optimizer.param_groups[0]["lr"] = data[1]
             state.save()
+            model.scale = optimizer.param_groups[0]["lr"] = data[2]
+            state.rollback()
+        assert (model.scale, optimizer.param_groups[0]["lr"], data.tolist()) == (1, 1, [0, 1, 2, 3])
     assert (state.last["batch"].tolist(), state.last["ids"]) == ([2, 3], [2, 3])
     assert (data.tolist(), ids) == ([0, 1, 2, 3], [0, 1])
+
+
+class Renaming:
+    def __init__(self, shared, own):
+        self.shared, self.own = shared, own
+        self.parameter = nn.Parameter(torch.ones(1))
+
+    def state_dict(self):
+        return {"a": self.shared, "b": list(self.own), "c": self.parameter.detach()}
+
+    def load_state_dict(self, state):
+        self.shared, self.own = list(state["a"]), state["b"]
+        self.parameter.data.copy_(state["c"])
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_what_is_shared_stays_shared(ctx, tmp_path):
+    np.save(tmp_path / "table.npy", np.ones(2))
+    table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    rate, grid, norm, shared, own = torch.tensor(1.0), torch.zeros(2, 2), nn.BatchNorm1d(1), [1], [2]
+    optimizer = torch.optim.SGD(norm.parameters(), lr=rate)
+    holder = Renaming(shared, own)
+    parts = [norm.running_mean, norm.weight.detach(), {norm.weight}, frozenset([norm.bias]), grid[:, 0], table]
+    items = {"rate": rate, "nets": [norm], "optimizer": optimizer, "parts": parts, "shared": shared, "holder": holder}
+    state = dp.State(ctx, items)
+    state.sync()
+    before = list(parts)
+    for number in (rate, grid, norm.running_mean):
+        number += 1
+    own.append(3)
+    holder.parameter.grad = torch.ones(1)
+    state.rollback()
+    assert optimizer.param_groups[0]["lr"] is rate and holder.shared is shared and holder.own is own
+    assert [parts[at] is before[at] for at in (0, 1, 2, 4, 5)] == [True] * 5 and parts[0] is norm.running_mean
+    assert [*parts[2], *parts[3]] == [norm.weight, norm.bias] and next(iter(parts[3])) is norm.bias
+    assert (rate, own, grid.tolist(), holder.parameter.grad) == (1, [2], [[0, 1], [0, 1]], None)
+
+
+class Adopting(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.weight.data = state[prefix + "weight"]
+
+
+def test_no_live_tensor_lies_in_a_commit(ctx):
+    first, second = nn.Linear(1, 1, bias=False), Adopting(1, 1, bias=False)
+    first.register_buffer("former", torch.zeros(1, 1))
+    state = dp.State(ctx, {"first": first, "second": second})
+    state.sync()
+    first.former = first.weight.detach()
+    expected = [first.weight.item(), second.weight.item()]
+    state.commit()
+    for _ in range(2):
+        state.rollback()
+        assert [first.weight.item(), second.weight.item()] == expected
+        first.former += 5
+        second.weight.data += 5
+
+
+def test_what_left_an_item_for_a_while_still_resumes(ctx, tmp_path):
+    for run in range(2):
+        pool, model, extra = [Tally(), Tally()], nn.Linear(1, 1), []
+        model.is_warm = True
+        optimizer = torch.optim.SGD(model.parameters())
+        state = synced(ctx, tmp_path, {"pool": pool, "model": model, "optimizer": optimizer, "extra": extra})
+        if run == 0:
+            busy = pool.pop(0)
+            state.commit()
+            busy.seen.add(1)
+            pool.append(busy)
+            extra.append(torch.ones(1, requires_grad=True))
+            optimizer.param_groups[0]["params"].append(extra[0])
+            del model.is_warm
+            state.save()
+    assert [one.seen for one in pool] == [set(), {1}] and not hasattr(model, "is_warm")
+    assert optimizer.param_groups[0]["params"][-1] is extra[0] and extra[0].requires_grad
 
 
 def test_an_optimizer_keeps_its_groups_its_tensors_and_their_dtypes(ctx, tmp_path):
@@ -177,6 +260,8 @@ UNRESTORABLE = {
     "other optimizer": (lambda s: setattr(s, "optimizer", torch.optim.Adam(s.model.parameters())), "Make both"),
     "module in a list": (lambda state: state.pool.append(nn.Linear(1, 1)), r"pool\[0\] is a Linear that was not there"),
     "head": (lambda state: state.model.append(nn.Linear(1, 1)), "gained '2.bias'.*Build it whole before sync"),
+    "layer": (lambda state: state.model.append(nn.Tanh()), "submodule '2' has changed"),
+    "twin": (lambda state: setattr(state, "other", state.model), "have become one object"),
     "tie": (lambda state: setattr(state.model[0], "weight", state.model[1].weight), "tied"),
     "stray group": (_stray_group, "parameter 0 of its group 1 belongs to no item"),
 }
@@ -187,13 +272,21 @@ def test_what_a_restart_could_not_load_is_refused_at_once(ctx, case):
     change, why = UNRESTORABLE[case]
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     state = dp.State(
-        ctx, {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "teacher": None, "pool": []}
+        ctx,
+        {
+            "model": model,
+            "optimizer": torch.optim.SGD(model.parameters()),
+            "other": nn.Sequential(),
+            "teacher": None,
+            "pool": [],
+        },
     )
     state.sync()
+    state.commit()
     with pytest.raises(dp.DualplaneError, match=why):
         change(state)
         state.commit()
-    assert state.commits == 0
+    assert state.commits == 1
 
 
 def test_no_call_stops_a_tensor_from_being_resized(ctx, tmp_path):
@@ -214,6 +307,13 @@ def test_a_rollback_can_keep_items(ctx):
         state.total += 10 ** batch.item()
         state.rollback(keep=("loader",)) if batch == 2 else state.commit()
     assert state.total == 1011
+    model = nn.Identity()
+    model.skipped = []
+    other = dp.State(ctx, {"model": model, "skipped": model.skipped})
+    other.sync()
+    model.skipped.append(3)
+    other.rollback(keep=["skipped"])
+    assert other.skipped == model.skipped == [3]
     for keep in ("loader", ["laoder"], 3):
         with pytest.raises(ValueError, match=r"keep must list items of State\(loader, total\)"):
             state.rollback(keep=keep)

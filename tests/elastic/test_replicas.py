@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import dualplane as dp
 from dualplane.elastic.commit import replicas
-from tests.elastic.support import assert_same, listing, logged, names
+from tests.elastic.support import assert_same, listing, logged, names, share_small_tensors
 
 
 def linear(ctx, width=1, weight=1.0):
@@ -101,6 +101,27 @@ def test_parameters_and_optimizer_state_that_differ_are_refused(cluster, tmp_pat
     assert listing(tmp_path / "bit") == listing(tmp_path / "due") == names(1)
 
 
+class Tagged(nn.Parameter):
+    pass
+
+
+def _disguised(ctx):
+    """Parameters are checked whatever their class, their order, or what a hook makes of them."""
+    tagged, hooked = linear(ctx), linear(ctx)
+    tagged.weight = Tagged(torch.ones(1, 1))
+    hooked.register_state_dict_post_hook(lambda _, state, *rest: state.update(weight=state["weight"].clone()))
+    for name, module in (("tagged", tagged), ("hooked", hooked)):
+        module.weight.data += ctx.rank
+        with pytest.raises(dp.StateError, match=f"{name}.weight differs"):
+            dp.State(ctx, {name: module}).commit()
+    share_small_tensors()
+    layers = nn.ModuleDict({name: linear(ctx, 300, "ab".index(name)) for name in ("ba" if ctx.rank else "ab")})
+    state = dp.State(ctx, {"layers": layers})
+    state.commit()
+    state.rollback()
+    assert [layers[name].weight.unique().item() for name in "ab"] == [0, 1]
+
+
 def _rounding_and_starts(ctx):
     model = linear(ctx, 4, 0.3)
     state = dp.State(ctx, {"model": model})
@@ -111,6 +132,12 @@ def _rounding_and_starts(ctx):
         state.commit()
     assert torch.equal(model.weight, linear(ctx, 4, 0.3).weight) and state.commits == 1
     assert ctx.rank > 0 or "model.weight on rank 0 differed from rank 1's by rounding" in messages[0]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    rated = dp.State(ctx, {"optimizer": optimizer})
+    optimizer.param_groups[0]["lr"] += 1e-9 * (ctx.rank == 2)
+    rated.commit()
+    assert optimizer.param_groups[0]["lr"] == 0.1
+    _disguised(ctx)
     with pytest.raises(dp.StateError, match=r"'draws' is a generator whose state on ranks 1, 2.*one seed.*PerRank"):
         dp.State(ctx, {"draws": np.random.default_rng(ctx.rank)}).sync()
     lazy = nn.LazyLinear(2)

@@ -176,16 +176,18 @@ def test_shards_that_are_lost_with_a_host_are_no_fresh_start(cluster, tmp_path):
 
 
 def _on_own_host(path, generation, ending):
-    """Each rank has its own /dev/shm, and replicas that differ."""
+    """Each rank has its own /dev/shm, and a buffer that differs."""
     lifetime.ROOT = lifetime.SHM = path / f"host-{os.environ['RANK']}"
     lifetime.ROOT.mkdir(exist_ok=True)
     lifetime.current_launch = lambda: f"1-{generation}"
     del os.environ["DUALPLANE_LAUNCH"]
     with dp.CommContext(device="cpu") as ctx:
-        state = dp.State(ctx, {"x": torch.zeros(1 << 21)}, checkpoints=dp.Checkpoints(path / "run", keep=1))
+        module = torch.nn.Module()
+        module.register_buffer("x", torch.zeros(1 << 21))
+        state = dp.State(ctx, {"module": module}, checkpoints=dp.Checkpoints(path / "run", keep=1))
         if state.sync().source != "fresh":
-            return state.commits, state.x.unique().tolist()
-        state.x += 1 + ctx.rank
+            return state.commits, module.x.unique().tolist()
+        module.x += 1 + ctx.rank
         state.commit()
         if ending == "kill":
             ctx._closers.clear()

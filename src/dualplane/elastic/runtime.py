@@ -78,7 +78,10 @@ class Runtime:
             parts.recovery.begin_without_sync()
         if parts.saver is not None:
             parts.saver.claimant.require_writable()
-        return parts.committer.commit(name, save=save)
+        commit = parts.committer.commit(name, save=save)
+        parts.recovery.release()
+        self._inventory.end_set_up()
+        return commit
 
     def save(self, name: str | None) -> Path:
         parts = self._open()

@@ -37,7 +37,7 @@ class _Vote(NamedTuple):
     last: str
     id: str
     time: float
-    replicas: int  # A digest of the specs of those that ranks can share the copying of, or 0 if they are too few.
+    replicas: int  # Equal on ranks that can share the copying of them; 0 if they are too small.
     sharded: tuple[str, ...]  # The replicas that have DTensors.
     has_shards: bool
     marks: tuple[Any, ...]  # Marks.
@@ -63,7 +63,6 @@ class Committer:
         self._are_shards_checked = False
         self._staged_bytes = 0
         self._can_stage = True
-        self._replica_specs: tuple[object, int] = ([], 0)
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
@@ -180,14 +179,12 @@ class Committer:
                 raise
             self._group.run_on_all_ranks(lambda: self.retire(None))
             self._history.agree_on(None)
-            dropped = "The last commit may hold the difference, and is dropped: sync() goes to the last checkpoint."
+            self._history.was_dropped = True
+            dropped = "The last commit may hold the difference, and is dropped: only checkpoints are left."
             raise ReplicaError(f"{error} {dropped}", error.ranks) from None
 
     def _own_vote(self, capture: Capture, number: int) -> _Vote:
         replicas = [record for record in capture.records if record.entry.rank is None]
-        specs = list(_shareable(capture, replicas).values())
-        if specs != self._replica_specs[0]:
-            self._replica_specs = specs, xxhash.xxh3_64_intdigest(repr(specs).encode()) * layout.is_worth_sharing(specs)
         on_device = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
         on_device += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
         if on_device > self._staged_bytes:  # Asking the driver is slow, so leave room for a little growth.
@@ -198,7 +195,7 @@ class Committer:
             last=f"commit {last.number} ({last.id})" if last else "none",
             id=secrets.token_hex(8),
             time=max(time.time(), last.time + 1e-6 if last else 0),
-            replicas=self._replica_specs[1],
+            replicas=_sharing_digest(capture, replicas),
             sharded=tuple(record.entry.name for record in replicas if record.entry.sharded),
             has_shards=any(record.entry.sharded for record in capture.records),
             marks=tuple(self._check.marks(capture, number)),
@@ -262,6 +259,14 @@ class Committer:
         copier.copy()
         copier.finish()
         return True
+
+
+def _sharing_digest(capture: Capture, replicas: list[Record]) -> int:
+    """Copiers go by a tensor's position, so their keys must be in the same order."""
+    if not layout.is_worth_sharing(list(_shareable(capture, replicas).values())):
+        return 0
+    large = (entry for entry, specs, _ in replicas if any(spec.nbytes >= layout.SMALL_BYTES for spec in specs))
+    return xxhash.xxh3_64_intdigest(b"".join(entry.name.encode() + entry.skeleton for entry in large)) >> 1
 
 
 def _shareable(capture: Capture, replicas: list[Record]) -> dict[int, Spec]:

@@ -17,7 +17,9 @@ from dualplane.codec import Codec, describe, flatten
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
-from dualplane.elastic.items.inventory import root_of
+from dualplane.elastic.items.inventory import Inventory, root_of
+from dualplane.elastic.items.optimizers import OptimizerItem
+from dualplane.elastic.items.packing import address_of
 from dualplane.elastic.snapshot import Entry, Record, raw_bytes
 from dualplane.errors import ReplicaError, name_ranks
 
@@ -39,7 +41,7 @@ class _Difference(NamedTuple):
     odd: list[int]
 
 
-def repair_or_raise(group: StateGroup, capture: Capture, *, warn: bool) -> bool:
+def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *, warn: bool) -> bool:
     """Collective. Give every rank the majority's value where the others' differ by rounding. Returns whether any do."""
     leaves = group.attempt_everywhere(lambda: _leaves(capture))
     codec = group.ctx._codec
@@ -59,7 +61,7 @@ def repair_or_raise(group: StateGroup, capture: Capture, *, warn: bool) -> bool:
             by_source[majority[0]].append(difference)
     for source, differences in by_source.items():
         for batch in _batches(differences, [found[source][tuple(one.place)][2] for one in differences]):
-            _repair(group, leaves, source, batch)
+            _repair(group, inventory, leaves, source, batch)
     if by_source and warn and group.rank == 0:
         first = next(iter(by_source.values()))[0]
         _log.warning(
@@ -69,7 +71,9 @@ def repair_or_raise(group: StateGroup, capture: Capture, *, warn: bool) -> bool:
     return bool(by_source)
 
 
-def _repair(group: StateGroup, leaves: dict[_Place, Any], source: int, batch: list[_Difference]) -> None:
+def _repair(
+    group: StateGroup, inventory: Inventory, leaves: dict[_Place, Any], source: int, batch: list[_Difference]
+) -> None:
     own = [leaves.get(one.place) for one in batch]
     references = group.ctx.broadcast([_plain(leaf) for leaf in own] if group.rank == source else None, src=source)
     pairs = {at: (own[at], references[at]) for at, one in enumerate(batch) if group.rank in one.odd}
@@ -78,9 +82,12 @@ def _repair(group: StateGroup, leaves: dict[_Place, Any], source: int, batch: li
         at = min(at for found in faults for at in found)
         odd = [rank for rank, found in enumerate(faults) if at in found]
         _refuse(batch[at].place, odd, f"{faults[odd[0]][at]} rank {source}'s")
-    for leaf, reference in pairs.values():
+    for at, (leaf, reference) in pairs.items():
+        item = inventory.items.get(batch[at].place.record)
         if isinstance(leaf, Tensor):
             _torch.copy_across(leaf.detach(), reference)
+        elif isinstance(item, OptimizerItem):
+            item.set_number(batch[at].place.path, reference)
 
 
 def _refuse(place: _Place, odd: list[int], how: str) -> NoReturn:
@@ -116,7 +123,7 @@ def _plain(leaf: Any) -> Any:
 
 def _summary(codec: Codec, leaf: Any) -> tuple[str, str, int]:
     """What it is, a digest, and its size. A number that can be rounded is told only by the digest."""
-    if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout is torch.strided:
+    if address_of(leaf):
         return describe(leaf), xxhash.xxh3_128_hexdigest(raw_bytes(leaf)), leaf.nbytes
     skeleton, tensors, specs = codec.split(_plain(leaf))
     digest = Record(Entry("", None, "", "", skeleton), specs, tensors).digest()
@@ -128,8 +135,7 @@ def _gap(own: Any, reference: Any) -> str:
     if type(own) is float:
         is_close = math.isclose(own, reference, rel_tol=_ROUNDINGS * torch.finfo(torch.float32).eps)
         return "" if is_close else f"{own}, where {reference} is"
-    is_dense = type(own) in (Tensor, torch.nn.Parameter) and own.layout is torch.strided
-    if not (is_dense and (own.is_floating_point() or own.is_complex())):
+    if not (address_of(own) and (own.is_floating_point() or own.is_complex())):
         return "not"
     units = torch.finfo(own.dtype).eps * (1 if own.itemsize <= 2 else _ROUNDINGS)
     wide = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32

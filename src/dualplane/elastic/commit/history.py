@@ -16,6 +16,7 @@ class History:
     agreed: Commit | None = None  # The newest commit that is known to be sealed on every host.
     sealing: Job[bool] | None = None  # Whether `last` has been sealed here, if that goes on in the background.
     has_moved: bool = False  # Whether any commit has held something new since the last restore.
+    was_dropped: bool = False  # Whether the replica check has dropped the commits in memory.
 
     def begin_sealing(self, commit: Commit, sealing: Job[bool]) -> None:
         self.sealing = sealing

@@ -85,7 +85,7 @@ class ReplicaCheck:
         self._pending = None
         own = {name: one.record.digest() for name, one in _free(capture).items() if _is_large_on_device(one)}
         self._varying |= _differing(self._group.ctx.all_gather(own))
-        self._has_warned |= repair_or_raise(self._group, capture, warn=not self._has_warned)
+        self._has_warned |= repair_or_raise(self._group, self._inventory, capture, warn=not self._has_warned)
         self._was_thorough = True
 
     def clears_last_commit(self, capture: Capture) -> bool:

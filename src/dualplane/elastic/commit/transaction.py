@@ -37,7 +37,7 @@ class Phase(enum.Enum):
 class Plan(NamedTuple):
     """What the ranks of a host work out alike from the votes."""
 
-    copiers: list[int]  # The lowest rank, and those that have the tensors `alike` with the same dtypes and shapes.
+    copiers: list[int]  # The lowest rank, and those that have the tensors `alike` in the same order.
     alike: list[int]  # The indices of the whole part's large tensors that are the same on every rank.
     shared: bool  # Some host's ranks share the copying.
     on_device: bool

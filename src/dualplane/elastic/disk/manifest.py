@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dualplane._version import __version__
 from dualplane.codec import format_of
+from dualplane.elastic.items.packing import NO_MOVES
 from dualplane.elastic.snapshot import Commit, Entry, Sharded
 from dualplane.errors import StateError, raise_if_interruption
 
@@ -63,7 +64,7 @@ class ItemInfo(_Model):
     @property
     def version(self) -> int:
         """The oldest format that can hold it."""
-        is_old = self.name.isidentifier() and not (self.spread or self.moves) and self.stage is None
+        is_old = self.name.isidentifier() and not self.spread and self.moves in ("", NO_MOVES) and self.stage is None
         return format_of(base64.b64decode(self.skeleton[:4])) if is_old else 2
 
 

@@ -5,12 +5,13 @@ One that it has not changed is not saved, so a restart with other settings keeps
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
 import logging
-import operator
 import random
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ Changes = dict[str, dict[str, Any]]  # Values by their owner's path, and by name
 LARGE_BYTES = 32 << 20  # A larger tensor counts as changed only if torch says so, and no copy is kept of it.
 _SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
 _BUFFER = " (buffer)"  # Ends the name of a buffer that is not persistent.
+_DELETED = " (deleted)"
 _MODE = "training"
 _ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
 _UNSURE = object()
@@ -47,14 +49,17 @@ class _Baseline:
     """One object's attributes, as they were at the State's first call."""
 
     def __init__(self, owner: Any, builtin: Collection[str], placement: Placement) -> None:
-        self.owner = owner
+        self.owner = weakref.ref(owner)
+        self.cls = type(owner)
         self._builtin = builtin
         self._placement = placement
-        self.fields = _fields(owner)
+        fields = _fields(owner)
+        self._ids = list(map(id, fields.values()))
+        self.fields = {name: value for name, value in fields.items() if name not in builtin}
         self.tokens: dict[str, list[Any]] = {}  # Of the attributes that are data.
         self.copies: dict[str, Any] = {}  # Of those that can change in place.
         for name, value in self.fields.items():
-            if name not in builtin and (tokens := self.tokens_of(value, may_wait=True)) is not None:
+            if (tokens := self.tokens_of(value, may_wait=True)) is not None:
                 self.tokens[name] = tokens
                 if survey(value):
                     self.copies[name] = _copy(value)
@@ -69,10 +74,13 @@ class _Baseline:
         """The attributes that differ, those of them that only may, and one that has come to hold no data, if any."""
         fields = _fields(owner)
         suspects = list(self.copies)
-        if len(fields) != len(self.fields) or not all(map(operator.is_, fields.values(), self.fields.values())):
+        changed: dict[str, Any] = {}
+        if list(map(id, fields.values())) != self._ids:
+            changed = {name + _DELETED: True for name in self.tokens if name not in fields}
             rebound = [name for name, value in fields.items() if self.fields.get(name, _UNSURE) is not value]
             suspects = [name for name in dict.fromkeys(suspects + rebound) if name not in self._builtin]
-        changed, unsure, foreign = {}, [], None
+        unsure = []
+        foreign = None
         for name in suspects:
             if name not in fields or _is_activation(fields[name]):
                 continue
@@ -137,19 +145,25 @@ class Attributes:
     def _compare(self, owners: Mapping[str, Any]) -> tuple[Changes, Changes]:
         changes: Changes = {}
         digests: Changes = {}
+        has_new_hooks = functools.cache(lambda: _torch.count_hooks(owners.values()) > self._hooks)
         for path, baseline in self._baselines.items():
             owner = owners.get(path)
-            if owner is not baseline.owner and type(owner) is not type(baseline.owner):
+            if owner is None or (owner is not baseline.owner() and type(owner) is not baseline.cls):
                 continue
             changed, unsure, foreign = baseline.compare(owner)
-            if changed and (changed := self._restorable(owners, path, changed, foreign)):
+            if changed and (changed := self._restorable(owners, path, changed, foreign, has_new_hooks)):
                 changes[path] = changed
                 if unsure := [name for name in unsure if name in changed]:
                     digests[path] = {name: _digest(baseline.tokens[name]) for name in unsure}
         return changes, digests
 
     def _restorable(
-        self, owners: Mapping[str, Any], path: str, changed: dict[str, Any], foreign: str | None
+        self,
+        owners: Mapping[str, Any],
+        path: str,
+        changed: dict[str, Any],
+        foreign: str | None,
+        has_new_hooks: Callable[[], bool],
     ) -> dict[str, Any]:
         """Leave out what may only say that something which cannot be saved, such as a hook, has been set up."""
         if not self._is_mode_lasting(owners[""]):
@@ -158,7 +172,7 @@ class Attributes:
             self._warn(owners[path], path, foreign, changed)
             return {name: value for name, value in changed.items() if name == _MODE}
         flags = [name for name, value in changed.items() if name.startswith("_") and type(value) is bool]
-        if flags and _torch.count_hooks(owners.values()) > self._hooks:
+        if flags and has_new_hooks():
             return {name: value for name, value in changed.items() if name not in flags}
         return changed
 
@@ -168,6 +182,7 @@ class Attributes:
         return mode == self._baselines[""].fields.get(_MODE) or (self._has_stepped_in_eval and not mode)
 
     def _revert(self, owner: Any, baseline: _Baseline, name: str, merger: Merger) -> None:
+        name = name.removesuffix(_DELETED)
         if name not in baseline.fields:
             delattr(owner, name.removesuffix(_BUFFER))
         elif name in baseline.copies:
@@ -194,7 +209,10 @@ def _fields(owner: Any) -> dict[str, Any]:
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
-    if name.endswith(_BUFFER):
+    if name.endswith(_DELETED):
+        with contextlib.suppress(AttributeError):
+            delattr(owner, name.removesuffix(_DELETED).removesuffix(_BUFFER))
+    elif name.endswith(_BUFFER):
         owner.register_buffer(name.removesuffix(_BUFFER), value, persistent=False)
     else:
         vars(owner)[name] = value

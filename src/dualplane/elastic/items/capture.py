@@ -12,7 +12,7 @@ from torch import Tensor
 from dualplane.elastic.items import gradients, shards
 from dualplane.elastic.items.generators import GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, reading
-from dualplane.elastic.items.kinds import Facet, Item
+from dualplane.elastic.items.kinds import FACETS_WITH_HOMES, Facet, Item, ObjectItem
 from dualplane.elastic.items.modules import ModuleItem
 from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, survey
@@ -56,6 +56,7 @@ class Capture:
         self._inventory = inventory
         self._host = host
         self._places: dict[str, Places] = {}
+        inventory.require_distinct()
         items = inventory.in_packing_order()
         states = self._read(items)
         refuse = functools.partial(refuse_newcomer, allow_pickle=inventory.codec.allow_pickle)
@@ -97,14 +98,18 @@ class Capture:
 
     def _add_state(self, name: str, item: Item, state: Any) -> None:
         if isinstance(item, ModuleItem):
+            self._places[name] = item.places(state, {}, self._packer)
             if not name.isidentifier():
                 self._packer.offer(name, state)
         elif not isinstance(item, GeneratorItem):
-            packed, found = self._packer.pack(name, state)
+            packed, found = self._packer.pack(name, state, holds_modules=isinstance(item, ObjectItem))
             self._places[name] = item.places(state, found, self._packer)
             state = packed
         rule = {"module": Rule.MODULE, "optimizer": Rule.SAME}.get(item.kind, Rule.FREE)
-        parameters = set(map(address_of, item.trainables(self._places.get(name, {})).values()))
+        trainables = item.trainables(self._places.get(name, {}))
+        parameters = set(map(address_of, trainables.values()))
+        if isinstance(item, ModuleItem):  # A hook may put copies in its state dict.
+            parameters.update(address_of(state.get(key)) for key in trainables)
         self._add(Entry(name, None, item.kind, item.fit(), b""), name, rule, state, parameters)
 
     def _add_facets(self, name: str, item: Item, state: Any) -> None:
@@ -118,7 +123,7 @@ class Capture:
         for facet, value in facets.items():
             if value is not None:
                 packed, places = self._packer.pack(facet.of(name), value)
-                if facet is Facet.ATTRIBUTES:
+                if facet in FACETS_WITH_HOMES:
                     self._places[facet.of(name)] = places
                 self._add_facet(name, facet, packed)
 

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualplane import _torch
 from dualplane.elastic.items import shards
+from dualplane.elastic.items.packing import address_of
 
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
 
@@ -32,17 +33,12 @@ def watch_steps() -> None:
 
 def pending(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
     """The unused gradients, if there are any. None stands for one that has been zeroed since its step."""
-    found: dict[str, Tensor | None] = {}
-    for key, parameter in parameters.items():
-        gradient = parameter.grad
-        if gradient is None:
-            continue
-        used_at = getattr(gradient, _USED_AT, None)
-        if used_at is None:
-            found[key] = _on_host(gradient)
-        elif [used_at] != _torch.versions([gradient]):
-            found[key] = None if _is_zero(gradient) else _on_host(gradient)
-    return found or None
+    unused = {key: one.grad for key, one in parameters.items() if one.grad is not None and not _is_used(one.grad)}
+    reused = {key: one.any() for key, one in unused.items() if hasattr(one, _USED_AT) and address_of(one)}
+    devices = {flag.device for flag in reused.values()}
+    are_nonzero = torch.stack(list(reused.values())).tolist() if len(devices) == 1 else list(reused.values())
+    zeroed = {key for key, is_nonzero in zip(reused, are_nonzero, strict=True) if not is_nonzero}
+    return {key: None if key in zeroed else _on_host(one) for key, one in unused.items()} or None
 
 
 def restore(parameters: Mapping[str, Tensor], saved: Mapping[str, Tensor | None]) -> None:
@@ -76,9 +72,8 @@ def _on_host(gradient: Tensor) -> Tensor:
     return gradient.detach() if shards.is_dtensor(gradient) else gradient.detach().cpu()
 
 
-def _is_zero(gradient: Tensor) -> bool:
-    """Ranks must agree on whether a DTensor is saved, and each sees only its shard."""
-    return gradient.layout is torch.strided and not shards.is_dtensor(gradient) and not gradient.any()
+def _is_used(gradient: Tensor) -> bool:
+    return [getattr(gradient, _USED_AT, None)] == _torch.versions([gradient])
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

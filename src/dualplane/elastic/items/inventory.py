@@ -63,6 +63,8 @@ class Inventory:
         self.layouts: dict[str, Any] = {}  # Each optimizer's, as it was last captured.
         self._is_declared = False
         self._is_in_use = False
+        self._is_set_up = False
+        self._twins: set[tuple[str, str]] = set()
         self._functions: dict[Link, Any] = {}
         self._member_names: dict[str, dict[int, tuple[Link, Any]]] = {}
         gradients.watch_steps()
@@ -111,8 +113,8 @@ class Inventory:
         packer = Packer(self.anchors(), can_refill=lambda _: True)
         places: dict[str, Places] = {}
         for name, item in self.in_packing_order():
-            if not isinstance(item, ModuleItem):
-                places[name] = item.places(states[name], packer.pack(name, states[name])[1], packer)
+            found = {} if isinstance(item, ModuleItem) else packer.pack(name, states[name])[1]
+            places[name] = item.places(states[name], found, packer)
             if item.attributes is not None:
                 places[Facet.ATTRIBUTES.of(name)] = item.attributes.places()
         for name, path, alias in packer.aliases:
@@ -122,7 +124,29 @@ class Inventory:
             if isinstance(item, OptimizerItem):
                 item.name_parameters(packer, name)
         self.declarations = Declarations(places)
+        self._twins = self._find_twins()
         self._is_declared = True
+
+    def end_set_up(self) -> None:
+        """The program has made a commit."""
+        if not self._is_set_up:
+            self._is_set_up = True
+            for item in self.items.values():
+                item.end_set_up()
+
+    def require_distinct(self) -> None:
+        for first, second in sorted(self._find_twins() - self._twins):
+            raise StateError(
+                f"state.{first} and state.{second} have become one object, and a restart would make two. "
+                "Copy one's state into the other with load_state_dict instead."
+            )
+
+    def _find_twins(self) -> set[tuple[str, str]]:
+        firsts: dict[int, str] = {}
+        pairs = (
+            (firsts.setdefault(id(item.value), name), name) for name, item in self.items.items() if _is_anchor(item)
+        )
+        return {(first, second) for first, second in pairs if first != second}
 
     def in_packing_order(self) -> list[tuple[str, Item]]:
         """A wrapper comes after the optimizer inside it, which so owns the state that both give."""
@@ -133,11 +157,14 @@ class Inventory:
         anchors = {id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_anchor(item)}
         for name, item in self.in_packing_order():
             declared = self._member_names.get(name, {})
-            for key, member in item.members().items():
+            members = item.members()
+            for key, member in members.items():
                 if id(member) not in anchors:
                     anchors[id(member)] = (
                         declared[id(member)][0] if id(member) in declared else Link(name, (key,), True)
                     )
+            for replaced in declared.keys() - set(map(id, members.values())):
+                del declared[replaced]
         for link, function in self._functions.items():
             anchors.setdefault(id(function), link)
         return anchors

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import enum
+import operator
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -71,6 +73,7 @@ def item_of_record(name: str) -> tuple[str, Facet | None]:
     return (item, Facet(facet)) if item and facet in _FACETS else (name, None)
 
 
+FACETS_WITH_HOMES = (Facet.ATTRIBUTES, Facet.IGNORED)
 _FACETS = {facet.value for facet in Facet}
 
 
@@ -117,6 +120,9 @@ class Item:
     def declare(self, state: Any) -> None:
         """Note how the item is at the State's first call, which is how a restart will find it."""
 
+    def end_set_up(self) -> None:
+        """The first commit is made. A restart runs again what came before it, and not what comes after."""
+
     def rebind(self, value: Any) -> None:
         """Take another object of the same kind in this one's place."""
         self.value = value
@@ -131,7 +137,8 @@ class Item:
 
     def trainables(self, places: Places) -> Mapping[str, Tensor]:
         """The parameters that it owns, by a name that a restart knows too."""
-        return {spelled("", path): one for path, one in places.items() if is_parameter(one)}
+        found = {id(one): (spelled("", path), one) for path, one in places.items() if is_parameter(one)}
+        return dict(found.values())
 
     def facets(self) -> dict[Facet, Any]:
         return {Facet.ATTRIBUTES: self.attributes.read(self.owners()) or None} if self.attributes else {}
@@ -253,15 +260,14 @@ class ObjectItem(Item):
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
         """A state dict's containers may be made for the occasion, so its attributes are what counts."""
         places = {path: one for path, one in found.items() if is_parameter(one) or sort_of(type(one)) is Sort.INSTANCE}
-        keys = state.keys() if isinstance(state, Mapping) else ()
+        entries = state if isinstance(state, Mapping) else {}
+        memories = {memory_of(one) for one in entries.values()} - {None}
         for name, attribute in self._attributes().items():
-            if name in keys or name.lstrip("_") in keys or packer.has_seen(attribute):
+            is_named = name in entries or name.lstrip("_") in entries
+            is_given = packer.has_seen(attribute) or memory_of(attribute) in memories
+            if is_named or is_given or any(_is_shallow_copy(one, attribute) for one in entries.values()):
                 places.update(survey(attribute, packer.anchors, (f".{name}",)))
         return places
-
-    def trainables(self, places: Places) -> Mapping[str, Tensor]:
-        in_state = {path: one for path, one in places.items() if not (path and str(path[0]).startswith("."))}
-        return super().trainables(in_state)
 
     def fit(self) -> str:
         return type(self.value).__name__
@@ -293,7 +299,10 @@ class ObjectItem(Item):
         homes = saved.homes_of()
         for name, attribute in self._attributes().items():
             path = (f".{name}",)
-            if before.get(name) is not attribute or homes.get(path) is attribute:
+            home = homes.get(path)
+            if saved.merger.is_taken(home) and type(home) is type(attribute) and not is_parameter(home):
+                vars(self.value)[name] = home  # Another item holds it too, and restores it.
+            elif before.get(name) is not attribute or home is attribute:
                 vars(self.value)[name] = saved.merger.merge(attribute, homes, path)
                 homes.update(survey(vars(self.value)[name], None, path))
         super().finish(saved)
@@ -308,6 +317,13 @@ class ObjectItem(Item):
 
     def _attributes(self) -> dict[str, Any]:
         return dict(getattr(self.value, "__dict__", {}))
+
+
+def _is_shallow_copy(copy: Any, original: Any) -> bool:
+    if not isinstance(original, list | dict | deque) or not isinstance(copy, list | dict | tuple):
+        return False
+    children = [one.values() if isinstance(one, dict) else one for one in (copy, original)]
+    return len(copy) == len(original) and all(map(operator.is_, *children))
 
 
 def stateful_attributes(holder: Any) -> dict[str, Any]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import can_hold
+from dualplane.codec import lacks_memory, overlaps_itself
 from dualplane.codec.kinds import kind_of, tensors
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import Path, Sort, contents_of, is_parameter, sort_of
@@ -24,13 +24,24 @@ from dualplane.elastic.snapshot import raw_bytes
 _NO_HOMES = Homes()
 
 
-@dataclass
 class _Written:
-    """The tensors of one storage that have been restored, and the addresses that they span."""
+    """The tensors of one storage that have been restored, in the order of their addresses."""
 
-    tensors: list[Tensor] = field(default_factory=list)
-    start: float = math.inf
-    stop: float = 0
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int, int]] = []  # Start, stop, and the index of the tensor.
+        self._tensors: list[Tensor] = []
+        self._longest = 0
+
+    def add(self, tensor: Tensor) -> None:
+        start, stop = _span(tensor)
+        bisect.insort(self._spans, (start, stop, len(self._tensors)))
+        self._tensors.append(tensor)
+        self._longest = max(self._longest, stop - start)
+
+    def overlapping(self, tensor: Tensor) -> list[Tensor]:
+        start, stop = _span(tensor)
+        first, last = (bisect.bisect_left(self._spans, (at,)) for at in (start - self._longest, stop))
+        return [self._tensors[index] for _, end, index in self._spans[first:last] if end > start]
 
 
 class Merger:
@@ -39,6 +50,7 @@ class Merger:
     def __init__(self) -> None:
         self._homes: dict[int, tuple[Any, Any]] = {}  # By the saved value's id, which holding it keeps taken.
         self._taken: dict[int, Any] = {}
+        self._kept: set[int] = set()
         self._done: dict[int, tuple[Any, Any]] = {}
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
 
@@ -54,6 +66,13 @@ class Merger:
         for home in homes:
             self._taken.pop(id(home), None)
 
+    def keep(self, live: Iterable[Any]) -> None:
+        """Name the objects that are to stay as they are, whichever other items hold them."""
+        self._kept.update(map(id, live))
+
+    def is_taken(self, home: Any) -> bool:
+        return id(home) in self._taken
+
     def home_of(self, saved: Any) -> Any:
         """Its home, or the saved value itself."""
         return self._homes.get(id(saved), (None, saved))[1]
@@ -66,11 +85,8 @@ class Merger:
     def protect(self, restored: Iterable[Tensor]) -> None:
         """Note tensors that have been restored. A home that shares their memory is used only if it agrees with them."""
         for tensor in restored:
-            if start := address_of(tensor):
-                written = self._written[tensor.untyped_storage().data_ptr()]
-                written.tensors.append(tensor)
-                written.start = min(written.start, start)
-                written.stop = max(written.stop, start + tensor.nbytes)
+            if address_of(tensor):
+                self._written[tensor.untyped_storage().data_ptr()].add(tensor)
 
     def merge(self, saved: Any, homes: Homes = _NO_HOMES, path: Path = ()) -> Any:
         """The object that now holds the saved value: its home, where it has one that can take it."""
@@ -82,6 +98,8 @@ class Merger:
         elif sort is not Sort.FROZEN and id(saved) not in self._homes:
             return saved
         home = self.home_of(saved)
+        if id(home) in self._kept:
+            return home
         if sort is Sort.LEAF:
             final = home if home is not saved and self._overwrite(home, saved) else saved
             self._done[id(saved)] = saved, final
@@ -139,17 +157,16 @@ class Merger:
         return True
 
     def _copy_unless_it_harms(self, home: Tensor, saved: Tensor) -> bool:
-        start = address_of(home)
-        written = self._written.get(home.untyped_storage().data_ptr()) if start else None
-        if written is None or start >= written.stop or start + home.nbytes <= written.start:
-            _torch.copy_across(home, saved)
+        """Memory that torch does not own may be read-only, so it is written only if it has to be."""
+        storage = home.untyped_storage() if address_of(home) else None
+        sharers = self._written[storage.data_ptr()].overlapping(home) if storage is not None else []
+        is_foreign = storage is not None and not storage.resizable()
+        if (sharers or is_foreign) and _digests([home]) == _digests([saved]):
             return True
-        if _digests([home]) == _digests([saved]):
-            return True
-        digests = _digests(written.tensors)
-        former = home.clone()
+        digests = _digests(sharers)
+        former = home.clone() if sharers else home
         _torch.copy_across(home, saved)
-        if _digests(written.tensors) == digests:
+        if _digests(sharers) == digests:
             return True
         home.copy_(former)
         return False
@@ -158,7 +175,15 @@ class Merger:
 def can_overwrite(old: Any, new: Any) -> bool:
     """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
     are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-    return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
+    if not are_tensors or old.grad_fn is not None or old.is_meta or old.is_inference():
+        return False
+    is_alike = old.layout == new.layout == torch.strided and (old.dtype, old.shape) == (new.dtype, new.shape)
+    return is_alike and not overlaps_itself(old) and not lacks_memory(old)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _digests(own: Iterable[Tensor]) -> list[bytes]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import xxhash
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.kinds import Facet, Item, Saved
 from dualplane.elastic.items.merging import can_overwrite
-from dualplane.elastic.items.packing import Packer, Places
+from dualplane.elastic.items.packing import Homes, Packer, Places, address_of
 from dualplane.errors import StateError
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -44,21 +43,26 @@ class ModuleItem(Item):
         self._tree = _Tree({}, {}, set())  # As of the last `read`.
         self._ignored: dict[str, Any] = {}
         self._keys: set[str] = set()
+        self._classes: dict[str, tuple[type, ...]] | None = None  # What each submodule may be, once set up.
 
     def declare(self, state: Any) -> None:
         whole = self._state_dict()
         buffers = self._buffers()
-        self._declared = self._tree
+        self._declared_owners = set(self._tree.owners)
+        self._declared_ties = _count_ties(self._tree)
         self._declared_keys = set(whole)
         self._declared_buffers = set(buffers)
         self._unset_at_first = {key for key, buffer in buffers.items() if buffer is None}
-        self._kept = WeakValueDictionary({key: buffer for key, buffer in buffers.items() if buffer is not None})
         self._lazy = {key: _torch.LazyStart(owner) for key, owner in self._tree.owners.items() if _is_lazy(owner)}
         self._lazy_keys = {key for key, value in whole.items() if is_lazy(value)}
         self._trained_at_first = {key: one.requires_grad for key, one in self._tree.parameters.items()}
         self.attributes = Attributes(self._tree.owners, _BUILTIN, self._placement)
         build = sorted((key, describe(one)) for key, one in self._tree.parameters.items() if key not in self._ignored)
         self._build = xxhash.xxh3_64_hexdigest(repr(build).encode())
+
+    def end_set_up(self) -> None:
+        owners = self._tree.owners.items()
+        self._classes = {path: (type(one), getattr(one, "cls_to_become", type(one))) for path, one in owners}
 
     def read(self) -> dict[str, Any]:
         state = self._state_dict()
@@ -89,6 +93,9 @@ class ModuleItem(Item):
         comm = {path: one for path, owner in self._tree.owners.items() if (one := read_comm_state(owner)) is not None}
         return {Facet.IGNORED: self._ignored or None, Facet.ATTRIBUTES: attributes or None, Facet.COMM: comm or None}
 
+    def places(self, state: Any, found: Places, packer: Packer) -> Places:
+        return self._buffer_places()
+
     def fit(self) -> str:
         """A restart that builds the module alike may be given what the run has since made of it."""
         return self._build
@@ -96,15 +103,25 @@ class ModuleItem(Item):
     def require_restorable(self, state: Any, packer: Packer) -> None:
         problems = []
         if self._keys != self._declared_keys:
-            buffers = {key for key in self._buffers() if key.rpartition(".")[0] in self._declared.owners}
+            buffers = {key for key in self._buffers() if key.rpartition(".")[0] in self._declared_owners}
             problems += [f"it has gained {key!r}" for key in sorted(self._keys - self._declared_keys - buffers)]
             lost = self._declared_keys - self._keys - self._declared_buffers
             problems += [f"it has lost {key!r}" for key in sorted(lost)]
-        if not problems and _count_ties(self._tree) != _count_ties(self._declared):
+        if not problems and self._classes is not None:
+            owners = self._tree.owners
+            odd = [
+                path
+                for path, one in owners.items()
+                if type(one) not in self._classes.get(path, ()) and path not in self._lazy
+            ]
+            problems += [
+                f"its submodule {path!r} has changed" for path in (*odd, *(self._classes.keys() - owners.keys()))
+            ]
+        if not problems and _count_ties(self._tree) != self._declared_ties:
             problems.append("its parameters have been tied or untied")
         if problems:
             raise StateError(
-                f"{_some(problems)} since the State's first call, so a restart would build another module. Build it "
+                f"{_some(problems)} since the run began, so a restart would build another module. Build it "
                 "whole before sync(): a part can stay frozen, and prune.identity makes room for pruning. Or give the "
                 "changed module a new State, with a directory of its own."
             )
@@ -141,11 +158,17 @@ class ModuleItem(Item):
         self._return_to_lazy(state)
         own = self._state_dict()
         self._fit_parameters(state)
-        self._fit_buffers(state, own)
+        self._fit_buffers(state, own, saved.homes_of())
         state.update({key: own[key] for key in self._lazy_keys - state.keys()})
+        before = {id(one): address_of(one) for one in self._tree.parameters.values()}
         with _bare(self.value) as module:
             module.load_state_dict(state)
-        saved.merger.protect([*self._tree.parameters.values(), *module.buffers()])
+        borrowed = {address_of(state.get(key)) for key in self._tree.parameters} - {0}
+        for parameter in module.parameters():
+            if before.get(id(parameter)) != address_of(parameter) in borrowed:  # Its own code has adopted the tensor.
+                parameter.data = parameter.data.clone()
+        saved.merger.protect([*module.parameters(), *module.buffers()])
+        saved.homes_of().update(self._buffer_places())
 
     def finish(self, saved: Saved) -> None:
         if saved.is_start:
@@ -200,15 +223,21 @@ class ModuleItem(Item):
                 parameter.grad = None
                 parameter.data = parameter.new_empty(state[key].shape, dtype=state[key].dtype)
 
-    def _fit_buffers(self, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-        """Write into the buffers that the module keeps. One that forward has assigned may be the caller's input."""
+    def _fit_buffers(self, state: Mapping[str, Any], own: Mapping[str, Any], homes: Homes) -> None:
+        """Write into the buffers that the module had at the commit. A later one may be the caller's input."""
         sources: dict[int, Tensor] = {}  # Two names for one tensor may need two values.
         gained = dict.fromkeys(key for key in state if key not in own)
         for key, old in (gained | self._buffers()).items():
             new = state.get(key)
             if isinstance(new, Tensor):
-                kept = old is not None and (is_lazy(old) or can_overwrite(old, new)) and old is self._kept.get(key)
-                if not kept or sources.setdefault(id(old), new) is not new:
+                home = homes.get((key,))
+                if (
+                    home is not None
+                    and (is_lazy(home) or can_overwrite(home, new))
+                    and sources.setdefault(id(home), new) is new
+                ):
+                    self._assign(key, home)
+                else:
                     self._assign(key, new.to(old.device) if old is not None and new.is_cpu else new)
             elif key in own and key not in state and key not in self._lazy_keys:
                 self._assign(key, None)
@@ -218,6 +247,9 @@ class ModuleItem(Item):
 
     def _buffers(self) -> dict[str, Tensor | None]:
         return _torch.persistent_buffers({_key(path, ""): owner for path, owner in self._tree.owners.items()})
+
+    def _buffer_places(self) -> Places:
+        return {(key,): buffer for key, buffer in self._buffers().items() if buffer is not None}
 
     def _assign(self, key: str, buffer: Tensor | None) -> None:
         path, _, name = key.rpartition(".")

@@ -16,7 +16,7 @@ from dualplane import _torch
 from dualplane.codec import Placement
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
-from dualplane.elastic.items.containers import Contents, refill
+from dualplane.elastic.items.containers import Contents, Path, refill
 from dualplane.elastic.items.kinds import OPTIMIZER_ATTRIBUTES, Facet, Item, Saved, stateful_attributes
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, survey
@@ -37,7 +37,6 @@ class OptimizerItem(Item):
         self.orphans: dict[str, Tensor] = {}  # The declared parameters that no other item holds.
         self._own_entries: dict[Any, Any] = {}  # The ignored parameters' state, as of the last `read`.
         self._declared_groups = ""
-        self._entry_places: dict[int, Places] = {}  # By the id of their parameter, during a restore.
 
     def declare(self, state: Any) -> None:
         self.orphans = {}
@@ -82,8 +81,11 @@ class OptimizerItem(Item):
         }
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
-        """Its state is written into whatever it holds at the restore."""
-        return {}
+        """What it holds itself. A state dict has copies of its groups, and its own code may copy more."""
+        if type(self.value).state_dict is not Optimizer.state_dict:
+            live = set(map(id, survey([*self.value.state.values(), self.value.param_groups]).values()))
+            return {path: one for path, one in found.items() if id(one) in live}
+        return {path: one for path, one in found.items() if _is_own(path)}
 
     def fit(self) -> str:
         parameters = self.parameters()
@@ -149,11 +151,7 @@ class OptimizerItem(Item):
         optimizer = self.value
         groups, state = self._holders
         merger.protect(map(merger.leave, self.parameters()))
-        loaded = {}
-        for key, entries in optimizer.state.items():
-            places = self._entry_places.get(id(key), {})
-            loaded[key] = merger.merge(entries, Homes(places))
-            merger.release(places.values())
+        loaded = {key: merger.merge(entries) for key, entries in optimizer.state.items()}
         homes = Homes(self._group_places)
         groups[:] = [merger.merge(group, homes, (number,)) for number, group in enumerate(optimizer.param_groups)]
         merger.release(self._group_places.values())
@@ -164,7 +162,9 @@ class OptimizerItem(Item):
                 vars(optimizer)[name] = holder
 
     def finish(self, saved: Saved) -> None:
-        self._entry_places = {}
+        entries = {at: self.value.state[one] for at, one in enumerate(self.parameters()) if one in self.value.state}
+        places = survey({"state": entries, "param_groups": self.value.param_groups})
+        saved.homes_of().update({path: one for path, one in places.items() if _is_own(path)})
         super().finish(saved)
 
     def drop_step(self) -> None:
@@ -176,6 +176,13 @@ class OptimizerItem(Item):
             return {**saved.state, "state": {**saved.state["state"], **own}}
         return saved.state
 
+    def set_number(self, path: str, value: float) -> None:
+        """Set a setting of a group or an entry of the state, if that path of its state dict leads to one."""
+        holders = {f"value['param_groups'][{at}]": group for at, group in enumerate(self.value.param_groups)}
+        holders |= {f"value['state'][{at}]": self.value.state.get(one, {}) for at, one in enumerate(self.parameters())}
+        holder = holders.get(path.rpartition("[")[0], {})
+        holder.update({name: value for name in holder if path.endswith(f"[{name!r}]")})
+
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.value.param_groups for parameter in group["params"]]
 
@@ -185,8 +192,7 @@ class OptimizerItem(Item):
     def _note_homes(self) -> None:
         optimizer = self.value
         self._holders = optimizer.param_groups, optimizer.state
-        self._group_places = survey(optimizer.param_groups)
-        self._entry_places = {id(key): survey(entries) for key, entries in optimizer.state.items()}
+        self._group_places: Places = {(number,): group for number, group in enumerate(optimizer.param_groups)}
 
     def _has_grown(self, saved: Saved) -> bool:
         layout = saved.facets.get(Facet.LAYOUT)
@@ -242,7 +248,7 @@ class PartitionedOptimizerItem(OptimizerItem):
             group.update({name: value for name, value in settings.items() if name != "params"})
         for inner in self._inner().values():
             stepped = [one for group in inner.param_groups for one in group["params"] if one in loaded]
-            merged = {one: saved.merger.merge(loaded[one], Homes(survey(inner.state.get(one)))) for one in stepped}
+            merged = {one: saved.merger.merge(loaded[one]) for one in stepped}
             refill(inner.state, Contents(merged, {}))
         _torch.mark_stepped(self.value)
 
@@ -270,6 +276,11 @@ def _entries(state: Any) -> Mapping[Any, Any] | None:
     return state["state"] if is_usual else None
 
 
+def _is_own(path: Path) -> bool:
+    """Whether what lies there in torch's state dict is the optimizer's own object."""
+    return len(path) > 1 and (path[0] == "state" or (len(path) > 2 and path[2] != "params"))
+
+
 def _sets(groups: Groups) -> list[list[int]]:
     return sorted(sorted(map(id, group)) for group in groups)
 
@@ -277,6 +288,7 @@ def _sets(groups: Groups) -> list[list[int]]:
 def _arrange(optimizer: Optimizer, groups: Groups) -> None:
     """Give the optimizer these groups. Each keeps the dict that holds one of its parameters now."""
     spare = list(optimizer.param_groups)
+    known = {id(one) for group in spare for one in group["params"]}
     arranged = []
     for parameters in groups:
         ids = set(map(id, parameters))
@@ -286,22 +298,24 @@ def _arrange(optimizer: Optimizer, groups: Groups) -> None:
         group["params"][:] = parameters
         arranged.append(group)
         for parameter in parameters:
-            if at is None and type(parameter) is Tensor:
+            if id(parameter) not in known and type(parameter) is Tensor:
                 parameter.requires_grad_()
     optimizer.param_groups[:] = arranged
 
 
 @contextlib.contextmanager
 def _uncast(optimizer: Optimizer) -> Iterator[None]:
-    """Keep torch's loading from casting state to its parameter's dtype, and from rebuilding whatever it can iterate.
+    """Keep torch's loading from casting state to its parameter's dtype, and from copying what is shared.
 
     It sees only the plain tensors, so that it chooses their devices.
     """
     withheld: list[tuple[Tensor, Mapping[str, Any]]] = []
+    groups: list[dict[str, Any]] = []
 
     def withhold(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
         keys = [key for group in state["param_groups"] for key in group["params"]]
         parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        groups[:] = state["param_groups"]
         shown = dict(state["state"])
         for key, parameter in zip(keys, parameters, strict=False):
             if isinstance(entries := shown.get(key), dict):
@@ -317,6 +331,8 @@ def _uncast(optimizer: Optimizer) -> Iterator[None]:
                     entries[name] = one.to(placed[name].device)  # type: ignore[index]
             optimizer.state[parameter] = entries
         withheld.clear()
+        for group, settings in zip(optimizer.param_groups, groups, strict=False):
+            group.update({name: one for name, one in settings.items() if name != "params"})
 
     with contextlib.ExitStack() as stack:
         # Newer releases of torch warn of the cast unless they are told to leave it out.

@@ -14,8 +14,12 @@ from torch import Tensor
 from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import name_of
 from dualplane.codec.skeleton import MAX_DEPTH
-from dualplane.elastic.items.containers import SCALARS, Path, Sort, contents_of, made_like, sort_of
+from dualplane.codec.strides import wraps_others
+from dualplane.elastic.items.containers import SCALARS, Path, Sort, contents_of, is_parameter, made_like, sort_of
 from dualplane.errors import EncodeError
+
+NO_MOVES = "[]"
+_HEAVY_BYTES = 1 << 20
 
 Places = dict[Path, Any]  # The objects with an identity in one record, each at its first path.
 
@@ -40,12 +44,17 @@ class Packer:
         self._can_refill = can_refill
         self._discover = discover
         self._seen: dict[int, tuple[str, Path, Any]] = {}
-        self._by_memory: dict[tuple[Any, ...], Link] = {}
+        self._offered: dict[tuple[Any, ...], Link] = {}
+        self._by_memory = self._offered
         self._name = ""
         self._places: Places = {}
 
-    def pack(self, name: str, state: Any) -> tuple[Any, Places]:
-        """The state, or a copy of its containers that has Links, and its places."""
+    def pack(self, name: str, state: Any, *, holds_modules: bool = False) -> tuple[Any, Places]:
+        """The state, or a copy of its containers that has Links, and its places.
+
+        If it `holds_modules`, it may repeat their state dicts, and refers to what has been offered of those.
+        """
+        self._by_memory = self._offered if holds_modules else {}
         self._name = name
         self._places = {}
         return state if type(state) in SCALARS else self._visit(state, ()), self._places
@@ -57,7 +66,7 @@ class Packer:
         """Let later records refer to a module's tensors. Every state dict has new objects for the same memory."""
         for key, tensor in state.items():
             if (memory := memory_of(tensor)) is not None:
-                self._by_memory.setdefault(memory, Link(name, (key,)))
+                self._offered.setdefault(memory, Link(name, (key,)))
 
     def _visit(self, value: Any, path: Path) -> Any:
         if (link := self.anchors.get(id(value))) is not None:
@@ -70,6 +79,8 @@ class Packer:
         if sort is Sort.STATEFUL or sort is Sort.FUNCTION:
             self._discover(value, self._name, path)
             return value
+        if type(value) is frozenset:
+            return self._with_links(value)
         if sort is Sort.ATOM or len(path) > MAX_DEPTH // 2:
             return value
         is_instance = sort is Sort.INSTANCE or (type(value) is defaultdict and not _has_plain_factory(value))
@@ -84,16 +95,21 @@ class Packer:
             self._seen[id(value)] = self._name, path, value
             self._places[path] = value
         if sort is Sort.LEAF:
-            return value
+            return self._with_links(value) if type(value) is set else value
         contents = contents_of(value)
         packed = contents.map(lambda child, step: self._visit(child, (*path, step)))
         if is_instance:
             return Instance(name_of(type(value)), *packed)
         return value if packed is contents else made_like(value, packed)
 
+    def _with_links(self, members: set[Any] | frozenset[Any]) -> Any:
+        if self.anchors.keys().isdisjoint(map(id, members)):
+            return members
+        return type(members)(self.anchors.get(id(one), one) for one in members)
+
 
 class Homes:
-    """The objects that a record's saved values go back into, by path. It keeps no tensor alive but a Parameter."""
+    """The objects that a record's saved values go back into, by path. It keeps no large plain tensor alive."""
 
     def __init__(self, places: Mapping[Path, Any] | None = None) -> None:
         self._held: dict[Path, Any] = {}
@@ -104,7 +120,7 @@ class Homes:
         return held() if type(held) is weakref.ref else held
 
     def update(self, places: Mapping[Path, Any]) -> None:
-        self._held.update({path: weakref.ref(one) if type(one) is Tensor else one for path, one in places.items()})
+        self._held.update({path: weakref.ref(one) if _is_heavy(one) else one for path, one in places.items()})
 
     def places(self) -> Places:
         return {path: self.get(path) for path in self._held}
@@ -135,14 +151,22 @@ class Declarations:
                     moves[found[0]][found[1]] = (name, path)
                 if path in now:
                     moves[name].setdefault(path, None)
-                    if found is None:
+                    if found is None and not self.has(declared):
                         homes.update({path: None})  # Or it would hold what the program has let go.
-        return {name: json.dumps(list(own.items())) for name, own in moves.items()}
+        return {name: json.dumps(list(moves[name].items())) for name in places if name in self._homes or name in moves}
 
     def homes(self, name: str, moves: str) -> Homes:
-        """The homes for a record that another process saved with these `moves`."""
-        homes = Homes(self._homes[name].places() if name in self._homes else None)
-        for path, origin in json.loads(moves or "[]"):
+        """The homes for a record that another process saved with these `moves`.
+
+        Format 1 has none, so what was declared may have been replaced, and be the program's data.
+        """
+        places = self._homes[name].places() if name in self._homes else {}
+        if not moves:
+            return Homes(
+                {at: one for at, one in places.items() if is_parameter(one) or (isinstance(one, Tensor) and not at)}
+            )
+        homes = Homes(places)
+        for path, origin in json.loads(moves):
             homes.update({tuple(path): origin and self._at(origin[0], tuple(origin[1]))})
         return homes
 
@@ -164,8 +188,9 @@ def memory_of(value: Any) -> tuple[Any, ...] | None:
 
 def address_of(value: Any) -> int:
     """Where a plain dense tensor's elements start, or 0."""
-    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
-    return value.data_ptr() if is_plain else 0
+    if not isinstance(value, Tensor) or wraps_others(type(value)) or torch.nn.parameter.is_lazy(value):
+        return 0
+    return value.data_ptr() if value.layout is torch.strided and not value.is_nested else 0
 
 
 def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) -> None:
@@ -183,6 +208,11 @@ def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) ->
 def spelled(name: str, path: Path) -> str:
     """`nets['a'].head`."""
     return name + "".join(step if isinstance(step, str) and step[:1] == "." else f"[{step!r}]" for step in path)
+
+
+def _is_heavy(value: Any) -> bool:
+    """Others are held as they are, since torch cannot swap a tensor that has a weak reference."""
+    return type(value) is Tensor and value.numel() * value.itemsize > _HEAVY_BYTES
 
 
 def _has_plain_factory(mapping: defaultdict[Any, Any]) -> bool:

@@ -75,6 +75,8 @@ class Linker(abc.ABC):
             if type(value) is Link:
                 self._unresolved.add(name)
                 return value
+            if _is_set_with_links(value):
+                self._unresolved.add(name)
             sort = sort_of(type(value))
             if sort is Sort.MUTABLE or sort is Sort.FROZEN or type(value) is Instance:
                 contents = contents_of(value)
@@ -94,6 +96,12 @@ class Linker(abc.ABC):
     def _resolve(self, value: Any) -> Any:
         if type(value) is Link:
             return self._follow(value)
+        if _is_set_with_links(value):
+            members = [self._resolve(one) for one in value]
+            if type(value) is frozenset:
+                return frozenset(members)
+            value.clear()
+            value.update(members)
         sort = sort_of(type(value))
         if sort is not Sort.MUTABLE and sort is not Sort.FROZEN and id(value) not in self._instances:
             return value
@@ -146,7 +154,7 @@ class LiveLinker(Linker):
         return made_like(home, contents)
 
     def _note(self, node: Any, name: str, path: Path) -> Any:
-        home = self._homes(name).get(path)
+        home = None if name in self._modules else self._homes(name).get(path)
         if home is not None and type(node) is Tensor and self.merger.home_of(node) is not node:
             node = node.detach()  # The codec joins two views that are alike.
         self.merger.assign(node, home)
@@ -195,3 +203,7 @@ class OfflineLinker(Linker):
         if cls is not None:
             return refill(objects.allocate(cls), contents)
         return contents.attributes if contents.items is None else contents.items
+
+
+def _is_set_with_links(value: Any) -> bool:
+    return type(value) in (set, frozenset) and Link in map(type, value)

@@ -11,10 +11,19 @@ from typing import Any
 from dualplane.elastic.items import gradients
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.items.inventory import Inventory, root_of
-from dualplane.elastic.items.kinds import ASSIGNED, Facet, Item, ObjectItem, Saved, ValueItem, item_of_record
+from dualplane.elastic.items.kinds import (
+    ASSIGNED,
+    FACETS_WITH_HOMES,
+    Facet,
+    Item,
+    ObjectItem,
+    Saved,
+    ValueItem,
+    item_of_record,
+)
 from dualplane.elastic.items.modules import ModuleItem
 from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem, join_shares
-from dualplane.elastic.items.packing import Homes
+from dualplane.elastic.items.packing import NO_MOVES, Homes, survey
 from dualplane.elastic.restore.linking import DanglingLinkError, LiveLinker
 from dualplane.elastic.restore.resharding import ShardPlanner
 from dualplane.elastic.restore.selection import Selection, of_rank
@@ -46,9 +55,11 @@ class Loader:
         self._prepared: list[OptimizerItem] = []
         self.targets = self._planner.targets
 
-    def decode(self, names: Collection[str]) -> None:
+    def decode(self, names: Collection[str], keep: Collection[str] = ()) -> None:
+        self._inventory.require_distinct()
         self._live = self._inventory.live_objects()
         self._linker = self._new_linker(self._read, self._homes_of)
+        self._linker.merger.keep(survey([self._inventory.items[name].value for name in keep]).values())
         for name in names:
             with self._about(name):
                 for key in (name, *(facet.of(name) for facet in Facet)):
@@ -60,8 +71,8 @@ class Loader:
                     self._decode_with(name, function)
                 elif name in self._chosen:
                     self._saved[name] = self._saved_of(name, self._chosen, self._linker)
-                    self._saved[name].homes = {None: self._homes_of(name)}
-                    self._saved[name].homes[Facet.ATTRIBUTES] = self._homes_of(Facet.ATTRIBUTES.of(name))
+                    self._saved[name].homes = {one: self._homes_of(one.of(name)) for one in FACETS_WITH_HOMES}
+                    self._saved[name].homes[None] = self._homes_of(name)
 
     def check(self) -> None:
         for name, item, saved in self._in_order():
@@ -170,7 +181,7 @@ class Loader:
             raise StateError("an on_resize function cannot be given shards. Without one, each stage gets its own")
         linker = self._new_linker(
             lambda key: rebuild(self._inventory.codec, self._selection.any_of(key, rank)),
-            functools.cache(lambda key: self._inventory.declarations.homes(key, "")),
+            functools.cache(lambda key: self._inventory.declarations.homes(key, NO_MOVES)),
         )
         return self._saved_of(name, records, linker)
 
@@ -189,7 +200,8 @@ class Loader:
         item = self._inventory.items.get(owner)
         paths = item.borrowed() if item is not None and facet is None else set()
         outline = codec.outline(record.entry.skeleton) if paths else ()
-        borrowed = {id(record.tensors[index]) for path, index in outline if index is not None and path in paths}
+        tensors = [(path, id(record.tensors[index])) for path, index in outline if index is not None]
+        borrowed = {one for path, one in tensors if path in paths} - {one for path, one in tensors if path not in paths}
         records = self._selection.saved[name] if record.entry.spread == PARTITION else [record]
         states = [rebuild(codec, one, borrowed | self._owned) for one in records]
         state = join_shares(states) if record.entry.spread == PARTITION else states[0]
@@ -220,9 +232,7 @@ class Loader:
             if inventory.commit == self._selection.commit.id and name in inventory.homes:
                 self._homes[name] = inventory.homes[name]
             else:
-                entry = self._chosen[name].entry if name in self._chosen else None
-                moves = "" if entry is None else "[[[], null]]" if entry.fit.endswith(ASSIGNED) else entry.moves
-                self._homes[name] = inventory.declarations.homes(name, moves)
+                self._homes[name] = inventory.declarations.homes(name, _moves_of(self._chosen.get(name)))
         return self._homes[name]
 
     def _drop_step(self, name: str) -> None:
@@ -254,6 +264,14 @@ class Loader:
             raise_if_interruption(error)
             why = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
             raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
+
+
+def _moves_of(record: Record | None) -> str:
+    if record is None:
+        return NO_MOVES
+    if record.entry.fit.endswith(ASSIGNED):
+        return "[[[], null]]"
+    return record.entry.moves or (NO_MOVES if record.entry.kind == "module" else "")
 
 
 def _a(kind: str) -> str:

@@ -60,6 +60,8 @@ class Recovery:
         election = self._election()
         winner = election.run()
         if winner is None:
+            if self._history.was_dropped:
+                raise StateError("the last commit was dropped, and no checkpoint is older. Start the script again.")
             self._require_no_trace()
             return self._start_fresh() if start_from is None else self._start_from(start_from, strict)
         self._establish_run()
@@ -79,6 +81,11 @@ class Recovery:
         if winner is None:
             raise StateError(f"commit {last.number} is no longer whole in memory or on disk. Call sync().")
         self._restore(winner, strict=False, keep=keep)
+
+    def release(self) -> None:
+        """Free what only a rollback to an earlier commit would need."""
+        if self._local is not None and self._local.commit != self._history.agreed:
+            self._local = None
 
     def begin_without_sync(self) -> None:
         """For a State whose first call is a commit: make sure that it buries no saved work."""
@@ -190,7 +197,7 @@ class Recovery:
 
         def decode() -> None:
             selection.require_names(origin, strict=strict)
-            loader.decode(names)
+            loader.decode(names, keep)
 
         group.run_on_all_ranks(decode)
         moved = transfer.moved + self._load(loader, holding.pieces, [offer.catalog for offer in offers], names)

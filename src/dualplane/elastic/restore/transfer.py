@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -84,10 +86,13 @@ class Transfer:
 
     def is_unchanged(self, record: Record) -> bool:
         """Whether the live item was found to equal this record."""
-        return any(
-            one.entry == record.entry and all(a is b for a, b in zip(one.tensors, record.tensors, strict=True))
-            for one in self.live
-        )
+        live = self._live_by_name.get(record.entry.name)
+        is_alike = live is not None and live.entry == record.entry
+        return live is not None and is_alike and all(map(operator.is_, live.tensors, record.tensors))
+
+    @functools.cached_property
+    def _live_by_name(self) -> dict[str, Record]:
+        return {record.entry.name: record for record in self.live}
 
     def leans_on_items(self) -> bool:
         """Whether `records` has tensors that training will change, or that take up room on the device."""
@@ -97,7 +102,8 @@ class Transfer:
 
     def _detach_reordered(self, entries: Sequence[Entry], everything: list[_Wanted]) -> None:
         """A live tensor that belongs under another key could be overwritten before it is read."""
-        reordered = {record.entry.name for record in self.live if record.entry not in entries}
+        saved = set(entries)
+        reordered = {record.entry.name for record in self.live if record.entry not in saved}
         for one in everything:
             if one.name in reordered and one in self._have:
                 self._have[one] = self._have[one].detach().clone()
