@@ -254,6 +254,7 @@ def _restored(ctx):
     ddp, state = build()
     state.sync()
     squares(ddp, batch(ctx)).backward()
+    ddp.zero_grad()  # or the commit would keep them
     state.commit()
     squares(ddp, batch(ctx, 1)[:2]).backward()
     state.rollback()

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import types
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -253,7 +255,46 @@ def skips_together_and_evaluates_unevenly(model, x, rank):
     yield squares(model, x).backward()
 
 
+def computes_metrics_in_train_mode(model, x, rank):
+    for _ in range(2):
+        for _ in range(rank):
+            squares(model, x).item()
+        yield squares(model, x).backward()
+
+
+def skips_together_in_a_new_branch(model, x, rank):
+    for step in range(3):
+        if rank == step == 1:  # noqa: SIM108 - the branches must be on different lines
+            loss = squares(model, 2 * x)
+        else:
+            loss = squares(model, x)
+        if step != 1:
+            yield loss.backward()
+
+
+def writes_to_an_output_that_is_a_view(model, x, rank):
+    model.module.append(nn.Flatten(0))
+    for _ in range(rank):
+        with model.no_sync():
+            output = model(x)
+        output.mul_(2).sum().backward()
+    yield model(x).mul_(2).sum().backward()
+
+
+def hides_its_output_in_an_object(model, x, rank):
+    model.module.register_forward_hook(lambda _, __, output: types.SimpleNamespace(loss=output.square().mean()))
+    for _ in range(rank + 1):
+        with model.no_sync():
+            output = model(x)
+        output.loss.backward()
+    yield model.module(x).loss.backward()
+
+
 PROGRAMS = [
+    computes_metrics_in_train_mode,
+    skips_together_in_a_new_branch,
+    writes_to_an_output_that_is_a_view,
+    hides_its_output_in_an_object,
     freezes_and_unfreezes,
     freezes_between_micro_batches,
     freezes_everything_for_a_generators_step,
@@ -394,6 +435,8 @@ def wrappers_share_parameters(ctx):
                 squares(ddp, batch(ctx)).backward()
         module.zero_grad()
         check_training(ctx, ddp, steps=1)
+    dp.DDP(ctx, module)  # it takes the parameters, and is deleted
+    check_training(ctx, first, steps=1, run=module)
 
 
 def a_module_is_free_once_its_wrapper_or_context_is_gone(ctx):
@@ -442,6 +485,39 @@ def join_after_a_change(ctx):
     check_equal_everywhere(ctx, ddp.state_dict())
     if ctx.rank == 1:  # its one step, in which rank 0 had no batch
         assert ddp.module[1].bias.grad.item() == pytest.approx(1 - 1 / ctx.world_size)
+
+
+def join_with_a_sharded_optimizer(ctx):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    models = dp.DDP(ctx, mlp(ctx)), nn.parallel.DistributedDataParallel(mlp(ctx))
+    for ddp in models:
+        optimizer = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, ddp.process_group, lr=0.1)
+        with Join([ddp, optimizer]):
+            for step in range(ctx.rank + 1):
+                optimizer.zero_grad()
+                squares(ddp, batch(ctx, step)).backward()
+                optimizer.step()
+    assert_close(*(ddp.state_dict() for ddp in models))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("setup", ["shm-2", "shm-3"])
+def test_join_with_a_sharded_optimizer(pools, setup):
+    pools(setup)(join_with_a_sharded_optimizer)
+
+
+def _compiled_autograd(ctx):
+    ddp = dp.DDP(ctx, mlp(ctx))
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(ValueError, match="python_reducer"):
+        torch.compile(lambda x: squares(ddp, x).backward(), backend="aot_eager")(batch(ctx))
+    ddp.zero_grad()
+    check_training(ctx, ddp, steps=1)
+
+
+@pytest.mark.long
+def test_compiled_autograd_is_refused(pools):
+    pools("shm-2")(_compiled_autograd)
 
 
 SCENARIOS = [

@@ -189,3 +189,61 @@ def _pending_gradients(ctx):
 
 def test_restored_flags_and_pending_gradients(ranks):
     ranks(_pending_gradients)
+
+
+def _run_with_state(ctx, module, form, directory=None, last=STEPS):
+    """Train up to step `last`. With a directory, resume just before it, and roll it back once."""
+    if form == "compiled":
+        module = torch.compile(module, backend="eager")
+        module.forward = module._orig_mod.forward  # torch's compiler refuses buckets this small
+
+    def wrap():
+        ddp = dp.DDP(ctx, module, bucket_cap_mb=3 * TINY)
+        power_sgd(ddp)
+        return ddp
+
+    ddp = None if form == "wrapped later" else wrap()
+    items = {"model": ddp if form == "wrapper" else module, "step": 0}
+    state = dp.State(ctx, items, checkpoints=directory and dp.Checkpoints(directory))
+    state.sync()
+    assert state.step == (last - 1 if directory else 0)
+    if ddp is None:
+        state.commit()
+        ddp = wrap()
+    while state.step < last:
+        if directory:
+            train(ctx, ddp, [STEPS])
+            state.rollback()
+        train(ctx, ddp, [state.step])
+        state.step += 1
+        state.commit()
+    return ddp
+
+
+def _resumed_at_every_step(ctx, forms, directory, keeps_module=False):
+    module = mlp(ctx, dtype=torch.float32)
+    with ctx.split(0) as part:
+        undisturbed = _run_with_state(part, copy.deepcopy(module), "wrapper", last=5)
+    for last in range(1, 6):
+        with ctx.split(0) as part:
+            form = forms[last % len(forms)]
+            resumed = _run_with_state(part, module if keeps_module else copy.deepcopy(module), form, directory, last)
+    assert_close(list(resumed.parameters()), list(undisturbed.parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["wrapper", "wrapped later", "module"],
+        *(pytest.param([form], marks=pytest.mark.long) for form in ("wrapper", "module", "wrapped later")),
+        pytest.param(["compiled", "wrapper"], marks=pytest.mark.long),
+    ],
+    ids=", ".join,
+)
+def test_a_state_keeps_power_sgd_through_resumes_and_rollbacks(ranks, forms, tmp_path):
+    ranks(_resumed_at_every_step, forms, tmp_path)
+
+
+@pytest.mark.long
+def test_the_wrapper_of_a_closed_context_does_not_take_the_hooks_state(ranks, tmp_path):
+    ranks(_resumed_at_every_step, ["wrapped later"], tmp_path, True)

@@ -8,6 +8,7 @@ import datetime
 import functools
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -47,6 +48,11 @@ implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def in_compiled_backward() -> bool:
+    """Compiled autograd runs a backward's hooks, but drops the callbacks that they queue for its end."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
 
 
 def accumulates_all_gradients() -> bool:
@@ -109,9 +115,14 @@ def member_tables(module: torch.nn.Module) -> tuple[Mapping[str, object], Mappin
     return module._parameters, module._modules
 
 
-def tensors_in(output: object) -> Iterable[torch.Tensor]:
-    """Those in a forward's lists, tuples, dicts and dataclasses."""
-    return cast(Iterable[torch.Tensor], torch.nn.parallel.distributed._find_tensors(output))
+def nodes_behind(output: object) -> list[Node]:
+    """The autograd nodes of the tensors in a forward's lists, tuples, dicts and dataclasses.
+
+    A view's base counts too, since a write in place takes the view's own node out of the graph.
+    """
+    tensors = [each for each in torch.nn.parallel.distributed._find_tensors(output) if each.grad_fn is not None]
+    bases = [each._base for each in tensors if each._base is not None]
+    return [node for each in (*tensors, *bases) if (node := each.grad_fn) is not None]
 
 
 def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
@@ -160,6 +171,16 @@ is_symbolic_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 
 def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+class _IdleReducer:
+    """Stands in for torch's reducer, which Lightning's `manual_backward` arms by hand."""
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        pass
 
 
 class DDPBase(torch.nn.parallel.DistributedDataParallel):
@@ -219,6 +240,7 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
         self._comm_hooks.append((hook, state))
 
     def _ddp_init_helper(self, *_: Any) -> None:
+        self.reducer = cast(Any, _IdleReducer())
         self._passing_sync_batchnorm_handle(self.module)  # type: ignore[no-untyped-call]
 
     def _set_static_graph(self) -> None:

@@ -20,3 +20,10 @@ def test_the_group_is_adopted_and_left_working(package, tmp_path):
     assert returncode == 0, output
     assert "rank 0 is done" in output
     assert "rank 1 is done" in output
+
+
+def test_lightning_trains_a_dp_ddp(tmp_path):
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("lightning is not installed")
+    returncode, output = run_torchrun(Path(__file__).with_name("lightning_ddp_script.py"), cwd=tmp_path)
+    assert returncode == 0, output

@@ -26,6 +26,17 @@ def call_site() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a background thread"
 
 
+def call_path() -> int:
+    """A number that is equal for two calls that the user's program makes through the same lines."""
+    lines = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
 def stack_of(thread: int) -> str:
     """The innermost lines of another thread, down to where it entered dualplane."""
     frame = sys._current_frames().get(thread)

@@ -29,21 +29,30 @@ if TYPE_CHECKING:
 _ONE_BUCKET_MB = 1024
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
 _wrappers: weakref.WeakValueDictionary[int, DDP] = weakref.WeakValueDictionary()  # by the id of their module
-_unclaimed: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()  # restored before the wrapping
+_unclaimed: dict[int, Any] = {}  # what was restored before the wrapping, likewise
 
 
 def read_comm_state(module: nn.Module) -> Any:
     """What the DDP around a module carries from step to step. None if there is none, or nothing to keep."""
-    ddp = _wrappers.get(id(module))
-    return None if ddp is None else ddp._read_comm_state()
+    ddp = _wrapper_of(module)
+    return _unclaimed.get(id(module)) if ddp is None else ddp._read_comm_state()
 
 
 def load_comm_state(module: nn.Module, state: Any) -> None:
     """The inverse, for the module's DDP, or else for the next that is made around it."""
-    if (ddp := _wrappers.get(id(module))) is not None:
+    if (ddp := _wrapper_of(module)) is not None:
         ddp._load_comm_state(state)
-    elif state is not None:
-        _unclaimed[module] = state
+        return
+    if state is not None and id(module) not in _unclaimed:
+        weakref.finalize(module, _unclaimed.pop, id(module), None)
+    if state is not None or id(module) in _unclaimed:
+        _unclaimed[id(module)] = state
+
+
+def _wrapper_of(module: nn.Module) -> DDP | None:
+    """The program may still hold the wrapper of a context that has closed, and be about to make the next."""
+    ddp = _wrappers.get(id(module))
+    return ddp if ddp is not None and ddp._reducer.is_open else None
 
 
 @dataclass
@@ -95,9 +104,10 @@ class DDP(_torch.DDPBase):
         self._use_group(group, like=ctx.data_group)
         if init_sync:
             self._follow(0, buffers=self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None)
-        _wrappers[id(module)] = self
-        if _unclaimed and module in _unclaimed:
-            self._load_comm_state(_unclaimed.pop(module))
+        key = id(_torch.uncompiled(module))
+        _wrappers[key] = self
+        if (restored := _unclaimed.pop(key, None)) is not None:
+            self._load_comm_state(restored)
 
     @_torch.not_compiled
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:

@@ -17,7 +17,7 @@ from dualplane import _torch
 from dualplane.errors import UsageError
 
 _traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
-_trackers: weakref.WeakSet[Parameters] = weakref.WeakSet()
+_trackers: weakref.WeakKeyDictionary[Parameters, None] = weakref.WeakKeyDictionary()  # in the same order on every rank
 
 
 class Receiver(Protocol):
@@ -43,7 +43,7 @@ class Parameters:
         self._ignored = ignored
         self._read(claim=True)
         self.mark_replicated()
-        _trackers.add(self)
+        _trackers[self] = None
         _watch_registrations()
 
     def find_replacements(self, *, claim: bool) -> None:
@@ -102,7 +102,7 @@ class Parameters:
                 is_stand_in = not parameter.is_leaf or _torch.is_under_transform(parameter)  # from `functional_call`
                 if not is_ignored and not is_stand_in:
                     _check_supported(name, parameter)
-                    yield name, owner, parameter
+                    yield name.replace("_orig_mod.", ""), owner, parameter  # the same with `torch.compile` or without
 
     def _listen_to(self, parameter: Tensor, claim: bool) -> _Listener:
         listener = _Listener.of(parameter)
@@ -126,7 +126,7 @@ class Parameters:
 
 
 class _Listener:
-    """A parameter's one hook, which passes its gradients on to the tracker that holds it, if that is still alive."""
+    """A parameter's one hook, which tells the tracker that holds it, or to another once that is gone."""
 
     def __init__(self, hooks: dict[Any, Any]) -> None:
         self.tracker: Callable[[], Parameters | None] = lambda: None
@@ -141,13 +141,17 @@ class _Listener:
 
     @_torch.not_compiled
     def __call__(self, parameter: Tensor) -> None:
-        tracker = self.tracker()
+        tracker = self.tracker() or _newest_tracker_of(parameter)
         if tracker is None:
             return
         if len(self._hooks) == 1:
             tracker.receiver.on_gradient(parameter)
         else:  # the program's own hooks may yet change the gradient
             _torch.after_this_node(functools.partial(tracker.receiver.on_gradient, parameter))
+
+
+def _newest_tracker_of(parameter: Tensor) -> Parameters | None:
+    return next((tracker for tracker in reversed(list(_trackers)) if id(parameter) in tracker.names), None)
 
 
 @functools.cache

@@ -7,23 +7,33 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 from torch import Tensor
 
 from dualplane import _torch
+from dualplane.collectives.sites import call_path
 from dualplane.ddp._buckets import Plan, make_buckets, make_plan, parameters_in
 from dualplane.ddp._compare import describe_parameter
 from dualplane.ddp._gradients import Gradients
 from dualplane.ddp._parameters import Parameters
 from dualplane.ddp._reduction import Census, Hook, Layout, Reduction
-from dualplane.errors import MismatchError, name_ranks
+from dualplane.errors import MismatchError, UsageError, name_ranks
 from dualplane.world.rendezvous import minority
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
     from dualplane.ddp._module import DDP
+
+_MOST_UNREACHED = 1024  # a teacher's forwards never get a backward
+
+
+class _Skips(NamedTuple):
+    """A rank's training forwards that had no backward, since its last one."""
+
+    steps: int = 0  # those from a place in the program whose other forwards do get one, unlike a metric's
+    forwards: int | None = None  # all of them. None for a rank that has joined.
 
 
 class _Backward:
@@ -50,6 +60,7 @@ class Reducer:
     Attributes:
         plan: The buckets, as ranks have agreed on them after a first backward. Parameters that come later are appended.
         active_ranks: The number to divide by.
+        is_open: Whether the context is. Afterwards the module can be trained by itself.
     """
 
     def __init__(
@@ -72,7 +83,8 @@ class Reducer:
         self._is_alone = ctx.world_size == 1
         self.hook: Hook | None = None
         self.active_ranks = ctx.world_size
-        self._is_open = True  # afterwards the module can be trained by itself
+        self.is_open = True
+        self._step_paths: set[int] = set()  # where the forwards came from that a backward has gone through
         ctx._on_close(functools.partial(_on_close, self._this))
         self.reset(None)
 
@@ -83,7 +95,7 @@ class Reducer:
         self.replan(plan)
         self._backward: _Backward | None = None
         self._forwards = itertools.count()
-        self._unreached: set[int] = set()  # training forwards that no backward has gone through
+        self._unreached: dict[int, int] = {}  # the paths of training forwards that no backward has gone through
         self._has_failed = False  # and so this rank cannot tell how many steps it has skipped
         self._blind_syncs: bool | None = None  # the wish of a forward whose outputs cannot be followed
         self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
@@ -97,12 +109,14 @@ class Reducer:
 
     def follow_outputs(self, output: object, syncs: bool, is_step: bool) -> None:
         """Have a backward that goes through a forward's `output` say so."""
-        nodes = [node for tensor in _torch.tensors_in(output) if (node := tensor.grad_fn) is not None]
+        nodes = _torch.nodes_behind(output)
         trains = self.parameters.any_trainable()
         self._blind_syncs = syncs if trains and not nodes else None
         number = next(self._forwards)
-        if nodes and is_step and trains:
-            self._unreached.add(number)
+        if nodes and is_step and trains and not self._is_alone:
+            self._unreached[number] = call_path()
+            if len(self._unreached) > _MOST_UNREACHED:
+                del self._unreached[next(iter(self._unreached))]
         hook = functools.partial(_on_output, self._this, number, syncs, trains)
         for node in nodes:
             node.register_prehook(hook)
@@ -124,7 +138,7 @@ class Reducer:
             self._layout = None
         reduction = self._start(is_shadow=True)
         if reduction is not None:
-            self._conclude(reduction, 0)
+            self._conclude(reduction, _Skips())
 
     def _enter(self) -> _Backward:
         """The backward that is running, whose end is awaited from its first event on."""
@@ -141,15 +155,18 @@ class Reducer:
         return backward
 
     def forget_backward(self) -> None:
-        if self._backward is not None and not _torch.in_backward():
+        """A forward begins, which may run a backward of its own."""
+        if not _torch.in_backward():
             self._backward = None
+            self._blind_syncs = None
 
     def _reach(self, number: int, syncs: bool, trains: bool) -> None:
         backward = self._enter()
         backward.syncs = backward.syncs or syncs
         backward.is_due |= syncs and trains and _torch.accumulates_all_gradients()
         backward.earliest = min(backward.earliest, number)
-        self._unreached.discard(number)
+        if number in self._unreached:
+            self._step_paths.add(self._unreached.pop(number))
 
     def on_gradient(self, parameter: Tensor) -> None:
         backward = self._backward
@@ -184,7 +201,7 @@ class Reducer:
             return backward.syncs
         if self._blind_syncs is not None:
             return self._blind_syncs
-        return bool(self._wrapper.require_backward_grad_sync) and self._is_open
+        return bool(self._wrapper.require_backward_grad_sync) and self.is_open
 
     def _finish(self, backward: _Backward) -> None:
         if backward is not self._backward:
@@ -193,11 +210,17 @@ class Reducer:
         if backward.reduction is None and backward.is_due and self._syncs(backward):
             self.parameters.find_changes()
             backward.reduction = self._start()
+        self._blind_syncs = None
         if backward.reduction is not None:
-            skips = sum(number < backward.earliest for number in self._unreached) if backward.syncs else 0
-            self._conclude(backward.reduction, skips)
+            paths = [path for number, path in self._unreached.items() if backward.syncs and number < backward.earliest]
+            self._conclude(backward.reduction, _Skips(sum(path in self._step_paths for path in paths), len(paths)))
 
     def _start(self, is_shadow: bool = False) -> Reduction | None:
+        if _torch.in_compiled_backward():
+            raise UsageError(
+                f"{self._label} cannot average the gradients of a backward under compiled autograd. Set "
+                '`torch._dynamo.config.optimize_ddp = "python_reducer"` before the wrapping, or turn it off.'
+            )
         layout = self._layout
         if layout is None or not layout.is_free or layout.version != self.parameters.version:
             layout = self._lay_out()
@@ -228,16 +251,15 @@ class Reducer:
         new = self.parameters.new
         return [f"{'new ' * (name in new)}{name!r} {describe_parameter(each)}" for name, each in named.items()]
 
-    def _conclude(self, reduction: Reduction, skips: int) -> None:
+    def _conclude(self, reduction: Reduction, skips: _Skips) -> None:
         layout = reduction.layout
         if self._local:
             frozen = (each for each in layout.named.values() if not each.requires_grad and each.grad is not None)
             reduction.late.update(self._local.intersection(map(id, frozen)))
         is_sure = not self._has_failed
         self._has_failed = True
-        self._blind_syncs = None
         self._unreached.clear()
-        census = reduction.finish(skips if is_sure else None)
+        census = reduction.finish(skips.steps if is_sure else None)
         self._has_failed = False
         self._local.clear()
         self._agreed = self._description
@@ -247,7 +269,7 @@ class Reducer:
             self._act_on(census, reduction, skips)
         self._wrapper._end_step()
 
-    def _act_on(self, census: Census, reduction: Reduction, skips: int) -> None:
+    def _act_on(self, census: Census, reduction: Reduction, skips: _Skips) -> None:
         src = census.lowest_rank
         if self.parameters.new:
             self.replicate_new_parameters(src)
@@ -257,7 +279,9 @@ class Reducer:
                     self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)
                 )
             if census.skips_differ:
-                raise _skipped(self._label, self._ctx.all_gather(skips))
+                steps, forwards = zip(*self._ctx.all_gather(tuple(skips)), strict=True)
+                if len(set(forwards) - {None}) > 1:  # or all skipped together, some in a branch that was new to them
+                    raise _skipped(self._label, steps)
 
     def _observed_plan(self, reduction: Reduction) -> Plan:
         """Buckets in the order in which the gradients came, so that each can leave early."""
@@ -274,7 +298,7 @@ def _on_output(this: Callable[[], Reducer | None], number: int, syncs: bool, tra
 
 def _on_close(this: Callable[[], Reducer | None], _: object) -> None:
     if (reducer := this()) is not None:
-        reducer._is_open = False
+        reducer.is_open = False
 
 
 def _summary(lines: list[str], before: Sequence[str] = ()) -> str:
@@ -285,7 +309,7 @@ def _summary(lines: list[str], before: Sequence[str] = ()) -> str:
     return f"[{len(lines)} in all, {digest}{''.join(f': {change}' for change in changes[:1])}]"
 
 
-def _skipped(label: str, counts: list[int]) -> MismatchError:
+def _skipped(label: str, counts: Sequence[int]) -> MismatchError:
     sides: dict[int, list[int]] = {}
     for rank, count in enumerate(counts):
         sides.setdefault(count, []).append(rank)
