@@ -353,13 +353,28 @@ def test_a_batch_that_is_weighed_or_committed_was_no_peek(use):
     assert values(seen) == values(usual) + values(usual)
 
 
+def test_a_peek_from_inside_a_loop_takes_nothing_from_it():
+    loader = make(range(8), global_batch_size=2, shuffle=False)
+    for _ in range(2):
+        pairs = []
+        for batch in loader:
+            peeked = next(iter(loader))
+            pairs.append((batch[0].item(), peeked[0].item()))
+        assert pairs == [(0, 2), (2, 4), (4, 6), (6, 0)]
+
+
+def test_a_loop_that_weighs_may_skip_the_steps_around_a_stand_in():
+    for loader in make_all(range(5), 2, global_batch_size=2):
+        assert [loader.weight for step, _ in enumerate(loader) if step == 0] == [1]
+
+
 def test_neither_is_a_loop_of_one_batch_nor_a_run_of_peeks():
     loader, seen = make(range(8), global_batch_size=2, shuffle=False), []
     for batch in loader:
         seen.append(batch)
         break
     seen += [next(iter(loader)) for _ in range(4)]
-    assert [batch[0].item() for batch in seen] == [0, 2, 2, 4, 6]
+    assert [batch[0].item() for batch in seen] == [0, 2, 4, 6, 0]
 
 
 def test_a_run_begins_at_the_first_batch_that_was_only_looked_at():

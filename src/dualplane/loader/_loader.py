@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset
 
 from dualplane import _torch
+from dualplane.collectives.sites import call_path
 from dualplane.errors import StateError, UsageError
 from dualplane.loader._batches import Sampler, make_dataloader
 from dualplane.loader._plan import Plan, Position, Task
@@ -72,9 +73,10 @@ class ElasticLoader:
         self._prefetching: object = None  # the iteration whose prefetched batches continue from the position
         self._peeks = 0  # how many of the latest iterations, in a row, were a `next(iter(loader))`
         self._before_peek = self._position
+        self._path = 0  # where in the program the latest iteration began
         self._indices: list[int] = []
         self._weight = 0.0
-        self._is_weighed = True  # whether the program has read either since the last batch
+        self._is_weighed = True  # whether the program has read either in the latest iteration
         self.ends_step = True
 
     @property
@@ -105,8 +107,10 @@ class ElasticLoader:
     @_torch.not_compiled
     def __iter__(self) -> Iterator[Any]:
         """Go on from the position to the end of its epoch. A running iteration follows `load_state_dict`."""
-        # A second peek in a row is no peek: the program takes all of its batches in that way.
-        if self._peeks == 1 and self._used != self._position:
+        earlier_path = self._path
+        self._path = call_path()
+        # After two peeks in a row, or when one's line runs again, the program takes all of its batches in that way.
+        if self._has_peek_to_take_back() and self._path != earlier_path:
             self._position = self._before_peek
         elif self._owner is not None and self._plan.is_at_end(self._position):
             self._end_pass()
@@ -149,6 +153,9 @@ class ElasticLoader:
         self._move_to(Position(epoch, samples, done))
         return True
 
+    def _has_peek_to_take_back(self) -> bool:
+        return self._peeks == 1 and self._used != self._position
+
     def _move_to(self, position: Position) -> None:
         if position != self._position:
             self._prefetching = None
@@ -163,7 +170,6 @@ class ElasticLoader:
         self._position = task.then
         self._indices = task.indices if task.weight else []
         self._weight = task.weight
-        self._is_weighed = False
         self.ends_step = task.then.micro_batches == 0
 
     def _prefetch(self) -> Iterator[tuple[Task, Any]]:
@@ -186,6 +192,7 @@ class _Iteration:
         self._token = loader._owner = object()  # A reference to the iteration itself would keep its workers alive.
         self._earlier_peeks = loader._peeks
         loader._peeks = 0
+        loader._is_weighed = False
         self._batches: Iterator[tuple[Task, Any]] = iter(())
         self._task: Task | None = None  # that of the batch last handed out
         self._only_call: tuple[int, int] | None = None  # where `next` was called, if that was just once
@@ -200,6 +207,9 @@ class _Iteration:
         self._only_call = None
         if self._pass != loader._passes:
             raise StopIteration
+        if loader._has_peek_to_take_back():  # from the body of this loop
+            loader._position = loader._before_peek
+        loader._peeks = 0
         loader._owner = self._token
         self._check_weighed(self._task)
         if loader._prefetching is not self._token:
@@ -231,7 +241,7 @@ class _Iteration:
             loader._end_pass()
 
     def _check_weighed(self, task: Task | None) -> None:
-        """A loop that took the last batch as it came would count a stand-in as a sample. Every rank can tell."""
+        """A loop that takes its batches as they come would count a stand-in as a sample. Every rank can tell."""
         if task is not None and task.is_padded and self._task is not None and not self._loader._is_weighed:
             raise UsageError(
                 f"In epoch {task.then.epoch}, ElasticLoader has too few samples to give each rank a batch at some "
