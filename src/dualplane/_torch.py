@@ -667,6 +667,18 @@ class LazyStart:
             table[key] = hook
 
 
+def unreduced_gradients(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, str]]:
+    """Where FSDP2 holds gradients that it has been told not to reduce yet, as objects and their attributes."""
+    places: list[tuple[Any, str]] = []
+    for state in (module._get_fsdp_state() for module in modules if hasattr(type(module), "_get_fsdp_state")):  # type: ignore[operator]
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            places.append((group, "_partial_reduce_output"))
+            for parameter in group.fsdp_params:
+                places.append((parameter, "unsharded_accumulated_grad"))
+                places.append((getattr(parameter, "_unsharded_param", None), "grad"))
+    return [(holder, name) for holder, name in places if getattr(holder, name, None) is not None]
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that it steps before its optimizer has."""
     vars(optimizer)["_opt_called"] = True

@@ -1,9 +1,11 @@
 """Real training set-ups, each with a resume and a rollback at every step."""
 
+import copy
 import functools
 import inspect
 from collections import defaultdict, deque
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -311,6 +313,53 @@ def learner():
     return {"learner": one}, trainer(one.model, one.optimizer, lambda number: group.update(lr=0.1 / (number + 1)))[1]
 
 
+class Agent(Learner):
+    """Replaces the module and the optimizer that it holds."""
+
+    def renew(self):
+        self.model = copy.deepcopy(self.model)
+        self.optimizer = optim.Adam(self.model.parameters(), lr=0.01)
+
+
+def renewing_agent():
+    agent = Agent()
+
+    def step(number):
+        return trainer(agent.model, agent.optimizer, at(2, agent.renew))[1](number)
+
+    return {"agent": agent}, step
+
+
+class Statistics:
+    def __init__(self):
+        self.count = 0
+        self.mean = np.zeros(4)
+
+
+class SelfContained(nn.Linear):
+    """Holds its optimizer, its scheduler and an object of its own, and trains a tensor that is not its parameter."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.statistics = Statistics()
+        self.vocabulary = {number: (number,) for number in range(5000)}
+        self.scale = [torch.ones(1, requires_grad=True)]
+        self.optimizer = optim.Adam([*self.parameters(), *self.scale], lr=0.05)
+        self.scheduler = schedulers.StepLR(self.optimizer, 2)
+
+    def forward(self, inputs):
+        self.statistics.count += 1
+        self.statistics.mean += inputs.mean(0).numpy()
+        self.device = inputs.device
+        shift = torch.from_numpy(self.statistics.mean / self.statistics.count).float()
+        return super().forward(inputs - shift) * self.scale[0]
+
+
+def self_contained():
+    model = SelfContained()
+    return {"model": model}, trainer(model, model.optimizer, lambda _: model.scheduler.step())[1]
+
+
 def in_containers():
     items, step = with_scheduler("StepLR")
     return {"all": {"nets": [items["model"]], "rest": (items["scheduler"], items["optimizer"])}}, step
@@ -321,7 +370,7 @@ SETUPS = {
     **{name: functools.partial(with_scheduler, name) for name in subclasses(schedulers, schedulers.LRScheduler)},
     **{make.__name__: make for make in (swa, ema, grad_scaler, pruning_as_it_goes, quantisation_aware, lazy, tied)},
     **{make.__name__: make for make in (unfreezing, modes_and_dropout, growing_parameter, warmup, learner)},
-    "in_containers": in_containers,
+    **{make.__name__: make for make in (in_containers, renewing_agent, self_contained)},
     "spectral_norm": lambda: changed(lambda model: parametrizations.spectral_norm(model[0])),
     "weight_norm": lambda: changed(lambda model: parametrizations.weight_norm(model[0])),
     "orthogonal": lambda: changed(lambda model: parametrizations.orthogonal(model[0])),

@@ -319,6 +319,33 @@ def test_a_rollback_can_keep_items(ctx):
             state.rollback(keep=keep)
 
 
+def test_a_kept_loader_leaves_its_abandoned_step_s_gradients_behind(ctx):
+    weight = nn.Parameter(torch.zeros(1))
+    loader = dp.ElasticLoader(ctx, range(4), global_batch_size=2, max_batch_size=1)
+    state = dp.State(ctx, {"loader": loader, "weight": weight})
+    state.sync()
+    batches = iter(loader)
+    next(batches)
+    weight.sum().backward()
+    state.commit()
+    next(batches)
+    state.rollback(keep=["loader"])
+    assert weight.grad is None
+
+
+def test_what_the_script_has_gained_since_the_commit_stays(ctx, tmp_path):
+    for is_new in (False, True):
+        tally, model = Tally(), nn.Linear(1, 1)
+        items = {"tally": tally, "model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.9)}
+        if is_new:
+            tally.gained = 1
+            items["scheduler"] = torch.optim.lr_scheduler.OneCycleLR(items["optimizer"], 1, 10)
+        state = synced(ctx, tmp_path, items, strict=False)
+        state.save()
+    state.scheduler.step()
+    assert tally.gained == 1 and state.optimizer.param_groups[0]["lr"] > 0.04
+
+
 @dataclasses.dataclass
 class Box:
     content: object

@@ -138,8 +138,8 @@ def _rounding_and_starts(ctx):
     rated.commit()
     assert optimizer.param_groups[0]["lr"] == 0.1
     _disguised(ctx)
-    with pytest.raises(dp.StateError, match=r"'draws' is a generator whose state on ranks 1, 2.*one seed.*PerRank"):
-        dp.State(ctx, {"draws": np.random.default_rng(ctx.rank)}).sync()
+    with pytest.raises(dp.StateError, match=r"'draws.0.' is a generator whose state on ranks 1, 2.*one seed.*PerRank"):
+        dp.State(ctx, {"draws": [np.random.default_rng(ctx.rank)]}).sync()
     lazy = nn.LazyLinear(2)
     assert dp.State(ctx, {"lazy": lazy}).sync().source == "fresh" and lazy.has_uninitialized_params()
 
@@ -201,6 +201,28 @@ def test_generators_go_on_at_every_size_and_rank_0_s_value_is_everyones(cluster)
     shared = np.random.RandomState(0)
     for number, results in enumerate(stretches):
         assert [(found, one) for found, _, one in results] == [(sizes[:number], shared.random())] * sizes[number]
+
+
+def _tally(ctx, has_parameters):
+    module = linear(ctx) if has_parameters else nn.Identity()
+    module.steps = module.total = 0
+    state = dp.State(ctx, {f"module{has_parameters}": module})
+    state.sync()
+    module.steps += 1
+    module.total += ctx.rank + 1
+    state.commit()
+    return module.steps, module.total
+
+
+def _tallies(ctx):
+    return _tally(ctx, True), _tally(ctx, False)
+
+
+def test_attributes_that_differ_stay_with_their_rank_at_a_resize(cluster):
+    cluster.run(_tallies, "aa")
+    assert cluster.run(_tallies, "aaa") == [((2, total),) * 2 for total in (2, 4, 3)]
+    with pytest.raises(dp.StateError, match=r"'moduleFalse'.*on_resize"):
+        cluster.run(_tallies, "aa")
 
 
 def _count(ctx, path, wrap):

@@ -217,6 +217,28 @@ def _stage(ctx, directory, wrap):
     return _whole(stage.state_dict())["weight"].unique().item()
 
 
+def _unreduced(ctx):
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Linear(1, 2, bias=False)
+    fully_shard(model, mesh=_mesh(ctx, (2,)))
+    state = dp.State(ctx, {"model": model})
+    state.sync()
+    model.set_requires_gradient_sync(False)
+    model(torch.tensor([torch.nan])).sum().backward()
+    with pytest.raises(dp.StateError, match=r"has not reduced\. Commit after the step"):
+        state.commit()
+    state.rollback()
+    model.set_requires_gradient_sync(True)
+    model(torch.ones(1)).sum().backward()
+    return model.weight.grad.full_tensor().flatten().tolist()
+
+
+@pytest.mark.long
+def test_gradients_that_fsdp_has_not_reduced_are_refused_and_rolled_back(cluster):
+    assert cluster.run(_unreduced, "aa") == [[1, 1]] * 2
+
+
 def _as_it_is(item):
     return item
 

@@ -118,6 +118,12 @@ class Part:
         return self.with_tensors(copies)
 
 
+def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
+    """A value's record. Its tensors are the value's own."""
+    skeleton, tensors, specs = codec.split(value, pool=pool)
+    return Record((like or Entry("", None, "", "", b""))._replace(skeleton=skeleton), specs, tensors)
+
+
 def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:
     """A record's value, with tensors of its own on their planes, except those whose id is given."""
     tensors = list(record.tensors)

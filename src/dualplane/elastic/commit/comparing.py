@@ -20,7 +20,7 @@ from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.optimizers import OptimizerItem
 from dualplane.elastic.items.packing import address_of
-from dualplane.elastic.snapshot import Entry, Record, raw_bytes
+from dualplane.elastic.snapshot import encode, raw_bytes
 from dualplane.errors import ReplicaError, name_ranks
 
 _BATCH_BYTES = 64 << 20
@@ -125,9 +125,9 @@ def _summary(codec: Codec, leaf: Any) -> tuple[str, str, int]:
     """What it is, a digest, and its size. A number that can be rounded is told only by the digest."""
     if address_of(leaf):
         return describe(leaf), xxhash.xxh3_128_hexdigest(raw_bytes(leaf)), leaf.nbytes
-    skeleton, tensors, specs = codec.split(_plain(leaf))
-    digest = Record(Entry("", None, "", "", skeleton), specs, tensors).digest()
-    return repr(leaf) if type(leaf) in (int, bool, str) else describe(leaf), digest, sum(one.nbytes for one in specs)
+    record = encode(codec, _plain(leaf))
+    kind = repr(leaf) if type(leaf) in (int, bool, str) else describe(leaf)
+    return kind, record.digest(), sum(one.nbytes for one in record.specs)
 
 
 def _gap(own: Any, reference: Any) -> str:

@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 import logging
 import random
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +23,7 @@ from torch import Tensor, nn
 
 from dualplane import _torch
 from dualplane.codec import Placement, lacks_memory
-from dualplane.codec.skeleton import PLAIN_LEVELS, is_plain, pack
+from dualplane.codec.skeleton import is_plain, pack
 from dualplane.elastic.items import containers, gradients
 from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
 from dualplane.elastic.items.merging import Merger
@@ -30,7 +32,9 @@ from dualplane.elastic.snapshot import raw_bytes
 
 Changes = dict[str, dict[str, Any]]  # Values by their owner's path, and by name.
 
-LARGE_BYTES = 32 << 20  # A larger tensor counts as changed only if torch says so, and no copy is kept of it.
+LARGE_BYTES = 32 << 20  # No copy is kept of a larger tensor or array, nor of a container with over
+_MANY = 4096  # this many items. They count as changed if their ends, their length or torch's version counter say so.
+_HASHED_BYTES = 1 << 20  # So does a larger tensor.
 _SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
 _BUFFER = " (buffer)"  # Ends the name of a buffer that is not persistent.
 _DELETED = " (deleted)"
@@ -49,7 +53,7 @@ class _Baseline:
     """One object's attributes, as they were at the State's first call."""
 
     def __init__(self, owner: Any, builtin: Collection[str], placement: Placement) -> None:
-        self.owner = weakref.ref(owner)
+        self.id = id(owner)
         self.cls = type(owner)
         self._builtin = builtin
         self._placement = placement
@@ -59,16 +63,10 @@ class _Baseline:
         self.tokens: dict[str, list[Any]] = {}  # Of the attributes that are data.
         self.copies: dict[str, Any] = {}  # Of those that can change in place.
         for name, value in self.fields.items():
-            if (tokens := self.tokens_of(value, may_wait=True)) is not None:
+            if (tokens := _tokens_of(value, placement, may_wait=True)) is not None:
                 self.tokens[name] = tokens
-                if survey(value):
+                if _is_large(value) or survey(value):
                     self.copies[name] = _copy(value)
-
-    def tokens_of(self, value: Any, *, may_wait: bool) -> list[Any] | None:
-        try:
-            return list(_tokens(value, self._placement, may_wait))
-        except (_NoData, RecursionError):
-            return None
 
     def compare(self, owner: Any) -> tuple[dict[str, Any], list[str], str | None]:
         """The attributes that differ, those of them that only may, and one that has come to hold no data, if any."""
@@ -82,9 +80,11 @@ class _Baseline:
         unsure = []
         foreign = None
         for name in suspects:
-            if name not in fields or _is_activation(fields[name]):
+            if name not in fields or _is_passing(fields[name]):
                 continue
-            tokens = self.tokens_of(fields[name], may_wait=False)
+            tokens = _tokens_of(fields[name], self._placement, may_wait=False)
+            if tokens and tokens != self.tokens.get(name) and not _is_data(fields[name], self._placement):
+                tokens = None
             if tokens is None:
                 foreign = name
             elif tokens != self.tokens.get(name):
@@ -102,7 +102,21 @@ class Attributes:
     """
 
     def __init__(self, owners: Mapping[str, Any], builtin: Collection[str], placement: Placement) -> None:
+        self._placement = placement
         self._baselines = {path: _Baseline(owner, builtin, placement) for path, owner in owners.items()}
+        held = {
+            id(one): (path, name, one)
+            for path in reversed(list(owners))
+            for name, one in self._baselines[path].fields.items()
+        }
+        self._records = {
+            f"{path}.{name}".lstrip("."): (path, name)
+            for path, name, one in held.values()
+            if _is_record(one, placement)
+        }
+        for path, record in self._with_records(owners).items():
+            if path not in owners:
+                self._baselines[path] = _Baseline(record, (), placement)
         self._root = weakref.ref(owners[""])
         self._hooks = _torch.count_hooks(owners.values())
         self._has_stepped_in_eval = False
@@ -114,21 +128,25 @@ class Attributes:
 
     def places(self) -> Places:
         """Where the declared values would lie in what `read` gives."""
-        values = {path: {name: one.fields[name] for name in one.copies} for path, one in self._baselines.items()}
+        values = {
+            path: {name: one.fields[name] for name in one.copies if not _is_large(one.fields[name])}
+            for path, one in self._baselines.items()
+        }
         return {path: one for path, one in survey({"changed": values}).items() if len(path) > 2}
 
     def read(self, owners: Mapping[str, Any]) -> dict[str, Any]:
         self._root = weakref.ref(owners[""])
-        changed, unsure = self._compare(owners)
+        changed, unsure = self._compare(self._with_records(owners))
         return {key: value for key, value in (("changed", changed), ("unsure", unsure)) if value}
 
     def load(self, owners: Mapping[str, Any], state: Mapping[str, Any], merger: Merger, homes: Homes) -> None:
         """Set the saved attributes, and return the others to their declared values."""
+        owners = self._with_records(owners)
         saved: Changes = {path: dict(values) for path, values in state.get("changed", {}).items() if path in owners}
         for path, digests in state.get("unsure", {}).items():
             for name, digest in digests.items():
-                tokens = self._baselines[""].tokens_of(saved.get(path, {}).get(name), may_wait=True)
-                if _digest(tokens) == digest:
+                tokens = _tokens_of(saved.get(path, {}).get(name), self._placement, may_wait=True)
+                if _digest(tokens) == digest and name in saved.get(path, ()):
                     del saved[path][name]
         takes_modes = _MODE in saved.get("", ()) or self._is_mode_lasting(owners[""])
         for path, values in self._compare(owners)[0].items():
@@ -142,13 +160,18 @@ class Attributes:
         self._has_stepped_in_eval = saved.get("", {}).get(_MODE) is False
         homes.update(survey({"changed": saved}))
 
+    def _with_records(self, owners: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An object that one of them holds, and that holds nothing but data, is an owner too."""
+        held = {key: vars(owners[path]).get(name) for key, (path, name) in self._records.items() if path in owners}
+        return {**owners, **{key: one for key, one in held.items() if hasattr(one, "__dict__")}} if held else owners
+
     def _compare(self, owners: Mapping[str, Any]) -> tuple[Changes, Changes]:
         changes: Changes = {}
         digests: Changes = {}
         has_new_hooks = functools.cache(lambda: _torch.count_hooks(owners.values()) > self._hooks)
         for path, baseline in self._baselines.items():
             owner = owners.get(path)
-            if owner is None or (owner is not baseline.owner() and type(owner) is not baseline.cls):
+            if owner is None or (id(owner) != baseline.id and type(owner) is not baseline.cls):
                 continue
             changed, unsure, foreign = baseline.compare(owner)
             if changed and (changed := self._restorable(owners, path, changed, foreign, has_new_hooks)):
@@ -185,7 +208,7 @@ class Attributes:
         name = name.removesuffix(_DELETED)
         if name not in baseline.fields:
             delattr(owner, name.removesuffix(_BUFFER))
-        elif name in baseline.copies:
+        elif name in baseline.copies and not _is_large(baseline.fields[name]):
             _set(owner, name, merger.merge(_copy(baseline.copies[name]), Homes(survey(baseline.fields[name]))))
         else:
             _set(owner, name, baseline.fields[name])
@@ -223,12 +246,36 @@ def _copy(value: Any) -> Any:
 
 
 def _is_large(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict | set | deque):
+        return len(value) > _MANY
     return (isinstance(value, np.ndarray) or address_of(value) != 0) and value.nbytes > LARGE_BYTES
 
 
-def _is_activation(value: Any) -> bool:
-    """A small one may be a recurrent state."""
-    return _is_large(value) and getattr(value, "grad_fn", None) is not None
+def _is_passing(value: Any) -> bool:
+    """A device is the process's own. A small activation may be a recurrent state."""
+    return type(value) is torch.device or (_is_large(value) and getattr(value, "grad_fn", None) is not None)
+
+
+def _is_record(value: Any, placement: Placement) -> bool:
+    """Whether it is an object that holds nothing but data, as running statistics or settings do."""
+    if sort_of(type(value)) not in (Sort.INSTANCE, Sort.MUTABLE):
+        return False
+    fields = getattr(value, "__dict__", None)
+    return bool(fields) and _tokens_of(list(vars(value).values()), placement, may_wait=False) is not None
+
+
+def _is_data(value: Any, placement: Placement) -> bool:
+    """Unlike the tokens, this goes all through large containers."""
+    if type(value) not in (list, tuple, dict, set, deque):
+        return type(value) in SCALARS or address_of(value) != 0 or bool(_tokens_of(value, placement, may_wait=False))
+    return all(_is_data(one, placement) for one in ((*value, *value.values()) if type(value) is dict else value))
+
+
+def _tokens_of(value: Any, placement: Placement, *, may_wait: bool) -> list[Any] | None:
+    try:
+        return list(_tokens(value, placement, may_wait))
+    except (_NoData, RecursionError):
+        return None
 
 
 def _digest(tokens: list[Any] | None) -> int:
@@ -238,7 +285,10 @@ def _digest(tokens: list[Any] | None) -> int:
 def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
     """Things that are equal for two values only if those are. Raises _NoData."""
     cls = type(value)
-    if is_plain((value,), PLAIN_LEVELS):
+    if cls in (list, tuple, dict, set, deque) and _is_large(value):
+        ends = itertools.islice(value.values() if cls is dict else value, 2)
+        yield id(value), len(value), list(map(id, ends))
+    elif is_plain((value,), 1):
         yield pack(value)
     elif cls in SCALARS or issubclass(cls, _ATOMS):
         yield repr(value)
@@ -247,7 +297,8 @@ def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
     elif isinstance(value, Tensor):
         yield from _tensor_tokens(value, placement, may_wait)
     elif cls is np.ndarray and not value.dtype.hasobject:
-        yield value.dtype.str, value.shape, id(value) if _is_large(value) else xxhash.xxh3_64_digest(value.tobytes())
+        seen = np.concatenate([value.flat[:_MANY], value.flat[-_MANY:]]) if _is_large(value) else value
+        yield value.dtype.str, value.shape, xxhash.xxh3_64_digest(seen.tobytes())
     elif isinstance(value, containers.GENERATORS) and not isinstance(value, random.SystemRandom):
         yield from _tokens(containers.generator_state(value), placement, may_wait)
     elif cls is set:
@@ -268,7 +319,9 @@ def _tensor_tokens(tensor: Tensor, placement: Placement, may_wait: bool) -> Iter
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or lacks_memory(tensor):
         raise _NoData
     yield tensor.dtype, tensor.shape
-    if tensor.nbytes > (LARGE_BYTES if tensor.is_cpu else _SMALL_BYTES):
+    if tensor.nbytes > (_HASHED_BYTES if tensor.is_cpu else _SMALL_BYTES):
         yield id(tensor), tensor.data_ptr(), _torch.versions([tensor])
+        if tensor.is_cpu and tensor.is_contiguous():  # A write through `.data` is not counted.
+            yield xxhash.xxh3_64_digest(raw_bytes(tensor.view(-1)[:_MANY]))
     else:
         yield xxhash.xxh3_64_digest(raw_bytes(tensor)) if tensor.is_cpu or may_wait else _UNSURE

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dualplane.codec import uncollected
 from dualplane.elastic.items import gradients, shards
+from dualplane.elastic.items.containers import GENERATORS
 from dualplane.elastic.items.generators import GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, reading
 from dualplane.elastic.items.kinds import FACETS_WITH_HOMES, Facet, Item, ObjectItem
 from dualplane.elastic.items.modules import ModuleItem
 from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem
-from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, survey
-from dualplane.elastic.snapshot import PARTITION, Entry, Record
+from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, spelled, survey
+from dualplane.elastic.snapshot import PARTITION, Entry, Record, encode
 from dualplane.errors import EncodeError, StateError
 
 
@@ -49,6 +51,7 @@ class Capture:
         host: The ranks that share this one's memory. Shards that a lower one of them has too are left out.
     """
 
+    @uncollected
     def __init__(self, inventory: Inventory, host: Collection[int] = ()) -> None:
         self.captured: dict[str, Captured] = {}
         self.pieces: shards.Pieces = {}
@@ -56,7 +59,7 @@ class Capture:
         self._inventory = inventory
         self._host = host
         self._places: dict[str, Places] = {}
-        inventory.require_distinct()
+        inventory.follow_changes()
         items = inventory.in_packing_order()
         states = self._read(items)
         refuse = functools.partial(refuse_newcomer, allow_pickle=inventory.codec.allow_pickle)
@@ -65,6 +68,7 @@ class Capture:
             self._add_state(name, item, states[name])
         for name, item in items:
             self._add_facets(name, item, states[name])
+        self._require_gradients_in_sight(items)
         for name, moves in inventory.declarations.moves(self._places).items():
             one = self.captured[name]
             self.captured[name] = one._replace(record=one.record.with_entry(moves=moves))
@@ -72,6 +76,12 @@ class Capture:
     @property
     def records(self) -> list[Record]:
         return [one.record for one in self.captured.values()]
+
+    def generators(self, name: str) -> dict[str, Any]:
+        """The generators in an item, by their place."""
+        item = self._inventory.items[name]
+        places = {(): item.value} if isinstance(item, GeneratorItem) else self._places.get(name, {})
+        return {spelled(name, path): one for path, one in places.items() if isinstance(one, GENERATORS)}
 
     def shards(self) -> Record:
         return self._encode(Entry("shards", self._inventory.rank, "shards", "", b""), self.pieces)
@@ -84,6 +94,15 @@ class Capture:
         """Let a rollback to this commit write into the objects that the items hold now."""
         self._inventory.commit = commit_id
         self._inventory.homes = {name: Homes(places) for name, places in self._places.items()}
+
+    def _require_gradients_in_sight(self, items: list[tuple[str, Item]]) -> None:
+        if not any(Facet.STEP.of(name) in self.captured for name, _ in items):
+            for name in (name for name, item in items if isinstance(item, ModuleItem) and item.hides_gradients()):
+                raise StateError(
+                    f"item {name!r} cannot be committed: FSDP holds gradients of a half-done step that it has not "
+                    "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader in the State, "
+                    "which will repeat the step."
+                )
 
     def _read(self, items: list[tuple[str, Item]]) -> dict[str, Any]:
         states = {}
@@ -180,8 +199,7 @@ class Capture:
 
     def _encode(self, entry: Entry, state: Any) -> Record:
         may_pool = entry.kind in ("value", "object") and not entry.sharded
-        skeleton, tensors, specs = self._inventory.codec.split(state, pool=may_pool)
-        return Record(entry._replace(skeleton=skeleton), specs, tensors)
+        return encode(self._inventory.codec, state, entry, pool=may_pool)
 
 
 def stage_of(inventory: Inventory, name: str) -> int | None:

@@ -64,6 +64,7 @@ class Inventory:
         self._is_declared = False
         self._is_in_use = False
         self._is_set_up = False
+        self._holders: dict[str, tuple[str, str]] = {}  # For an item in an attribute: whose, and its path.
         self._twins: set[tuple[str, str]] = set()
         self._functions: dict[Link, Any] = {}
         self._member_names: dict[str, dict[int, tuple[Link, Any]]] = {}
@@ -86,10 +87,10 @@ class Inventory:
         elif not self._is_in_use:
             self.items[name] = new
             self._is_declared = False
-        elif isinstance(old, ValueItem) and id(value) in self.anchors():
+        elif (isinstance(old, ValueItem) and id(value) in self.anchors()) or (
+            type(new) is type(old) and (isinstance(new, ModuleItem) or type(value) is type(old.value))
+        ):
             old.rebind(value)
-        elif type(new) is type(old) and (isinstance(new, ModuleItem) or type(value) is type(old.value)):
-            self._rebind(name, value)
         else:
             raise UsageError(
                 f"state.{name} holds {_a(old.value)}, and cannot be given {_a(value)}: a restart would make the "
@@ -107,6 +108,7 @@ class Inventory:
         """Find the inner items, and note what each item holds."""
         self.items = {name: self.items[name] for name in (*self.declared, GLOBAL_GENERATORS)}
         self._functions = {}
+        self._holders = {}
         self._member_names = {}
         states = self._read_and_discover()
         self._member_names = {name: self._name_members(name) for name in self.items}
@@ -134,17 +136,32 @@ class Inventory:
             for item in self.items.values():
                 item.end_set_up()
 
-    def require_distinct(self) -> None:
-        for first, second in sorted(self._find_twins() - self._twins):
+    def follow_changes(self) -> None:
+        """Before a commit or a restore: follow an item that has put another object in an attribute's place."""
+        found = {
+            holder: self.items[holder].held()
+            for holder in {holder for holder, _ in self._holders.values()} & self.items.keys()
+        }
+        for name, (holder, path) in list(self._holders.items()):
+            now = found.get(holder, {}).get(path)
+            if type(now) is type(self.items[name].value) or (
+                isinstance(now, torch.nn.Module) and self.items[name].kind == "module"
+            ):
+                self.items[name].rebind(now)
+            else:
+                del self.items[name], self._holders[name]
+        for first, second in sorted(self._find_twins() ^ self._twins):
             raise StateError(
-                f"state.{first} and state.{second} have become one object, and a restart would make two. "
-                "Copy one's state into the other with load_state_dict instead."
+                f"state.{first} and state.{second} have become one object, or have ceased to be, and a restart would "
+                "make them as they were. Make two, and copy one's state into the other with load_state_dict."
             )
 
     def _find_twins(self) -> set[tuple[str, str]]:
         firsts: dict[int, str] = {}
         pairs = (
-            (firsts.setdefault(id(item.value), name), name) for name, item in self.items.items() if _is_anchor(item)
+            (firsts.setdefault(id(item.value), name), name)
+            for name in self.declared
+            if _is_anchor(item := self.items[name])
         )
         return {(first, second) for first, second in pairs if first != second}
 
@@ -204,7 +221,9 @@ class Inventory:
                 if not isinstance(item, ModuleItem):
                     packer.pack(name, states[name])
                 for path, inner in item.inner(states[name]).items():
-                    self._add_inner(anchors, inner, name + path, ())
+                    if id(inner) not in anchors:
+                        self._add_inner(anchors, inner, name + path, ())
+                        self._holders[name + path] = name, path
         return states
 
     def _add_inner(self, anchors: dict[int, Link], value: Any, holder: str, path: Path) -> None:
@@ -221,13 +240,6 @@ class Inventory:
     def _name_members(self, name: str) -> dict[int, tuple[Link, Any]]:
         members = reversed(list(self.items[name].members().items()))
         return {id(member): (Link(name, (key,), True), member) for key, member in members}
-
-    def _rebind(self, name: str, value: Any) -> None:
-        item = self.items[name]
-        item.rebind(value)
-        for path, inner in item.inner(self.read(name)).items():
-            if name + path in self.items and id(inner) not in self.anchors():
-                self._rebind(name + path, inner)
 
     def _item_of(self, value: Any) -> Item:
         placement = self.codec.placement

@@ -6,7 +6,7 @@ import abc
 import enum
 import operator
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane.codec import Placement, describe
 from dualplane.elastic.items.attributes import Attributes
-from dualplane.elastic.items.containers import Sort, copy_of, is_parameter, sort_of
+from dualplane.elastic.items.containers import SCALARS, Sort, copy_of, is_parameter, sort_of
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, memory_of, spelled, survey
 from dualplane.errors import StateError, UsageError
@@ -27,6 +27,8 @@ OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | No
 ASSIGNED = (
     ", then assigned"  # In format 1, ends the fit of an item that no longer held the tensor it was declared with.
 )
+STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_SHORT = 256
 OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step"}  # Not to keep.
 
 
@@ -58,6 +60,7 @@ class Facet(str, enum.Enum):
     """A part of an item's state that its state dict lacks. It is saved as a record of its own, `item:facet`."""
 
     LAYOUT = "layout"  # Which parameters an optimizer's groups hold.
+    PARAMETERS = "parameters"  # Those of an optimizer that no other item holds.
     IGNORED = "ignored"  # What belongs to the parameters and buffers that DDP ignores.
     ATTRIBUTES = "attributes"
     COMM = "comm"  # What a dp.DDP and its hook carry from step to step.
@@ -86,6 +89,7 @@ class Saved:
     facets: dict[Facet, Any] = field(default_factory=dict)
     homes: dict[Facet | None, Homes] = field(default_factory=dict)
     merger: Merger = field(default_factory=Merger)
+    lacks_items: bool = False  # The commit lacks some of the State's items.
     is_start: bool = False  # It is rank 0's state, for the ranks of a fresh start that lack it.
 
     def homes_of(self, facet: Facet | None = None) -> Homes:
@@ -128,8 +132,12 @@ class Item:
         self.value = value
 
     def inner(self, state: Any) -> dict[str, Any]:
-        """The objects among its attributes that must be items too."""
+        """Those that it has `held` at the State's first call and that must be items too."""
         return {}
+
+    def held(self) -> dict[str, Any]:
+        """The objects with a state dict among its attributes, by path."""
+        return stateful_attributes(self.value)
 
     def members(self) -> Mapping[str, Any]:
         """The parts that other items may refer to, by name."""
@@ -224,6 +232,16 @@ class ValueItem(Item):
     def load(self, saved: Saved) -> None:
         self.value = saved.merger.merge(saved.state, saved.homes_of())
         saved.homes_of().update(survey(self.value))
+        for path in (saved.facets.get(Facet.ATTRIBUTES) or {}).get("requires_grad", ()):
+            saved.homes_of().get(tuple(path)).requires_grad_()
+
+    def places(self, state: Any, found: Places, packer: Packer) -> Places:
+        self._trained = [list(path) for path, one in found.items() if type(one) is Tensor and is_parameter(one)]
+        return found
+
+    def facets(self) -> dict[Facet, Any]:
+        """The codec keeps that flag only for a Parameter."""
+        return {Facet.ATTRIBUTES: {"requires_grad": self._trained}} if self._trained else {}
 
 
 class ObjectItem(Item):
@@ -241,7 +259,7 @@ class ObjectItem(Item):
 
     def declare(self, state: Any) -> None:
         """A wrapper that passes for an optimizer tends to give the inner one's state dict, and none of its own."""
-        if hasattr(self.value, "param_groups") and hasattr(self.value, "__dict__"):
+        if hasattr(self.value, "__dict__") and any(hasattr(self.value, name) for name in ("param_groups", "zero_grad")):
             self.attributes = Attributes({"": self.value}, OPTIMIZER_ATTRIBUTES, self._placement)
 
     def inner(self, state: Any) -> dict[str, Any]:
@@ -249,7 +267,7 @@ class ObjectItem(Item):
         memories = {memory_of(one) for one in survey(state).values()} - {None}
         return {
             name: one
-            for name, one in stateful_attributes(self.value).items()
+            for name, one in self.held().items()
             if isinstance(one, torch.optim.Optimizer)
             or (isinstance(one, torch.nn.Module) and not memories.isdisjoint(map(memory_of, one.parameters())))
         }
@@ -326,13 +344,13 @@ def _is_shallow_copy(copy: Any, original: Any) -> bool:
     return len(copy) == len(original) and all(map(operator.is_, *children))
 
 
-def stateful_attributes(holder: Any) -> dict[str, Any]:
-    """The objects with a state dict among an object's attributes and in their containers, by path."""
-    found: dict[str, Any] = {}
+def stateful_attributes(holder: Any, skip: Collection[str] = ()) -> dict[str, Any]:
+    """The objects with a state dict among an object's attributes and in their short lists and dicts, by path."""
+    candidates = {}
     for name, attribute in getattr(holder, "__dict__", {}).items():
-        is_list = isinstance(attribute, list | tuple)
-        children = dict(enumerate(attribute[:64])) if is_list else attribute if isinstance(attribute, dict) else {}
-        candidates = {f".{name}": attribute}
-        candidates |= {f".{name}[{key!r}]": one for key, one in children.items() if type(key) in (str, int)}
-        found |= {path: one for path, one in candidates.items() if sort_of(type(one)) is Sort.STATEFUL}
-    return found
+        if name not in skip and type(attribute) not in SCALARS:
+            candidates[f".{name}"] = attribute
+            if isinstance(attribute, list | tuple | dict) and len(attribute) <= _SHORT:
+                children = attribute.items() if isinstance(attribute, dict) else enumerate(attribute)
+                candidates |= {f".{name}[{key!r}]": one for key, one in children if type(key) in (str, int)}
+    return {path: one for path, one in candidates.items() if sort_of(type(one)) is Sort.STATEFUL}

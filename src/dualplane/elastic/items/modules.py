@@ -15,7 +15,7 @@ from dualplane.codec import Placement, describe
 from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
-from dualplane.elastic.items.kinds import Facet, Item, Saved
+from dualplane.elastic.items.kinds import STEPPERS, Facet, Item, Saved, stateful_attributes
 from dualplane.elastic.items.merging import can_overwrite
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of
 from dualplane.errors import StateError
@@ -71,6 +71,21 @@ class ModuleItem(Item):
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
         return state
+
+    def held(self) -> dict[str, Any]:
+        return {
+            f"{'.' * bool(path)}{path}{name}": one
+            for path, owner in self._tree.owners.items()
+            for name, one in stateful_attributes(owner, skip=_BUILTIN).items()
+        }
+
+    def inner(self, state: Any) -> dict[str, Any]:
+        """Optimizers, schedulers and metrics. A module with parameters is kept out of the tree on purpose."""
+        return {
+            name: one
+            for name, one in self.held().items()
+            if isinstance(one, STEPPERS) or (isinstance(one, nn.Module) and next(one.parameters(), None) is None)
+        }
 
     def members(self) -> Mapping[str, Any]:
         return {**self._tree.owners, **self._tree.parameters}
@@ -184,6 +199,11 @@ class ModuleItem(Item):
 
     def drop_step(self) -> None:
         self.value.zero_grad(set_to_none=True)
+        for holder, name in _torch.unreduced_gradients(self.value.modules()):
+            setattr(holder, name, None)
+
+    def hides_gradients(self) -> bool:
+        return shards.are_in_use() and bool(_torch.unreduced_gradients(self._tree.owners.values()))
 
     def to_user(self, saved: Saved) -> Any:
         changed = (saved.facets.get(Facet.ATTRIBUTES) or {}).get("changed", {})

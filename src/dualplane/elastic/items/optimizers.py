@@ -17,8 +17,8 @@ from dualplane.codec import Placement
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import Contents, Path, refill
-from dualplane.elastic.items.kinds import OPTIMIZER_ATTRIBUTES, Facet, Item, Saved, stateful_attributes
-from dualplane.elastic.items.merging import Merger
+from dualplane.elastic.items.kinds import OPTIMIZER_ATTRIBUTES, STEPPERS, Facet, Item, Saved, stateful_attributes
+from dualplane.elastic.items.merging import Merger, can_overwrite
 from dualplane.elastic.items.packing import Homes, Packer, Places, survey
 from dualplane.errors import StateError
 
@@ -65,7 +65,7 @@ class OptimizerItem(Item):
         return {**state, "state": {key: entries[key] for key in keys if key not in ignored}}
 
     def inner(self, state: Any) -> dict[str, Any]:
-        return self._inner()
+        return {path: one for path, one in self.held().items() if isinstance(one, STEPPERS)}
 
     def members(self) -> Mapping[str, Any]:
         return self.orphans
@@ -76,6 +76,7 @@ class OptimizerItem(Item):
     def facets(self) -> dict[Facet, Any]:
         return {
             Facet.LAYOUT: {"declared": self._declared_groups, "groups": self._groups()},
+            Facet.PARAMETERS: {at: one.detach() for at, one in self.orphans.items() if not is_lazy(one)} or None,
             Facet.IGNORED: self._own_entries or None,
             **super().facets(),
         }
@@ -144,6 +145,9 @@ class OptimizerItem(Item):
         with _uncast(self.value):
             self.value.load_state_dict(self.to_user(saved))
         _torch.mark_stepped(self.value)
+        for group, former in zip(self.value.param_groups, self._group_places.values(), strict=False):
+            if saved.lacks_items:  # A new scheduler has put its settings there.
+                group.update({name: one for name, one in former.items() if name not in group})
         self.reseat(saved.merger)
 
     def reseat(self, merger: Merger) -> None:
@@ -162,6 +166,9 @@ class OptimizerItem(Item):
                 vars(optimizer)[name] = holder
 
     def finish(self, saved: Saved) -> None:
+        for at, value in (saved.facets.get(Facet.PARAMETERS) or {}).items():
+            if can_overwrite(self.orphans.get(at), value):
+                _torch.copy_across(self.orphans[at], value)
         entries = {at: self.value.state[one] for at, one in enumerate(self.parameters()) if one in self.value.state}
         places = survey({"state": entries, "param_groups": self.value.param_groups})
         saved.homes_of().update({path: one for path, one in places.items() if _is_own(path)})
@@ -199,7 +206,7 @@ class OptimizerItem(Item):
         return layout is not None and list(map(len, layout["groups"])) != list(map(len, self._groups()))
 
     def _inner(self) -> dict[str, Optimizer]:
-        return {path: one for path, one in stateful_attributes(self.value).items() if isinstance(one, Optimizer)}
+        return {path: one for path, one in self.held().items() if isinstance(one, Optimizer)}
 
     def _keyed(self, state: Any, layout: Mapping[str, Any] | None = None) -> list[tuple[Any, Tensor]]:
         """Each parameter, with the key that it has in a state dict."""
@@ -288,7 +295,6 @@ def _sets(groups: Groups) -> list[list[int]]:
 def _arrange(optimizer: Optimizer, groups: Groups) -> None:
     """Give the optimizer these groups. Each keeps the dict that holds one of its parameters now."""
     spare = list(optimizer.param_groups)
-    known = {id(one) for group in spare for one in group["params"]}
     arranged = []
     for parameters in groups:
         ids = set(map(id, parameters))
@@ -297,9 +303,6 @@ def _arrange(optimizer: Optimizer, groups: Groups) -> None:
         group = {**optimizer.defaults, "params": []} if at is None else spare.pop(at)
         group["params"][:] = parameters
         arranged.append(group)
-        for parameter in parameters:
-            if id(parameter) not in known and type(parameter) is Tensor:
-                parameter.requires_grad_()
     optimizer.param_groups[:] = arranged
 
 

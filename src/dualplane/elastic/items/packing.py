@@ -71,7 +71,13 @@ class Packer:
     def _visit(self, value: Any, path: Path) -> Any:
         if (link := self.anchors.get(id(value))) is not None:
             return link
-        if type(value) is Tensor and not self._by_memory and id(value) not in self._seen:  # The commonest case.
+        cls = type(value)
+        is_leaf = (
+            not self._by_memory
+            if cls is Tensor
+            else cls is dict and SCALARS.issuperset(map(type, (*value, *value.values())))
+        )
+        if is_leaf and id(value) not in self._seen:  # The commonest cases.
             self._seen[id(value)] = self._name, path, value
             self._places[path] = value
             return value
@@ -120,7 +126,10 @@ class Homes:
         return held() if type(held) is weakref.ref else held
 
     def update(self, places: Mapping[Path, Any]) -> None:
-        self._held.update({path: weakref.ref(one) if _is_heavy(one) else one for path, one in places.items()})
+        self._held.update(places)
+        self._held.update(
+            {at: weakref.ref(one) for at, one in places.items() if type(one) is Tensor and _is_heavy(one)}
+        )
 
     def places(self) -> Places:
         return {path: self.get(path) for path in self._held}
@@ -210,9 +219,9 @@ def spelled(name: str, path: Path) -> str:
     return name + "".join(step if isinstance(step, str) and step[:1] == "." else f"[{step!r}]" for step in path)
 
 
-def _is_heavy(value: Any) -> bool:
+def _is_heavy(tensor: Tensor) -> bool:
     """Others are held as they are, since torch cannot swap a tensor that has a weak reference."""
-    return type(value) is Tensor and value.numel() * value.itemsize > _HEAVY_BYTES
+    return tensor.numel() * tensor.itemsize > _HEAVY_BYTES
 
 
 def _has_plain_factory(mapping: defaultdict[Any, Any]) -> bool:

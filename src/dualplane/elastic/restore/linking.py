@@ -127,6 +127,7 @@ class LiveLinker(Linker):
         live: The objects that are never saved by value.
         homes: Gives a record's homes by its name.
         modules: The names of the items whose saved tensors are only borrowed.
+        is_own: Whether this process made the commit. If not, a class may since have gained attributes.
     """
 
     def __init__(
@@ -135,12 +136,15 @@ class LiveLinker(Linker):
         live: Mapping[Link, Any],
         homes: Callable[[str], Homes],
         modules: Container[str],
+        *,
+        is_own: bool,
     ) -> None:
         super().__init__(read)
         self.merger = Merger()
         self._objects = live
         self._homes = homes
         self._modules = modules
+        self._is_own = is_own
 
     def _live(self, link: Link) -> Any:
         if link not in self._objects:
@@ -151,7 +155,9 @@ class LiveLinker(Linker):
         home = self._homes(name).get(path)
         if name_of(type(home)).partition(":")[2] != saved.cls.partition(":")[2]:
             raise StateError(f"{spelled(name, path)} was saved from a {saved.cls.partition(':')[2]}, and is now none")
-        return made_like(home, contents)
+        gained = {} if self._is_own else contents_of(home).attributes
+        gained = {key: self.merger.leave(one) for key, one in gained.items() if key not in contents.attributes}
+        return made_like(home, Contents(contents.items, contents.attributes | gained))
 
     def _note(self, node: Any, name: str, path: Path) -> Any:
         home = None if name in self._modules else self._homes(name).get(path)

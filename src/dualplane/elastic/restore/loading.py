@@ -56,10 +56,10 @@ class Loader:
         self.targets = self._planner.targets
 
     def decode(self, names: Collection[str], keep: Collection[str] = ()) -> None:
-        self._inventory.require_distinct()
+        self._kept = [self._inventory.items[name].value for name in keep]
         self._live = self._inventory.live_objects()
         self._linker = self._new_linker(self._read, self._homes_of)
-        self._linker.merger.keep(survey([self._inventory.items[name].value for name in keep]).values())
+        self._linker.merger.keep(survey(self._kept).values())
         for name in names:
             with self._about(name):
                 for key in (name, *(facet.of(name) for facet in Facet)):
@@ -153,6 +153,7 @@ class Loader:
         if entry.kind != item.kind:
             raise StateError(f"it was saved from {_a(entry.kind)}, and is now {_a(item.kind)}")
         saved = Saved(linker.state(name), entry.fit, merger=linker.merger, is_start=self._selection.is_start)
+        saved.lacks_items = bool(self._selection.lacking) and not saved.is_start
         for facet in Facet:
             if facet is Facet.LAYOUT:
                 saved.facets[facet] = self._layout_of(name)
@@ -187,7 +188,7 @@ class Loader:
 
     def _new_linker(self, read: Callable[[str], Any], homes: Callable[[str], Homes]) -> LiveLinker:
         modules = {name for name, item in self._inventory.items.items() if isinstance(item, ModuleItem)}
-        return LiveLinker(read, self._live, homes, modules)
+        return LiveLinker(read, self._live, homes, modules, is_own=self._inventory.commit == self._selection.commit.id)
 
     def _record(self, name: str) -> Record:
         return self._chosen.get(name) or self._selection.any_of(name, self._inventory.rank)
@@ -211,7 +212,9 @@ class Loader:
 
         def templates() -> Any:
             if item is None or item.kind != record.entry.kind or facet is not None:
-                return item.trainables({}) if item is not None and facet is Facet.GRADIENTS else None
+                return (
+                    item.trainables({}) if item is not None and facet in (Facet.GRADIENTS, Facet.PARAMETERS) else None
+                )
             return item.templates(Saved(state, "", {Facet.LAYOUT: layout}))
 
         return self._planner.plan([one.entry for one in records], state, templates)
@@ -249,6 +252,9 @@ class Loader:
         has_gradients = any(item_of_record(name)[1] is Facet.GRADIENTS for name in saved)
         if steps and not has_gradients and any(one[0].entry.sharded for one in saved.values()):
             return  # FSDP keeps those that it has not reduced out of sight.
+        was_in_step = any(item_of_record(name)[1] is Facet.STEP for name in saved)
+        if was_in_step and any(getattr(kept, "ends_step", False) for kept in self._kept):
+            return  # A loader that was kept has left that step behind.
         if not all([self._inventory.items[name].value._continue_step(step) for name, step in steps.items()]):  # noqa: C419
             return
         for name, item, one in self._in_order():

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
@@ -17,6 +17,7 @@ from dualplane.elastic.commit.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
 from dualplane.elastic.items.capture import Capture
+from dualplane.elastic.items.containers import generator_state
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.kinds import Facet, item_of_record
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of
@@ -25,7 +26,7 @@ from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import Loader
 from dualplane.elastic.restore.selection import Newcomer, Selection, introduce
 from dualplane.elastic.restore.transfer import Transfer
-from dualplane.elastic.snapshot import Commit, Part, Record
+from dualplane.elastic.snapshot import Commit, Part, Record, encode
 from dualplane.errors import DualplaneError, ReplicaError, StateError, name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
@@ -141,7 +142,12 @@ class Recovery:
         names = [name for name in inventory.items if root_of(name) in roots and not inventory.is_per_rank(name)]
         _require_same_generators(group, capture, names)
         records = {name: one.record for name, one in capture.captured.items()}
-        own = [records[key] for name in names for key in (name, Facet.LAYOUT.of(name)) if key in records]
+        own = [
+            records[key]
+            for name in names
+            for key in (name, Facet.LAYOUT.of(name), Facet.PARAMETERS.of(name))
+            if key in records
+        ]
         transfer = Transfer(group, inventory.codec, own if group.rank == 0 else [])
         transfer.run(0, [0], lambda: own)
         records = {name: record for name, record in records.items() if item_of_record(name)[1] in _KEPT_AT_START}
@@ -191,6 +197,7 @@ class Recovery:
         at_once = part.nbytes <= INLINE_BYTES or commit.name is not None or transfer.leans_on_items()
         owned = () if stores and not at_once else transfer.owned()
         origin = _folder(winner) or f"commit {commit.number}"
+        group.run_on_all_ranks(self._inventory.follow_changes)
         selection = self._select(part)
         loader = Loader(self._inventory, selection, origin, owned)
         names = [name for name in self._inventory.items if root_of(name) not in keep]
@@ -242,16 +249,20 @@ class Recovery:
 
 
 def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:
-    records = (capture.captured[name].record for name in names)
-    own = {record.entry.name: record.digest() for record in records if record.entry.kind == "generator"}
+    generators = {place: one for name in names for place, one in capture.generators(name).items()}
+    own = {place: _digest_of(group, one) for place, one in generators.items()}
     found = group.ctx.all_gather(own)
-    for name in own:
-        if odd := [rank for rank, theirs in enumerate(found) if theirs.get(name) != found[0].get(name)]:
+    for place in found[0]:
+        if odd := [rank for rank, theirs in enumerate(found) if theirs.get(place) != found[0][place]]:
             raise ReplicaError(
-                f"item {name!r} is a generator whose state on {name_ranks(odd)} is not rank 0's. If all ranks are to "
-                "draw the same numbers, give it one seed. If each is to draw its own, wrap it in dp.PerRank.",
+                f"{place!r} is a generator whose state on {name_ranks(odd)} is not rank 0's. If all ranks are to "
+                "draw the same numbers, give it one seed. If each is to draw its own, wrap its item in dp.PerRank.",
                 odd,
             )
+
+
+def _digest_of(group: StateGroup, generator: Any) -> str:
+    return encode(group.ctx._codec, generator_state(generator)).digest()
 
 
 def _folder(winner: Winner) -> str | None:

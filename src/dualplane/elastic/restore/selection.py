@@ -11,7 +11,7 @@ from dualplane.elastic.items.capture import stage_of
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.kinds import Facet, item_of_record
-from dualplane.elastic.snapshot import PARTITION, Entry, Part, Record, rebuild
+from dualplane.elastic.snapshot import PARTITION, Part, Record, encode, rebuild
 from dualplane.errors import StateError, name_ranks
 
 _log = logging.getLogger("dualplane")
@@ -29,7 +29,7 @@ def introduce(inventory: Inventory) -> tuple[Any, ...]:
     stages = {name: stage_of(inventory, name) for name in names}
     generators = {name: item for name in names if isinstance(item := inventory.items[name], GeneratorItem)}
     streams = {
-        name: {key: _encode(inventory, state).digest() for key, state in item.streams(item.read()).items()}
+        name: {key: encode(inventory.codec, state).digest() for key, state in item.streams(item.read()).items()}
         for name, item in generators.items()
     }
     return stages, streams
@@ -57,7 +57,8 @@ class Selection:
         self._local = {record.entry.name: record for record in local or ()}
         self._local_roots = set(map(root_of, self._local))
         self._saved_roots = set(map(root_of, self.saved)) - {GLOBAL_GENERATORS}
-        self.new_items = [name for name in inventory.declared if name not in self._saved_roots and self._is_first]
+        self.lacking = [name for name in inventory.declared if name not in self._saved_roots]
+        self.new_items = self.lacking if self._is_first else []
 
     def require_names(self, origin: str, *, strict: bool) -> None:
         dropped = sorted(self._saved_roots - set(self._inventory.declared))
@@ -121,8 +122,11 @@ class Selection:
             if (leader := self._old_leader(owner)) is not None:
                 return next((record for record in records if record.entry.rank == leader), None)
         if first.spread and facet is Facet.GRADIENTS:
-            return _encode(inventory, gradients.mean_of([rebuild(inventory.codec, one) for one in records]), first)
-        if first.spread and facet in (Facet.ATTRIBUTES, Facet.COMM, Facet.STEP):
+            return encode(inventory.codec, gradients.mean_of([rebuild(inventory.codec, one) for one in records]), first)
+        is_tally = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
+        if first.spread and facet is Facet.ATTRIBUTES and not is_tally:
+            return self._own_attributes(records)
+        if first.spread and facet in (Facet.COMM, Facet.STEP):
             return records[0]
         if first.spread and not is_refused:
             digests = [record.digest() for record in records]
@@ -134,6 +138,23 @@ class Selection:
             f'over, with "{root_of(owner)}": dp.PerRank(item, on_resize=fn) or on_resize="reset", or start at the old '
             "size. Nothing is lost"
         )
+
+    def _own_attributes(self, records: list[Record]) -> Record:
+        """Old ranks keep theirs. A new one takes those that all had alike, and starts the others afresh."""
+        codec = self._inventory.codec
+        if self._inventory.rank < len(records):
+            return records[self._inventory.rank]
+        first, *others = (rebuild(codec, record) or {} for record in records)
+
+        def is_common(path: str, name: str) -> bool:
+            values = (one.get("changed", {}).get(path, {}).get(name) for one in (first, *others))
+            return len({encode(codec, value).digest() for value in values}) == 1
+
+        changed = first.get("changed", {})
+        common = {
+            path: {name: one for name, one in own.items() if is_common(path, name)} for path, own in changed.items()
+        }
+        return encode(codec, {**first, "changed": common}, records[0].entry)
 
     def _old_leader(self, name: str) -> int | None:
         """If DTensors divided the ranks into as many stages as there are now: the lowest old rank of this one's."""
@@ -156,11 +177,11 @@ class Selection:
         old = [item.streams(rebuild(inventory.codec, record)) for record in records]
         streams = item.streams(item.seeded(f"{records[0].digest()} {self.commit.number} {inventory.rank}".encode()))
         for key, state in old[0].items():
-            digests = {_encode(inventory, own.get(key)).digest() for own in old}
+            digests = {encode(inventory.codec, own.get(key)).digest() for own in old}
             seeds = {one.streams.get(first.name, {}).get(key) for one in self._newcomers}
             if len(digests if len(old) > 1 else seeds) == 1:
                 streams[key] = state
-        return _encode(inventory, item.from_streams(streams), first)
+        return encode(inventory.codec, item.from_streams(streams), first)
 
 
 def by_name(records: Sequence[Record]) -> dict[str, list[Record]]:
@@ -182,8 +203,3 @@ def _leaders(stages: Sequence[int | None]) -> dict[int, int]:
     for rank, stage in enumerate(stages):
         leaders.setdefault(rank if stage is None else stage, rank)
     return leaders
-
-
-def _encode(inventory: Inventory, state: Any, like: Entry | None = None) -> Record:
-    skeleton, tensors, specs = inventory.codec.split(state)
-    return Record((like or Entry("", None, "", "", b""))._replace(skeleton=skeleton), specs, tensors)
