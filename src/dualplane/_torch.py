@@ -674,7 +674,7 @@ def unreduced_gradients(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, s
         for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
             places.append((group, "_partial_reduce_output"))
             for parameter in group.fsdp_params:
-                places.append((parameter, "unsharded_accumulated_grad"))
+                places += [(parameter, name) for name in vars(parameter).keys() & {"unsharded_accumulated_grad"}]
                 places.append((getattr(parameter, "_unsharded_param", None), "grad"))
     return [(holder, name) for holder, name in places if getattr(holder, name, None) is not None]
 

@@ -234,7 +234,8 @@ class Lookahead(optim.Optimizer):
         self.count += 1
         for parameter in self.param_groups[0]["params"] if self.count % 2 else ():
             slow = self.slow.setdefault(parameter, parameter.detach().clone())
-            parameter.data.copy_(slow.lerp_(parameter.detach(), 0.5))
+            self.state[parameter]["pull"] = self.state[parameter].get("pull", 0.5) * 0.9
+            parameter.data.copy_(slow.lerp_(parameter.detach(), self.state[parameter]["pull"]))
 
     def zero_grad(self):
         self.inner.zero_grad()

@@ -89,9 +89,9 @@ def has_state_dict(holder: Any) -> bool:
 
 def is_parameter(value: Any) -> bool:
     """Whether an optimizer could step it."""
-    if isinstance(value, torch.nn.Parameter):
-        return True
-    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    if not issubclass(type(value), Tensor):  # `isinstance` is several times slower for these classes.
+        return False
+    return isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf)
 
 
 def contents_of(value: Any) -> Contents:

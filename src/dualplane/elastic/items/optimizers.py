@@ -39,8 +39,13 @@ class OptimizerItem(Item):
         self._declared_groups = ""
 
     def declare(self, state: Any) -> None:
+        """A wrapper's state dict may be the inner optimizer's, and leave its own `state` out."""
         self.orphans = {}
-        self.attributes = Attributes({"": self.value}, OPTIMIZER_ATTRIBUTES, self._placement)
+        inner = self._inner().values()
+        is_delegating = inner and type(self.value).state_dict is not Optimizer.state_dict
+        has_own_state = is_delegating and all(one.state is not self.value.state for one in inner)
+        builtin = OPTIMIZER_ATTRIBUTES - {"state"} if has_own_state else OPTIMIZER_ATTRIBUTES
+        self.attributes = Attributes({"": self.value}, builtin, self._placement)
 
     def name_parameters(self, packer: Packer, name: str) -> None:
         """Note the groups that a restart will make, once the other items have been declared."""
