@@ -11,6 +11,7 @@
 
 #define LINE 64
 #define SHORT 4096          /* below this, the fence costs more than bypassing saves */
+#define AHEAD 1536          /* the processor's own prefetching stops at each page's end */
 #define KEEPS_GIL (1 << 16) /* below this, so does handing the GIL over */
 
 #ifdef __SSE2__
@@ -22,6 +23,7 @@ static void copy_past_cache(char *target, const char *source, size_t nbytes) {
     for (; done + LINE <= nbytes; done += LINE) {
         const __m128i *from = (const __m128i *)(source + done);
         __m128i *to = (__m128i *)(target + done);
+        _mm_prefetch((const char *)((uintptr_t)from + AHEAD), _MM_HINT_T0);
         __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
         __m128i c = _mm_loadu_si128(from + 2), d = _mm_loadu_si128(from + 3);
         _mm_stream_si128(to, a);

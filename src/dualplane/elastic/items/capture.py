@@ -126,9 +126,8 @@ class Capture:
             state = packed
         rule = {"module": Rule.MODULE, "optimizer": Rule.SAME}.get(item.kind, Rule.FREE)
         trainables = item.trainables(self._places.get(name, {}))
-        parameters = set(map(address_of, trainables.values()))
-        if isinstance(item, ModuleItem):  # A hook may put copies in its state dict.
-            parameters.update(address_of(state.get(key)) for key in trainables)
+        entries = state if isinstance(item, ModuleItem) else {}  # A hook may put copies there.
+        parameters = {address_of(entries.get(key, one)) for key, one in trainables.items()}
         self._add(Entry(name, None, item.kind, item.fit(), b""), name, rule, state, parameters)
 
     def _add_facets(self, name: str, item: Item, state: Any) -> None:

@@ -68,6 +68,7 @@ class Inventory:
         self._twins: set[tuple[str, str]] = set()
         self._functions: dict[Link, Any] = {}
         self._member_names: dict[str, dict[int, tuple[Link, Any]]] = {}
+        self._links: dict[str, tuple[list[int], dict[int, Link]]] = {}  # The members' ids, and the Links to them.
         gradients.watch_steps()
         with ignoring(DualplaneError):  # The first call will raise it on every rank.
             self._declare()
@@ -110,8 +111,8 @@ class Inventory:
         self._functions = {}
         self._holders = {}
         self._member_names = {}
+        self._links = {}
         states = self._read_and_discover()
-        self._member_names = {name: self._name_members(name) for name in self.items}
         packer = Packer(self.anchors(), can_refill=lambda _: True)
         places: dict[str, Places] = {}
         for name, item in self.in_packing_order():
@@ -171,19 +172,10 @@ class Inventory:
 
     def anchors(self) -> dict[int, Link]:
         """Links by id, to all that is never saved by value. A module's parts are those of its last `read`."""
-        anchors = {id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_anchor(item)}
-        for name, item in self.in_packing_order():
-            declared = self._member_names.get(name, {})
-            members = item.members()
-            for key, member in members.items():
-                if id(member) not in anchors:
-                    anchors[id(member)] = (
-                        declared[id(member)][0] if id(member) in declared else Link(name, (key,), True)
-                    )
-            for replaced in declared.keys() - set(map(id, members.values())):
-                del declared[replaced]
-        for link, function in self._functions.items():
-            anchors.setdefault(id(function), link)
+        anchors = {id(function): link for link, function in self._functions.items()}
+        for name, item in reversed(self.in_packing_order()):
+            anchors.update(self._links_to_members(name, item))
+        anchors.update({id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_anchor(item)})
         return anchors
 
     def live_objects(self) -> dict[Link, Any]:
@@ -236,6 +228,18 @@ class Inventory:
             name = spelled(holder, path) if path or holder not in self.items else f"{holder}[...]"
             self.items[name] = self._item_of(value)
             anchors[id(value)] = Link(name)
+
+    def _links_to_members(self, name: str, item: Item) -> dict[int, Link]:
+        """A member keeps the name that it was declared with, whatever has since been wrapped around it."""
+        members = item.members()
+        ids = list(map(id, members.values()))
+        if name not in self._links or self._links[name][0] != ids:
+            declared = self._member_names.get(name, {})
+            named = self._member_names[name] = {
+                at: declared.get(at, one) for at, one in self._name_members(name).items()
+            }
+            self._links[name] = ids, {at: link for at, (link, _) in named.items()}
+        return self._links[name][1]
 
     def _name_members(self, name: str) -> dict[int, tuple[Link, Any]]:
         members = reversed(list(self.items[name].members().items()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import weakref
 from collections import defaultdict
@@ -197,9 +198,15 @@ def memory_of(value: Any) -> tuple[Any, ...] | None:
 
 def address_of(value: Any) -> int:
     """Where a plain dense tensor's elements start, or 0."""
-    if not isinstance(value, Tensor) or wraps_others(type(value)) or torch.nn.parameter.is_lazy(value):
-        return 0
-    return value.data_ptr() if value.layout is torch.strided and not value.is_nested else 0
+    cls: type = type(value)
+    is_dense = _has_elements(cls) and value.layout is torch.strided and not value.is_nested
+    return value.data_ptr() if is_dense else 0
+
+
+@functools.lru_cache(maxsize=256)
+def _has_elements(cls: type) -> bool:
+    is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+    return issubclass(cls, Tensor) and not wraps_others(cls) and not is_lazy
 
 
 def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) -> None:
