@@ -39,7 +39,7 @@ def train(ctx: dp.CommContext, args: argparse.Namespace, train_set: Images, val_
         "loader": make_loader(ctx, args, train_set, seed=args.seed),
         "loss_sum": torch.zeros((), dtype=torch.float64, device=ctx.device),
         "history": [],
-        "classes": train_set.classes,
+        "classes": list(train_set.classes),  # a copy, which sync() fills with the checkpoint's
     }
     state = dp.State(ctx, items, checkpoints=dp.Checkpoints(args.checkpoint_dir, every=timedelta(minutes=5)))
     report = state.sync()

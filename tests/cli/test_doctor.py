@@ -211,7 +211,7 @@ def with_three_faults(rank):
     scatter, rollback = dp.CommContext.scatter, Recovery.rollback
     if rank == 0:
         dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
-    Recovery.rollback = lambda self: None if "replica_cuda" in self._inventory.names else rollback(self)
+    Recovery.rollback = lambda self, keep: None if "replica_cuda" in self._inventory.names else rollback(self, keep)
     soundness.Soundness.holds = lambda self: True
 
 

@@ -214,7 +214,7 @@ def abort(open_context: Callable[[], CommContext]) -> str | None:
     problem = _fail(open_context())
     with open_context() as ctx:
         weight = torch.zeros_like(_large(0, ctx.device))
-        commits = State(ctx, {"weight": weight}).sync().commits
+        commits = State(ctx, {"weight": nn.Parameter(weight)}).sync().commits
         found = {"commits": commits, "weight": weight, "sum": ctx.all_reduce(_large(ctx.rank, ctx.device))}
         total = ctx.all_reduce(_large(ctx.rank, _CPU))
         expected = {"commits": _GOOD_COMMITS, "weight": _GOOD_COMMITS * total, "sum": total}
@@ -226,7 +226,7 @@ def _fail(ctx: CommContext) -> str | None:
     try:
         with ctx:
             weight = torch.zeros_like(_large(0, ctx.device))
-            state = State(ctx, {"weight": weight})
+            state = State(ctx, {"weight": nn.Parameter(weight)})
             state.sync()
             for _ in range(_GOOD_COMMITS):
                 weight += ctx.all_reduce(_large(ctx.rank, ctx.device))

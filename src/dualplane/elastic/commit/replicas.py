@@ -48,12 +48,12 @@ class ReplicaCheck:
         self._inventory = inventory
         self._varying: set[str] = set()  # Records with large device tensors, which have been seen to differ.
         self._turn = 0
+        self._count = 0  # Of this process's commits.
         self._has_warned = False
         self.reset()
 
     def reset(self) -> None:
         """The items are about to be restored."""
-        self._count = 0
         self._pending: tuple[accelerator.Event, dict[str, Tensor]] | None = None
         self._was_thorough = True
 
