@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import dualplane as dp
 from dualplane.elastic.commit import replicas
@@ -273,6 +272,8 @@ def test_no_micro_batch_counts_twice(cluster, tmp_path):
 
 
 def _zero(ctx, path, steps):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # The import fails on a simulated GPU.
+
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, ctx.control_group, lr=0.1)
@@ -289,6 +290,7 @@ def _zero(ctx, path, steps):
     return (state.save() and model.state_dict()) if path else (model.state_dict(), optimizer.state_dict())
 
 
+@pytest.mark.long
 def test_a_partitioned_optimizer_resumes_at_any_size(cluster, ctx, tmp_path):
     for hosts in ("aa", "a", "aab"):
         found = cluster.run(_zero, hosts, tmp_path, 2)[-1]
