@@ -6,8 +6,8 @@ OLDEST_VENV ?= .venv-oldest
 GPU_VENV ?= .venv-gpu
 BUILD_INPUTS := pyproject.toml setup.py src/dualplane/planes/_native.c
 
-# Whole jobs and outside packages, which `make test` leaves to `make test-all`, but for their `gpu` tests.
-QUICK := -m "gpu or not long"
+# Whole jobs and outside packages, which `make test` leaves to `make test-all`.
+QUICK := -m "not long"
 CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py \
 	tests/test_autograd.py tests/test_compile.py $(wildcard tests/test_ddp*.py) tests/test_simulated_gpu.py \
 	tests/elastic/test_sync.py tests/elastic/test_items.py tests/elastic/test_gpu.py tests/world/test_nccl.py \

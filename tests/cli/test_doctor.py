@@ -185,6 +185,7 @@ def test_gpu_checks_pass(size, plant, gap):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_gpu_checks_under_torchrun():
     before = set(lifetime.ROOT.glob("*-doctor-*"))
     code, output = run_torchrun(*SHARING_A_GPU, "-m", "dualplane", "doctor", "--gpu")
