@@ -7,9 +7,9 @@ A commit has one *whole* part, which holds every replica and every rank's per-ra
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
 from dualplane.planes import pages
 from dualplane.planes.chunks import is_plain
+
+T = TypeVar("T")
 
 ALIGNMENT = 64
 VARIES = "varies"  # Ranks were found to have different values.
@@ -134,6 +136,16 @@ def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> 
     for at, copy in copies.items():
         tensors[at] = _torch.copy_across(copy, tensors[at].detach())
     return codec.join(record.entry.skeleton, tensors)
+
+
+def batches(things: list[T], sizes: Iterable[int], nbytes: int) -> Iterator[list[T]]:
+    """Consecutive runs, each of which ends with the thing that brings it to `nbytes`."""
+    start = total = 0
+    for stop, size in enumerate(sizes, start=1):
+        total += size
+        if total >= nbytes or stop == len(things):
+            yield things[start:stop]
+            start, total = stop, 0
 
 
 def aligned(nbytes: int) -> int:

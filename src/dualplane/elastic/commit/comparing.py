@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -20,7 +19,7 @@ from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.optimizers import OptimizerItem
 from dualplane.elastic.items.packing import address_of
-from dualplane.elastic.snapshot import encode, raw_bytes
+from dualplane.elastic.snapshot import batches, encode, raw_bytes
 from dualplane.errors import ReplicaError, name_ranks
 
 _BATCH_BYTES = 64 << 20
@@ -60,7 +59,8 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
                 _refuse(place, odd, f"{kinds[odd[0]]:.80} there, and {kinds[majority[0]]:.80} on rank {majority[0]}")
             by_source[majority[0]].append(difference)
     for source, differences in by_source.items():
-        for batch in _batches(differences, [found[source][tuple(one.place)][2] for one in differences]):
+        sizes = [found[source][tuple(one.place)][2] for one in differences]
+        for batch in batches(differences, sizes, _BATCH_BYTES):
             _repair(group, inventory, leaves, source, batch)
     if by_source and warn and group.rank == 0:
         first = next(iter(by_source.values()))[0]
@@ -146,12 +146,3 @@ def _gap(own: Any, reference: Any) -> str:
     if not are_far.any():
         return ""
     return f"up to {float((own - reference).abs()[are_far].max()):.3g} away, in {int(are_far.sum())} elements, from"
-
-
-def _batches(differences: list[_Difference], sizes: list[int]) -> Iterator[list[_Difference]]:
-    start = total = 0
-    for stop, size in enumerate(sizes, start=1):
-        total += size
-        if total >= _BATCH_BYTES or stop == len(sizes):
-            yield differences[start:stop]
-            start, total = stop, 0

@@ -97,7 +97,7 @@ class ReplicaCheck:
         return not any(late for late, _ in found) and not self._agree_now(capture, (self._turn - 1) % SLICES)
 
     def sort(self, capture: Capture, marks: Sequence[Marks]) -> tuple[list[Record], list[Record]]:
-        """The records that are the same on every rank, and this rank's own. The former's order is rank 0's."""
+        """The records that are the same on every rank, and this rank's own."""
         self._count += 1
         common = self._inventory.common
         varying = _differing([one.digests for one in marks])

@@ -16,6 +16,7 @@ from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import name_of
 from dualplane.codec.skeleton import MAX_DEPTH
 from dualplane.codec.strides import wraps_others
+from dualplane.codec.writer import identity
 from dualplane.elastic.items.containers import SCALARS, Path, Sort, contents_of, is_parameter, made_like, sort_of
 from dualplane.errors import EncodeError
 
@@ -192,8 +193,7 @@ def survey(value: Any, anchors: Mapping[int, Link] | None = None, prefix: Path =
 
 def memory_of(value: Any) -> tuple[Any, ...] | None:
     """Equal for two plain tensors that are the same view of the same memory."""
-    address = address_of(value)
-    return (address, value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()) if address else None
+    return identity(value) if address_of(value) else None
 
 
 def address_of(value: Any) -> int:

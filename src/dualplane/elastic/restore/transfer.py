@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, Spec
+from dualplane.elastic import snapshot
 from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
 from dualplane.errors import StateError
 
@@ -164,9 +165,4 @@ def _index(records: Sequence[Record]) -> Iterator[tuple[_Wanted, Tensor]]:
 
 
 def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
-    start = size = 0
-    for index, one in enumerate(wanted, start=1):
-        size += one.spec.nbytes
-        if size >= BATCH_BYTES or index == len(wanted):
-            yield wanted[start:index]
-            start, size = index, 0
+    return snapshot.batches(wanted, (one.spec.nbytes for one in wanted), BATCH_BYTES)
