@@ -3,6 +3,8 @@
 import copy
 import functools
 import inspect
+import pathlib
+import types
 from collections import defaultdict, deque
 
 import numpy as np
@@ -361,6 +363,94 @@ def self_contained():
     return {"model": model}, trainer(model, model.optimizer, lambda _: model.scheduler.step())[1]
 
 
+def halve(inputs):
+    return inputs / 2
+
+
+class Phased(nn.Linear):
+    """Is given another function of each sort that has a name."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.choices = [lambda inputs: inputs + 1, lambda inputs: inputs * 3]
+        self.first, self.last = self.choices[0], None
+
+    def negate(self, inputs):
+        return -inputs
+
+    def forward(self, inputs):
+        return (self.last or abs)(self.first(super().forward(inputs)))
+
+
+def changing_functions():
+    model = Phased()
+    changes = [("last", torch.tanh), ("first", model.choices[1]), ("last", model.negate), ("first", nn.functional.gelu)]
+    return adam(model, lambda number: setattr(model, *[*changes, ("first", halve)][number % 5]))
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Configured(nn.Linear):
+    """Keeps numbers beside functions and paths, at some depth."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.settings = Settings(noise=0.0, act=torch.tanh, folder=pathlib.Path())
+        self.heads = [types.SimpleNamespace(statistics=Statistics(), act=torch.relu)]
+        self.counts = defaultdict(lambda: 1)
+
+    def forward(self, inputs):
+        self.settings["noise"] += 0.5
+        self.heads[0].statistics.count += 1
+        self.counts[self.heads[0].statistics.count % 2] += 1
+        shift = self.settings.noise + self.heads[0].statistics.count + sum(self.counts.values())
+        return self.settings.act(super().forward(inputs)) + shift
+
+
+class Alternating(nn.Linear):
+    """Comes to have second names for its tensors, writes through the one, and reads through the other."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.slots = [torch.zeros(2), torch.zeros(2)]
+        self.register_buffer("total", torch.zeros(2))
+        self.current, self.views = self.slots[0], []
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.slots[1] + self.total + sum(self.views)
+
+
+def second_names():
+    model, best = Alternating(), {}
+
+    def change(number):
+        if number == 1:
+            model.current, model.views = model.slots[1], [model.total, model.bias.detach()]
+            best.update(model.state_dict())
+        for tensor in (model.current, *model.views[:1]) if number > 2 else ():
+            tensor += 1
+        return best
+
+    return adam(model, change, best=best)
+
+
+def accumulation_through_data():
+    model = mlp()
+    optimizer = optim.SGD(model.parameters(), lr=0.05)
+
+    def step(number):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad.data.mul_(number % 2).add_(torch.randn_like(parameter))
+        if number % 2:
+            optimizer.step()
+        return list(model.parameters())
+
+    return {"model": model, "optimizer": optimizer}, step
+
+
 def in_containers():
     items, step = with_scheduler("StepLR")
     return {"all": {"nets": [items["model"]], "rest": (items["scheduler"], items["optimizer"])}}, step
@@ -372,6 +462,8 @@ SETUPS = {
     **{make.__name__: make for make in (swa, ema, grad_scaler, pruning_as_it_goes, quantisation_aware, lazy, tied)},
     **{make.__name__: make for make in (unfreezing, modes_and_dropout, growing_parameter, warmup, learner)},
     **{make.__name__: make for make in (in_containers, renewing_agent, self_contained)},
+    **{make.__name__: make for make in (changing_functions, second_names, accumulation_through_data)},
+    "configured": lambda: adam(Configured()),
     "spectral_norm": lambda: changed(lambda model: parametrizations.spectral_norm(model[0])),
     "weight_norm": lambda: changed(lambda model: parametrizations.weight_norm(model[0])),
     "orthogonal": lambda: changed(lambda model: parametrizations.orthogonal(model[0])),

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
+from dualplane.elastic.items import fields
 from tests.elastic.support import logged
 
 
@@ -251,6 +252,35 @@ def test_a_flag_that_stands_for_something_unsaved_is_not_saved(ctx, tmp_path):
     assert "'kernel'" in messages[0] and "is_compiled" in messages[0]
 
 
+def test_a_function_that_set_up_gave_comes_back_and_may_be_wrapped(ctx):
+    model = nn.Identity()
+    model.act = torch.relu
+    state = dp.State(ctx, {"model": model})
+    state.sync()
+    model.act = own = lambda inputs: inputs
+    state.commit()
+    model.act = lambda inputs: -inputs
+    state.rollback()
+    assert model.act is own
+    model.act = torch.no_grad()(own)
+    state.commit()
+    assert state.commits == 2
+
+
+@pytest.mark.parametrize("name", ["os:system", "builtins:eval", "torch.load", f"{__name__}:logged", ".__class__"])
+def test_a_checkpoint_cannot_name_just_any_function(ctx, tmp_path, monkeypatch, name):
+    model = Adopting(1, 1, bias=False)
+    state = synced(ctx, tmp_path, {"model": model})
+    model.act = print
+    with monkeypatch.context() as patch:
+        patch.setattr(fields, "name_function", lambda *_: name)
+        state.save()
+    model = Adopting(1, 1, bias=False)
+    with pytest.raises(dp.StateError, match=f"was {name}, which this program lacks"):
+        synced(ctx, tmp_path, {"model": model})
+    assert not hasattr(model, "act")
+
+
 def _stray_group(state):
     state.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
 
@@ -263,6 +293,8 @@ UNRESTORABLE = {
     "layer": (lambda state: state.model.append(nn.Tanh()), "submodule '2' has changed"),
     "twin": (lambda state: setattr(state, "other", state.model), "have become one object"),
     "tie": (lambda state: setattr(state.model[0], "weight", state.model[1].weight), "tied"),
+    "function": (lambda state: setattr(state.model[0], "act", lambda x: x), "'0.act' has been given another function"),
+    "object": (lambda state: setattr(state.model[0], "tally", Box(print)), "'0.tally'.*an object of another class"),
     "stray group": (_stray_group, "parameter 0 of its group 1 belongs to no item"),
 }
 
@@ -271,6 +303,7 @@ UNRESTORABLE = {
 def test_what_a_restart_could_not_load_is_refused_at_once(ctx, case):
     change, why = UNRESTORABLE[case]
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    model[0].act, model[0].tally = torch.relu, Tally()
     state = dp.State(
         ctx,
         {

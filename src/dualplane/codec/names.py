@@ -5,30 +5,37 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The module of the script itself has the second name in the workers that multiprocessing starts.
 _MAIN = ("__main__", "__mp_main__")
 
 
-def name_of(cls: type) -> str:
-    """`module:qualified.name`, the same in every process of a job."""
+def name_of(cls: Any) -> str:
+    """A class's or a function's `module:qualified.name`, the same in every process of a job."""
     return f"{_MAIN[0] if cls.__module__ in _MAIN else cls.__module__}:{cls.__qualname__}"
 
 
 def find_class(name: str) -> type | None:
     """The class of that name in a module that is already loaded."""
+    path, bracket, _ = name.partition("[")
+    found = find_loaded(path, type)
+    if found is not None and bracket:  # pydantic makes `Box[int]` a subclass of `Box` that no module holds
+        return next((cls for cls in type.__subclasses__(found) if cls.__qualname__ == name.partition(":")[2]), None)
+    return found
+
+
+def find_loaded(name: str, cls: type[T]) -> T | None:
+    """What has that name in a module that is already loaded, if it is a `cls`."""
     module, _, qualified = name.partition(":")
-    path, bracket, _ = qualified.partition("[")
     for candidate in _MAIN if module == _MAIN[0] else (module,):
         found: Any = sys.modules.get(candidate)
-        for part in path.split("."):
+        for part in qualified.split("."):
             found = _namespace(found).get(part)
-        if not issubclass(type(found), type):
-            continue
-        if bracket:  # pydantic makes `Box[int]` a subclass of `Box` that no module holds
-            return next((cls for cls in type.__subclasses__(found) if cls.__qualname__ == qualified), None)
-        return found  # type: ignore[no-any-return]
+        if issubclass(type(found), cls):
+            return found  # type: ignore[no-any-return]
     return None
 
 

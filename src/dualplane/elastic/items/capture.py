@@ -14,7 +14,7 @@ from dualplane.elastic.items import gradients, shards
 from dualplane.elastic.items.containers import GENERATORS
 from dualplane.elastic.items.generators import GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, reading
-from dualplane.elastic.items.kinds import FACETS_WITH_HOMES, Facet, Item, ObjectItem
+from dualplane.elastic.items.kinds import FACETS_WITH_HOMES, Facet, Item
 from dualplane.elastic.items.modules import ModuleItem
 from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, spelled, survey
@@ -60,6 +60,7 @@ class Capture:
         self._host = host
         self._places: dict[str, Places] = {}
         inventory.follow_changes()
+        gradients.notice_hidden_writes()
         items = inventory.in_packing_order()
         states = self._read(items)
         refuse = functools.partial(refuse_newcomer, allow_pickle=inventory.codec.allow_pickle)
@@ -118,10 +119,9 @@ class Capture:
     def _add_state(self, name: str, item: Item, state: Any) -> None:
         if isinstance(item, ModuleItem):
             self._places[name] = item.places(state, {}, self._packer)
-            if not name.isidentifier():
-                self._packer.offer(name, state)
+            self._packer.offer(name, state)
         elif not isinstance(item, GeneratorItem):
-            packed, found = self._packer.pack(name, state, holds_modules=isinstance(item, ObjectItem))
+            packed, found = self._packer.pack(name, state, may_view_modules=item.kind in ("value", "object"))
             self._places[name] = item.places(state, found, self._packer)
             state = packed
         rule = {"module": Rule.MODULE, "optimizer": Rule.SAME}.get(item.kind, Rule.FREE)
@@ -131,16 +131,18 @@ class Capture:
         self._add(Entry(name, None, item.kind, item.fit(), b""), name, rule, state, parameters)
 
     def _add_facets(self, name: str, item: Item, state: Any) -> None:
-        try:
-            item.require_restorable(state, self._packer)
-        except StateError as error:
-            raise StateError(f"item {name!r} cannot be committed: {error}") from None
         with reading(name):
             facets = item.facets()
             facets[Facet.GRADIENTS] = gradients.pending(item.trainables(self._places.get(name, {})))
+        try:
+            item.require_restorable(state, self._packer)
+            if item.attributes is not None:
+                item.attributes.require_restorable()
+        except StateError as error:
+            raise StateError(f"item {name!r} cannot be committed: {error}") from None
         for facet, value in facets.items():
             if value is not None:
-                packed, places = self._packer.pack(facet.of(name), value)
+                packed, places = self._packer.pack(facet.of(name), value, may_view_modules=facet is Facet.ATTRIBUTES)
                 if facet in FACETS_WITH_HOMES:
                     self._places[facet.of(name)] = places
                 self._add_facet(name, facet, packed)

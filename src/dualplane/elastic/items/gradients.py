@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,12 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualplane import _torch
+from dualplane.codec import is_dense
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.packing import address_of
 
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
+_SAMPLE_BYTES = 256
 
 
 class StepListener(Protocol):
@@ -23,12 +26,22 @@ class StepListener(Protocol):
 
 
 listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
+_samples: weakref.WeakKeyDictionary[torch.optim.Optimizer, bytes] = weakref.WeakKeyDictionary()  # As of its last step.
 
 
 @functools.cache
 def watch_steps() -> None:
     """From now on, every optimizer's step marks the gradients that it has used."""
     register_optimizer_step_post_hook(_after_step)
+
+
+def notice_hidden_writes() -> None:
+    """A write through `.data` leaves a gradient's version as it was. On the host, a sample of the last one shows it."""
+    for optimizer, sample in list(_samples.items()):
+        gradients = _gradients_of(optimizer)
+        if gradients and _is_used(gradients[-1]) and _sample(gradients[-1]) != sample:
+            for gradient in filter(_is_used, gradients):
+                setattr(gradient, _USED_AT, -1)
 
 
 def pending(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
@@ -76,10 +89,21 @@ def _is_used(gradient: Tensor) -> bool:
     return [getattr(gradient, _USED_AT, None)] == _torch.versions([gradient])
 
 
+def _gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [grad for group in optimizer.param_groups for one in group["params"] if (grad := one.grad) is not None]
+
+
+def _sample(gradient: Tensor) -> bytes:
+    is_in_sight = gradient.is_cpu and address_of(gradient) and is_dense(gradient)
+    return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, _SAMPLE_BYTES)) if is_in_sight else b""
+
+
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    gradients = [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+    gradients = _gradients_of(optimizer)
+    if gradients:
+        _samples[optimizer] = _sample(gradients[-1])
     for gradient, version in zip(gradients, _torch.versions(gradients), strict=True):
         setattr(gradient, _USED_AT, version)
     for listener in list(listeners):

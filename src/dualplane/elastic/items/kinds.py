@@ -17,6 +17,7 @@ from dualplane import _torch
 from dualplane.codec import Placement, describe
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import SCALARS, Sort, copy_of, is_parameter, sort_of
+from dualplane.elastic.items.fields import SHORT
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, memory_of, spelled, survey
 from dualplane.errors import StateError, UsageError
@@ -28,7 +29,6 @@ ASSIGNED = (
     ", then assigned"  # In format 1, ends the fit of an item that no longer held the tensor it was declared with.
 )
 STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_SHORT = 256
 OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step"}  # Not to keep.
 
 
@@ -126,6 +126,8 @@ class Item:
 
     def end_set_up(self) -> None:
         """The first commit is made. A restart runs again what came before it, and not what comes after."""
+        if self.attributes is not None:
+            self.attributes.end_set_up(self.owners())
 
     def rebind(self, value: Any) -> None:
         """Take another object of the same kind in this one's place."""
@@ -350,7 +352,7 @@ def stateful_attributes(holder: Any, skip: Collection[str] = ()) -> dict[str, An
     for name, attribute in getattr(holder, "__dict__", {}).items():
         if name not in skip and type(attribute) not in SCALARS:
             candidates[f".{name}"] = attribute
-            if isinstance(attribute, list | tuple | dict) and len(attribute) <= _SHORT:
+            if isinstance(attribute, list | tuple | dict) and len(attribute) <= SHORT:
                 children = attribute.items() if isinstance(attribute, dict) else enumerate(attribute)
                 candidates |= {f".{name}[{key!r}]": one for key, one in children if type(key) in (str, int)}
     return {path: one for path, one in candidates.items() if sort_of(type(one)) is Sort.STATEFUL}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from dualplane.codec import lacks_memory, overlaps_itself
 from dualplane.codec.kinds import kind_of, tensors
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import Path, Sort, contents_of, is_parameter, sort_of
-from dualplane.elastic.items.packing import Homes, address_of
+from dualplane.elastic.items.packing import Homes, address_of, memory_of
 from dualplane.elastic.items.shards import is_dtensor
 from dualplane.elastic.snapshot import raw_bytes
 
@@ -51,6 +51,7 @@ class Merger:
         self._homes: dict[int, tuple[Any, Any]] = {}  # By the saved value's id, which holding it keeps taken.
         self._taken: dict[int, Any] = {}
         self._kept: set[int] = set()
+        self._views: dict[int, tuple[Tensor, Callable[[], Any]]] = {}
         self._done: dict[int, tuple[Any, Any]] = {}
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
 
@@ -82,6 +83,11 @@ class Merger:
         self._done[id(live)] = live, live
         return live
 
+    def stand_in(self, copy: Tensor, find_live: Callable[[], Any]) -> Tensor:
+        """Mark a copy of a module's saved tensor, which gives way to the live one once the module is loaded."""
+        self._views[id(copy)] = copy, find_live
+        return copy
+
     def protect(self, restored: Iterable[Tensor]) -> None:
         """Note tensors that have been restored. A home that shares their memory is used only if it agrees with them."""
         for tensor in restored:
@@ -92,6 +98,8 @@ class Merger:
         """The object that now holds the saved value: its home, where it has one that can take it."""
         if id(saved) in self._done:
             return self._done[id(saved)][1]
+        if id(saved) in self._views and can_overwrite(live := self._views[id(saved)][1](), saved):
+            return homes.get(path) if memory_of(homes.get(path)) == memory_of(live) else live
         sort = sort_of(type(saved))
         if sort is Sort.LEAF or sort is Sort.MUTABLE:
             self.assign(saved, homes.get(path))

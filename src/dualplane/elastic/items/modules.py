@@ -61,6 +61,7 @@ class ModuleItem(Item):
         self._build = xxhash.xxh3_64_hexdigest(repr(build).encode())
 
     def end_set_up(self) -> None:
+        super().end_set_up()
         owners = self._tree.owners.items()
         self._classes = {path: (type(one), getattr(one, "cls_to_become", type(one))) for path, one in owners}
 
@@ -92,6 +93,12 @@ class ModuleItem(Item):
 
     def owners(self) -> Mapping[str, Any]:
         return self._tree.owners
+
+    def tensor_at(self, key: str) -> Tensor | None:
+        """The live buffer of a key in the state dict, or a view of its parameter."""
+        path, _, name = key.rpartition(".")
+        tensor = getattr(self._tree.owners.get(path), name, None)
+        return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor
 
     def trainables(self, places: Places) -> Mapping[str, Tensor]:
         return self._tree.parameters
@@ -216,8 +223,8 @@ class ModuleItem(Item):
             saved.state = dict(saved.state)
             changed: dict[str, dict[str, Any]] = {}
             for key in saved.state.keys() - self._state_dict().keys() - self._buffers().keys():
-                path, _, name = key.rpartition(".")
-                changed.setdefault(path, {})[name] = saved.state.pop(key)
+                path, _, name = key.rpartition(".[" if key.endswith("]") else ".")
+                changed.setdefault(path, {})["[" * key.endswith("]") + name] = saved.state.pop(key)
             saved.facets[Facet.ATTRIBUTES] = {**(saved.facets.get(Facet.ATTRIBUTES) or {}), "changed": changed}
 
     def _state_dict(self) -> dict[str, Any]:

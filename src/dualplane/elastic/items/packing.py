@@ -46,17 +46,17 @@ class Packer:
         self._can_refill = can_refill
         self._discover = discover
         self._seen: dict[int, tuple[str, Path, Any]] = {}
-        self._offered: dict[tuple[Any, ...], Link] = {}
-        self._by_memory = self._offered
+        self._modules: dict[str, Mapping[str, Any]] = {}
+        self._may_view_modules = False
         self._name = ""
         self._places: Places = {}
 
-    def pack(self, name: str, state: Any, *, holds_modules: bool = False) -> tuple[Any, Places]:
+    def pack(self, name: str, state: Any, *, may_view_modules: bool = False) -> tuple[Any, Places]:
         """The state, or a copy of its containers that has Links, and its places.
 
-        If it `holds_modules`, it may repeat their state dicts, and refers to what has been offered of those.
+        If it `may_view_modules`, a tensor that is an entry of an offered state dict becomes a Link to that.
         """
-        self._by_memory = self._offered if holds_modules else {}
+        self._may_view_modules = may_view_modules and bool(self._modules)
         self._name = name
         self._places = {}
         return state if type(state) in SCALARS else self._visit(state, ()), self._places
@@ -66,19 +66,31 @@ class Packer:
 
     def offer(self, name: str, state: Mapping[str, Any]) -> None:
         """Let later records refer to a module's tensors. Every state dict has new objects for the same memory."""
-        for key, tensor in state.items():
-            if (memory := memory_of(tensor)) is not None:
-                self._offered.setdefault(memory, Link(name, (key,)))
+        self._modules[name] = state
+
+    @functools.cached_property
+    def _entries(self) -> dict[int, list[tuple[str, str]]]:
+        """The offered tensors' items and keys, by address."""
+        entries = defaultdict(list)
+        for name, state in self._modules.items():
+            for key, tensor in state.items():
+                entries[address_of(tensor)].append((name, key))
+        return entries
+
+    def _link_to_entry(self, value: Any) -> Link | None:
+        for name, key in self._entries.get(address_of(value) or -1, ()):
+            if memory_of(self._modules[name][key]) == memory_of(value) and not is_parameter(value):
+                return Link(name, (key,))
+        return None
 
     def _visit(self, value: Any, path: Path) -> Any:
         if (link := self.anchors.get(id(value))) is not None:
             return link
         cls = type(value)
-        is_leaf = (
-            not self._by_memory
-            if cls is Tensor
-            else cls is dict and SCALARS.issuperset(map(type, (*value, *value.values())))
-        )
+        if cls is Tensor and self._may_view_modules and (link := self._link_to_entry(value)) is not None:
+            self._places[path] = value
+            return link
+        is_leaf = cls is Tensor or (cls is dict and SCALARS.issuperset(map(type, (*value, *value.values()))))
         if is_leaf and id(value) not in self._seen:  # The commonest cases.
             self._seen[id(value)] = self._name, path, value
             self._places[path] = value
@@ -98,8 +110,6 @@ class Packer:
             if (first := self._seen.get(id(value))) is not None:
                 self.aliases.append((self._name, path, value))
                 return Link(first[0], first[1])
-            if self._by_memory and (link := self._by_memory.get(memory_of(value) or ())) is not None:
-                return link
             self._seen[id(value)] = self._name, path, value
             self._places[path] = value
         if sort is Sort.LEAF:

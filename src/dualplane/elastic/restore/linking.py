@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from dualplane.elastic.items.containers import (
 )
 from dualplane.elastic.items.kinds import Facet
 from dualplane.elastic.items.merging import Merger
+from dualplane.elastic.items.modules import ModuleItem
 from dualplane.elastic.items.packing import Homes, spelled
 from dualplane.errors import StateError
 
@@ -126,7 +128,7 @@ class LiveLinker(Linker):
     Args:
         live: The objects that are never saved by value.
         homes: Gives a record's homes by its name.
-        modules: The names of the items whose saved tensors are only borrowed.
+        modules: The items whose saved tensors are only borrowed.
         is_own: Whether this process made the commit. If not, a class may since have gained attributes.
     """
 
@@ -135,7 +137,7 @@ class LiveLinker(Linker):
         read: Callable[[str], Any],
         live: Mapping[Link, Any],
         homes: Callable[[str], Homes],
-        modules: Container[str],
+        modules: Mapping[str, ModuleItem],
         *,
         is_own: bool,
     ) -> None:
@@ -167,8 +169,8 @@ class LiveLinker(Linker):
         return node
 
     def _shared(self, node: Any, link: Link) -> Any:
-        if link.item in self._modules:
-            return node.clone()
+        if link.item in self._modules and link.path:
+            return self.merger.stand_in(node.clone(), functools.partial(self._modules[link.item].tensor_at, *link.path))
         home = self.merger.home_of(node)
         return self.merger.leave(home) if home is not node and is_parameter(home) else node
 

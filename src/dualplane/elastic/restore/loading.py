@@ -78,6 +78,8 @@ class Loader:
         for name, item, saved in self._in_order():
             with self._about(name):
                 item.check(saved)
+                if item.attributes is not None:
+                    item.attributes.check(item.owners(), saved.facets.get(Facet.ATTRIBUTES) or {})
 
     def load_doubtful(self) -> None:
         """Load the items whose own code may yet refuse, having kept what they held."""
@@ -187,7 +189,7 @@ class Loader:
         return self._saved_of(name, records, linker)
 
     def _new_linker(self, read: Callable[[str], Any], homes: Callable[[str], Homes]) -> LiveLinker:
-        modules = {name for name, item in self._inventory.items.items() if isinstance(item, ModuleItem)}
+        modules = {name: item for name, item in self._inventory.items.items() if isinstance(item, ModuleItem)}
         return LiveLinker(read, self._live, homes, modules, is_own=self._inventory.commit == self._selection.commit.id)
 
     def _record(self, name: str) -> Record:

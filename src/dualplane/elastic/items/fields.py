@@ -1,0 +1,115 @@
+"""The fields of modules, optimizers and the small objects in them, and names for the functions that they may hold."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dualplane import _torch
+from dualplane.codec.kinds import kind_of
+from dualplane.codec.names import find_loaded, name_of
+from dualplane.elastic.items.containers import Sort, sort_of
+
+DEPTH = 4  # How far inside an attribute objects are looked for,
+SHORT = 256  # and in containers of up to how many items.
+_BUFFER = " (buffer)"  # Ends the name of a buffer that is not persistent.
+
+
+def fields_of(owner: Any) -> dict[str, Any]:
+    """Its attributes, and its items by names such as `['lr']`."""
+    fields = dict(getattr(owner, "__dict__", ()))
+    if isinstance(owner, nn.Module):
+        fields.update({name + _BUFFER: buffer for name, buffer in _torch.other_buffers(owner).items()})
+    elif isinstance(owner, dict | list | tuple):
+        items = dict.items(owner) if isinstance(owner, dict) else enumerate(owner)
+        fields.update({f"[{key!r}]": one for key, one in items if type(key) in (str, int)})
+    return fields
+
+
+def set_field(owner: Any, name: str, value: Any) -> None:
+    if name.endswith(_BUFFER):
+        owner.register_buffer(name.removesuffix(_BUFFER), value, persistent=False)
+    elif name.startswith("["):
+        owner[ast.literal_eval(name[1:-1])] = value
+    else:
+        vars(owner)[name] = value
+
+
+def delete_field(owner: Any, name: str) -> None:
+    with contextlib.suppress(AttributeError, KeyError):
+        if name.startswith("["):
+            del owner[ast.literal_eval(name[1:-1])]
+        else:
+            delattr(owner, name.removesuffix(_BUFFER))
+
+
+def is_record(value: Any, depth: int = DEPTH) -> bool:
+    """Whether it is an object that holds only values, functions and its like, as running statistics or settings do.
+
+    One with a hash of its own is a constant, in which only a cached hash would change.
+    """
+    cls = type(value)
+    is_plain = sort_of(cls) in (Sort.INSTANCE, Sort.MUTABLE) and cls.__hash__ in (None, object.__hash__)
+    return is_plain and hasattr(value, "__dict__") and all(_is_inert(one, depth) for one in vars(value).values())
+
+
+def _is_inert(value: Any, depth: int) -> bool:
+    if isinstance(value, dict | list | tuple):
+        children = value.values() if isinstance(value, dict) else value
+        return len(value) > SHORT or (depth > 0 and all(_is_inert(one, depth - 1) for one in children))
+    sort = sort_of(type(value))
+    if sort is Sort.INSTANCE:
+        return depth > 0 and is_record(value, depth - 1)
+    return sort is Sort.FUNCTION or (sort is not Sort.STATEFUL and kind_of(type(value)) is not None)
+
+
+def behaviour_of(value: Any) -> Any:
+    """A function's code, whatever is wrapped around it, or another object's class."""
+    if sort_of(type(value)) is not Sort.FUNCTION:
+        return type(value)
+    inner = inspect.unwrap(value)
+    if isinstance(inner, functools.partial | MethodType):
+        return behaviour_of(inner.func if isinstance(inner, functools.partial) else inner.__func__)
+    return getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
+
+
+def name_function(owner: Any, function: Any, declared: Mapping[str, Any]) -> str | None:
+    """A name by which `find_function` gives it again, in any process of the program."""
+    if sort_of(type(function)) is not Sort.FUNCTION:
+        return None
+    names = [name for name, one in declared.items() if one is function]
+    if isinstance(function, MethodType):
+        names.append(f".{function.__name__}")
+    elif hasattr(function, "__qualname__"):
+        names += [name_of(function), torch.overrides.resolve_name(function) or ""]
+    return next((name for name in names if find_function(owner, name, declared) == function), None)
+
+
+def find_function(owner: Any, name: str, declared: Mapping[str, Any]) -> Any:
+    """A declared function, a method of the owner, a function of the script or of the owner's file, or a torch op.
+
+    A checkpoint can name no other, so that loading one never reaches code that the program does not use.
+    """
+    if name in declared:
+        return declared[name]
+    if name.startswith("."):
+        method = getattr(type(owner), name[1:], None)
+        return MethodType(method, owner) if isinstance(method, FunctionType) else None
+    if name.partition(":")[0] in ("__main__", type(owner).__module__):
+        found = find_loaded(name, FunctionType)
+        return found if found is not None and name_of(found) == name else None
+    return _torch_ops().get(name)
+
+
+@functools.cache
+def _torch_ops() -> dict[str | None, Any]:
+    spaces = torch.overrides.get_overridable_functions()
+    return {torch.overrides.resolve_name(op): op for space in (torch, nn.functional) for op in spaces[space]}

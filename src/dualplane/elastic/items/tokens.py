@@ -1,0 +1,104 @@
+"""A quick look at a value: whether it is data, and tokens that tell whether it has changed."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane.codec import Placement, lacks_memory
+from dualplane.codec.skeleton import is_plain, pack
+from dualplane.elastic.items import containers
+from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
+from dualplane.elastic.items.packing import address_of
+from dualplane.elastic.snapshot import raw_bytes
+
+UNSURE = object()
+_LARGE_BYTES = 32 << 20  # No copy is kept of a larger tensor or array, nor of a container with over
+_MANY = 4096  # this many items. They count as changed if their ends, their length or torch's version counter say so.
+_HASHED_BYTES = 1 << 20  # So does a larger tensor.
+_SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
+_ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
+
+
+class _NoData(Exception):
+    """A value holds something other than numbers, tensors and builtin containers."""
+
+
+def is_large(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict | set | deque):
+        return len(value) > _MANY
+    return (isinstance(value, np.ndarray) or address_of(value) != 0) and value.nbytes > _LARGE_BYTES
+
+
+def is_data(value: Any, placement: Placement) -> bool:
+    """Unlike the tokens, this goes all through large containers."""
+    if type(value) not in (list, tuple, dict, set, deque):
+        return type(value) in SCALARS or address_of(value) != 0 or bool(tokens_of(value, placement, may_wait=False))
+    return all(is_data(one, placement) for one in ((*value, *value.values()) if type(value) is dict else value))
+
+
+def tokens_of(value: Any, placement: Placement, *, may_wait: bool) -> list[Any] | None:
+    """None if it is no data. If the host may not wait, UNSURE stands for a small tensor on a GPU."""
+    try:
+        return list(_tokens(value, placement, may_wait))
+    except (_NoData, RecursionError):
+        return None
+
+
+def digest_of(tokens: list[Any] | None) -> int:
+    return xxhash.xxh3_64_intdigest(repr(tokens).encode()) >> 1
+
+
+def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
+    """Things that are equal for two values only if those are. Raises _NoData."""
+    cls = type(value)
+    if cls in (list, tuple, dict, set, deque) and is_large(value):
+        ends = itertools.islice(value.values() if cls is dict else value, 2)
+        yield id(value), len(value), list(map(id, ends))
+    elif is_plain((value,), 1):
+        yield pack(value)
+    elif cls in SCALARS or issubclass(cls, _ATOMS):
+        yield repr(value)
+    elif is_parameter(value):
+        yield id(value)
+    elif isinstance(value, Tensor):
+        yield from _tensor_tokens(value, placement, may_wait)
+    elif cls is np.ndarray and not value.dtype.hasobject:
+        seen = np.concatenate([value.flat[:_MANY], value.flat[-_MANY:]]) if is_large(value) else value
+        yield value.dtype.str, value.shape, xxhash.xxh3_64_digest(seen.tobytes())
+    elif isinstance(value, containers.GENERATORS) and not isinstance(value, random.SystemRandom):
+        yield from _tokens(containers.generator_state(value), placement, may_wait)
+    elif cls is set:
+        yield sorted(repr(list(_tokens(one, placement, may_wait))) for one in value)
+    elif sort_of(cls) in (Sort.MUTABLE, Sort.FROZEN) and cls.__module__ in ("builtins", "collections"):
+        if getattr(getattr(value, "default_factory", None), "__module__", "builtins") != "builtins":
+            raise _NoData
+        yield cls, len(value)
+        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _tokens(child, placement, may_wait)
+    else:
+        raise _NoData
+
+
+def _tensor_tokens(tensor: Tensor, placement: Placement, may_wait: bool) -> Iterator[Any]:
+    if type(tensor) is not Tensor or not (tensor.is_cpu or placement.holds(tensor)):
+        raise _NoData
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or lacks_memory(tensor):
+        raise _NoData
+    yield tensor.dtype, tensor.shape
+    if tensor.nbytes > (_HASHED_BYTES if tensor.is_cpu else _SMALL_BYTES):
+        yield id(tensor), tensor.data_ptr(), _torch.versions([tensor])
+        if tensor.is_cpu and tensor.is_contiguous():  # A write through `.data` is not counted.
+            yield xxhash.xxh3_64_digest(raw_bytes(tensor.view(-1)[:_MANY]))
+    else:
+        yield xxhash.xxh3_64_digest(raw_bytes(tensor)) if tensor.is_cpu or may_wait else UNSURE
