@@ -262,6 +262,12 @@ def computes_metrics_in_train_mode(model, x, rank):
         yield squares(model, x).backward()
 
 
+def learns_from_one_of_several_forwards(model, x, rank):
+    for step in range(3):
+        losses = [squares(model, x * scale) for scale in (1, 2, 3)]
+        yield losses[(rank + step) % 3].backward()
+
+
 def skips_together_in_a_new_branch(model, x, rank):
     for step in range(3):
         if rank == step == 1:  # noqa: SIM108 - the branches must be on different lines
@@ -292,6 +298,7 @@ def hides_its_output_in_an_object(model, x, rank):
 
 PROGRAMS = [
     computes_metrics_in_train_mode,
+    learns_from_one_of_several_forwards,
     skips_together_in_a_new_branch,
     writes_to_an_output_that_is_a_view,
     hides_its_output_in_an_object,
@@ -416,6 +423,15 @@ def a_step_that_one_rank_skips_is_a_mismatch(ctx, choices=OPTIONS[:4]):
         check_training(ctx, ddp, steps=1)
 
 
+def a_backward_around_the_wrapper_on_one_rank_is_a_mismatch(ctx):
+    ddp = dp.DDP(ctx, mlp(ctx))
+    check_training(ctx, ddp, steps=2)
+    with pytest.raises(dp.MismatchError, match=r"around the wrapper.*no_sync"):
+        squares(ddp.module if ctx.rank == 1 else ddp, batch(ctx)).backward()
+    ddp.zero_grad()
+    check_training(ctx, ddp, steps=1)
+
+
 def one_rank_retries_before_anything_was_sent(ctx):
     ddp = dp.DDP(ctx, mlp(ctx))
     if ctx.rank == 1:
@@ -525,6 +541,7 @@ SCENARIOS = [
     new_members_follow_rank_0,
     a_change_on_one_rank_is_a_mismatch,
     a_step_that_one_rank_skips_is_a_mismatch,
+    a_backward_around_the_wrapper_on_one_rank_is_a_mismatch,
     one_rank_retries_before_anything_was_sent,
     wrappers_share_parameters,
     a_module_is_free_once_its_wrapper_or_context_is_gone,

@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 import dualplane as dp
+from tests.support import augmentations
+from tests.support.augmentations import Jitter, imported
 
 WORKERS = [
     pytest.param({}, id="no-workers"),
@@ -438,6 +440,7 @@ class SelfSeeded:
     """Sample i is a draw from a generator in each place where a dataset may keep one."""
 
     shared = random.Random(5)
+    lazy = None
 
     def __init__(self):
         self.own, closed = np.random.default_rng(5), np.random.RandomState(5)
@@ -452,6 +455,8 @@ class SelfSeeded:
 
     def __getitem__(self, index):
         drawn = [self.own.random(), self.shared.random(), draw_from_the_module()]
+        self.lazy = self.lazy or np.random.default_rng(5)
+        drawn += [augmentations.named(), imported(), Jitter.generator.random(), self.lazy.random()]
         return torch.tensor(drawn + [float(each.draw()) for each in self.transforms], dtype=torch.float64)
 
 
@@ -468,7 +473,7 @@ def test_a_datasets_own_generators_are_seeded_too(cls, workers):
     alone = [make(Subset(SelfSeeded(), range(4)), global_batch_size=4)]
     epochs = [global_batches(loaders) for _ in range(2)]
     assert epochs == [global_batches(alone) for _ in range(2)]
-    assert torch.tensor(epochs, dtype=torch.float64).unique().numel() == 8 * 6
+    assert torch.tensor(epochs, dtype=torch.float64).unique().numel() == 8 * 10
     assert dataset.own.random() == np.random.default_rng(5).random()
 
 

@@ -634,6 +634,10 @@ def count_hooks(owners: Iterable[object]) -> int:
     return sum(len(vars(owner).get(table, ())) for owner in owners for table in _HOOK_TABLES)
 
 
+def count_tensor_hooks(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(len(tensor._backward_hooks or ()) for tensor in tensors)
+
+
 def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A wrapper may never have called its base class's constructor."""
     return all(hasattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks") for when in ("pre", "post"))

@@ -69,6 +69,17 @@ def forget_a_generator(ctx):
         state.commit()
 
 
+def skip_in_every_epoch(ctx):
+    """The batches that a resume skips are skipped in later epochs too."""
+    state = dp.State(ctx, {"seen": []})
+    state.sync()
+    first, skipped = divmod(len(state.seen), 2)
+    for _ in range(first, 2):
+        for batch in range(skipped, 2):
+            state.seen.append(batch)
+            state.commit()
+
+
 def read_the_clock(ctx):
     state = dp.State(ctx, {"log": {"step": 0, "time": 0.0}})
     state.sync()

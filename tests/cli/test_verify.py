@@ -61,9 +61,10 @@ def test_a_sound_script_passes_and_real_work_is_left_alone(tmp_path):
             ["in commit 1:\n  item 'log', key ['time'], on rank 0: ", "is not deterministic"],
         ),
         ([SCRIPT, "crash_at_a_resume", "0"], ["after a kill: rank 0 exited with code 1", "| ValueError: no warm-up"]),
+        ([SCRIPT, "skip_in_every_epoch"], ["one early kill", "in commit 3:", "has undeclared state"]),
         ([SCRIPT, "only_sync"], ["no commit to compare", "| nothing to do"]),
     ],
-    ids=["undeclared", "clock", "crash", "no-commit"],
+    ids=["undeclared", "clock", "crash", "late", "no-commit"],
 )
 def test_a_fault_is_named(tmp_path, words, expected):
     code, output = verify(tmp_path, *words)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import pathlib
 import types
+import typing
 from collections import defaultdict, deque
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim import swa_utils
 
 from tests.elastic.exactness import assert_exact, mlp, trainer
+from tests.elastic.test_identities import Copying
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -451,6 +453,88 @@ def accumulation_through_data():
     return {"model": model, "optimizer": optimizer}, step
 
 
+class Experience(typing.NamedTuple):
+    inputs: torch.Tensor
+    reward: float
+
+
+class Normaliser:
+    __slots__ = ("device", "is_on", "mean")
+
+    def __init__(self):
+        self.device, self.is_on, self.mean = torch.device("cpu"), None, 0.0
+
+
+class Equipped(nn.Linear):
+    """Holds a replay buffer, a long table, helpers, a hidden twin of itself, and a mask on its weight."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.replay, self.table = deque(maxlen=3), [0.0] * 5000
+        self.normaliser, self.points = Normaliser(), torch.quasirandom.SobolEngine(2)
+        self.copying, self.twin = Copying(), [nn.Linear(4, 2).requires_grad_(False)]
+        self.weight.mask = torch.ones(2, 4)
+
+    def forward(self, inputs):
+        self.replay.append(Experience(inputs, inputs.sum().item()))
+        self.table[2500] += 1
+        self.normaliser.mean += 0.25
+        self.copying.total += 1
+        self.twin[0].weight.data.lerp_(self.weight.data, 0.5)
+        self.weight.mask = self.weight.mask * 0.9
+        shift = (
+            self.table[2500] + self.normaliser.mean + self.copying.total + self.points.draw() + self.replay[0].reward
+        )
+        return nn.functional.linear(inputs, self.weight * self.weight.mask) + self.twin[0](inputs) + shift / 10
+
+
+def lasting_modes():
+    """A backbone begins to train, and a teacher ceases to just before a commit."""
+    backbone, head, teacher = mlp().eval(), nn.Linear(2, 2), mlp()
+    items, step = trainer(nn.Sequential(backbone, head), optim.Adam([*backbone.parameters(), *head.parameters()]))
+
+    def teach(number):
+        if number == 1:
+            backbone.train()
+        seen = [step(number), teacher(torch.randn(6, 4))]
+        if number == 2:
+            teacher.eval()
+        return seen
+
+    return {"backbone": backbone, "head": head, "teacher": teacher, "optimizer": items["optimizer"]}, teach
+
+
+def swapping():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+    def swap(_):
+        model[0], model[2] = model[2], model[0]
+
+    return adam(model, swap)
+
+
+def renewed_optimizer():
+    model = mlp()
+    optimizer = optim.SGD(model[4].parameters(), lr=0.1)
+    add_group = at(3, lambda: optimizer.add_param_group({"params": list(model[0].parameters())}))
+    items, step = trainer(model, optimizer, at(1, lambda: optimizer.defaults.update(lr=0.5)), add_group)
+    return items, lambda number: [model.zero_grad(), step(number)]
+
+
+def omitting():
+    """Its state dict leaves out a frozen layer, a trained one and its buffers."""
+    model = mlp()
+    for parameter in model[0].requires_grad_(False).parameters():
+        nn.init.normal_(parameter, generator=torch.Generator().manual_seed(0))
+
+    def omit(_, state, *rest):
+        for key in [key for key in state if not key.startswith("4")]:
+            del state[key]
+
+    model.register_state_dict_post_hook(omit)
+    return adam(model)
+
+
 def in_containers():
     items, step = with_scheduler("StepLR")
     return {"all": {"nets": [items["model"]], "rest": (items["scheduler"], items["optimizer"])}}, step
@@ -463,6 +547,8 @@ SETUPS = {
     **{make.__name__: make for make in (unfreezing, modes_and_dropout, growing_parameter, warmup, learner)},
     **{make.__name__: make for make in (in_containers, renewing_agent, self_contained)},
     **{make.__name__: make for make in (changing_functions, second_names, accumulation_through_data)},
+    **{make.__name__: make for make in (lasting_modes, swapping, renewed_optimizer, omitting)},
+    "equipped": lambda: adam(Equipped()),
     "configured": lambda: adam(Configured()),
     "spectral_norm": lambda: changed(lambda model: parametrizations.spectral_norm(model[0])),
     "weight_norm": lambda: changed(lambda model: parametrizations.weight_norm(model[0])),

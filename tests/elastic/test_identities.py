@@ -285,6 +285,10 @@ def _stray_group(state):
     state.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
 
 
+def _linear_schedule(optimizer, steps):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+
 UNRESTORABLE = {
     "module for None": (lambda state: setattr(state, "teacher", nn.Linear(1, 1)), "Make both before sync"),
     "other optimizer": (lambda s: setattr(s, "optimizer", torch.optim.Adam(s.model.parameters())), "Make both"),
@@ -295,6 +299,7 @@ UNRESTORABLE = {
     "tie": (lambda state: setattr(state.model[0], "weight", state.model[1].weight), "tied"),
     "function": (lambda state: setattr(state.model[0], "act", lambda x: x), "'0.act' has been given another function"),
     "object": (lambda state: setattr(state.model[0], "tally", Box(print)), "'0.tally'.*an object of another class"),
+    "schedule": (lambda s: setattr(s, "scheduler", _linear_schedule(s.optimizer, 9)), "LambdaLR with other functions"),
     "stray group": (_stray_group, "parameter 0 of its group 1 belongs to no item"),
 }
 
@@ -304,11 +309,13 @@ def test_what_a_restart_could_not_load_is_refused_at_once(ctx, case):
     change, why = UNRESTORABLE[case]
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     model[0].act, model[0].tally = torch.relu, Tally()
+    optimizer = torch.optim.SGD(model.parameters())
     state = dp.State(
         ctx,
         {
             "model": model,
-            "optimizer": torch.optim.SGD(model.parameters()),
+            "optimizer": optimizer,
+            "scheduler": _linear_schedule(optimizer, 5),
             "other": nn.Sequential(),
             "teacher": None,
             "pool": [],
@@ -316,10 +323,12 @@ def test_what_a_restart_could_not_load_is_refused_at_once(ctx, case):
     )
     state.sync()
     state.commit()
+    state.scheduler = _linear_schedule(optimizer, 5)
+    state.commit()
     with pytest.raises(dp.DualplaneError, match=why):
         change(state)
         state.commit()
-    assert state.commits == 1
+    assert state.commits == 2
 
 
 def test_no_call_stops_a_tensor_from_being_resized(ctx, tmp_path):
@@ -350,6 +359,80 @@ def test_a_rollback_can_keep_items(ctx):
     for keep in ("loader", ["laoder"], 3):
         with pytest.raises(ValueError, match=r"keep must list items of State\(loader, total\)"):
             state.rollback(keep=keep)
+
+
+class Holder:
+    def __init__(self, held):
+        self.held = held
+
+    def state_dict(self):
+        return self.held.state_dict()
+
+    def load_state_dict(self, state):
+        self.held.load_state_dict(state)
+
+
+def test_a_kept_item_stays_whatever_else_holds_it(ctx):
+    copying, model, scaler = Copying(), nn.Sequential(nn.Linear(1, 1)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    items = {"copying": copying, "holder": Holder(copying), "model": model, "head": model[0], "scaler": scaler}
+    state = dp.State(ctx, items)
+    state.sync()
+    for _ in range(2):
+        copying.total += 1
+        scaler.scale(model(torch.ones(1))).backward()
+        scaler.unscale_(optimizer)
+        state.rollback(keep=["copying", "scaler"])
+    assert copying.total == 2
+    for name in ("head", "model"):
+        with pytest.raises(dp.StateError, match="'head' is a part of 'model'"):
+            state.rollback(keep=[name])
+
+
+def test_new_objects_of_a_declared_class_resume(ctx, tmp_path):
+    for run in range(2):
+        state = synced(ctx, tmp_path, {"meter": Tally(), "past": []})
+        if run == 0:
+            state.past.append(Tally())
+            state.meter = Tally()
+            state.meter.seen.add(1)
+            state.meter.counts = state.past[0].counts = None
+            state.save()
+    assert [(type(one), one.seen) for one in (state.meter, *state.past)] == [(Tally, {1}), (Tally, set())]
+
+
+def test_a_commit_in_a_validation_has_the_modes_of_the_last_step(ctx, tmp_path):
+    for run in range(2):
+        model = nn.Sequential(nn.Linear(1, 1), nn.Dropout()).eval()
+        state = synced(ctx, tmp_path, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+        if run == 0:
+            model.train()[1].eval()
+            descend(state.optimizer, model(torch.ones(1)))
+            model.eval()
+            state.save()
+            state.rollback()
+            assert not model.training
+    assert [one.training for one in model.modules()] == [True, True, False]
+
+
+def test_what_a_module_gains_after_set_up_and_cannot_keep_is_logged_once(ctx):
+    model = nn.Linear(1, 1)
+    model.events, model._is_warm = [], False
+    state = dp.State(ctx, {"model": model})
+    state.sync()
+    model.register_forward_hook(print)
+    with logged() as messages:
+        state.commit()
+        model._is_warm = True
+        state.commit()
+        model._is_warm = False
+        state.rollback()
+        assert model._is_warm and not messages
+        model.weight.register_hook(print)
+        model.events.append(object())
+        state.commit()
+        state.commit()
+    assert ["'events'" in messages[0], "gained a hook" in messages[1], len(messages)] == [True, True, 2]
 
 
 def test_a_kept_loader_leaves_its_abandoned_step_s_gradients_behind(ctx):

@@ -121,6 +121,21 @@ def _disguised(ctx):
     assert [layers[name].weight.unique().item() for name in "ab"] == [0, 1]
 
 
+def _unnoticed(ctx):
+    """A parameter that only an optimizer holds, one beside a huge element, and a batch that one rank has skipped."""
+    stray = nn.Parameter(torch.tensor([-1e9, ctx.rank / 10, 1, 1]))
+    with pytest.raises(dp.StateError, match=r"optimizer:parameters.0 differs.*up to 0.1 away"):
+        dp.State(ctx, {"optimizer": torch.optim.SGD([stray])}).commit()
+    loader = dp.ElasticLoader(ctx, range(12), global_batch_size=3)
+    state = dp.State(ctx, {"loader": loader})
+    state.sync()
+    with pytest.raises(dp.MismatchError, match=r"(?s)position of 'loader'.*rank 1: .*'position': 9") as caught:
+        for number, _ in enumerate(loader):
+            if (number, ctx.rank) != (1, 1):
+                state.commit()
+    assert caught.value.ranks == (1,) and state.commits == 1
+
+
 def _rounding_and_starts(ctx):
     model = linear(ctx, 4, 0.3)
     state = dp.State(ctx, {"model": model})
@@ -137,6 +152,7 @@ def _rounding_and_starts(ctx):
     rated.commit()
     assert optimizer.param_groups[0]["lr"] == 0.1
     _disguised(ctx)
+    _unnoticed(ctx)
     with pytest.raises(dp.StateError, match=r"'draws.0.' is a generator whose state on ranks 1, 2.*one seed.*PerRank"):
         dp.State(ctx, {"draws": [np.random.default_rng(ctx.rank)]}).sync()
     lazy = nn.LazyLinear(2)

@@ -105,10 +105,28 @@ def schedule_free(make):
 
 
 TIMM = ("lookahead_adam", "adan", "madgrad", "lamb", "adafactor", "novograd", "adopt", "mars", "kron", "lion")
+
+
+def lightning_module():
+    class Annealed(pytest.importorskip("lightning").LightningModule):
+        def __init__(self, noise=1.0, act=torch.tanh):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = mlp()
+
+        def forward(self, inputs):
+            self.hparams.noise /= 2
+            return self.hparams.act(self.net(inputs)) + self.hparams.noise
+
+    model = Annealed()
+    return trainer(model, torch.optim.Adam(model.parameters()))
+
+
 SETUPS = {
     **{f"timm {name}": lambda name=name: timm_optimizer(name) for name in TIMM},
     "timm recipe": timm_recipe,
     "torchmetrics": metrics,
+    "lightning": lightning_module,
     "peft lora": lambda: adapters(lambda peft: peft.LoraConfig(target_modules=["0"], modules_to_save=["4"], r=2)),
     "peft dora": lambda: adapters(lambda peft: peft.LoraConfig(target_modules=["0", "4"], use_dora=True, r=2)),
     "peft adalora": adalora,

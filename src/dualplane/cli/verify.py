@@ -7,7 +7,9 @@ import asyncio
 import os
 import shutil
 import signal
+import sys
 import tempfile
+from collections.abc import Container
 from pathlib import Path
 
 from torch.distributed import run as torchrun
@@ -23,6 +25,7 @@ from dualplane.launch.script import Script
 add_arguments = launcher.add_arguments
 
 _QUIET_SECONDS = 120
+_EARLY_COMMITS = 2  # That of sync(), and the first step's. A resume from there may go wrong only much later.
 _NO_COMMIT = """\
 The script ended with no commit to compare.
 It must make a dp.State, call its sync(), and then call commit() after its steps."""
@@ -107,14 +110,19 @@ class _Verifier:
         if self._has_ended:
             _say(f"The script ended after {_plural(count, 'commit')}.")
         _say("Running again, with a kill and a resume after each commit.")
-        if (difference := await self._replay(with_kills=True)) is None:
-            resumes = _plural(self._kills, "resume") + (", one of them from disk" if self._has_used_disk else "")
+        difference = await self._replay(kills_after=range(1, sys.maxsize))
+        kills = self._kills
+        if difference is None and count > _EARLY_COMMITS:
+            _say("Running again, with one early kill, and from there to the end.")
+            difference = await self._replay(kills_after=[_EARLY_COMMITS])
+        if difference is None:
+            resumes = _plural(kills, "resume") + (", one of them from disk" if self._has_used_disk else "")
             _say(f"OK. {_plural(count, 'commit')} had the same bits on every rank, through {resumes}.")
             return None
         if not self._kills:
             return f"{difference.text}\n{_NOT_DETERMINISTIC}"
         _say("That run differs. Running undisturbed once more, to find the cause.")
-        if (drift := await self._replay(with_kills=False)) is not None:
+        if (drift := await self._replay(kills_after=())) is not None:
             return f"{drift.text}\n{_NOT_DETERMINISTIC}"
         return f"{difference.text}\n{_explain(difference)}"
 
@@ -127,13 +135,18 @@ class _Verifier:
         self._has_ended = count < self._count
         return count
 
-    async def _replay(self, *, with_kills: bool) -> Difference | None:
-        """Each kill comes as late as it can: when the next commit is due, so that a whole step is lost."""
+    async def _replay(self, *, kills_after: Container[int]) -> Difference | None:
+        """Each kill comes as late as it can: when the next commit is due, so that a whole step is lost.
+
+        Args:
+            kills_after: The commits to resume from, counted from 1.
+        """
         await self._job.start_over()
         self._kills = 0
         comparison = Comparison(self._reference, self._has_ended)
         halfway = (comparison.remaining - 1) // 2
         is_doomed = False
+        made = 0
         while not comparison.is_complete:
             if (commit := await self._next_commit()) is None:
                 return comparison.end()
@@ -145,7 +158,8 @@ class _Verifier:
             elif (difference := comparison.take(commit)) is not None:
                 return difference
             else:
-                is_doomed = with_kills and comparison.has_advanced
+                made += comparison.has_advanced
+                is_doomed = comparison.has_advanced and made in kills_after
         return None
 
     async def _next_commit(self) -> Snapshot | None:

@@ -21,10 +21,11 @@ def name_of(cls: Any) -> str:
 def find_class(name: str) -> type | None:
     """The class of that name in a module that is already loaded."""
     path, bracket, _ = name.partition("[")
-    found = find_loaded(path, type)
+    found: Any = find_loaded(path, type)
     if found is not None and bracket:  # pydantic makes `Box[int]` a subclass of `Box` that no module holds
-        return next((cls for cls in type.__subclasses__(found) if cls.__qualname__ == name.partition(":")[2]), None)
-    return found
+        subclasses: list[type] = type.__subclasses__(found)
+        return next((cls for cls in subclasses if cls.__qualname__ == name.partition(":")[2]), None)
+    return found  # type: ignore[no-any-return]
 
 
 def find_loaded(name: str, cls: type[T]) -> T | None:

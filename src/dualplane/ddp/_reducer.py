@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dualplane.ddp._module import DDP
 
 _MOST_UNREACHED = 1024  # a teacher's forwards never get a backward
+_AROUND = ", from a backward around the wrapper (to keep one local, use no_sync)"
 
 
 class _Skips(NamedTuple):
@@ -34,6 +36,7 @@ class _Skips(NamedTuple):
 
     steps: int = 0  # those from a place in the program whose other forwards do get one, unlike a metric's
     forwards: int | None = None  # all of them. None for a rank that has joined.
+    passes: int | None = None  # its forwards from such places, with or without a backward
 
 
 class _Backward:
@@ -96,6 +99,7 @@ class Reducer:
         self._backward: _Backward | None = None
         self._forwards = itertools.count()
         self._unreached: dict[int, int] = {}  # the paths of training forwards that no backward has gone through
+        self._passes: Counter[int] = Counter()  # the training forwards since the last averaging, by their paths
         self._has_failed = False  # and so this rank cannot tell how many steps it has skipped
         self._blind_syncs: bool | None = None  # the wish of a forward whose outputs cannot be followed
         self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
@@ -114,7 +118,8 @@ class Reducer:
         self._blind_syncs = syncs if trains and not nodes else None
         number = next(self._forwards)
         if nodes and is_step and trains and not self._is_alone:
-            self._unreached[number] = call_path()
+            path = self._unreached[number] = call_path()
+            self._passes[path] += 1
             if len(self._unreached) > _MOST_UNREACHED:
                 del self._unreached[next(iter(self._unreached))]
         hook = functools.partial(_on_output, self._this, number, syncs, trains)
@@ -210,10 +215,17 @@ class Reducer:
         if backward.reduction is None and backward.is_due and self._syncs(backward):
             self.parameters.find_changes()
             backward.reduction = self._start()
+        is_around = backward.syncs is None and self._blind_syncs is None
         self._blind_syncs = None
         if backward.reduction is not None:
-            paths = [path for number, path in self._unreached.items() if backward.syncs and number < backward.earliest]
-            self._conclude(backward.reduction, _Skips(sum(path in self._step_paths for path in paths), len(paths)))
+            if is_around:
+                backward.reduction.label += _AROUND
+            self._conclude(backward.reduction, self._count_skips(backward))
+
+    def _count_skips(self, backward: _Backward) -> _Skips:
+        paths = [path for number, path in self._unreached.items() if backward.syncs and number < backward.earliest]
+        passes = sum(count for path, count in self._passes.items() if path in self._step_paths)
+        return _Skips(sum(path in self._step_paths for path in paths), len(paths), passes)
 
     def _start(self, is_shadow: bool = False) -> Reduction | None:
         if _torch.in_compiled_backward():
@@ -259,6 +271,7 @@ class Reducer:
         is_sure = not self._has_failed
         self._has_failed = True
         self._unreached.clear()
+        self._passes.clear()
         census = reduction.finish(skips.steps if is_sure else None)
         self._has_failed = False
         self._local.clear()
@@ -279,8 +292,10 @@ class Reducer:
                     self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)
                 )
             if census.skips_differ:
-                steps, forwards = zip(*self._ctx.all_gather(tuple(skips)), strict=True)
-                if len(set(forwards) - {None}) > 1:  # or all skipped together, some in a branch that was new to them
+                steps, forwards, passes = zip(*self._ctx.all_gather(tuple(skips)), strict=True)
+                have_skipped_together = len(set(forwards) - {None}) == 1  # some in a branch that was new to them
+                have_chosen_apart = len(set(passes) - {None}) == 1  # among one step's forwards, as the worst of three
+                if not (have_skipped_together or have_chosen_apart):
                     raise _skipped(self._label, steps)
 
     def _observed_plan(self, reduction: Reduction) -> Plan:

@@ -41,12 +41,21 @@ class _Batches(Dataset[tuple[Task, Any]]):
         self.generators: Generators | None = None
 
     def __getitem__(self, task: Task) -> tuple[Task, Any]:
-        if self.generators is None or self.generators.key != (task.seed, task.then.epoch):
-            self.generators = Generators(task.seed, task.then.epoch, {"dataset": self.dataset, "collate": self.collate})
+        if self.generators is not None and self.generators.key == (task.seed, task.then.epoch):
+            return task, self.load(task, self.generators)
+        found = self.find_generators(task)
+        batch = self.load(task, found)
+        self.generators = self.find_generators(task)  # The first samples may have made some.
+        return task, batch if len(self.generators) == len(found) else self.load(task, self.generators)
+
+    def find_generators(self, task: Task) -> Generators:
+        return Generators(task.seed, task.then.epoch, {"dataset": self.dataset, "collate": self.collate})
+
+    def load(self, task: Task, generators: Generators) -> Any:
         read = self.read_batch if self.batched else self.read_each
         try:
-            with self.generators.restored():
-                return task, self.collate(read(task, self.generators))
+            with generators.restored():
+                return self.collate(read(task, generators))
         except StopIteration as error:  # the DataLoader would take it for the end of the epoch
             raise RuntimeError(f"Loading samples {task.indices} raised StopIteration") from error
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +20,8 @@ from dualplane.loader._plan import hash_words
 
 _LONGEST = 1024  # A longer container holds samples, not transforms.
 _MOST_OBJECTS = 20_000
-_OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
+_OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NUMPY_GLOBAL: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
 _PYTHON_GLOBAL: Any = random.getstate.__self__  # type: ignore[attr-defined]
 
@@ -41,6 +44,9 @@ class Generators:
         self._global = [_python(_PYTHON_GLOBAL), _legacy(_NUMPY_GLOBAL), _torch(torch.default_generator)]
         self._own = list(_search(holders, shared))
         self._all = [*self._global, *(generator for _, generator in self._own)]
+
+    def __len__(self) -> int:
+        return len(self._all)
 
     def seed(self, index: int) -> None:
         # One word each: numpy and torch share an algorithm, and would draw the same bits from the same seed.
@@ -122,6 +128,8 @@ def _parts(thing: Any, classes: set[type]) -> Iterator[tuple[object, Any]]:
         yield "self", thing.__self__
     elif cls in (staticmethod, classmethod):
         yield "function", thing.__func__
+    elif issubclass(cls, type):
+        yield from vars(thing).items() if _is_the_programs(sys.modules.get(thing.__module__)) else ()
     elif cls is partial:
         yield from enumerate([thing.func, thing.args, thing.keywords])
     else:
@@ -146,16 +154,28 @@ def _items(container: Any) -> Iterable[tuple[object, Any]]:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Its defaults, its closure and the globals that it names, but not the functions of other modules."""
+    """Its defaults, its closure and the globals that it names, also in other modules if those are no libraries."""
     yield "defaults", function.__defaults__
     yield "keywords", function.__kwdefaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents
-    for name in _names(function.__code__):
+    names = list(_names(function.__code__))
+    for name in names:
         value = function.__globals__.get(name)
-        if type(value) is not FunctionType or value.__globals__ is function.__globals__:
+        if type(value) is ModuleType and _is_the_programs(value):
+            yield from ((f"{name}.{member}", vars(value).get(member)) for member in names)
+        elif (
+            type(value) is not FunctionType
+            or value.__globals__ is function.__globals__
+            or _is_the_programs(sys.modules.get(value.__module__))
+        ):
             yield name, value
+
+
+def _is_the_programs(module: ModuleType | None) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return isinstance(file, str) and not file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -76,6 +76,7 @@ class Committer:
         is_for_disk = save or any(status.is_due for status in statuses[:1])
         may_wait = save or len(votes) == 1 or not _is_staged(votes)
         marks = [Marks(*vote.marks) for vote in votes]
+        self._check.require_same_batches(marks)
         if not self._check.passes(capture, marks, thoroughly=is_for_disk, may_wait=may_wait):
             self._reconcile(capture)
             capture, votes = self._vote(number)

@@ -23,6 +23,7 @@ from dualplane.elastic.snapshot import batches, encode, raw_bytes
 from dualplane.errors import ReplicaError, name_ranks
 
 _BATCH_BYTES = 64 << 20
+_OUTLIER = 100  # Times the median. A larger element, such as a mask's -1e9, says nothing of the others' rounding.
 _ROUNDINGS = 64  # Units in the last place that count as rounding; in dtypes of 16 bits or fewer, one.
 
 _log = logging.getLogger("dualplane")
@@ -141,7 +142,8 @@ def _gap(own: Any, reference: Any) -> str:
     wide = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
     own, reference = own.detach().to(wide), reference.to(own.device, wide)
     sizes = reference.abs().nan_to_num(0, 0)
-    floor = float(sizes.mean()) * torch.finfo(wide).eps * _ROUNDINGS  # A sum near zero has its terms' rounding.
+    typical = sizes.clamp(max=_OUTLIER * sizes[sizes > 0].median().nan_to_num()).mean()
+    floor = float(typical) * torch.finfo(wide).eps * _ROUNDINGS  # A sum near zero has its terms' rounding.
     are_far = ~torch.isclose(own, reference, rtol=units, atol=floor, equal_nan=True)
     if not are_far.any():
         return ""

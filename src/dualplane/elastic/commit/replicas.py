@@ -18,9 +18,10 @@ from dualplane import accelerator
 from dualplane.codec import is_dense
 from dualplane.elastic.commit import device
 from dualplane.elastic.commit.comparing import repair_or_raise
-from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.group import StateGroup, require_same
 from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.kinds import ObjectItem
 from dualplane.elastic.snapshot import VARIES, Record, raw_bytes
 from dualplane.planes.chunks import is_plain
 
@@ -79,6 +80,17 @@ class ReplicaCheck:
         if passes:
             self._was_thorough = is_thorough or (thoroughly and may_wait)
         return passes
+
+    def require_same_batches(self, marks: Sequence[Marks]) -> None:
+        """A rank that has skipped a step would train on with the others' step before. Raises MismatchError."""
+        for name in sorted(_differing([one.digests for one in marks]) & self._inventory.items.keys()):
+            item = self._inventory.items[name]
+            if isinstance(item, ObjectItem) and item.deals_to(len(marks)):
+                require_same(
+                    self._group.ctx.all_gather(repr(item.read())),
+                    f"the position of {name!r}, so nothing was committed",
+                    'Every rank must skip the same batches: decide with `ctx.all_reduce(skip, op="any")`.',
+                )
 
     def reconcile(self, capture: Capture) -> None:
         """Compare everything, and repair what differs by rounding. Raises ReplicaError on every rank."""

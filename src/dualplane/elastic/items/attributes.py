@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -17,19 +16,18 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement
-from dualplane.elastic.items import containers, fields, gradients
+from dualplane.elastic.items import containers, fields
 from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
-from dualplane.elastic.items.fields import behaviour_of, delete_field, fields_of, find_function, set_field
+from dualplane.elastic.items.fields import behaviour_of, delete_field, fields_of, find_function, is_record, set_field
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Places, survey
-from dualplane.elastic.items.tokens import UNSURE, digest_of, is_data, is_large, tokens_of
+from dualplane.elastic.items.tokens import UNSURE, digest_of, has_same_items, is_data, is_large, shallow_copy, tokens_of
 from dualplane.errors import StateError
 
 Changes = dict[str, dict[str, Any]]  # Values by their owner's path, and by name.
 
 _DELETED = " (deleted)"
 _FUNCTION = " (function)"  # Ends the name of an attribute that is saved as its function's name.
-_MODE = "training"
 
 _log = logging.getLogger("dualplane")
 
@@ -56,12 +54,15 @@ class _Baseline:
         self.tokens: dict[str, list[Any]] = {}  # Of the attributes that are data.
         self.copies: dict[str, Any] = {}  # Of those that can change in place.
         self.parts: dict[str, list[Any]] = {}  # The objects in those.
+        self.shallow_copies: dict[str, Any] = {}
         for name, value in self.fields.items():
-            if (tokens := tokens_of(value, placement, may_wait=True)) is not None:
+            if not _has_fields(value) and (tokens := tokens_of(value, placement, may_wait=True)) is not None:
                 self.tokens[name] = tokens
                 if parts := [value] if is_large(value) else list(survey(value).values()):
                     self.copies[name] = _copy(value)
                     self.parts[name] = parts
+                if (shallow := shallow_copy(value)) is not None:
+                    self.shallow_copies[name] = shallow
         self.others = {name: value for name, value in self.fields.items() if name not in self.tokens}
 
     def compare(self, owner: Any, functions: Mapping[str, Any]) -> _Difference:
@@ -74,9 +75,12 @@ class _Baseline:
         for name in dict.fromkeys([*self.copies, *rebound]):
             if name not in now or name in self._builtin or _is_passing(value := now[name]):
                 continue
+            if type(value) is type(self.others.get(name, UNSURE)) and _has_fields(value):
+                continue  # It has a baseline of its own.
             tokens = tokens_of(value, self._placement, may_wait=False)
             is_same_object = value is self.fields.get(name)
-            if tokens and tokens == self.tokens.get(name) and (is_same_object or name not in self.copies):
+            is_alike = tokens and tokens == self.tokens.get(name) and (is_same_object or name not in self.copies)
+            if is_alike and (name not in self.shallow_copies or has_same_items(value, self.shallow_copies[name])):
                 continue
             if tokens and is_data(value, self._placement):
                 found.changed[name] = value
@@ -110,18 +114,17 @@ class Attributes:
         for path, baseline in self._baselines.items():
             for name, part in ((name, part) for name, parts in baseline.parts.items() for part in parts):
                 self._holders[id(part)].append((path, name))
-        self._root = weakref.ref(owners[""])
         self._hooks = _torch.count_hooks(owners.values())
-        self._has_stepped_in_eval = False
+        self._is_set_up = False
+        self._dropped_flags: set[tuple[int, str]] = set()  # As of the last comparison, by their baseline's id.
+        self._set_up_flags: set[tuple[int, str]] = set()  # As of the first commit.
         self._set_up: Changes = {}  # What a restart will put in the declared attributes that are no data.
         self._replaced: list[tuple[str, str]] = []  # Those of them that do something else, as of the last comparison.
         self._warned: set[str] = set()
-        gradients.listeners.add(self)
-
-    def note_step(self) -> None:
-        self._has_stepped_in_eval = getattr(self._root(), _MODE, None) is False
 
     def end_set_up(self, owners: Mapping[str, Any]) -> None:
+        self._is_set_up = True
+        self._set_up_flags, self._hooks = self._dropped_flags, self._count_hooks(owners)
         for path, owner in self._with_inner(owners).items():
             if path in self._baselines and (others := self._baselines[path].others):
                 self._set_up[path] = {name: value for name, value in fields_of(owner).items() if name in others}
@@ -135,7 +138,6 @@ class Attributes:
         return {path: one for path, one in survey({"changed": values}).items() if len(path) > 2}
 
     def read(self, owners: Mapping[str, Any]) -> dict[str, Any]:
-        self._root = weakref.ref(owners[""])
         changed, unsure = self._compare(self._with_inner(owners))
         return {key: value for key, value in (("changed", changed), ("unsure", unsure)) if value}
 
@@ -164,7 +166,6 @@ class Attributes:
                 tokens = tokens_of(saved.get(path, {}).get(name), self._placement, may_wait=True)
                 if digest_of(tokens) == digest and name in saved.get(path, ()):
                     del saved[path][name]
-        takes_modes = _MODE in saved.get("", ()) or self._is_mode_lasting(owners[""])
         for path, values in self._compare(owners)[0].items():
             for name in values.keys() - saved.get(path, {}).keys():
                 self._revert(owners[path], self._baselines[path], name, merger)
@@ -172,10 +173,8 @@ class Attributes:
             set_field(owners[path], name, self._set_up[path][name])
         for path, values in saved.items():
             for name, value in values.items():
-                if takes_modes or name != _MODE:
-                    values[name] = merger.merge(value, homes, ("changed", path, name))
-                    self._set(owners[path], name, values[name])
-        self._has_stepped_in_eval = saved.get("", {}).get(_MODE) is False
+                values[name] = merger.merge(value, homes, ("changed", path, name))
+                self._set(owners[path], name, values[name])
         homes.update(survey({"changed": saved}))
 
     def _look_into(self, holder: str, values: Mapping[str, Any], seen: set[int], depth: int) -> None:
@@ -210,6 +209,7 @@ class Attributes:
         changes: Changes = {}
         digests: Changes = {}
         self._replaced = []
+        self._dropped_flags = set()
         has_new_hooks = functools.cache(lambda: self._count_hooks(owners) > self._hooks)
         for path, baseline in self._baselines.items():
             owner = owners.get(path)
@@ -217,7 +217,7 @@ class Attributes:
                 continue
             found = baseline.compare(owner, self._functions)
             self._replaced += [(path, name) for name in found.foreign if self._is_replaced(owner, path, name)]
-            if found.changed and (changed := self._restorable(owners, path, found, has_new_hooks)):
+            if changed := self._restorable(owner, baseline, found, has_new_hooks):
                 changes[path] = changed
                 if unsure := [name for name in found.unsure if name in changed]:
                     digests[path] = {name: digest_of(baseline.tokens[name]) for name in unsure}
@@ -246,24 +246,20 @@ class Attributes:
         return _torch.count_hooks(owner for path, owner in owners.items() if path not in self._inner)
 
     def _restorable(
-        self, owners: Mapping[str, Any], path: str, found: _Difference, has_new_hooks: Callable[[], bool]
+        self, owner: Any, baseline: _Baseline, found: _Difference, has_new_hooks: Callable[[], bool]
     ) -> dict[str, Any]:
         """Leave out what may only say that something which cannot be saved, such as a hook, has been set up."""
         changed = found.changed
-        if not self._is_mode_lasting(owners[""]):
-            changed.pop(_MODE, None)
-        if found.foreign and changed.keys() - {_MODE}:
-            self._warn(owners[path], path, found.foreign[0], changed)
-            return {name: value for name, value in changed.items() if name == _MODE}
+        for name in found.foreign:
+            if changed or (name in baseline.copies and self._is_set_up):
+                self._warn(owner, name, changed)
+                return {}
         flags = [name for name, value in changed.items() if name.startswith("_") and type(value) is bool]
-        if flags and has_new_hooks():
-            return {name: value for name, value in changed.items() if name not in flags}
+        for name in flags:
+            if (baseline.id, name) in self._set_up_flags or has_new_hooks():
+                self._dropped_flags.add((baseline.id, name))
+                del changed[name]
         return changed
-
-    def _is_mode_lasting(self, root: Any) -> bool:
-        """A whole model's `eval()` or `train()` is a phase of the program, unless it trains in evaluation mode."""
-        mode = getattr(root, _MODE, None)
-        return mode == self._baselines[""].fields.get(_MODE) or (self._has_stepped_in_eval and not mode)
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
         if name.endswith(_DELETED):
@@ -280,20 +276,30 @@ class Attributes:
         elif name in baseline.copies and not is_large(baseline.fields[name]):
             set_field(owner, name, merger.merge(_copy(baseline.copies[name]), Homes(survey(baseline.fields[name]))))
         else:
+            if name in baseline.shallow_copies:
+                containers.refill(baseline.fields[name], containers.contents_of(baseline.shallow_copies[name]))
             set_field(owner, name, baseline.fields[name])
 
-    def _warn(self, owner: Any, path: str, foreign: str, changed: Collection[str]) -> None:
-        if path not in self._warned:
-            self._warned.add(path)
+    def _warn(self, owner: Any, foreign: str, changed: Collection[str]) -> None:
+        if (key := f"{type(owner).__name__}.{foreign}") not in self._warned:
+            self._warned.add(key)
             _log.warning(
-                "The attribute %r of a %s was given something that cannot be saved, so %s are not saved either. "
-                "Set it before sync(), or keep what matters in buffers.",
-                *(foreign, type(owner).__name__, ", ".join(sorted(changed))),
+                "The attribute %r of a %s was given something that cannot be saved, so a resume will lack %s. "
+                "Set it before sync(), or keep what matters in buffers or in items.",
+                *(foreign, type(owner).__name__, ", ".join([foreign, *sorted(changed)])),
             )
 
 
 def _join(path: str, name: str) -> str:
     return path + name if name.startswith("[") or not path else f"{path}.{name}"
+
+
+def _has_fields(value: Any) -> bool:
+    """Whether it is kept field by field even if it is all data, so that a restart's other settings stay."""
+    cls = type(value)
+    if cls.__module__ in ("builtins", "collections"):
+        return False
+    return len(value) <= fields.SHORT if isinstance(value, dict) else not isinstance(value, list) and is_record(value)
 
 
 def _copy(value: Any) -> Any:

@@ -64,7 +64,7 @@ class Capture:
         items = inventory.in_packing_order()
         states = self._read(items)
         refuse = functools.partial(refuse_newcomer, allow_pickle=inventory.codec.allow_pickle)
-        self._packer = Packer(inventory.anchors(), inventory.declarations.has, refuse)
+        self._packer = Packer(inventory.anchors(), inventory.declarations.can_restore, refuse)
         for name, item in items:
             self._add_state(name, item, states[name])
         for name, item in items:
@@ -145,9 +145,10 @@ class Capture:
                 packed, places = self._packer.pack(facet.of(name), value, may_view_modules=facet is Facet.ATTRIBUTES)
                 if facet in FACETS_WITH_HOMES:
                     self._places[facet.of(name)] = places
-                self._add_facet(name, facet, packed)
+                trained = item.trainables({}).values() if facet is Facet.PARAMETERS else ()
+                self._add_facet(name, facet, packed, set(map(address_of, trained)))
 
-    def _add_facet(self, owner: str, facet: Facet, state: Any) -> None:
+    def _add_facet(self, owner: str, facet: Facet, state: Any, parameters: Collection[int]) -> None:
         """A layout seldom changes, and its Links are slow to encode."""
         name = facet.of(owner)
         layouts = self._inventory.layouts
@@ -155,7 +156,7 @@ class Capture:
             self.captured[name] = layouts[name]
             return
         rule = Rule.SAME if facet is Facet.LAYOUT else Rule.FREE
-        self._add(Entry(name, None, "value", "", b""), owner, rule, state, ())
+        self._add(Entry(name, None, "value", "", b""), owner, rule, state, parameters)
         if facet is Facet.LAYOUT:
             layouts[name] = self.captured[name]
 

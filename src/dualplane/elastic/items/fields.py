@@ -7,16 +7,16 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Mapping
-from types import FunctionType, MethodType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from dualplane import _torch
-from dualplane.codec.kinds import kind_of
+from dualplane.codec.kinds import kind_of, objects
 from dualplane.codec.names import find_loaded, name_of
-from dualplane.elastic.items.containers import Sort, sort_of
+from dualplane.elastic.items.containers import SCALARS, Sort, sort_of
 
 DEPTH = 4  # How far inside an attribute objects are looked for,
 SHORT = 256  # and in containers of up to how many items.
@@ -31,6 +31,8 @@ def fields_of(owner: Any) -> dict[str, Any]:
     elif isinstance(owner, dict | list | tuple):
         items = dict.items(owner) if isinstance(owner, dict) else enumerate(owner)
         fields.update({f"[{key!r}]": one for key, one in items if type(key) in (str, int)})
+    elif hasattr(type(owner), "__slots__"):
+        fields.update(objects.get_attributes(owner))
     return fields
 
 
@@ -39,6 +41,8 @@ def set_field(owner: Any, name: str, value: Any) -> None:
         owner.register_buffer(name.removesuffix(_BUFFER), value, persistent=False)
     elif name.startswith("["):
         owner[ast.literal_eval(name[1:-1])] = value
+    elif isinstance(getattr(type(owner), name, None), MemberDescriptorType):
+        object.__setattr__(owner, name, value)
     else:
         vars(owner)[name] = value
 
@@ -57,11 +61,14 @@ def is_record(value: Any, depth: int = DEPTH) -> bool:
     One with a hash of its own is a constant, in which only a cached hash would change.
     """
     cls = type(value)
-    is_plain = sort_of(cls) in (Sort.INSTANCE, Sort.MUTABLE) and cls.__hash__ in (None, object.__hash__)
-    return is_plain and hasattr(value, "__dict__") and all(_is_inert(one, depth) for one in vars(value).values())
+    is_constant = any(vars(base).get("__hash__") is not None for base in cls.__mro__[:-1])
+    is_plain = sort_of(cls) in (Sort.INSTANCE, Sort.MUTABLE) and objects.is_only_attributes(cls) and not is_constant
+    return is_plain and all(_is_inert(one, depth) for one in objects.get_attributes(value).values())
 
 
 def _is_inert(value: Any, depth: int) -> bool:
+    if type(value) in SCALARS:
+        return True
     if isinstance(value, dict | list | tuple):
         children = value.values() if isinstance(value, dict) else value
         return len(value) > SHORT or (depth > 0 and all(_is_inert(one, depth - 1) for one in children))
@@ -79,6 +86,23 @@ def behaviour_of(value: Any) -> Any:
     if isinstance(inner, functools.partial | MethodType):
         return behaviour_of(inner.func if isinstance(inner, functools.partial) else inner.__func__)
     return getattr(inner, "__code__", None) or getattr(inner, "__qualname__", type(inner))
+
+
+def functions_in(holder: Any, depth: int = DEPTH) -> list[Any]:
+    """The code of the functions that an object holds, with the numbers and strings that they are bound to."""
+    found: list[Any] = []
+    for value in fields_of(holder).values() if depth else ():
+        sort = sort_of(type(value))
+        if sort is Sort.FUNCTION:
+            bound = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+            if isinstance(value, functools.partial):
+                bound = [*value.args, *value.keywords.values()]
+            found.append((behaviour_of(value), [one for one in bound if type(one) in SCALARS]))
+        elif isinstance(value, nn.Module | torch.optim.Optimizer):
+            continue
+        elif sort is Sort.STATEFUL or (isinstance(value, list | tuple) and len(value) <= SHORT):
+            found += functions_in(value, depth - 1)
+    return found
 
 
 def name_function(owner: Any, function: Any, declared: Mapping[str, Any]) -> str | None:

@@ -230,13 +230,14 @@ class Inventory:
             anchors[id(value)] = Link(name)
 
     def _links_to_members(self, name: str, item: Item) -> dict[int, Link]:
-        """A member keeps the name that it was declared with, whatever has since been wrapped around it."""
+        """A member keeps the name that it was declared with, whatever is wrapped around it, or takes over another's."""
         members = item.members()
         ids = list(map(id, members.values()))
         if name not in self._links or self._links[name][0] != ids:
             declared = self._member_names.get(name, {})
+            known = {link for link, _ in declared.values()}
             named = self._member_names[name] = {
-                at: declared.get(at, one) for at, one in self._name_members(name).items()
+                at: one if one[0] in known else declared.get(at, one) for at, one in self._name_members(name).items()
             }
             self._links[name] = ids, {at: link for at, (link, _) in named.items()}
         return self._links[name][1]

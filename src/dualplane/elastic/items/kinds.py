@@ -17,7 +17,7 @@ from dualplane import _torch
 from dualplane.codec import Placement, describe
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import SCALARS, Sort, copy_of, is_parameter, sort_of
-from dualplane.elastic.items.fields import SHORT
+from dualplane.elastic.items.fields import SHORT, functions_in
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.packing import Homes, Packer, Places, memory_of, spelled, survey
 from dualplane.errors import StateError, UsageError
@@ -29,7 +29,7 @@ ASSIGNED = (
     ", then assigned"  # In format 1, ends the fit of an item that no longer held the tensor it was declared with.
 )
 STEPPERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"defaults", "state", "param_groups", "step"}  # Not to keep.
+OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"state", "param_groups", "step"}  # Not to keep.
 
 
 class PerRank(Generic[T]):
@@ -251,6 +251,16 @@ class ObjectItem(Item):
 
     kind = "object"
     load_order = 1
+    _functions: list[Any] | None = None  # Those that it held at the first commit.
+    _is_replaced = False  # Since then.
+
+    def end_set_up(self) -> None:
+        super().end_set_up()
+        self._functions = functions_in(self.value)
+
+    def rebind(self, value: Any) -> None:
+        self._is_replaced |= value is not self.value and self._functions is not None
+        super().rebind(value)
 
     def read(self) -> Any:
         return self.value.state_dict()
@@ -292,6 +302,13 @@ class ObjectItem(Item):
     def fit(self) -> str:
         return type(self.value).__name__
 
+    def require_restorable(self, state: Any, packer: Packer) -> None:
+        if self._is_replaced and functions_in(self.value) != self._functions:
+            raise StateError(
+                f"it has been replaced by a {self.fit()} with other functions, and a restart would load its state into "
+                "one with the former. Make both before sync(), as two items."
+            )
+
     def check(self, saved: Saved) -> None:
         """Another class may take the state if its own has the same keys. Schedulers would take anything."""
         if saved.fit != self.fit():
@@ -330,6 +347,10 @@ class ObjectItem(Item):
     def drop_step(self) -> None:
         if isinstance(self.value, torch.amp.GradScaler):
             _torch.forget_step(self.value)
+
+    def deals_to(self, ranks: int) -> bool:
+        """Whether it is an ElasticLoader that shares its batches out among that many ranks."""
+        return self._is_loader and self.value._plan.world_size == ranks
 
     @property
     def _is_loader(self) -> bool:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
 
 from dualplane import _torch
 from dualplane.codec import Placement, describe
 from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
-from dualplane.elastic.items.kinds import STEPPERS, Facet, Item, Saved, stateful_attributes
+from dualplane.elastic.items.kinds import Facet, Item, Saved, stateful_attributes
 from dualplane.elastic.items.merging import can_overwrite
+from dualplane.elastic.items.modes import Modes
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of
 from dualplane.errors import StateError
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-_BUILTIN = (frozenset(vars(nn.Module())) | _torch.MODULE_BOOKKEEPING) - {"training"}
+_BUILTIN = frozenset(vars(nn.Module())) | _torch.MODULE_BOOKKEEPING
+
+_log = logging.getLogger("dualplane")
 
 
 class _Tree(NamedTuple):
@@ -42,8 +47,11 @@ class ModuleItem(Item):
         super().__init__(value, placement)
         self._tree = _Tree({}, {}, set())  # As of the last `read`.
         self._ignored: dict[str, Any] = {}
+        self._omitted: dict[str, Tensor] = {}
         self._keys: set[str] = set()
         self._classes: dict[str, tuple[type, ...]] | None = None  # What each submodule may be, once set up.
+        self._hooks: int | None = None  # How many it had then. None once a gain has been logged.
+        self._marked: list[str] = []  # The parameters that were declared with attributes of the program's.
 
     def declare(self, state: Any) -> None:
         whole = self._state_dict()
@@ -56,18 +64,22 @@ class ModuleItem(Item):
         self._lazy = {key: _torch.LazyStart(owner) for key, owner in self._tree.owners.items() if _is_lazy(owner)}
         self._lazy_keys = {key for key, value in whole.items() if is_lazy(value)}
         self._trained_at_first = {key: one.requires_grad for key, one in self._tree.parameters.items()}
-        self.attributes = Attributes(self._tree.owners, _BUILTIN, self._placement)
+        self._marked = [key for key, one in self._tree.parameters.items() if _is_marked(one)]
+        self.attributes = Attributes(self.owners(), _BUILTIN, self._placement)
+        self._modes = Modes(self._tree.owners)
         build = sorted((key, describe(one)) for key, one in self._tree.parameters.items() if key not in self._ignored)
         self._build = xxhash.xxh3_64_hexdigest(repr(build).encode())
 
     def end_set_up(self) -> None:
         super().end_set_up()
+        self._hooks = self._count_hooks()
         owners = self._tree.owners.items()
         self._classes = {path: (type(one), getattr(one, "cls_to_become", type(one))) for path, one in owners}
 
     def read(self) -> dict[str, Any]:
         state = self._state_dict()
         self._keys = set(state)
+        self._omitted = self._left_out_of(state)
         self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & self._keys)}
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
@@ -81,20 +93,26 @@ class ModuleItem(Item):
         }
 
     def inner(self, state: Any) -> dict[str, Any]:
-        """Optimizers, schedulers and metrics. A module with parameters is kept out of the tree on purpose."""
-        return {
-            name: one
-            for name, one in self.held().items()
-            if isinstance(one, STEPPERS) or (isinstance(one, nn.Module) and next(one.parameters(), None) is None)
-        }
+        """A larger module, or one that overlaps this one, is kept out of the tree on purpose."""
+        own = self._tree.parameters.values()
+
+        def is_apart(held: Any) -> bool:
+            if not isinstance(held, nn.Module):
+                return isinstance(held, DataLoader)  # Asking for its state would start its workers.
+            others = list(held.parameters())
+            is_tied = not set(map(id, others)).isdisjoint(map(id, own))
+            return is_tied or any(one.is_meta for one in others) or _size(others) > _size(own)
+
+        return {name: one for name, one in self.held().items() if not is_apart(one)}
 
     def members(self) -> Mapping[str, Any]:
         return {**self._tree.owners, **self._tree.parameters}
 
     def owners(self) -> Mapping[str, Any]:
-        return self._tree.owners
+        parameters = self._tree.parameters
+        return self._tree.owners | {key: parameters[key] for key in self._marked if key in parameters}
 
-    def tensor_at(self, key: str) -> Tensor | None:
+    def tensor_at(self, key: str) -> Any:
         """The live buffer of a key in the state dict, or a view of its parameter."""
         path, _, name = key.rpartition(".")
         tensor = getattr(self._tree.owners.get(path), name, None)
@@ -112,8 +130,16 @@ class ModuleItem(Item):
         parameters = self._tree.parameters.items()
         if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != at_first.get(key)}:
             attributes["requires_grad"] = flags
+        if modes := self._modes.read(self._tree.owners):
+            attributes["modes"] = modes
         comm = {path: one for path, owner in self._tree.owners.items() if (one := read_comm_state(owner)) is not None}
-        return {Facet.IGNORED: self._ignored or None, Facet.ATTRIBUTES: attributes or None, Facet.COMM: comm or None}
+        return {
+            Facet.PARAMETERS: {key: one.detach() for key, one in self._omitted.items() if self._may_change(key)}
+            or None,
+            Facet.IGNORED: self._ignored or None,
+            Facet.ATTRIBUTES: attributes or None,
+            Facet.COMM: comm or None,
+        }
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
         return self._buffer_places()
@@ -146,6 +172,13 @@ class ModuleItem(Item):
                 f"{_some(problems)} since the run began, so a restart would build another module. Build it "
                 "whole before sync(): a part can stay frozen, and prune.identity makes room for pruning. Or give the "
                 "changed module a new State, with a directory of its own."
+            )
+        if self._hooks is not None and self._count_hooks() > self._hooks:
+            self._hooks = None
+            _log.warning(
+                "A %s has gained a hook since the first commit, and a resume will lack it. If it changes what is "
+                "computed, register it before sync(), and turn it on by an attribute.",
+                type(self._tree.owners[""]).__name__,
             )
 
     def check(self, saved: Saved) -> None:
@@ -184,7 +217,10 @@ class ModuleItem(Item):
         state.update({key: own[key] for key in self._lazy_keys - state.keys()})
         before = {id(one): address_of(one) for one in self._tree.parameters.values()}
         with _bare(self.value) as module:
-            module.load_state_dict(state)
+            module.load_state_dict(state, **({"strict": False} if self._left_out_of(own) else {}))
+        for key, value in (saved.facets.get(Facet.PARAMETERS) or {}).items():
+            if can_overwrite(live := self.tensor_at(key), value):
+                _torch.copy_across(live, value)
         borrowed = {address_of(state.get(key)) for key in self._tree.parameters} - {0}
         for parameter in module.parameters():
             if before.get(id(parameter)) != address_of(parameter) in borrowed:  # Its own code has adopted the tensor.
@@ -201,6 +237,7 @@ class ModuleItem(Item):
             if parameter.requires_grad != flags.get(key, parameter.requires_grad):
                 parameter.requires_grad = flags[key]
         super().finish(saved)
+        self._modes.load(self._tree.owners, attributes.get("modes", {}))
         for path, owner in self._tree.owners.items():
             load_comm_state(owner, (saved.facets.get(Facet.COMM) or {}).get(path))
 
@@ -238,6 +275,21 @@ class ModuleItem(Item):
         ignored = {_key(path, name) for path, owner in owners.items() for name in _torch.ignored_by_ddp(owner)}
         self._tree = _Tree(owners, parameters, ignored)
         return state
+
+    def _left_out_of(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The parameters and buffers that the module's own code keeps from its state dict, and has not just renamed."""
+        unnamed = {key: one for key, one in (self._tree.parameters | self._buffers()).items() if key not in state}
+        addresses = set(map(address_of, state.values())) | {0} if unnamed else ()
+        return {key: one for key, one in unnamed.items() if one is not None and address_of(one) not in addresses}
+
+    def _may_change(self, key: str) -> bool:
+        parameter = self._tree.parameters.get(key)
+        return parameter is None or parameter.requires_grad or self._trained_at_first.get(key, True)
+
+    def _count_hooks(self) -> int:
+        return _torch.count_hooks(self._tree.owners.values()) + _torch.count_tensor_hooks(
+            self._tree.parameters.values()
+        )
 
     def _return_to_lazy(self, state: Mapping[str, Any]) -> None:
         unsaved = {key.rpartition(".")[0] for key in self._lazy_keys - state.keys()}
@@ -317,6 +369,15 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 def _key(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _size(parameters: Iterable[Tensor]) -> int:
+    return sum(one.numel() for one in parameters if not is_lazy(one))
+
+
+def _is_marked(parameter: Tensor) -> bool:
+    """Libraries keep their own notes on a parameter in subclasses, or under private names."""
+    return type(parameter) is nn.Parameter and any(not name.startswith("_") for name in vars(parameter))
 
 
 def _is_lazy(module: nn.Module) -> bool:

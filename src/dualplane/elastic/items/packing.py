@@ -153,9 +153,16 @@ class Declarations:
     def __init__(self, places: Mapping[str, Places]) -> None:
         self._homes = {name: Homes(own) for name, own in places.items() if own}
         self._others = {id(one): one for own in places.values() for one in own.values() if _needs_home(one)}
+        self._examples = {
+            qualified_name(name_of(type(one))): one for one in self._others.values() if type(one) is not defaultdict
+        }
 
-    def has(self, value: Any) -> bool:
-        return id(value) in self._others
+    def can_restore(self, value: Any) -> bool:
+        """Whether a new process will have this object, or one of its class."""
+        return id(value) in self._others or type(self.example_of(name_of(type(value)))) is type(value)
+
+    def example_of(self, cls: str) -> Any:
+        return self._examples.get(qualified_name(cls))
 
     def moves(self, places: Mapping[str, Places]) -> dict[str, str]:
         """For each record, as JSON, the paths that hold another object than they did, and where that one began."""
@@ -172,7 +179,7 @@ class Declarations:
                     moves[found[0]][found[1]] = (name, path)
                 if path in now:
                     moves[name].setdefault(path, None)
-                    if found is None and not self.has(declared):
+                    if found is None and id(declared) not in self._others:
                         homes.update({path: None})  # Or it would hold what the program has let go.
         return {name: json.dumps(list(moves[name].items())) for name in places if name in self._homes or name in moves}
 
@@ -229,6 +236,11 @@ def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) ->
             "at the State's first call, so a restart would have none to load it into. Make it before sync(), "
             "or keep its state_dict() instead."
         )
+
+
+def qualified_name(cls: str) -> str:
+    """A class's name without its module, since a class may have moved."""
+    return cls.partition(":")[2]
 
 
 def spelled(name: str, path: Path) -> str:

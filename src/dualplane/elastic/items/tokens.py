@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import itertools
 import random
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement, lacks_memory
+from dualplane.codec.names import find_class, name_of
 from dualplane.codec.skeleton import is_plain, pack
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
@@ -23,21 +25,35 @@ from dualplane.elastic.items.packing import address_of
 from dualplane.elastic.snapshot import raw_bytes
 
 UNSURE = object()
-_LARGE_BYTES = 32 << 20  # No copy is kept of a larger tensor or array, nor of a container with over
+_LARGE_BYTES = 32 << 20  # No deep copy is kept of a larger tensor or array, nor of a container with over
 _MANY = 4096  # this many items. They count as changed if their ends, their length or torch's version counter say so.
-_HASHED_BYTES = 1 << 20  # So does a larger tensor.
+_TOO_MANY = 1 << 20  # Not even a shallow copy is kept of a longer container.
+_HASHED_BYTES = 1 << 20  # A larger tensor is judged by its version and its first elements.
 _SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
 _ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
 
 
 class _NoData(Exception):
-    """A value holds something other than numbers, tensors and builtin containers."""
+    """A value holds something other than numbers, tensors, and the containers and records that the codec knows."""
 
 
 def is_large(value: Any) -> bool:
     if isinstance(value, list | tuple | dict | set | deque):
         return len(value) > _MANY
     return (isinstance(value, np.ndarray) or address_of(value) != 0) and value.nbytes > _LARGE_BYTES
+
+
+def shallow_copy(value: Any) -> Any:
+    """Of a large container, which its tokens would not tell from one that has changed in the middle. Else None."""
+    return copy.copy(value) if type(value) in (list, dict, deque) and _MANY < len(value) <= _TOO_MANY else None
+
+
+def has_same_items(value: Any, former: Any) -> bool:
+    """Python compares only those that are not the same objects, and two tensors refuse to say."""
+    try:
+        return bool(value == former)
+    except (RuntimeError, ValueError):
+        return False
 
 
 def is_data(value: Any, placement: Placement) -> bool:
@@ -86,6 +102,9 @@ def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
         yield cls, len(value)
         for child in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from _tokens(child, placement, may_wait)
+    elif sort_of(cls) in (Sort.MUTABLE, Sort.FROZEN) and find_class(name_of(cls)) is cls:
+        yield cls
+        yield from _tokens(tuple(containers.contents_of(value)), placement, may_wait)
     else:
         raise _NoData
 

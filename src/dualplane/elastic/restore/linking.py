@@ -25,7 +25,7 @@ from dualplane.elastic.items.containers import (
 from dualplane.elastic.items.kinds import Facet
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.modules import ModuleItem
-from dualplane.elastic.items.packing import Homes, spelled
+from dualplane.elastic.items.packing import Declarations, Homes, qualified_name, spelled
 from dualplane.errors import StateError
 
 
@@ -138,6 +138,7 @@ class LiveLinker(Linker):
         live: Mapping[Link, Any],
         homes: Callable[[str], Homes],
         modules: Mapping[str, ModuleItem],
+        declarations: Declarations,
         *,
         is_own: bool,
     ) -> None:
@@ -146,6 +147,7 @@ class LiveLinker(Linker):
         self._objects = live
         self._homes = homes
         self._modules = modules
+        self._declarations = declarations
         self._is_own = is_own
 
     def _live(self, link: Link) -> Any:
@@ -155,9 +157,10 @@ class LiveLinker(Linker):
 
     def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any:
         home = self._homes(name).get(path)
-        if name_of(type(home)).partition(":")[2] != saved.cls.partition(":")[2]:
-            raise StateError(f"{spelled(name, path)} was saved from a {saved.cls.partition(':')[2]}, and is now none")
-        gained = {} if self._is_own else contents_of(home).attributes
+        is_at_home = qualified_name(name_of(type(home))) == qualified_name(saved.cls)
+        if not is_at_home and (home := self._declarations.example_of(saved.cls)) is None:
+            raise StateError(f"{spelled(name, path)} was saved from a {qualified_name(saved.cls)}, and is now none")
+        gained = {} if self._is_own or not is_at_home else contents_of(home).attributes
         gained = {key: self.merger.leave(one) for key, one in gained.items() if key not in contents.attributes}
         return made_like(home, Contents(contents.items, contents.attributes | gained))
 
@@ -170,7 +173,9 @@ class LiveLinker(Linker):
 
     def _shared(self, node: Any, link: Link) -> Any:
         if link.item in self._modules and link.path:
-            return self.merger.stand_in(node.clone(), functools.partial(self._modules[link.item].tensor_at, *link.path))
+            return self.merger.stand_in(
+                node.clone(), functools.partial(self._modules[link.item].tensor_at, str(link.path[0]))
+            )
         home = self.merger.home_of(node)
         return self.merger.leave(home) if home is not node and is_parameter(home) else node
 

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
+
+from dualplane import _torch
 from dualplane.elastic.items import gradients
+from dualplane.elastic.items.containers import has_state_dict
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.kinds import (
@@ -58,6 +63,7 @@ class Loader:
     def decode(self, names: Collection[str], keep: Collection[str] = ()) -> None:
         self._kept = [self._inventory.items[name].value for name in keep]
         self._live = self._inventory.live_objects()
+        self._require_apart(keep, names)
         self._linker = self._new_linker(self._read, self._homes_of)
         self._linker.merger.keep(survey(self._kept).values())
         for name in names:
@@ -97,7 +103,8 @@ class Loader:
             with self._about(name):
                 if name in backups:
                     self._backups[name] = backups[name]
-                    item.load(saved)
+                    with _deaf(self._kept):
+                        item.load(saved)
 
     def undo(self) -> None:
         for optimizer in self._prepared:
@@ -118,6 +125,8 @@ class Loader:
         """`names` are the items that forget their step in progress, loaded or not."""
         for name in names:
             self._drop_step(name)
+        for scaler in (kept for kept in self._kept if isinstance(kept, torch.amp.GradScaler)):
+            _torch.forget_step(scaler)  # Its gradients are gone.
         for name, item, saved in self._in_order():
             with self._about(name):
                 if name not in self._backups:
@@ -142,6 +151,16 @@ class Loader:
                 inventory.common[name] = record.entry.common
             elif record.entry.kind in ("value", "object") and (record.entry.rank is None or record.entry.spread):
                 inventory.common[name] = record.digest()
+
+    def _require_apart(self, keep: Collection[str], names: Collection[str]) -> None:
+        modules = {name: item.owners() for name, item in self._inventory.items.items() if item.kind == "module"}
+        for pair in itertools.product(sorted(modules.keys() & keep), sorted(modules.keys() & names)):
+            for part, whole in (pair, pair[::-1]):
+                if id(modules[part][""]) in map(id, modules[whole].values()):
+                    raise StateError(
+                        f"item {part!r} is a part of {whole!r}, so one cannot be kept while the other is rolled back. "
+                        "Keep both, or neither."
+                    )
 
     def _in_order(self) -> list[tuple[str, Item, Saved]]:
         items = self._inventory.items
@@ -190,7 +209,8 @@ class Loader:
 
     def _new_linker(self, read: Callable[[str], Any], homes: Callable[[str], Homes]) -> LiveLinker:
         modules = {name: item for name, item in self._inventory.items.items() if isinstance(item, ModuleItem)}
-        return LiveLinker(read, self._live, homes, modules, is_own=self._inventory.commit == self._selection.commit.id)
+        is_own = self._inventory.commit == self._selection.commit.id
+        return LiveLinker(read, self._live, homes, modules, self._inventory.declarations, is_own=is_own)
 
     def _record(self, name: str) -> Record:
         return self._chosen.get(name) or self._selection.any_of(name, self._inventory.rank)
@@ -272,6 +292,20 @@ class Loader:
             raise_if_interruption(error)
             why = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
             raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
+
+
+@contextlib.contextmanager
+def _deaf(kept: Collection[Any]) -> Iterator[None]:
+    """An item's own `load_state_dict` may call that of one which is to stay as it is."""
+    fields = [vars(one) for one in kept if has_state_dict(one) and hasattr(one, "__dict__")]
+    fields = [own for own in fields if "load_state_dict" not in own]
+    for own in fields:
+        own["load_state_dict"] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        for own in fields:
+            own.pop("load_state_dict", None)
 
 
 def _moves_of(record: Record | None) -> str:
