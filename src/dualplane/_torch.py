@@ -90,6 +90,9 @@ def accumulator(parameter: torch.Tensor) -> Node:
         return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
+scale_each = torch._foreach_mul_
+
+
 def copy_values(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """As `copy_each`, but a NaN may come out as another NaN, which saves a look at each tensor."""
     (copy_each if targets[0].is_complex() else torch._foreach_copy_)(targets, sources)
@@ -110,6 +113,9 @@ def steps_in_backward(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
+buffer_table: Callable[[torch.nn.Module], Mapping[str, object]] = operator.attrgetter("_buffers")
+
+
 def member_tables(module: torch.nn.Module) -> tuple[Mapping[str, object], Mapping[str, object]]:
     """The module's own tables of parameters and of children."""
     return module._parameters, module._modules
@@ -120,6 +126,8 @@ def nodes_behind(output: object) -> list[Node]:
 
     A view's base counts too, since a write in place takes the view's own node out of the graph.
     """
+    if type(output) is torch.Tensor and output._base is None:
+        return [] if (own := output.grad_fn) is None else [own]
     tensors = [each for each in torch.nn.parallel.distributed._find_tensors(output) if each.grad_fn is not None]
     bases = [each._base for each in tensors if each._base is not None]
     return [node for each in (*tensors, *bases) if (node := each.grad_fn) is not None]

@@ -8,7 +8,7 @@ import functools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from dualplane import _torch, accelerator
 from dualplane.collectives import deliver, reduce, splitting
-from dualplane.collectives.engine import Engine
+from dualplane.collectives.engine import Engine, Label
 from dualplane.collectives.explain import Explanation, explain
 from dualplane.collectives.lane import Handle
 from dualplane.config import Options
@@ -388,15 +388,8 @@ class CommContext:
         args = self._team, flat, op, None, flat, parts if flat.is_cpu else None
         return self._collective(reduce.all_reduce, args, None, async_op, agree_now)
 
-    @contextlib.contextmanager
-    def _labelled(self, label: str) -> Iterator[None]:
-        """Make the calls in the block match only calls with the same label. The outermost label counts."""
-        outer = self._engine.label
-        self._engine.label = outer or label
-        try:
-            yield
-        finally:
-            self._engine.label = outer
+    def _labelled(self, label: str) -> Label:
+        return Label(self._engine, label)
 
 
 def _allow_multithreaded_backward(error: BaseException | None) -> None:

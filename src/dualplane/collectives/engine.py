@@ -34,6 +34,21 @@ _is_profiling = _torch.is_profiling
 _log = logging.getLogger("dualplane")
 
 
+class Label:
+    """A block whose calls match only calls with the same label. The outermost label counts."""
+
+    def __init__(self, engine: Engine, label: str) -> None:
+        self._engine = engine
+        self._label = label
+
+    def __enter__(self) -> None:
+        self._outer = self._engine.label
+        self._engine.label = self._outer or self._label
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.label = self._outer
+
+
 class Engine:
     """`parent` is the engine of the context that this one was split from."""
 

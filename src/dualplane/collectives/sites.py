@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import traceback
@@ -28,13 +29,19 @@ def call_site() -> str:
 
 def call_path() -> int:
     """A number that is equal for two calls that the user's program makes through the same lines."""
-    lines = []
+    lines: list[object] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        file = frame.f_code.co_filename
+        if not _is_library(file):
+            lines += file, frame.f_lineno
         frame = frame.f_back
     return hash(tuple(lines))
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def stack_of(thread: int) -> str:

@@ -68,6 +68,7 @@ class Bucket:
         sizes = [parameter.numel() for parameter in self.parameters]
         storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self._small = {id(each) for each in self.parameters if each.nbytes < SIZES.landed}
         self._orders = list(map(dense_order, self.parameters))
         *self._spans, _ = storage.split_with_sizes([*sizes, 1])
         self._views = list(map(_laid_out_like, self._spans, self.parameters, self._orders))
@@ -75,13 +76,16 @@ class Bucket:
         # A CPU bucket can carry a flag in one more element, which saves a round between the ranks.
         self.flagged = _as_real(storage) if first.is_cpu else None
         self.flag = _as_real(storage)[-1:]
+        self.may_be_flagged = False
         # Writing back costs some Python for each parameter, so it pays only if they are large on average.
         self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.landed * len(sizes)
 
     def take_early(self, parameter: Tensor, scale: float) -> bool:
         """Put in one gradient, times `scale`, while it is still in the cache. False if it is left to `fill`."""
+        if self.as_views or id(parameter) in self._small:
+            return False
         gradient = parameter.grad
-        if self.as_views or gradient is None or not _is_plain(gradient):
+        if gradient is None or not _is_plain(gradient):
             return False
         torch.mul(gradient, _factor(scale, gradient.dtype), out=self._views[self._indices[id(parameter)]])
         return True
@@ -97,12 +101,14 @@ class Bucket:
                 sources.append(gradient if _is_plain(gradient) else _as_plain(gradient))
                 if self.as_views:
                     parameter.grad = None
-        if self.is_large:  # in one pass over the memory
+        if self.is_large and any(view.nbytes >= SIZES.landed for view in views):  # in one pass over the memory
             for view, source in zip(views, sources, strict=True):
                 torch.mul(source, _factor(scale, source.dtype), out=view)
         elif views:  # in few calls
             _torch.copy_values(views, sources)
-            if scale != 1:
+            if scale != 1 and self.is_large:
+                _torch.scale_each(views, _factor(scale, self.flat.dtype))
+            elif scale != 1:
                 self.flat.mul_(_factor(scale, self.flat.dtype))
 
     def receive(self, total: Tensor) -> None:

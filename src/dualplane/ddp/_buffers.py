@@ -25,9 +25,10 @@ class Buffers:
     def look_in(self, module: nn.Module) -> None:
         """Take note of the submodules that `module` has now."""
         self._owners = {f"{path}." if path else "": owner for path, owner in module.named_modules()}
+        self._tables = list(map(_torch.buffer_table, self._owners.values()))
 
     def exist(self) -> bool:
-        return bool(self._known or self.current())
+        return bool(self._known or (any(self._tables) and self.current()))
 
     def current(self) -> dict[str, Tensor | None]:
         """The buffers by name, as the module has them now."""

@@ -173,6 +173,7 @@ class DDP(_torch.DDPBase):
         """Buffers are sent after each backward, so before a forward they are only sent if something changed them."""
         self._ctx._keep_backward_on_this_thread()
         is_joining = self._is_joining
+        is_training = self.module.training
         if torch.is_grad_enabled():
             self._reducer.forget_backward()
             self._reducer.parameters.find_replacements(claim=True)
@@ -180,10 +181,10 @@ class DDP(_torch.DDPBase):
             if is_joining:
                 Join.notify_join_context(self)
                 self._call_roll(self.require_backward_grad_sync)
-            if self.module.training or is_joining:
+            if is_training or is_joining:
                 self._prepare_step(self.require_backward_grad_sync)
                 return
-        if self._progress.is_stepping and not self.module.training and not is_joining:
+        if self._progress.is_stepping and not is_training and not is_joining:
             self._end_step()  # the backward never came
 
     def _after_module(self, output: object) -> None:

@@ -17,6 +17,7 @@ from dualplane import _torch
 from dualplane.errors import UsageError
 
 _traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
+_requires_grad = operator.attrgetter("requires_grad")
 _trackers: weakref.WeakKeyDictionary[Parameters, None] = weakref.WeakKeyDictionary()  # in the same order on every rank
 
 
@@ -61,7 +62,7 @@ class Parameters:
             self._read(claim=False)
 
     def any_trainable(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.named.values()) or bool(self._lazy)
+        return any(map(_requires_grad, self.named.values())) or bool(self._lazy)
 
     def mark_replicated(self) -> None:
         """Record that every rank has the same values."""

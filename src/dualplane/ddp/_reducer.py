@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,7 +35,7 @@ class _Skips(NamedTuple):
 
     steps: int = 0  # those from a place in the program whose other forwards do get one, unlike a metric's
     forwards: int | None = None  # all of them. None for a rank that has joined.
-    passes: int | None = None  # its forwards from such places, with or without a backward
+    paths: Sequence[int] = ()  # of all of its training forwards, with or without a backward
 
 
 class _Backward:
@@ -99,7 +98,7 @@ class Reducer:
         self._backward: _Backward | None = None
         self._forwards = itertools.count()
         self._unreached: dict[int, int] = {}  # the paths of training forwards that no backward has gone through
-        self._passes: Counter[int] = Counter()  # the training forwards since the last averaging, by their paths
+        self._paths: list[int] = []  # of the training forwards since the last averaging
         self._has_failed = False  # and so this rank cannot tell how many steps it has skipped
         self._blind_syncs: bool | None = None  # the wish of a forward whose outputs cannot be followed
         self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
@@ -119,9 +118,9 @@ class Reducer:
         number = next(self._forwards)
         if nodes and is_step and trains and not self._is_alone:
             path = self._unreached[number] = call_path()
-            self._passes[path] += 1
+            self._paths.append(path)
             if len(self._unreached) > _MOST_UNREACHED:
-                del self._unreached[next(iter(self._unreached))]
+                del self._unreached[next(iter(self._unreached))], self._paths[0]
         hook = functools.partial(_on_output, self._this, number, syncs, trains)
         for node in nodes:
             node.register_prehook(hook)
@@ -223,9 +222,10 @@ class Reducer:
             self._conclude(backward.reduction, self._count_skips(backward))
 
     def _count_skips(self, backward: _Backward) -> _Skips:
+        if not self._unreached:
+            return _Skips(0, 0, self._paths)
         paths = [path for number, path in self._unreached.items() if backward.syncs and number < backward.earliest]
-        passes = sum(count for path, count in self._passes.items() if path in self._step_paths)
-        return _Skips(sum(path in self._step_paths for path in paths), len(paths), passes)
+        return _Skips(sum(path in self._step_paths for path in paths), len(paths), self._paths)
 
     def _start(self, is_shadow: bool = False) -> Reduction | None:
         if _torch.in_compiled_backward():
@@ -271,7 +271,7 @@ class Reducer:
         is_sure = not self._has_failed
         self._has_failed = True
         self._unreached.clear()
-        self._passes.clear()
+        self._paths = []
         census = reduction.finish(skips.steps if is_sure else None)
         self._has_failed = False
         self._local.clear()
@@ -292,7 +292,8 @@ class Reducer:
                     self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)
                 )
             if census.skips_differ:
-                steps, forwards, passes = zip(*self._ctx.all_gather(tuple(skips)), strict=True)
+                made = None if skips.forwards is None else sum(path in self._step_paths for path in skips.paths)
+                steps, forwards, passes = zip(*self._ctx.all_gather((skips.steps, skips.forwards, made)), strict=True)
                 have_skipped_together = len(set(forwards) - {None}) == 1  # some in a branch that was new to them
                 have_chosen_apart = len(set(passes) - {None}) == 1  # among one step's forwards, as the worst of three
                 if not (have_skipped_together or have_chosen_apart):

@@ -166,9 +166,12 @@ class Reduction:
             return flag, False
         is_direct = bucket.is_large and not bucket.as_views
         parts = [*bucket.destinations(self._absent), bucket.flag] if is_direct else ()
-        bucket.flag.fill_(flag)
+        if flag or bucket.may_be_flagged:
+            bucket.flag.fill_(flag)
+        bucket.may_be_flagged = True
         self._gradients.reduce(bucket.flagged, parts=parts)
-        return bool(bucket.flag.item()), is_direct
+        bucket.may_be_flagged = bool(bucket.flag.item())
+        return bucket.may_be_flagged, is_direct
 
     def _run_hook(self, hook: Hook, number: int) -> None:
         buckets = self.layout.buckets
