@@ -268,6 +268,13 @@ def learns_from_one_of_several_forwards(model, x, rank):
         yield losses[(rank + step) % 3].backward()
 
 
+def stands_in_for_an_empty_batch(model, x, rank):
+    for step in range(3):
+        model.zero_grad()
+        is_empty = rank == step == 1
+        yield (sum(0 * each.sum() for each in model.parameters()) if is_empty else squares(model, x)).backward()
+
+
 def skips_together_in_a_new_branch(model, x, rank):
     for step in range(3):
         if rank == step == 1:  # noqa: SIM108 - the branches must be on different lines
@@ -299,6 +306,7 @@ def hides_its_output_in_an_object(model, x, rank):
 PROGRAMS = [
     computes_metrics_in_train_mode,
     learns_from_one_of_several_forwards,
+    stands_in_for_an_empty_batch,
     skips_together_in_a_new_branch,
     writes_to_an_output_that_is_a_view,
     hides_its_output_in_an_object,

@@ -642,8 +642,10 @@ def count_hooks(owners: Iterable[object]) -> int:
     return sum(len(vars(owner).get(table, ())) for owner in owners for table in _HOOK_TABLES)
 
 
-def count_tensor_hooks(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(len(tensor._backward_hooks or ()) for tensor in tensors)
+def hooks_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor]) -> list[object]:
+    tables = [getattr(module, table) for module in modules for table in _HOOK_TABLES]
+    tables += [tensor._backward_hooks for tensor in tensors]
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim import swa_utils
 
 from tests.elastic.exactness import assert_exact, mlp, trainer
-from tests.elastic.test_identities import Copying
+from tests.elastic.test_identities import Copying, descend
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -504,6 +504,30 @@ def lasting_modes():
     return {"backbone": backbone, "head": head, "teacher": teacher, "optimizer": items["optimizer"]}, teach
 
 
+def adversaries():
+    generator, critic = mlp(), nn.Linear(2, 1)
+    items, train = adam(generator)
+    optimizer = optim.Adam(critic.parameters())
+
+    def step(number):
+        seen = train(number)
+        descend(optimizer, critic(generator.eval()(torch.randn(6, 4)).detach()).sum())
+        generator.train()
+        return [seen, critic.weight]
+
+    return {**items, "critic": critic, "second": optimizer}, step
+
+
+class Adapter(nn.Sequential):
+    """Gives and takes only its last layer, by methods with no `strict`."""
+
+    def state_dict(self):
+        return self[-1].state_dict()
+
+    def load_state_dict(self, state):
+        self[-1].load_state_dict(state)
+
+
 def swapping():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
 
@@ -547,7 +571,8 @@ SETUPS = {
     **{make.__name__: make for make in (unfreezing, modes_and_dropout, growing_parameter, warmup, learner)},
     **{make.__name__: make for make in (in_containers, renewing_agent, self_contained)},
     **{make.__name__: make for make in (changing_functions, second_names, accumulation_through_data)},
-    **{make.__name__: make for make in (lasting_modes, swapping, renewed_optimizer, omitting)},
+    **{make.__name__: make for make in (lasting_modes, adversaries, swapping, renewed_optimizer, omitting)},
+    "adapter": lambda: adam(Adapter(*mlp())),
     "equipped": lambda: adam(Equipped()),
     "configured": lambda: adam(Configured()),
     "spectral_norm": lambda: changed(lambda model: parametrizations.spectral_norm(model[0])),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import typing
 from collections import OrderedDict, defaultdict, deque
 
 import numpy as np
@@ -389,6 +390,33 @@ def test_a_kept_item_stays_whatever_else_holds_it(ctx):
             state.rollback(keep=[name])
 
 
+class Borg:
+    shared: typing.ClassVar = {"calls": 0}
+
+    def __init__(self):
+        self.__dict__ = self.shared
+
+
+class Unwritten(Copying):
+    def state_dict(self):
+        raise NotImplementedError
+
+
+def test_a_module_s_helpers_that_are_not_its_to_keep_are_left_alone(ctx, tmp_path):
+    model = nn.Identity()
+    model.process, model.stream = Borg(), Unwritten()
+    model.register_buffer("mask", torch.ones(1 << 18))
+    model.register_buffer("cache", cache := torch.zeros(1), persistent=False)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.clear())
+    state = synced(ctx, tmp_path, {"model": model})
+    assert sum(file.stat().st_size for file in state.save().iterdir()) < 1 << 18
+    for tensor in (model.mask, cache):
+        tensor += 1
+    model.process.calls += 1
+    state.rollback()
+    assert (model.mask.max(), cache.item(), model.process.calls) == (1, 0, 1) and model.cache is cache
+
+
 def test_new_objects_of_a_declared_class_resume(ctx, tmp_path):
     for run in range(2):
         state = synced(ctx, tmp_path, {"meter": Tally(), "past": []})
@@ -420,15 +448,17 @@ def test_what_a_module_gains_after_set_up_and_cannot_keep_is_logged_once(ctx):
     model.events, model._is_warm = [], False
     state = dp.State(ctx, {"model": model})
     state.sync()
-    model.register_forward_hook(print)
+    model.register_forward_hook(lambda *_: None)
     with logged() as messages:
         state.commit()
         model._is_warm = True
         state.commit()
         model._is_warm = False
         state.rollback()
+        model.register_forward_hook(nn.Identity())
+        state.commit()
         assert model._is_warm and not messages
-        model.weight.register_hook(print)
+        model.weight.register_hook(lambda gradient: gradient)
         model.events.append(object())
         state.commit()
         state.commit()

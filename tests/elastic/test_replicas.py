@@ -10,6 +10,7 @@ from torch import nn
 import dualplane as dp
 from dualplane.elastic.commit import replicas
 from tests.elastic.support import assert_same, listing, logged, names, share_small_tensors
+from tests.elastic.test_identities import Copying
 
 
 def linear(ctx, width=1, weight=1.0):
@@ -176,6 +177,23 @@ def _experts(ctx, path, wrap=lambda item: item):
     optimizer.step()
     state.save()
     return start, optimizer.state[model[1].weight]["momentum_buffer"].item()
+
+
+def _hidden_parts(ctx, path):
+    model = linear(ctx)
+    model.probe, model.stream = [linear(ctx, weight=ctx.rank)], Copying()
+    model.stream.total += ctx.rank
+    state = dp.State(ctx, {"model": model}, checkpoints=dp.Checkpoints(path))
+    state.sync()
+    for tensor in (model.probe[0].weight.data, model.stream.total):
+        tensor += 10
+    state.save()
+    return model.probe[0].weight.item(), model.stream.total.item()
+
+
+def test_what_a_module_holds_outside_its_tree_is_each_rank_s_own(cluster, tmp_path):
+    assert cluster.run(_hidden_parts, "aa", tmp_path) == [(10, 10), (11, 11)]
+    assert cluster.run(_hidden_parts, "aaa", tmp_path) == [(20, 20), (21, 21), (12, 12)]
 
 
 def _last_rank_s(item):

@@ -6,6 +6,7 @@ from dualplane.codec.kinds import register_type
 from dualplane.codec.kinds.objects import get_attributes
 from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets
+from dualplane.codec.names import is_the_programs
 from dualplane.codec.overlaps import Footprint, overlap_alike, overlapping, span_of
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
@@ -28,6 +29,7 @@ __all__ = [
     "format_of",
     "get_attributes",
     "is_dense",
+    "is_the_programs",
     "lacks_memory",
     "overlap_alike",
     "overlapping",

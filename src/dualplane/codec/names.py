@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 # The module of the script itself has the second name in the workers that multiprocessing starts.
 _MAIN = ("__main__", "__mp_main__")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def name_of(cls: Any) -> str:
@@ -46,6 +48,15 @@ def _namespace(holder: object) -> Mapping[str, Any]:
         if issubclass(type(holder), base):
             return vars(base)["__dict__"].__get__(holder)  # type: ignore[no-any-return]
     return {}
+
+
+def is_the_programs(module: ModuleType | None) -> bool:
+    """Whether it is the script or a file of its project, and no installed library."""
+    if type(module) is not ModuleType:
+        return False
+    file = vars(module).get("__file__")
+    is_installed = not isinstance(file, str) or file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
+    return module.__name__ in _MAIN or not (is_installed or module.__name__.startswith("dualplane."))
 
 
 def inherits(cls: type, *names: str) -> bool:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dualplane.ddp._module import DDP
 
 _MOST_UNREACHED = 1024  # a teacher's forwards never get a backward
-_AROUND = ", from a backward around the wrapper (to keep one local, use no_sync)"
+_STRAY = -1  # in place of a count of skipped steps
 
 
 class _Skips(NamedTuple):
@@ -36,6 +36,7 @@ class _Skips(NamedTuple):
     steps: int = 0  # those from a place in the program whose other forwards do get one, unlike a metric's
     forwards: int | None = None  # all of them. None for a rank that has joined.
     paths: Sequence[int] = ()  # of all of its training forwards, with or without a backward
+    is_through: bool = False  # the backward has gone through a forward of the wrapper
 
 
 class _Backward:
@@ -99,6 +100,8 @@ class Reducer:
         self._forwards = itertools.count()
         self._unreached: dict[int, int] = {}  # the paths of training forwards that no backward has gone through
         self._paths: list[int] = []  # of the training forwards since the last averaging
+        self._has_run_forward = False  # since then, in any mode
+        self._was_through = True  # whether the last averaged backward went through the wrapper
         self._has_failed = False  # and so this rank cannot tell how many steps it has skipped
         self._blind_syncs: bool | None = None  # the wish of a forward whose outputs cannot be followed
         self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
@@ -116,6 +119,7 @@ class Reducer:
         trains = self.parameters.any_trainable()
         self._blind_syncs = syncs if trains and not nodes else None
         number = next(self._forwards)
+        self._has_run_forward = True
         if nodes and is_step and trains and not self._is_alone:
             path = self._unreached[number] = call_path()
             self._paths.append(path)
@@ -214,18 +218,25 @@ class Reducer:
         if backward.reduction is None and backward.is_due and self._syncs(backward):
             self.parameters.find_changes()
             backward.reduction = self._start()
-        is_around = backward.syncs is None and self._blind_syncs is None
+        is_through = backward.syncs is not None or self._blind_syncs is not None
         self._blind_syncs = None
         if backward.reduction is not None:
-            if is_around:
-                backward.reduction.label += _AROUND
-            self._conclude(backward.reduction, self._count_skips(backward))
+            self._conclude(backward.reduction, self._count_skips(backward, is_through))
+            self._was_through = is_through
 
-    def _count_skips(self, backward: _Backward) -> _Skips:
+    def _count_skips(self, backward: _Backward, is_through: bool) -> _Skips:
+        if not is_through and self._is_stray():
+            return _Skips(_STRAY, 0, self._paths)
         if not self._unreached:
-            return _Skips(0, 0, self._paths)
+            return _Skips(0, 0, self._paths, is_through)
         paths = [path for number, path in self._unreached.items() if backward.syncs and number < backward.earliest]
-        return _Skips(sum(path in self._step_paths for path in paths), len(paths), self._paths)
+        return _Skips(sum(path in self._step_paths for path in paths), len(paths), self._paths, is_through)
+
+    def _is_stray(self) -> bool:
+        """Whether a backward around the wrapper is no step, as for a saliency map. An empty batch's has only zeros."""
+        if self._has_run_forward or not self._was_through:
+            return False
+        return any(each.grad is not None and each.grad.any() for each in self.parameters.named.values())
 
     def _start(self, is_shadow: bool = False) -> Reduction | None:
         if _torch.in_compiled_backward():
@@ -272,6 +283,7 @@ class Reducer:
         self._has_failed = True
         self._unreached.clear()
         self._paths = []
+        self._has_run_forward = False
         census = reduction.finish(skips.steps if is_sure else None)
         self._has_failed = False
         self._local.clear()
@@ -293,7 +305,10 @@ class Reducer:
                 )
             if census.skips_differ:
                 made = None if skips.forwards is None else sum(path in self._step_paths for path in skips.paths)
-                steps, forwards, passes = zip(*self._ctx.all_gather((skips.steps, skips.forwards, made)), strict=True)
+                notes = self._ctx.all_gather((skips.steps, skips.forwards, made, skips.is_through))
+                steps, forwards, passes, are_through = zip(*notes, strict=True)
+                if _STRAY in steps and any(are_through):
+                    raise _strayed(self._label, [rank for rank, count in enumerate(steps) if count == _STRAY])
                 have_skipped_together = len(set(forwards) - {None}) == 1  # some in a branch that was new to them
                 have_chosen_apart = len(set(passes) - {None}) == 1  # among one step's forwards, as the worst of three
                 if not (have_skipped_together or have_chosen_apart):
@@ -323,6 +338,14 @@ def _summary(lines: list[str], before: Sequence[str] = ()) -> str:
     changes = [*(line for line in lines if line not in old), *(f"no {line}" for line in before if line not in now)]
     digest = xxhash.xxh32_hexdigest("\n".join(lines).encode())
     return f"[{len(lines)} in all, {digest}{''.join(f': {change}' for change in changes[:1])}]"
+
+
+def _strayed(label: str, ranks: list[int]) -> MismatchError:
+    return MismatchError(
+        f"{name_ranks(ranks)} made a backward around the wrapper {label}, while the others took a step through it. "
+        "Put a backward that is no step under `model.no_sync()`, or use `torch.autograd.grad`.",
+        ranks,
+    )
 
 
 def _skipped(label: str, counts: Sequence[int]) -> MismatchError:

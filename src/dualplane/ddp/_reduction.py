@@ -83,7 +83,7 @@ class Reduction:
         self.late: set[int] = set()  # those whose `.grad` has more than their bucket took
         self._ctx = ctx
         self._gradients = gradients
-        self.label = label
+        self._label = label
         self._hook = hook
         self._ranks = ranks
         self._scale = 1 if hook else 1 / ranks
@@ -127,7 +127,7 @@ class Reduction:
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
         census = None
         late: list[Bucket] = []
-        with self._ctx._labelled(self.label):
+        with self._ctx._labelled(self._label):
             is_irregular, is_written = self._send_last(is_irregular)
             self._gradients.close()
             self._collect_from_hook()
@@ -148,7 +148,7 @@ class Reduction:
         number = self._sent
         self._fill(self.layout.buckets[number])
         self._sent += 1
-        with self._ctx._labelled(f"{self.label}, bucket {number}"):
+        with self._ctx._labelled(f"{self._label}, bucket {number}"):
             if self._hook:
                 self._run_hook(self._hook, number)
             else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,13 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dualplane.codec import get_attributes
+from dualplane.codec import get_attributes, is_the_programs
 from dualplane.loader._plan import hash_words
 
 _LONGEST = 1024  # A longer container holds samples, not transforms.
 _MOST_OBJECTS = 20_000
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NUMPY_GLOBAL: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
 _PYTHON_GLOBAL: Any = random.getstate.__self__  # type: ignore[attr-defined]
 
@@ -129,7 +127,7 @@ def _parts(thing: Any, classes: set[type]) -> Iterator[tuple[object, Any]]:
     elif cls in (staticmethod, classmethod):
         yield "function", thing.__func__
     elif issubclass(cls, type):
-        yield from vars(thing).items() if _is_the_programs(sys.modules.get(thing.__module__)) else ()
+        yield from vars(thing).items() if is_the_programs(sys.modules.get(thing.__module__)) else ()
     elif cls is partial:
         yield from enumerate([thing.func, thing.args, thing.keywords])
     else:
@@ -163,19 +161,14 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     names = list(_names(function.__code__))
     for name in names:
         value = function.__globals__.get(name)
-        if type(value) is ModuleType and _is_the_programs(value):
+        if type(value) is ModuleType and is_the_programs(value):
             yield from ((f"{name}.{member}", vars(value).get(member)) for member in names)
         elif (
             type(value) is not FunctionType
             or value.__globals__ is function.__globals__
-            or _is_the_programs(sys.modules.get(value.__module__))
+            or is_the_programs(sys.modules.get(value.__module__))
         ):
             yield name, value
-
-
-def _is_the_programs(module: ModuleType | None) -> bool:
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return isinstance(file, str) and not file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -43,12 +43,15 @@ class _Difference(NamedTuple):
 class _Baseline:
     """One object's attributes, as they were at the State's first call."""
 
-    def __init__(self, owner: Any, builtin: Collection[str], placement: Placement) -> None:
+    def __init__(
+        self, owner: Any, builtin: Collection[str], placement: Placement, buffers: Collection[str] = ()
+    ) -> None:
         self.id = id(owner)
+        self._buffers = buffers
         self.cls = type(owner)
         self._builtin = builtin
         self._placement = placement
-        now = fields_of(owner)
+        now = fields_of(owner, buffers)
         self._ids = list(map(id, now.values()))
         self.fields = {name: value for name, value in now.items() if name not in builtin}
         self.tokens: dict[str, list[Any]] = {}  # Of the attributes that are data.
@@ -66,7 +69,7 @@ class _Baseline:
         self.others = {name: value for name, value in self.fields.items() if name not in self.tokens}
 
     def compare(self, owner: Any, functions: Mapping[str, Any]) -> _Difference:
-        now = fields_of(owner)
+        now = fields_of(owner, self._buffers)
         found = _Difference({}, [], [])
         rebound: list[str] = []
         if list(map(id, now.values())) != self._ids:
@@ -100,11 +103,19 @@ class Attributes:
     Args:
         owners: The objects by their path, which is empty for the item's own.
         builtin: The names that are torch's business.
+        omitted: The keys of the persistent buffers that the item's state dict leaves out.
     """
 
-    def __init__(self, owners: Mapping[str, Any], builtin: Collection[str], placement: Placement) -> None:
+    def __init__(
+        self, owners: Mapping[str, Any], builtin: Collection[str], placement: Placement, omitted: Collection[str] = ()
+    ) -> None:
         self._placement = placement
-        self._baselines = {path: _Baseline(owner, builtin, placement) for path, owner in owners.items()}
+        buffers = defaultdict(list)
+        for path, _, name in (key.rpartition(".") for key in sorted(omitted)):
+            buffers[path].append(name)
+        self._baselines = {
+            path: _Baseline(owner, builtin, placement, buffers.get(path, ())) for path, owner in owners.items()
+        }
         self._inner: dict[str, tuple[str, str]] = {}  # For the path of each object inside: its holder's, and its name.
         self._functions: dict[str, Any] = {}
         seen: set[int] = set()
@@ -251,7 +262,7 @@ class Attributes:
         """Leave out what may only say that something which cannot be saved, such as a hook, has been set up."""
         changed = found.changed
         for name in found.foreign:
-            if changed or (name in baseline.copies and self._is_set_up):
+            if changed or (name in baseline.copies and self._is_set_up and not name.startswith("_")):
                 self._warn(owner, name, changed)
                 return {}
         flags = [name for name, value in changed.items() if name.startswith("_") and type(value) is bool]

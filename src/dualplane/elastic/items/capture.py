@@ -128,6 +128,8 @@ class Capture:
         trainables = item.trainables(self._places.get(name, {}))
         entries = state if isinstance(item, ModuleItem) else {}  # A hook may put copies there.
         parameters = {address_of(entries.get(key, one)) for key, one in trainables.items()}
+        if item.is_apart:
+            rule, parameters = Rule.FREE, set()
         self._add(Entry(name, None, item.kind, item.fit(), b""), name, rule, state, parameters)
 
     def _add_facets(self, name: str, item: Item, state: Any) -> None:

@@ -6,7 +6,7 @@ import ast
 import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -20,14 +20,16 @@ from dualplane.elastic.items.containers import SCALARS, Sort, sort_of
 
 DEPTH = 4  # How far inside an attribute objects are looked for,
 SHORT = 256  # and in containers of up to how many items.
-_BUFFER = " (buffer)"  # Ends the name of a buffer that is not persistent.
+_BUFFER = " (buffer)"  # Ends the name of a buffer that is in no state dict.
 
 
-def fields_of(owner: Any) -> dict[str, Any]:
-    """Its attributes, and its items by names such as `['lr']`."""
+def fields_of(owner: Any, buffers: Collection[str] = ()) -> dict[str, Any]:
+    """Its attributes, and its items by names such as `['lr']`. Of a module's persistent buffers, only these."""
     fields = dict(getattr(owner, "__dict__", ()))
     if isinstance(owner, nn.Module):
         fields.update({name + _BUFFER: buffer for name, buffer in _torch.other_buffers(owner).items()})
+        for name in buffers:
+            fields[name + _BUFFER] = getattr(owner, name, None)
     elif isinstance(owner, dict | list | tuple):
         items = dict.items(owner) if isinstance(owner, dict) else enumerate(owner)
         fields.update({f"[{key!r}]": one for key, one in items if type(key) in (str, int)})
@@ -38,7 +40,8 @@ def fields_of(owner: Any) -> dict[str, Any]:
 
 def set_field(owner: Any, name: str, value: Any) -> None:
     if name.endswith(_BUFFER):
-        owner.register_buffer(name.removesuffix(_BUFFER), value, persistent=False)
+        name = name.removesuffix(_BUFFER)
+        owner.register_buffer(name, value, persistent=name in _torch.persistent_buffers({"": owner}))
     elif name.startswith("["):
         owner[ast.literal_eval(name[1:-1])] = value
     elif isinstance(getattr(type(owner), name, None), MemberDescriptorType):
@@ -58,12 +61,18 @@ def delete_field(owner: Any, name: str) -> None:
 def is_record(value: Any, depth: int = DEPTH) -> bool:
     """Whether it is an object that holds only values, functions and its like, as running statistics or settings do.
 
-    One with a hash of its own is a constant, in which only a cached hash would change.
+    One with a hash of its own is a constant, in which only a cached hash would change. One whose class holds its
+    fields is the whole process's.
     """
     cls = type(value)
-    is_constant = any(vars(base).get("__hash__") is not None for base in cls.__mro__[:-1])
-    is_plain = sort_of(cls) in (Sort.INSTANCE, Sort.MUTABLE) and objects.is_only_attributes(cls) and not is_constant
-    return is_plain and all(_is_inert(one, depth) for one in objects.get_attributes(value).values())
+    if sort_of(cls) not in (Sort.INSTANCE, Sort.MUTABLE) or not objects.is_only_attributes(cls):
+        return False
+    namespaces = [vars(base) for base in cls.__mro__[:-1]]
+    is_constant = any(names.get("__hash__") is not None for names in namespaces)
+    is_shared = cls.__dictoffset__ and any(one is vars(value) for names in namespaces for one in names.values())
+    return not (is_constant or is_shared) and all(
+        _is_inert(one, depth) for one in objects.get_attributes(value).values()
+    )
 
 
 def _is_inert(value: Any, depth: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +22,7 @@ _SAMPLE_BYTES = 256
 
 
 class StepListener(Protocol):
-    def note_step(self) -> None: ...
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
 listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
@@ -33,12 +33,6 @@ _samples: weakref.WeakKeyDictionary[torch.optim.Optimizer, bytes] = weakref.Weak
 def watch_steps() -> None:
     """From now on, every optimizer's step marks the gradients that it has used."""
     register_optimizer_step_post_hook(_after_step)
-
-
-def are_stepped(parameters: Iterable[Tensor]) -> bool:
-    """Whether an optimizer that has taken a step holds any of them."""
-    stepped = {id(one) for optimizer in list(_samples) for group in optimizer.param_groups for one in group["params"]}
-    return not stepped.isdisjoint(map(id, parameters))
 
 
 def notice_hidden_writes() -> None:
@@ -108,8 +102,9 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     gradients = _gradients_of(optimizer)
-    _samples[optimizer] = _sample(gradients[-1]) if gradients else b""
+    if gradients:
+        _samples[optimizer] = _sample(gradients[-1])
     for gradient, version in zip(gradients, _torch.versions(gradients), strict=True):
         setattr(gradient, _USED_AT, version)
     for listener in list(listeners):
-        listener.note_step()
+        listener.note_step(optimizer)

@@ -212,10 +212,12 @@ class Inventory:
             for name, item in unread:
                 if not isinstance(item, ModuleItem):
                     packer.pack(name, states[name])
+            for name, item in unread:
                 for path, inner in item.inner(states[name]).items():
                     if id(inner) not in anchors:
                         self._add_inner(anchors, inner, name + path, ())
                         self._holders[name + path] = name, path
+                        self.items[name + path].is_apart = item.is_apart or item.keeps_apart(inner)
         return states
 
     def _add_inner(self, anchors: dict[int, Link], value: Any, holder: str, path: Path) -> None:

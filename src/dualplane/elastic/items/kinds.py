@@ -105,6 +105,7 @@ class Item:
 
     kind: ClassVar[str]
     load_order: int
+    is_apart = False  # It is an inner item that each rank has for itself, as it has any attribute.
 
     def __init__(self, value: Any, placement: Placement) -> None:
         self.value = value
@@ -136,6 +137,10 @@ class Item:
     def inner(self, state: Any) -> dict[str, Any]:
         """Those that it has `held` at the State's first call and that must be items too."""
         return {}
+
+    def keeps_apart(self, inner: Any) -> bool:
+        """Whether one of those is each rank's own, and no replica."""
+        return False
 
     def held(self) -> dict[str, Any]:
         """The objects with a state dict among its attributes, by path."""

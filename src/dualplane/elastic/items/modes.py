@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.optim import Optimizer
 
 from dualplane.elastic.items import gradients
 
@@ -12,19 +14,23 @@ from dualplane.elastic.items import gradients
 class Modes:
     """The keeper of the `training` flags of one module's tree.
 
-    A trained model that has changed its mode since the last optimizer step is in a phase, such as a validation, which a
-    restart does not continue. Then the modes of that step count.
+    A trained model is in a phase, such as a validation, if its mode is neither that of its own last step nor that of
+    any optimizer's last. A restart does not continue a phase, so then the modes of the last step count.
     """
 
     def __init__(self, owners: Mapping[str, nn.Module]) -> None:
         self._owners = owners
         self._declared = self._at_step = self._now()
         self._has_seen_step = False
+        self._at_own_step: bool | None = None  # The root's mode. None if no optimizer has stepped its parameters.
+        self._steppers: WeakKeyDictionary[Optimizer, tuple[int, bool]] = WeakKeyDictionary()
         gradients.listeners.add(self)
 
-    def note_step(self) -> None:
+    def note_step(self, optimizer: Optimizer) -> None:
         self._at_step = self._now()
         self._has_seen_step = True
+        if self._is_stepped_by(optimizer):
+            self._at_own_step = self._at_step[""]
 
     def read(self, owners: Mapping[str, nn.Module]) -> dict[str, bool]:
         """The modes that are not as they were declared."""
@@ -36,6 +42,7 @@ class Modes:
         self._owners = owners
         is_in_phase = self._is_in_phase()
         self._at_step = {**self._declared, **changed}
+        self._at_own_step = None if self._at_own_step is None else self._at_step[""]
         for path, owner in () if is_in_phase else owners.items():
             owner.training = self._at_step.get(path, owner.training)
 
@@ -43,6 +50,13 @@ class Modes:
         return {path: owner.training for path, owner in self._owners.items()}
 
     def _is_in_phase(self) -> bool:
-        root = self._owners[""]
-        has_turned = root.training != self._at_step[""]
-        return has_turned and (not self._has_seen_step or gradients.are_stepped(root.parameters()))
+        is_trained = self._at_own_step is not None or not self._has_seen_step
+        return is_trained and self._owners[""].training not in (self._at_step[""], self._at_own_step)
+
+    def _is_stepped_by(self, optimizer: Optimizer) -> bool:
+        """The answer holds until the optimizer gains a group."""
+        groups = optimizer.param_groups
+        if self._steppers.get(optimizer, (None,))[0] != len(groups):
+            stepped = {id(one) for group in groups for one in group["params"]}
+            self._steppers[optimizer] = len(groups), not stepped.isdisjoint(map(id, self._owners[""].parameters()))
+        return self._steppers[optimizer][1]

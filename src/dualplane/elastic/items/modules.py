@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,15 +15,15 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from dualplane import _torch
-from dualplane.codec import Placement, describe
+from dualplane.codec import Placement, describe, is_the_programs
 from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
-from dualplane.elastic.items.kinds import Facet, Item, Saved, stateful_attributes
+from dualplane.elastic.items.kinds import STEPPERS, Facet, Item, Saved, stateful_attributes
 from dualplane.elastic.items.merging import can_overwrite
 from dualplane.elastic.items.modes import Modes
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of
-from dualplane.errors import StateError
+from dualplane.errors import StateError, raise_if_interruption
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _BUILTIN = frozenset(vars(nn.Module())) | _torch.MODULE_BOOKKEEPING
@@ -47,7 +49,8 @@ class ModuleItem(Item):
         super().__init__(value, placement)
         self._tree = _Tree({}, {}, set())  # As of the last `read`.
         self._ignored: dict[str, Any] = {}
-        self._omitted: dict[str, Tensor] = {}
+        self._omitted: dict[str, Tensor] = {}  # The trained parameters that its state dict leaves out.
+        self._trained_at_first: dict[str, bool] = {}
         self._keys: set[str] = set()
         self._classes: dict[str, tuple[type, ...]] | None = None  # What each submodule may be, once set up.
         self._hooks: int | None = None  # How many it had then. None once a gain has been logged.
@@ -65,7 +68,8 @@ class ModuleItem(Item):
         self._lazy_keys = {key for key, value in whole.items() if is_lazy(value)}
         self._trained_at_first = {key: one.requires_grad for key, one in self._tree.parameters.items()}
         self._marked = [key for key, one in self._tree.parameters.items() if _is_marked(one)]
-        self.attributes = Attributes(self.owners(), _BUILTIN, self._placement)
+        omitted = self._left_out_of(whole).keys() & buffers.keys()
+        self.attributes = Attributes(self.owners(), _BUILTIN, self._placement, omitted)
         self._modes = Modes(self._tree.owners)
         build = sorted((key, describe(one)) for key, one in self._tree.parameters.items() if key not in self._ignored)
         self._build = xxhash.xxh3_64_hexdigest(repr(build).encode())
@@ -79,7 +83,7 @@ class ModuleItem(Item):
     def read(self) -> dict[str, Any]:
         state = self._state_dict()
         self._keys = set(state)
-        self._omitted = self._left_out_of(state)
+        self._omitted = {key: one for key, one in self._left_out_of(state).items() if self._is_trained(key)}
         self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & self._keys)}
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
@@ -98,12 +102,16 @@ class ModuleItem(Item):
 
         def is_apart(held: Any) -> bool:
             if not isinstance(held, nn.Module):
-                return isinstance(held, DataLoader)  # Asking for its state would start its workers.
+                return isinstance(held, DataLoader) or not _gives_state(held)  # Asking would start a loader's workers.
             others = list(held.parameters())
             is_tied = not set(map(id, others)).isdisjoint(map(id, own))
             return is_tied or any(one.is_meta for one in others) or _size(others) > _size(own)
 
         return {name: one for name, one in self.held().items() if not is_apart(one)}
+
+    def keeps_apart(self, inner: Any) -> bool:
+        """Optimizers, schedulers and metrics are replicas, as the module is."""
+        return not isinstance(inner, STEPPERS) and (not isinstance(inner, nn.Module) or _size(inner.parameters()) > 0)
 
     def members(self) -> Mapping[str, Any]:
         return {**self._tree.owners, **self._tree.parameters}
@@ -134,8 +142,7 @@ class ModuleItem(Item):
             attributes["modes"] = modes
         comm = {path: one for path, owner in self._tree.owners.items() if (one := read_comm_state(owner)) is not None}
         return {
-            Facet.PARAMETERS: {key: one.detach() for key, one in self._omitted.items() if self._may_change(key)}
-            or None,
+            Facet.PARAMETERS: {key: one.detach() for key, one in self._omitted.items()} or None,
             Facet.IGNORED: self._ignored or None,
             Facet.ATTRIBUTES: attributes or None,
             Facet.COMM: comm or None,
@@ -217,7 +224,8 @@ class ModuleItem(Item):
         state.update({key: own[key] for key in self._lazy_keys - state.keys()})
         before = {id(one): address_of(one) for one in self._tree.parameters.values()}
         with _bare(self.value) as module:
-            module.load_state_dict(state, **({"strict": False} if self._left_out_of(own) else {}))
+            is_partial = self._left_out_of(own) and "strict" in inspect.signature(module.load_state_dict).parameters
+            module.load_state_dict(state, **({"strict": False} if is_partial else {}))
         for key, value in (saved.facets.get(Facet.PARAMETERS) or {}).items():
             if can_overwrite(live := self.tensor_at(key), value):
                 _torch.copy_across(live, value)
@@ -225,7 +233,7 @@ class ModuleItem(Item):
         for parameter in module.parameters():
             if before.get(id(parameter)) != address_of(parameter) in borrowed:  # Its own code has adopted the tensor.
                 parameter.data = parameter.data.clone()
-        saved.merger.protect([*module.parameters(), *module.buffers()])
+        saved.merger.protect([*module.parameters(), *(one for key, one in module.named_buffers() if key in own)])
         saved.homes_of().update(self._buffer_places())
 
     def finish(self, saved: Saved) -> None:
@@ -282,14 +290,15 @@ class ModuleItem(Item):
         addresses = set(map(address_of, state.values())) | {0} if unnamed else ()
         return {key: one for key, one in unnamed.items() if one is not None and address_of(one) not in addresses}
 
-    def _may_change(self, key: str) -> bool:
+    def _is_trained(self, key: str) -> bool:
         parameter = self._tree.parameters.get(key)
-        return parameter is None or parameter.requires_grad or self._trained_at_first.get(key, True)
+        return parameter is not None and (parameter.requires_grad or self._trained_at_first.get(key, False))
 
     def _count_hooks(self) -> int:
-        return _torch.count_hooks(self._tree.owners.values()) + _torch.count_tensor_hooks(
-            self._tree.parameters.values()
-        )
+        """Those of the program's own. A library sets its hooks again when it needs them."""
+        hooks = _torch.hooks_of(self._tree.owners.values(), self._tree.parameters.values())
+        inner = (getattr(hook, "func", hook) for hook in hooks)
+        return sum(is_the_programs(sys.modules.get(getattr(hook, "__module__", ""))) for hook in inner)
 
     def _return_to_lazy(self, state: Mapping[str, Any]) -> None:
         unsaved = {key.rpartition(".")[0] for key in self._lazy_keys - state.keys()}
@@ -369,6 +378,17 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 def _key(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _gives_state(held: Any) -> bool:
+    """A base class may declare `state_dict` and leave it unwritten."""
+    try:
+        held.state_dict()
+    except Exception as error:
+        raise_if_interruption(error)
+        _log.warning("A module's %s is not saved, since its state_dict() raised %r.", type(held).__name__, error)
+        return False
+    return True
 
 
 def _size(parameters: Iterable[Tensor]) -> int:

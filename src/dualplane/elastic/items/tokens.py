@@ -27,7 +27,8 @@ from dualplane.elastic.snapshot import raw_bytes
 UNSURE = object()
 _LARGE_BYTES = 32 << 20  # No deep copy is kept of a larger tensor or array, nor of a container with over
 _MANY = 4096  # this many items. They count as changed if their ends, their length or torch's version counter say so.
-_TOO_MANY = 1 << 20  # Not even a shallow copy is kept of a longer container.
+_MANY_RECORDS = 256  # The same, if its items are records, which are slow to look at.
+_TOO_MANY: dict[type, int] = {list: 1 << 20, deque: 1 << 20, dict: 1 << 16}  # Not even a shallow copy of a longer one.
 _HASHED_BYTES = 1 << 20  # A larger tensor is judged by its version and its first elements.
 _SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
 _ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
@@ -39,13 +40,15 @@ class _NoData(Exception):
 
 def is_large(value: Any) -> bool:
     if isinstance(value, list | tuple | dict | set | deque):
-        return len(value) > _MANY
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        return len(value) > (_MANY if type(first).__module__ in ("builtins", "numpy", "torch") else _MANY_RECORDS)
     return (isinstance(value, np.ndarray) or address_of(value) != 0) and value.nbytes > _LARGE_BYTES
 
 
 def shallow_copy(value: Any) -> Any:
     """Of a large container, which its tokens would not tell from one that has changed in the middle. Else None."""
-    return copy.copy(value) if type(value) in (list, dict, deque) and _MANY < len(value) <= _TOO_MANY else None
+    is_copied = type(value) in _TOO_MANY and len(value) <= _TOO_MANY[type(value)] and is_large(value)
+    return copy.copy(value) if is_copied else None
 
 
 def has_same_items(value: Any, former: Any) -> bool:

@@ -140,6 +140,7 @@ class Recovery:
         inventory = self._inventory
         capture = group.attempt_everywhere(lambda: Capture(inventory, range(group.ctx.world_size)))
         names = [name for name in inventory.items if root_of(name) in roots and not inventory.is_per_rank(name)]
+        names = [name for name in names if not inventory.items[name].is_apart]
         _require_same_generators(group, capture, names)
         records = {name: one.record for name, one in capture.captured.items()}
         own = [

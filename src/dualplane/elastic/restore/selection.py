@@ -126,6 +126,8 @@ class Selection:
         is_tally = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
         if first.spread and facet is Facet.ATTRIBUTES and not is_tally:
             return self._own_attributes(records)
+        if first.spread and item.is_apart:
+            return records[inventory.rank] if inventory.rank < len(records) else None
         if first.spread and facet in (Facet.COMM, Facet.STEP):
             return records[0]
         if first.spread and not is_refused:
