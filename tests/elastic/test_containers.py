@@ -124,14 +124,23 @@ def _free_orphans(seconds_later):
     segments.remove_orphans()
 
 
+_LOOK_ALIKES = {0x65000001: 5453, 0x64000001: 4096}  # Sizes by key. Each has one of dualplane's two marks.
+
+
+def _make_look_alikes():
+    for key, nbytes in _LOOK_ALIKES.items():
+        assert _libc.shmget(key, nbytes, 0o3600) >= 0
+
+
 def test_a_dead_jobs_segments_are_freed_once_their_links_are_gone(container):
     container.run(_killed_at, 1, 2, None, BIG)
     container.results(_free_orphans, 1, 3600)
-    container.shell("rm -r /dev/shm/*; ipcmk -M 5453")
+    container.shell("rm -r /dev/shm/*")
+    container.results(_make_look_alikes, 1)
     container.results(_free_orphans, 1, 0)
-    assert len(container.leftovers()) == 3
+    assert len(container.leftovers()) == 4
     container.results(_free_orphans, 1, 3600)
-    assert len(container.leftovers()) == 1
+    assert {int(line.split()[0]) for line in container.leftovers()} == set(_LOOK_ALIKES)
 
 
 def _in_new_pids(path, last):
