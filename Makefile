@@ -11,7 +11,7 @@ QUICK := -m "not long"
 CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py \
 	tests/test_autograd.py tests/test_compile.py $(wildcard tests/test_ddp*.py) tests/test_simulated_gpu.py \
 	tests/elastic/test_sync.py tests/elastic/test_items.py tests/elastic/test_gpu.py tests/world/test_nccl.py \
-	tests/elastic/test_identities.py tests/elastic/test_replicas.py tests/elastic/test_exactness.py
+	tests/elastic/test_identities.py tests/elastic/test_attributes.py tests/elastic/test_replicas.py tests/elastic/test_exactness.py
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 

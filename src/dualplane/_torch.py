@@ -638,12 +638,8 @@ def other_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return {name: buffers[name] for name in sorted(module._non_persistent_buffers_set) if name in buffers}
 
 
-def count_hooks(owners: Iterable[object]) -> int:
-    return sum(len(vars(owner).get(table, ())) for owner in owners for table in _HOOK_TABLES)
-
-
-def hooks_of(modules: Iterable[torch.nn.Module], tensors: Iterable[torch.Tensor]) -> list[object]:
-    tables = [getattr(module, table) for module in modules for table in _HOOK_TABLES]
+def hooks_of(owners: Iterable[object], tensors: Iterable[torch.Tensor] = ()) -> list[object]:
+    tables = [vars(owner).get(table) for owner in owners for table in _HOOK_TABLES]
     tables += [tensor._backward_hooks for tensor in tensors]
     return [hook for table in tables if table for hook in table.values()]
 

@@ -221,3 +221,29 @@ def refusing(number):
         raise OSError(number, os.strerror(number))
 
     return refuse
+
+
+def synced(ctx, path, items, **options):
+    state = dp.State(ctx, items, checkpoints=dp.Checkpoints(path))
+    state.sync(**options)
+    return state
+
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+class Copying:
+    """Gives and takes copies, so its own code keeps no identity."""
+
+    def __init__(self):
+        self._log = []
+        self.total = torch.zeros(1)
+
+    def state_dict(self):
+        return {"log": list(self._log), "total": self.total.clone()}
+
+    def load_state_dict(self, state):
+        self._log, self.total = list(state["log"]), state["total"].clone()

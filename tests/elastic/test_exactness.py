@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim import swa_utils
 
 from tests.elastic.exactness import assert_exact, mlp, trainer
-from tests.elastic.test_identities import Copying, descend
+from tests.elastic.support import Copying, descend
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -537,7 +537,7 @@ def swapping():
     return adam(model, swap)
 
 
-def renewed_optimizer():
+def changed_defaults():
     model = mlp()
     optimizer = optim.SGD(model[4].parameters(), lr=0.1)
     add_group = at(3, lambda: optimizer.add_param_group({"params": list(model[0].parameters())}))
@@ -571,7 +571,7 @@ SETUPS = {
     **{make.__name__: make for make in (unfreezing, modes_and_dropout, growing_parameter, warmup, learner)},
     **{make.__name__: make for make in (in_containers, renewing_agent, self_contained)},
     **{make.__name__: make for make in (changing_functions, second_names, accumulation_through_data)},
-    **{make.__name__: make for make in (lasting_modes, adversaries, swapping, renewed_optimizer, omitting)},
+    **{make.__name__: make for make in (lasting_modes, adversaries, swapping, changed_defaults, omitting)},
     "adapter": lambda: adam(Adapter(*mlp())),
     "equipped": lambda: adam(Equipped()),
     "configured": lambda: adam(Configured()),

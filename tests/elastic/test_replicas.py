@@ -9,8 +9,7 @@ from torch import nn
 
 import dualplane as dp
 from dualplane.elastic.commit import replicas
-from tests.elastic.support import assert_same, listing, logged, names, share_small_tensors
-from tests.elastic.test_identities import Copying
+from tests.elastic.support import Copying, assert_same, listing, logged, names, share_small_tensors
 
 
 def linear(ctx, width=1, weight=1.0):

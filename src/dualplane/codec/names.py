@@ -20,13 +20,18 @@ def name_of(cls: Any) -> str:
     return f"{_MAIN[0] if cls.__module__ in _MAIN else cls.__module__}:{cls.__qualname__}"
 
 
+def qualified_name(name: str) -> str:
+    """A name without its module."""
+    return name.partition(":")[2]
+
+
 def find_class(name: str) -> type | None:
     """The class of that name in a module that is already loaded."""
     path, bracket, _ = name.partition("[")
     found: Any = find_loaded(path, type)
     if found is not None and bracket:  # pydantic makes `Box[int]` a subclass of `Box` that no module holds
         subclasses: list[type] = type.__subclasses__(found)
-        return next((cls for cls in subclasses if cls.__qualname__ == name.partition(":")[2]), None)
+        return next((cls for cls in subclasses if cls.__qualname__ == qualified_name(name)), None)
     return found  # type: ignore[no-any-return]
 
 

@@ -125,7 +125,7 @@ class Attributes:
         for path, baseline in self._baselines.items():
             for name, part in ((name, part) for name, parts in baseline.parts.items() for part in parts):
                 self._holders[id(part)].append((path, name))
-        self._hooks = _torch.count_hooks(owners.values())
+        self._hooks = self._count_hooks(owners)
         self._is_set_up = False
         self._dropped_flags: set[tuple[int, str]] = set()  # As of the last comparison, by their baseline's id.
         self._set_up_flags: set[tuple[int, str]] = set()  # As of the first commit.
@@ -200,7 +200,7 @@ class Attributes:
                 if is_short and not isinstance(value, dict):
                     self._inner[path] = holder, name
                     self._look_into(path, fields_of(value), seen, depth - 1)
-                elif is_short or fields.is_record(value):
+                elif is_short or is_record(value):
                     self._inner[path] = holder, name
                     self._baselines[path] = _Baseline(value, (), self._placement)
                     self._look_into(path, self._baselines[path].others, seen, depth - 1)
@@ -254,7 +254,7 @@ class Attributes:
         return not isinstance(value, Tensor) and behaviour_of(value) != behaviour_of(self._set_up[path][name])
 
     def _count_hooks(self, owners: Mapping[str, Any]) -> int:
-        return _torch.count_hooks(owner for path, owner in owners.items() if path not in self._inner)
+        return len(_torch.hooks_of(owner for path, owner in owners.items() if path not in self._inner))
 
     def _restorable(
         self, owner: Any, baseline: _Baseline, found: _Difference, has_new_hooks: Callable[[], bool]

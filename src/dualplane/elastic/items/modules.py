@@ -68,7 +68,7 @@ class ModuleItem(Item):
         self._lazy_keys = {key for key, value in whole.items() if is_lazy(value)}
         self._trained_at_first = {key: one.requires_grad for key, one in self._tree.parameters.items()}
         self._marked = [key for key, one in self._tree.parameters.items() if _is_marked(one)]
-        omitted = self._left_out_of(whole).keys() & buffers.keys()
+        omitted = _left_out_of(whole, buffers)
         self.attributes = Attributes(self.owners(), _BUILTIN, self._placement, omitted)
         self._modes = Modes(self._tree.owners)
         build = sorted((key, describe(one)) for key, one in self._tree.parameters.items() if key not in self._ignored)
@@ -83,7 +83,8 @@ class ModuleItem(Item):
     def read(self) -> dict[str, Any]:
         state = self._state_dict()
         self._keys = set(state)
-        self._omitted = {key: one for key, one in self._left_out_of(state).items() if self._is_trained(key)}
+        omitted = _left_out_of(state, self._tree.parameters).items()
+        self._omitted = {key: one for key, one in omitted if one.requires_grad or self._trained_at_first.get(key)}
         self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & self._keys)}
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
@@ -100,14 +101,14 @@ class ModuleItem(Item):
         """A larger module, or one that overlaps this one, is kept out of the tree on purpose."""
         own = self._tree.parameters.values()
 
-        def is_apart(held: Any) -> bool:
+        def is_left_out(held: Any) -> bool:
             if not isinstance(held, nn.Module):
                 return isinstance(held, DataLoader) or not _gives_state(held)  # Asking would start a loader's workers.
             others = list(held.parameters())
             is_tied = not set(map(id, others)).isdisjoint(map(id, own))
             return is_tied or any(one.is_meta for one in others) or _size(others) > _size(own)
 
-        return {name: one for name, one in self.held().items() if not is_apart(one)}
+        return {name: one for name, one in self.held().items() if not is_left_out(one)}
 
     def keeps_apart(self, inner: Any) -> bool:
         """Optimizers, schedulers and metrics are replicas, as the module is."""
@@ -223,9 +224,10 @@ class ModuleItem(Item):
         self._fit_buffers(state, own, saved.homes_of())
         state.update({key: own[key] for key in self._lazy_keys - state.keys()})
         before = {id(one): address_of(one) for one in self._tree.parameters.values()}
+        is_partial = bool(_left_out_of(own, self._tree.parameters | self._buffers()))
         with _bare(self.value) as module:
-            is_partial = self._left_out_of(own) and "strict" in inspect.signature(module.load_state_dict).parameters
-            module.load_state_dict(state, **({"strict": False} if is_partial else {}))
+            is_lenient = is_partial and "strict" in inspect.signature(module.load_state_dict).parameters
+            module.load_state_dict(state, **({"strict": False} if is_lenient else {}))
         for key, value in (saved.facets.get(Facet.PARAMETERS) or {}).items():
             if can_overwrite(live := self.tensor_at(key), value):
                 _torch.copy_across(live, value)
@@ -233,8 +235,9 @@ class ModuleItem(Item):
         for parameter in module.parameters():
             if before.get(id(parameter)) != address_of(parameter) in borrowed:  # Its own code has adopted the tensor.
                 parameter.data = parameter.data.clone()
-        saved.merger.protect([*module.parameters(), *(one for key, one in module.named_buffers() if key in own)])
-        saved.homes_of().update(self._buffer_places())
+        places = self._buffer_places()
+        saved.merger.protect([*module.parameters(), *(one for path, one in places.items() if path[0] in own)])
+        saved.homes_of().update(places)
 
     def finish(self, saved: Saved) -> None:
         if saved.is_start:
@@ -283,16 +286,6 @@ class ModuleItem(Item):
         ignored = {_key(path, name) for path, owner in owners.items() for name in _torch.ignored_by_ddp(owner)}
         self._tree = _Tree(owners, parameters, ignored)
         return state
-
-    def _left_out_of(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The parameters and buffers that the module's own code keeps from its state dict, and has not just renamed."""
-        unnamed = {key: one for key, one in (self._tree.parameters | self._buffers()).items() if key not in state}
-        addresses = set(map(address_of, state.values())) | {0} if unnamed else ()
-        return {key: one for key, one in unnamed.items() if one is not None and address_of(one) not in addresses}
-
-    def _is_trained(self, key: str) -> bool:
-        parameter = self._tree.parameters.get(key)
-        return parameter is not None and (parameter.requires_grad or self._trained_at_first.get(key, False))
 
     def _count_hooks(self) -> int:
         """Those of the program's own. A library sets its hooks again when it needs them."""
@@ -378,6 +371,13 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 def _key(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _left_out_of(state: Mapping[str, Any], tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Those that a module's own code keeps from its state dict, and has not just renamed."""
+    unnamed = {key: one for key, one in tensors.items() if key not in state}
+    addresses = set(map(address_of, state.values())) | {0} if unnamed else ()
+    return {key: one for key, one in unnamed.items() if one is not None and address_of(one) not in addresses}
 
 
 def _gives_state(held: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dualplane.codec.kinds.links import Instance, Link
-from dualplane.codec.names import name_of
+from dualplane.codec.names import name_of, qualified_name
 from dualplane.codec.skeleton import MAX_DEPTH
 from dualplane.codec.strides import wraps_others
 from dualplane.codec.writer import identity
@@ -236,11 +236,6 @@ def refuse_newcomer(value: Any, name: str, path: Path, *, allow_pickle: bool) ->
             "at the State's first call, so a restart would have none to load it into. Make it before sync(), "
             "or keep its state_dict() instead."
         )
-
-
-def qualified_name(cls: str) -> str:
-    """A class's name without its module, since a class may have moved."""
-    return cls.partition(":")[2]
 
 
 def spelled(name: str, path: Path) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dualplane.codec.kinds import objects
 from dualplane.codec.kinds.links import Instance, Link
-from dualplane.codec.names import find_class, name_of
+from dualplane.codec.names import find_class, name_of, qualified_name
 from dualplane.elastic.items.containers import (
     Contents,
     Path,
@@ -25,7 +25,7 @@ from dualplane.elastic.items.containers import (
 from dualplane.elastic.items.kinds import Facet
 from dualplane.elastic.items.merging import Merger
 from dualplane.elastic.items.modules import ModuleItem
-from dualplane.elastic.items.packing import Declarations, Homes, qualified_name, spelled
+from dualplane.elastic.items.packing import Declarations, Homes, spelled
 from dualplane.errors import StateError
 
 

@@ -9,9 +9,6 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
-
-from dualplane import _torch
 from dualplane.elastic.items import gradients
 from dualplane.elastic.items.containers import has_state_dict
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
@@ -61,9 +58,10 @@ class Loader:
         self.targets = self._planner.targets
 
     def decode(self, names: Collection[str], keep: Collection[str] = ()) -> None:
-        self._kept = [self._inventory.items[name].value for name in keep]
+        self._kept_items = [self._inventory.items[name] for name in keep]
+        self._kept = [item.value for item in self._kept_items]
         self._live = self._inventory.live_objects()
-        self._require_apart(keep, names)
+        self._require_unnested(keep, names)
         self._linker = self._new_linker(self._read, self._homes_of)
         self._linker.merger.keep(survey(self._kept).values())
         for name in names:
@@ -125,8 +123,9 @@ class Loader:
         """`names` are the items that forget their step in progress, loaded or not."""
         for name in names:
             self._drop_step(name)
-        for scaler in (kept for kept in self._kept if isinstance(kept, torch.amp.GradScaler)):
-            _torch.forget_step(scaler)  # Its gradients are gone.
+        for item in self._kept_items:
+            if isinstance(item, ObjectItem):
+                item.drop_step()  # A scaler's half-done step has lost its gradients.
         for name, item, saved in self._in_order():
             with self._about(name):
                 if name not in self._backups:
@@ -152,7 +151,7 @@ class Loader:
             elif record.entry.kind in ("value", "object") and (record.entry.rank is None or record.entry.spread):
                 inventory.common[name] = record.digest()
 
-    def _require_apart(self, keep: Collection[str], names: Collection[str]) -> None:
+    def _require_unnested(self, keep: Collection[str], names: Collection[str]) -> None:
         modules = {name: item.owners() for name, item in self._inventory.items.items() if item.kind == "module"}
         for pair in itertools.product(sorted(modules.keys() & keep), sorted(modules.keys() & names)):
             for part, whole in (pair, pair[::-1]):
