@@ -5,12 +5,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-
-
-def synced(ctx, path, items):
-    state = dp.State(ctx, items, checkpoints=dp.Checkpoints(path))
-    state.sync()
-    return state
+from tests.elastic.support import synced
 
 
 @pytest.mark.parametrize(("assigned", "kept"), ["ab", "ba"])

@@ -21,7 +21,7 @@ def name_of(cls: Any) -> str:
 
 
 def qualified_name(name: str) -> str:
-    """A name without its module."""
+    """A name without its module, and so the same after a class has moved to another."""
     return name.partition(":")[2]
 
 

@@ -9,6 +9,7 @@ from dualplane.codec.kinds import BY_TAG
 from dualplane.codec.kinds.containers import DICT, LIST
 from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import Kind
+from dualplane.codec.names import qualified_name
 from dualplane.codec.paths import step
 from dualplane.codec.reader import Reader, open_node
 from dualplane.codec.skeleton import PLAIN, POOLED, TENSOR, pack
@@ -67,6 +68,6 @@ def item_name(item: Any) -> str:
         kind: Kind = BY_TAG[item[0]]
         if len(kind.types) == 1:
             return kind.types[0].__name__
-        return "object" if item[1] is None else str(item[1]).partition(":")[2]
+        return "object" if item[1] is None else qualified_name(str(item[1]))
     value = item[1] if type(item) is list else item
     return "None" if value is None else type(value).__name__

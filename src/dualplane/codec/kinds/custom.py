@@ -12,7 +12,7 @@ import torch
 
 from dualplane import _torch
 from dualplane.codec.kinds.kind import CONTENT, Kind, Parts, Unsendable
-from dualplane.codec.names import name_of
+from dualplane.codec.names import name_of, qualified_name
 from dualplane.errors import raise_if_interruption
 
 conversions: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
@@ -20,7 +20,7 @@ conversions: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 
 def _latest_named(name: str, classes: Iterable[Any]) -> type | None:
     """Searching a registry, unlike searching modules, also finds classes that were defined inside a function."""
-    qualified = name.partition(":")[2]
+    qualified = qualified_name(name)
     return next(
         (cls for cls in reversed(list(classes)) if cls.__qualname__ == qualified and name_of(cls) == name), None
     )
