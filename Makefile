@@ -4,12 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_VENV ?= .venv-oldest
 GPU_VENV ?= .venv-gpu
-BUILD_INPUTS := pyproject.toml setup.py src/dualplane/planes/_native.c
+BUILD_INPUTS := pyproject.toml setup.py src/dualplane/_native/kernels.c
 
 # Whole jobs and outside packages, which `make test` leaves to `make test-all`.
 QUICK := -m "not long"
-CORE_TESTS := tests/codec tests/collectives tests/planes tests/test_context.py tests/test_loader.py \
-	tests/test_autograd.py tests/test_compile.py $(wildcard tests/test_ddp*.py) tests/test_simulated_gpu.py \
+CORE_TESTS := tests/codec tests/values tests/collectives tests/transport tests/memory tests/data tests/autograd tests/ddp \
+	tests/test_context.py tests/test_compile.py tests/test_simulated_gpu.py \
 	tests/elastic/test_sync.py tests/elastic/test_items.py tests/elastic/test_gpu.py tests/world/test_nccl.py \
 	tests/elastic/test_identities.py tests/elastic/test_attributes.py tests/elastic/test_replicas.py tests/elastic/test_exactness.py
 PARTS ?= all

@@ -8,6 +8,6 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):  # a free-threaded Python has no
     setup()
 else:
     native = Extension(
-        "dualplane.planes._native", ["src/dualplane/planes/_native.c"], optional=True, py_limited_api=True
+        "dualplane._native.kernels", ["src/dualplane/_native/kernels.c"], optional=True, py_limited_api=True
     )
     setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})

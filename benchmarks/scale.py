@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from dualplane.collectives import deliver, reduce
+from dualplane.values import deliveries, reductions
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.simulation import simulate
@@ -22,23 +22,31 @@ TENSOR = torch.ones(16384)  # 64 KiB, which is too much to ride
 
 # Each call, what rank 0 must get in a world of n, and the largest world to try.
 CALLS = {
-    "barrier": (deliver.barrier, lambda got, n: got is None, None),
-    "broadcast, 5-key dict": (lambda team: deliver.broadcast(team, SMALL, 1, None), lambda got, n: got == SMALL, None),
+    "barrier": (deliveries.barrier, lambda got, n: got is None, None),
+    "broadcast, 5-key dict": (
+        lambda team: deliveries.broadcast(team, SMALL, 1, None),
+        lambda got, n: got == SMALL,
+        None,
+    ),
     "broadcast, 64 KiB": (
-        lambda team: deliver.broadcast(team, TENSOR, 1, None),
+        lambda team: deliveries.broadcast(team, TENSOR, 1, None),
         lambda got, n: got.equal(TENSOR),
         None,
     ),
-    "all_reduce, a number": (lambda team: reduce.all_reduce(team, 1, "sum", None, None), lambda got, n: got == n, None),
+    "all_reduce, a number": (
+        lambda team: reductions.all_reduce(team, 1, "sum", None, None),
+        lambda got, n: got == n,
+        None,
+    ),
     "all_reduce, 64 KiB": (
-        lambda team: reduce.all_reduce(team, TENSOR, "sum", None, None),
+        lambda team: reductions.all_reduce(team, TENSOR, "sum", None, None),
         lambda got, n: got.equal(TENSOR * n),
         None,
     ),
-    "gather, 5-key dict": (lambda team: deliver.gather(team, SMALL, 0), lambda got, n: got == [SMALL] * n, None),
-    "all_gather, a number": (lambda team: deliver.all_gather(team, 1), lambda got, n: got == [1] * n, 1024),
+    "gather, 5-key dict": (lambda team: deliveries.gather(team, SMALL, 0), lambda got, n: got == [SMALL] * n, None),
+    "all_gather, a number": (lambda team: deliveries.all_gather(team, 1), lambda got, n: got == [1] * n, 1024),
     "all_to_all, a number": (
-        lambda team: deliver.all_to_all(team, [1] * team.size),
+        lambda team: deliveries.all_to_all(team, [1] * team.size),
         lambda got, n: got == [1] * n,
         256,
     ),

@@ -26,8 +26,8 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
+from dualplane.system import lifetime
 
 TENSORS = 400
 Times = dict[str, list[float]]

@@ -9,6 +9,8 @@ from dualplane.testing import _processes
 from tests.support import gpu
 from tests.support.gpu import faults
 
+pytest_plugins = ["tests.support.fixtures"]
+
 # Ranks are forked from one warm server, so what they all need is imported only once.
 _processes.PRELOAD += [
     "pytest",
@@ -18,7 +20,7 @@ _processes.PRELOAD += [
     "dualplane.autograd",
     "dualplane.ddp",
     "dualplane.elastic.state",
-    "dualplane.loader",
+    "dualplane.data",
     "tests.support.gpu",
 ]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -32,9 +34,9 @@ settings.load_profile("seeded")
 # The `gpu` tests by where they lie, the most valuable first. The last part takes the rest.
 GPU_PARTS = {
     "streams": ("collectives/test_gpu.py", "collectives/test_launches.py", "collectives/test_founding_cases.py"),
-    "training": ("test_ddp",),
+    "training": ("ddp/",),
     "state": ("elastic/",),
-    "failures": ("world/",),
+    "failures": ("world/", "health/"),
     "jobs": ("cli/", "examples/", "launch/"),
     "values": ("",),
 }

@@ -3,7 +3,8 @@ from datetime import timedelta
 import pytest
 
 from dualplane.config import LONGEST_TIMEOUT, Options
-from dualplane.errors import UsageError, name_ranks
+from dualplane.errors import UsageError
+from dualplane.formatting import name_ranks
 
 
 @pytest.fixture(autouse=True)

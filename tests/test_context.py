@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
+from dualplane.context import communicator_of
 from dualplane.testing._processes import run_ranks
 
 
@@ -122,7 +123,14 @@ def test_processes_launched_apart_join_through_a_store(tmp_path):
 def takes_options():
     os.environ.update(DUALPLANE_TIMEOUT="12.5", DUALPLANE_SHARED_MEMORY="0", DUALPLANE_DATA_BACKEND="gloo")
     with open_context() as first, open_context(timeout=datetime.timedelta(minutes=1), shared_memory=True) as second:
-        return [(ctx._options.timeout, ctx._options.data_backend, len(ctx._hosts)) for ctx in (first, second)]
+        return [
+            (
+                communicator_of(ctx).options.timeout,
+                communicator_of(ctx).options.data_backend,
+                len(communicator_of(ctx).hosts),
+            )
+            for ctx in (first, second)
+        ]
 
 
 def test_options_come_from_the_arguments_and_then_the_environment():
@@ -157,7 +165,13 @@ def test_closing_finishes_async_calls_and_closes_split_contexts():
 
 
 def describes_itself(ctx, word):
-    return ctx.rank, ctx.world_size, word, ctx._options.allow_pickle, torch.full((2,), ctx.rank).tolist()
+    return (
+        ctx.rank,
+        ctx.world_size,
+        word,
+        communicator_of(ctx).options.allow_pickle,
+        torch.full((2,), ctx.rank).tolist(),
+    )
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from dualplane.testing._processes import run_ranks
+from tests.support.failures import play, results
 from tests.support.gpu import faults, keep_busy, no_host_wait
 from tests.support.setups import SETUPS, Pool, simulated
-from tests.world.support import play, results
 
 pytestmark = simulated("these are its own rules")
 

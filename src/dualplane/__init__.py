@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from dualplane import autograd, testing
     from dualplane.codec import register_type
     from dualplane.context import CommContext
+    from dualplane.data import ElasticLoader
     from dualplane.ddp import DDP
     from dualplane.elastic import Checkpoints, PerRank, State, load_checkpoint
     from dualplane.launch import run_elastic
-    from dualplane.loader import ElasticLoader
 
 __all__ = [
     "DDP",
@@ -55,7 +55,7 @@ _HOMES = {
     "CommContext": "context",
     "autograd": "autograd",
     "DDP": "ddp",
-    "ElasticLoader": "loader",
+    "ElasticLoader": "data",
     "Checkpoints": "elastic",
     "PerRank": "elastic",
     "State": "elastic",

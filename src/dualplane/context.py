@@ -8,7 +8,7 @@ import functools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
@@ -16,19 +16,18 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from dualplane import _torch, accelerator
-from dualplane.collectives import deliver, reduce, splitting
-from dualplane.collectives.engine import Engine, Label
-from dualplane.collectives.explain import Explanation, explain
-from dualplane.collectives.lane import Handle
+from dualplane import _torch
+from dualplane.codec import Codec
+from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.executor import Handle
 from dualplane.config import Options
 from dualplane.errors import UsageError, ignoring
-from dualplane.world import faults
+from dualplane.health import faults
+from dualplane.values import deliveries, reductions, splitting
+from dualplane.values.explain import Explanation, explain
 from dualplane.world.devices import parse_device
-from dualplane.world.joining import Ticket, find_job
+from dualplane.world.job_spec import JobSpec, find_job
 from dualplane.world.world import World
-
-__all__ = ["CommContext"]
 
 T = TypeVar("T")
 _Timeout = float | timedelta | None
@@ -84,21 +83,20 @@ class CommContext:
         self._join(find_job(group, store, rank, world_size, options.timeout), options, chosen)
 
     def _join(
-        self, ticket: Ticket, options: Options, device: torch.device | None, parent: Engine | None = None
+        self, ticket: JobSpec, options: Options, device: torch.device | None, parent: Communicator | None = None
     ) -> None:
         self._world = World(ticket, options, device)
         try:
-            self._engine = Engine(self._world, parent)
+            self._engine = Communicator(self._world, parent)
         except BaseException as error:  # there is no context to close, yet the peers have one
             self._world.monitor.declare(faults.exception(error, self._world.rank))
             self._world.close()
             raise
         self._team, self._collective = self._engine.team, self._engine.collective
         self._options, self._codec, self._hosts = options, self._engine.codec, self._world.topology.layout.hosts
-        self._closers: list[Callable[[BaseException | None], None]] = []
         _open.append(self)
         _close_with_process(os.getpid())
-        self._keep_backward_on_this_thread()
+        self._engine.keep_backward_on_this_thread()
 
     @property
     def rank(self) -> int:
@@ -148,7 +146,7 @@ class CommContext:
         self, value: Any = None, *, src: int = 0, out: Any = None, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
         """`src`'s value; on `src`, the very object. The tensors of `out` are filled, and stand in the result."""
-        return self._collective(deliver.broadcast, (self._team, value, src, out), timeout, async_op)
+        return self._collective(deliveries.broadcast, (self._team, value, src, out), timeout, async_op)
 
     @overload
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Sync = False) -> list[T]: ...
@@ -156,7 +154,7 @@ class CommContext:
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_gather(self, value: Any, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Every rank's value, by rank. The values may differ in any way."""
-        return self._collective(deliver.all_gather, (self._team, value), timeout, async_op)
+        return self._collective(deliveries.all_gather, (self._team, value), timeout, async_op)
 
     @overload
     def gather(
@@ -168,7 +166,7 @@ class CommContext:
     ) -> Handle[list[T] | None]: ...
     def gather(self, value: Any, *, dst: int = 0, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """On `dst`, every rank's value, by rank; None elsewhere."""
-        return self._collective(deliver.gather, (self._team, value, dst), timeout, async_op)
+        return self._collective(deliveries.gather, (self._team, value, dst), timeout, async_op)
 
     @overload
     def scatter(
@@ -182,7 +180,7 @@ class CommContext:
         self, values: Sequence[Any] | None = None, *, src: int = 0, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
         """`values[rank]` of the list that `src` passes."""
-        return self._collective(deliver.scatter, (self._team, values, src), timeout, async_op)
+        return self._collective(deliveries.scatter, (self._team, values, src), timeout, async_op)
 
     @overload
     def all_to_all(self, values: Sequence[T], *, timeout: _Timeout = None, async_op: _Sync = False) -> list[T]: ...
@@ -190,7 +188,7 @@ class CommContext:
     def all_to_all(self, values: Sequence[T], *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_to_all(self, values: Sequence[Any], *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Send `values[i]` to rank i. Returns what this rank was sent, by sender."""
-        return self._collective(deliver.all_to_all, (self._team, values), timeout, async_op)
+        return self._collective(deliveries.all_to_all, (self._team, values), timeout, async_op)
 
     @overload
     def all_reduce(
@@ -229,7 +227,7 @@ class CommContext:
         Leaves are tensors, numpy arrays and numbers. `op` is "sum", "mean", "min", "max", "prod", "any" or "all", or
         the like ReduceOp. `scale` multiplies this rank's share before a sum or mean. `out` may be `value` itself.
         """
-        return self._collective(reduce.all_reduce, (self._team, value, op, scale, out), timeout, async_op)
+        return self._collective(reductions.all_reduce, (self._team, value, op, scale, out), timeout, async_op)
 
     @overload
     def reduce(
@@ -243,7 +241,7 @@ class CommContext:
         self, value: Any, *, dst: int = 0, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
         """On `dst`, what `all_reduce` would give; None elsewhere."""
-        return self._collective(reduce.reduce, (self._team, value, dst, op), timeout, async_op)
+        return self._collective(reductions.reduce, (self._team, value, dst, op), timeout, async_op)
 
     @overload
     def reduce_scatter(
@@ -257,7 +255,7 @@ class CommContext:
         self, values: Sequence[Any], *, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
         """The reduction of every rank's `values[rank]`."""
-        return self._collective(reduce.reduce_scatter, (self._team, values, op), timeout, async_op)
+        return self._collective(reductions.reduce_scatter, (self._team, values, op), timeout, async_op)
 
     @overload
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: _Sync = False) -> None: ...
@@ -286,7 +284,7 @@ class CommContext:
     def barrier(self, *, timeout: _Timeout = None, async_op: _Async) -> Handle[None]: ...
     def barrier(self, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Wait until every rank has come here. It does not wait for the GPU."""
-        return self._collective(deliver.barrier, (self._team,), timeout, async_op)
+        return self._collective(deliveries.barrier, (self._team,), timeout, async_op)
 
     @overload
     def split(
@@ -335,16 +333,16 @@ class CommContext:
             "a CommContext belongs to its process, and cannot be pickled or copied. Keep it out of the value."
         )
 
-    def _open_child(self, ticket: Ticket) -> CommContext:
+    def _open_child(self, ticket: JobSpec) -> CommContext:
         child = object.__new__(type(self))
         child._join(ticket, self._options, self.device, self._engine)
-        self._on_close(child._close)
+        self._engine.on_close(child._close)
 
         def disown(error: BaseException | None) -> None:
             with ignoring(ValueError):
-                self._closers.remove(child._close)
+                self._engine.closers.remove(child._close)
 
-        child._on_close(disown)
+        child._engine.on_close(disown)
         return child
 
     @_torch.not_compiled
@@ -354,46 +352,21 @@ class CommContext:
         _open.remove(self)
         with contextlib.ExitStack() as steps:
             steps.callback(self._engine.close)
-            for closer in self._closers:
+            for closer in self._engine.closers:
                 steps.callback(closer, error)
-            self._closers = []
+            self._engine.closers = []
             if error is not None:
                 self._engine.fail(error)
 
-    def _on_close(self, callback: Callable[[BaseException | None], None]) -> None:
-        """Run `callback(error)` first thing at close, the last one registered first."""
-        self._closers.append(callback)
 
-    def _keep_backward_on_this_thread(self) -> None:
-        """autograd otherwise runs GPU nodes on a second thread, and a backward's calls would come in no fixed order."""
-        if accelerator.is_gpu(self.device) and torch.autograd.is_multithreading_enabled():
-            torch.autograd.set_multithreading_enabled(False)
-            self._on_close(_allow_multithreaded_backward)
-
-    def _raise_if_closed(self) -> None:
-        self._engine.monitor.check()
-
-    def _reduce_bucket(
-        self,
-        flat: torch.Tensor,
-        op: _Op,
-        parts: Sequence[torch.Tensor],
-        async_op: bool = False,
-        agree_now: bool = False,
-    ) -> Any:
-        """Reduce `flat` in place or, with `parts`, into those tensors end to end. Other ranks cannot tell which.
-
-        With `agree_now`, an async call returns once the ranks have agreed, or with a handle that has failed.
-        """
-        args = self._team, flat, op, None, flat, parts if flat.is_cpu else None
-        return self._collective(reduce.all_reduce, args, None, async_op, agree_now)
-
-    def _labelled(self, label: str) -> Label:
-        return Label(self._engine, label)
+def communicator_of(ctx: CommContext) -> Communicator:
+    """The Communicator under a context, for dualplane's own layers."""
+    return ctx._engine
 
 
-def _allow_multithreaded_backward(error: BaseException | None) -> None:
-    torch.autograd.set_multithreading_enabled(True)
+def codec_of(ctx: CommContext) -> Codec:
+    """The codec with which a context splits and joins values, for dualplane's own layers."""
+    return ctx._codec
 
 
 def _as_failure(error: BaseException | None) -> BaseException | None:

@@ -1,4 +1,4 @@
-"""The exceptions that dualplane raises, those that it must let through, and how messages name ranks."""
+"""The exceptions that dualplane raises, and those that it must let through."""
 
 from __future__ import annotations
 
@@ -104,18 +104,3 @@ def _was_given(frame: FrameType, caller: FrameType) -> bool:
     if rest is not None and isinstance(values.get(rest), tuple):
         arguments += values[rest]
     return any(argument is caller for argument in arguments)
-
-
-def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
-    """Write ranks as `rank 1` or `ranks 0, 2-999`, with at most `most` runs spelled out."""
-    ordered = sorted(set(ranks))
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:most])
-    if len(runs) > most:
-        text += f" and {sum(map(len, runs[most:]))} more"
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

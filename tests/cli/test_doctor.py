@@ -16,11 +16,11 @@ from dualplane.cli import gpu_checks, main, measuring
 from dualplane.cli.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp._gradients import Gradients
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import soundness
 from dualplane.elastic.restore.recovery import Recovery
-from dualplane.planes.nccl import NcclPlane
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
+from dualplane.transport.nccl import NcclTransport
 from tests.support.gpu import SHARING_A_GPU, short_timeout
 from tests.support.hosts import Network
 from tests.support.torchrun import free_port, run_torchrun
@@ -196,14 +196,14 @@ def test_gpu_checks_under_torchrun():
 
 
 def with_wrong_sums(rank):
-    reduce, launch = NcclPlane.reduce, Gradients._launch
+    reduce, launch = NcclTransport.reduce, Gradients._launch
 
     def reduce_wrongly(self, buffer, op, dst):
         reduce(self, buffer, op, dst)
         if rank == 1:
             buffer[-1:] += 1
 
-    NcclPlane.reduce = reduce_wrongly
+    NcclTransport.reduce = reduce_wrongly
     Gradients._launch = lambda self, bucket, op: launch(self, bucket.mul_(1.01), op)
 
 

@@ -10,9 +10,9 @@ import pytest
 import dualplane as dp
 from dualplane.cli import main
 from dualplane.cli.comparison import Comparison
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
 from dualplane.launch.rehearsal import Place, Snapshot
+from dualplane.system import lifetime
 from tests.cli import scripts
 from tests.support.torchrun import Job
 from tests.support.verify import start_verify, verify

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import dualplane as dp
+from tests.support.failures import assert_blames, caught
 from tests.support.setups import on
-from tests.world.support import assert_blames, caught
 
 everywhere = on("shm-3", "gloo-2", "two-hosts")
 

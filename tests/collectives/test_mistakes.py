@@ -9,9 +9,10 @@ import torch
 import dualplane as dp
 from dualplane.collectives import conflicts
 from dualplane.collectives.conflicts import Report
+from dualplane.context import communicator_of
 from dualplane.errors import UsageError
+from tests.support.failures import assert_blames, caught, until
 from tests.support.setups import on
-from tests.world.support import assert_blames, caught, until
 
 Encode, Mismatch = dp.EncodeError, dp.MismatchError
 LARGE = 300  # elements: too many to ride in the agree round, whose room these set-ups shrink
@@ -211,7 +212,7 @@ def _call_from_two_threads(ctx):
         return ctx.barrier()
     waiter = threading.Thread(target=ctx.barrier)
     waiter.start()
-    until(lambda: ctx._engine._lane.name)
+    until(lambda: communicator_of(ctx)._lane.name)
     error = caught(ctx.all_gather, 1)
     ctx.send(None, dst=1, async_op=True)
     waiter.join()

@@ -8,6 +8,7 @@ import torch
 
 import dualplane as dp
 from dualplane.config import SIZES
+from dualplane.context import communicator_of
 from dualplane.testing._processes import run_ranks
 from dualplane.world import host
 from tests.support.setups import TINY
@@ -41,7 +42,7 @@ def _check(ctx, hosts, fan_out, count, dtype):
     assert_same(ctx.all_reduce(strided, out=strided), expected)
     room = torch.empty_like(mine)
     bucket, parts = mine.clone(), room.tensor_split(5) if ctx.rank % 2 else ()
-    ctx._reduce_bucket(bucket, "sum", parts)
+    communicator_of(ctx).all_reduce(bucket, "sum", parts)
     assert_same(room if parts else bucket, expected)
 
 

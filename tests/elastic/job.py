@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic import lifetime
+from dualplane.system import lifetime
 
 
 class Points(torch.utils.data.Dataset):

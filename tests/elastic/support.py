@@ -16,9 +16,10 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic import lifetime, snapshot
+from dualplane.elastic import snapshot
 from dualplane.elastic.commit import layout, memory
 from dualplane.elastic.disk.runs import RUN_FILE
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 
 

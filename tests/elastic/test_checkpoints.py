@@ -19,7 +19,8 @@ import dualplane as dp
 from dualplane.codec import pool
 from dualplane.elastic.commit import memory, schedule
 from dualplane.elastic.disk import directory, tensorfile
-from dualplane.elastic.worker import Job, Worker
+from dualplane.elastic.worker import Worker
+from dualplane.system.jobs import Job
 from tests.elastic.support import (
     advance,
     assert_same,

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
-from dualplane.elastic import lifetime
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import rescue, segments
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, count_to, counter, die, logged, memory_of, resumed, run_alone
 
@@ -72,7 +73,7 @@ def _killed_at(last, path, settings):
             advance(ctx, state)
             state.commit()
         assert not messages
-        ctx._closers.clear()
+        communicator_of(ctx).closers.clear()
         ctx.barrier()
         die() if ctx.rank == 0 else ctx.barrier()
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dualplane as dp
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import rescue
 from dualplane.elastic.disk import tensorfile
 from tests.elastic.support import (
@@ -164,7 +165,7 @@ def _deleted_under_it(ctx, path, more, ending):
         advance(ctx, state)
         state.commit()
     if ending:
-        ctx._closers.clear()
+        communicator_of(ctx).closers.clear()
         ctx.barrier()
         die(ending)
 

@@ -16,8 +16,8 @@ from dualplane.elastic.commit import committer, copying, device, flushing
 from dualplane.testing._processes import run_ranks
 from dualplane.world import nccl_groups
 from tests.elastic.support import die
+from tests.support.failures import until
 from tests.support.gpu import keep_busy, no_host_wait, short_timeout
-from tests.world.support import until
 
 pytestmark = pytest.mark.gpu
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import count_to, counter, resumed
 
-ASK = "from dualplane.elastic.lifetime import current_launch; print(current_launch())"
+ASK = "from dualplane.system.lifetime import current_launch; print(current_launch())"
 
 
 def launch_of(*command, **variables):

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.elastic import lifetime
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import rescue, segments
 from dualplane.elastic.disk import lease
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import (
     advance,
@@ -28,7 +29,7 @@ from tests.elastic.support import (
     run_alone,
     signalled,
 )
-from tests.world.support import until
+from tests.support.failures import until
 
 
 def _killed_alone(path, last, settings):
@@ -154,7 +155,7 @@ def _sharded(ctx, path, last):
     for _ in range(last):
         rows += 10
         state.commit()
-    ctx._closers.clear()  # So that no rank outlives another for long enough to write.
+    communicator_of(ctx).closers.clear()  # So that no rank outlives another for long enough to write.
     ctx.barrier()
     die()
 
@@ -190,7 +191,7 @@ def _on_own_host(path, generation, ending):
         module.x += 1 + ctx.rank
         state.commit()
         if ending == "kill":
-            ctx._closers.clear()
+            communicator_of(ctx).closers.clear()
             ctx.barrier()
             die()
         if ctx.rank == 0:

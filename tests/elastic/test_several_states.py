@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
-from dualplane.elastic import lifetime
+from dualplane.context import communicator_of
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, commit_to, count_to, counter, die, listing, logged, names
 
@@ -91,7 +92,7 @@ def _killed_in_a_sweep(ctx, path):
         for _ in range(trial + 1):
             advance(ctx, state)
             state.commit()
-    ctx._closers.clear()
+    communicator_of(ctx).closers.clear()
     ctx.barrier()
     die()
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
-from dualplane.elastic import lifetime
 from dualplane.elastic.disk import tensorfile
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, counter, die, listing, names
 from tests.launch.support import Journal, skip_warm_imports, supervise

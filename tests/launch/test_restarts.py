@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
-from dualplane.elastic import lifetime
 from dualplane.launch import linux
+from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.launch.support import skip_warm_imports, supervise
 from tests.support.hosts import Network

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
-from dualplane.elastic import lifetime
+from dualplane.system import lifetime
 from tests.launch.support import Journal, skip_warm_imports
 from tests.support.torchrun import run_torchrun, start_torchrun
 

@@ -11,12 +11,12 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from dualplane.codec import Codec, Placement
-from dualplane.collectives.lane import complete
+from dualplane.collectives.executor import complete
 from dualplane.collectives.team import Team
 from dualplane.config import SIZES
-from dualplane.planes.chunks import host_bytes
-from dualplane.planes.wire import Wire
-from dualplane.world.topology import Layout, Topology
+from dualplane.memory.chunks import host_bytes
+from dualplane.transport.router import Router
+from dualplane.world.topology import RankTree, Topology
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ class Post:
         assert not self._queues, f"nobody read what was sent along {list(self._queues)[:5]}"
 
 
-class CountingPlane:
+class CountingTransport:
     def __init__(self, rank, layout, post):
         self.traffic = Traffic()
         self._rank, self._host_of, self._post = rank, layout.host_of, post
@@ -106,15 +106,15 @@ class CountingPlane:
 def simulate(call, size, ranks_per_host=8):
     """Run `call(team)` on every rank. Returns the results, or errors, and the traffic, both by rank."""
     hosts = [range(start, min(start + ranks_per_host, size)) for start in range(0, size, ranks_per_host)]
-    layout, post, codec = Layout(hosts, SIZES.fan_out), Post(), Codec(Placement(torch.device("cpu")))
-    planes = [CountingPlane(rank, layout, post) for rank in range(size)]
+    layout, post, codec = RankTree(hosts, SIZES.fan_out), Post(), Codec(Placement(torch.device("cpu")))
+    planes = [CountingTransport(rank, layout, post) for rank in range(size)]
     lane = SimpleNamespace(label="", watch=SimpleNamespace(number=1), describe=str, site=lambda: "train.py:1")
     results = [None] * size
 
     def run(rank):
         try:
             results[rank] = complete(
-                call(Team(Topology(layout, rank), lane, Wire(None, [], planes[rank]), None, codec))
+                call(Team(Topology(layout, rank), lane, Router(None, [], planes[rank]), None, codec))
             )
         except Exception as error:
             results[rank] = error

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dualplane.elastic import lifetime
+from dualplane.system import lifetime
 from tests.support.torchrun import Finished, Job
 
 

@@ -12,10 +12,10 @@ import dualplane as dp
 from benchmarks import soak
 from dualplane.config import SIZES
 from dualplane.errors import UsageError
-from dualplane.planes.chunks import Chunk
-from dualplane.planes.gloo import GlooPlane
+from dualplane.memory.chunks import Chunk
 from dualplane.testing._processes import run_ranks
-from tests.world.support import assert_blames, both_planes, caught, play, results, until
+from dualplane.transport.gloo import GlooTransport
+from tests.support.failures import assert_blames, both_planes, caught, play, results, until
 
 
 def _leave_before_a_slow_reader(ctx, call):
@@ -41,8 +41,8 @@ def _leave_before_a_stopped_reader():
     with dp.CommContext(shared_memory=False) as ctx:
         pids = ctx.all_gather(os.getpid())
         if ctx.rank == 1:
-            recv = GlooPlane.recv
-            GlooPlane.recv = lambda *args: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGSTOP), recv(*args))[-1]
+            recv = GlooTransport.recv
+            GlooTransport.recv = lambda *args: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGSTOP), recv(*args))[-1]
         value = ctx.broadcast(list(range(1000)))
         if ctx.rank == 0:
             threading.Timer(1.5, os.kill, (pids[1], signal.SIGCONT)).start()

@@ -13,10 +13,11 @@ import torch.distributed as dist
 
 import dualplane as dp
 from benchmarks import soak
+from dualplane.context import communicator_of
+from dualplane.system import sockets
 from dualplane.testing._processes import run_ranks
-from dualplane.world import sockets
 from dualplane.world.host import Host
-from tests.world.support import both_planes, logged, my_rank, results
+from tests.support.failures import both_planes, logged, my_rank, results
 
 _NOBODY = 65534
 
@@ -30,7 +31,7 @@ def _open_without_shared_memory(lack):
         for _ in range(2):
             with dp.CommContext() as ctx:
                 total = ctx.all_reduce(torch.ones(1 << 20)).sum().item()
-    return total, ctx._hosts, messages
+    return total, communicator_of(ctx).hosts, messages
 
 
 @pytest.mark.parametrize("lack", ["missing", "full", "nearly full"])

@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
+from dualplane.context import communicator_of
 from dualplane.testing._processes import run_ranks
 from dualplane.world import groups, nccl_groups
+from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, play, results, until_failed
 from tests.support.gpu import keep_busy, short_timeout
 from tests.support.setups import simulated
-from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, play, results, until_failed
 
 pytestmark = pytest.mark.gpu
 
@@ -106,7 +107,7 @@ def _fail_with_an_idle_gpu_and_launch(ctx):
             has_launched.set()
         other.broadcast(1 / (1 - ctx.rank))
     ctx.barrier()
-    return ctx._world.nccl.poll_spoilings() > 0
+    return communicator_of(ctx).world.nccl.poll_spoilings() > 0
 
 
 def test_a_launch_during_an_abort_counts_as_spoiled():
@@ -300,7 +301,7 @@ def _choose_a_backend(settings):
     os.environ.update(settings, SIMULATED_GPU_COUNT="2")
     with dp.CommContext(device=my_rank() if "SIMULATED_GPU_MIG" in settings else 0) as ctx:
         summing(ctx, "context")
-        return ctx._world.backend
+        return communicator_of(ctx).world.backend
 
 
 @simulated("it needs two releases of NCCL, and MIG")

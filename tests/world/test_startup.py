@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane.errors import UsageError
+from dualplane.health import liveness
 from dualplane.testing._processes import run_ranks
-from dualplane.world import lines, rendezvous, world
+from dualplane.world import rendezvous, world
+from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, results
 from tests.support.torchrun import free_port
-from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, results
 
 
 def _join_without(absent):
@@ -56,7 +57,7 @@ def test_ranks_that_differ_all_raise(term, blamed):
 def _die_while_joining(victim, step):
     if my_rank() == victim:
         owner, name = {
-            "lines": (lines, "connect"),
+            "lines": (liveness, "connect"),
             "host": (world.Host, "attach"),
             "gloo": (world.Groups, "make_public"),
         }[step]
@@ -145,7 +146,7 @@ def test_an_unknown_interface_is_named(monkeypatch):
 
 @pytest.mark.parametrize("size", [2, 5, 9, 10, 33, 1000])
 def test_liveness_lines_are_mutual_few_and_reach_everybody_past_a_dead_rank(size):
-    graph = [lines.neighbours(rank, size) for rank in range(size)]
+    graph = [liveness.neighbours(rank, size) for rank in range(size)]
     assert all(rank in graph[peer] and peer != rank for rank in range(size) for peer in graph[rank])
     assert len(graph[0]) <= 2 * size.bit_length() + 2
     reached = {0}

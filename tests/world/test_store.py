@@ -14,8 +14,8 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.errors import UsageError
 from dualplane.testing._processes import run_ranks
+from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, results, until, until_failed
 from tests.support.torchrun import free_port
-from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, results, until, until_failed
 
 LISTENING = "0A"
 LONG_ENOUGH = 1.0  # seconds: several times what a store that nobody uses lasts

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
 from dualplane.world import devices
+from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, play, results
 from tests.support.torchrun import run_torchrun
-from tests.world.support import PROMPTLY, assert_blames, caught, die, my_rank, play, results
 
 
 def _die_before_the_first_call(ctx):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
+from tests.support.failures import play
 from tests.support.torchrun import run_torchrun
-from tests.world.support import play
 
 pytestmark = pytest.mark.long
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualplane.autograd._linear import Map, Pieces, attach
 from dualplane.codec import flatten, unwrapped
+from dualplane.context import CommContext, communicator_of
 from dualplane.errors import EncodeError
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 Timeout = float | timedelta | None
 
@@ -31,8 +29,8 @@ class Call:
 
     def __init__(self, ctx: CommContext, name: str, values: Any, timeout: Timeout) -> None:
         self._ctx, self._timeout = ctx, timeout
-        ctx._keep_backward_on_this_thread()
-        with ctx._labelled(f"autograd.{name}"):
+        communicator_of(ctx).keep_backward_on_this_thread()
+        with communicator_of(ctx).labelled(f"autograd.{name}"):
             headers = ctx.all_gather((next(_numbers), _requiring_grad(values)), timeout=timeout)
         self.places = {place for _, places in headers for place in places}
         self._label = f"backward of autograd.{name} #{headers[0][0]}"
@@ -74,7 +72,7 @@ class Call:
 
     def run(self, collective: str, value: Any, **options: Any) -> Any:
         """Run one of the context's collectives as part of this call's backward pass."""
-        with self._ctx._labelled(self._label):
+        with communicator_of(self._ctx).labelled(self._label):
             return getattr(self._ctx, collective)(value, timeout=self._timeout, **options)
 
     def _indices(self, tree: Any) -> list[int]:

@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from dualplane._torch import not_compiled
 from dualplane.autograd._call import Call, Timeout
 from dualplane.autograd._linear import Map, Pieces, attach
-from dualplane.collectives.arithmetic import op_name
+from dualplane.collectives.reduce.arithmetic import op_name
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext

@@ -15,8 +15,8 @@ import pydantic
 from dualplane.cli import gpu_checks
 from dualplane.cli.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
+from dualplane.system import lifetime
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")
 _LONGEST_PROBLEM = 400  # Every rank reads every rank's.

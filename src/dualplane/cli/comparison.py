@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
-from dualplane.errors import name_ranks
+from dualplane.formatting import name_ranks
 from dualplane.launch.rehearsal import Place, Snapshot
 
 _MOST_ITEMS = 8

@@ -18,11 +18,12 @@ import torch
 from dualplane import accelerator
 from dualplane._version import __version__
 from dualplane.config import Options
-from dualplane.context import CommContext
-from dualplane.elastic import lifetime
-from dualplane.errors import name_ranks
-from dualplane.planes import memory
-from dualplane.world import devices, lines
+from dualplane.context import CommContext, communicator_of
+from dualplane.formatting import name_ranks
+from dualplane.health import liveness
+from dualplane.memory import kernels
+from dualplane.system import lifetime
+from dualplane.world import devices
 
 _T = TypeVar("_T")
 _ENOUGH_SHM = 1 << 30
@@ -61,7 +62,7 @@ class Finding(pydantic.BaseModel):
 def gather_facts(rank: int, local_rank: int) -> Facts:
     facts = Facts(rank=rank, host=socket.gethostname(), has_driver=_NVIDIA_DRIVER.exists(), versions=_versions())
     facts.interfaces = [name for _, name in socket.if_nameindex()]
-    facts.has_extension = memory.IS_NATIVE
+    facts.has_extension = kernels.IS_NATIVE
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -70,7 +71,7 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
         facts.shm_free = shutil.disk_usage(lifetime.SHM).free if os.access(lifetime.SHM, os.W_OK) else 0
     with _noting_errors(facts):
         facts.data_backend = Options.resolve().data_backend
-    with _noting_errors(facts), lines.listen() as listener:
+    with _noting_errors(facts), liveness.listen() as listener:
         facts.address = listener.getsockname()[0]
     with _noting_errors(facts):
         device = devices.choose_device(None, local_rank, None)
@@ -81,8 +82,12 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
 
 def planes_of(ctx: CommContext) -> dict[str, str]:
     is_alone = ctx.world_size == 1
-    shares = ctx._options.shared_memory if is_alone else any(ctx.rank in host and host[1:] for host in ctx._hosts)
-    control = "gloo" if not shares else "shm" if len(ctx._hosts) == 1 else "shm+gloo"
+    shares = (
+        communicator_of(ctx).options.shared_memory
+        if is_alone
+        else any(ctx.rank in host and host[1:] for host in communicator_of(ctx).hosts)
+    )
+    control = "gloo" if not shares else "shm" if len(communicator_of(ctx).hosts) == 1 else "shm+gloo"
     return {"control": control, "data": "gloo" if ctx.data_group is ctx.control_group else "nccl"}
 
 

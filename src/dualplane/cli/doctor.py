@@ -15,9 +15,10 @@ from dualplane.cli.checkup import Check, Checkup, Outcomes, gaps, judge
 from dualplane.cli.diagnosis import Facts, Finding, diagnose, gather_facts, planes_of, require_gpus
 from dualplane.cli.measuring import Speeds, measure, measure_with_a_partner
 from dualplane.context import CommContext
-from dualplane.errors import DualplaneError, name_ranks
+from dualplane.errors import DualplaneError
+from dualplane.formatting import name_ranks
 from dualplane.world.launcher import open_store, read_launcher
-from dualplane.world.rendezvous import Meeting
+from dualplane.world.rendezvous import Rendezvous
 
 _REPORT_SECONDS = 5.0  # after the limit of the GPU checks, for each step of trading their outcomes
 
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         if launcher is not None and launcher.world_size > 1:
             # Over the store, since these are just the faults that keep a context from opening.
             store = dist.PrefixStore("doctor", open_store(launcher, args.timeout))
-            meeting = Meeting(store, rank, launcher.world_size, args.timeout, lambda: None)
+            meeting = Rendezvous(store, rank, launcher.world_size, args.timeout, lambda: None)
             report.ranks = [Facts.model_validate(card) for card in meeting.open({}, report.ranks[0].model_dump())]
     except DualplaneError as error:
         report.findings = [*diagnose(report.ranks), _failure("launch", error, rank)]
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     return _conclude(report, meeting, rank, args.json)
 
 
-def _conclude(report: Report, meeting: Meeting | None, rank: int, as_json: bool) -> int:
+def _conclude(report: Report, meeting: Rendezvous | None, rank: int, as_json: bool) -> int:
     if rank == 0:
         print(_render(report, as_json), flush=True)
     if meeting is not None:
@@ -84,7 +85,7 @@ def _conclude(report: Report, meeting: Meeting | None, rank: int, as_json: bool)
     return 0 if report.ok else 1
 
 
-def _try_context(report: Report, meeting: Meeting | None, rank: int, timeout: float) -> None:
+def _try_context(report: Report, meeting: Rendezvous | None, rank: int, timeout: float) -> None:
     """Open a real context and measure it. Every rank learns of every rank's failure."""
     failures = []
     try:
@@ -104,7 +105,7 @@ def _try_context(report: Report, meeting: Meeting | None, rank: int, timeout: fl
     report.findings += map(Finding.model_validate, {failure["problem"]: failure for failure in failures}.values())
 
 
-def _check_gpus(report: Report, meeting: Meeting | None, rank: int, args: argparse.Namespace) -> None:
+def _check_gpus(report: Report, meeting: Rendezvous | None, rank: int, args: argparse.Namespace) -> None:
     checkup = Checkup(rank, args.timeout, token=meeting.prefix.rpartition("/")[2] if meeting else str(os.getpid()))
 
     def report_and_exit() -> NoReturn:
@@ -122,7 +123,7 @@ def _check_gpus(report: Report, meeting: Meeting | None, rank: int, args: argpar
         checkup.free_commits()
 
 
-def _add_checks(report: Report, meeting: Meeting | None, rank: int, checkup: Checkup) -> None:
+def _add_checks(report: Report, meeting: Rendezvous | None, rank: int, checkup: Checkup) -> None:
     """Trade outcomes over the store, which works whatever has become of the contexts."""
     outcomes = [Outcomes()] * len(report.ranks)
     outcomes[rank] = checkup.outcomes
@@ -145,7 +146,7 @@ def _add_checks(report: Report, meeting: Meeting | None, rank: int, checkup: Che
     report.not_covered = gaps(len(report.ranks), checkup.outcomes.planes)
 
 
-def _await_rank_zero(meeting: Meeting, rank: int) -> None:
+def _await_rank_zero(meeting: Rendezvous, rank: int) -> None:
     """torchrun ends every rank when one fails, so none may leave before the report is out."""
     try:
         meeting.share("printed", rank)

@@ -12,9 +12,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
 from dualplane.errors import UsageError
+from dualplane.system import lifetime
 
 ENVIRONMENT = {
     # With a shared store, old and new agents disagree on where it is, and a join hangs or ends the job.

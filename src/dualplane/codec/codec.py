@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from dualplane.codec.collector import uncollected
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
 from dualplane.codec.placement import Placement
@@ -17,6 +16,7 @@ from dualplane.codec.skeleton import MARK, PLAIN_LEVELS, TENSOR, is_plain, pack,
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import Writer, split_lone_tensor
 from dualplane.errors import DecodeError, EncodeError, MismatchError, raise_if_interruption
+from dualplane.system.collector import uncollected
 
 _LONE_TENSOR = pack((TENSOR, 0))
 

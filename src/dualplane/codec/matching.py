@@ -17,15 +17,15 @@ from dualplane.codec.kinds.sparse import LAYOUTS, SPARSE
 from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER, refuse_special
 from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
-from dualplane.codec.overlaps import Footprint, overlap_alike, overlapping
 from dualplane.codec.paths import describe, describe_tensor, step
 from dualplane.codec.placement import Placement
 from dualplane.codec.reader import Reader, open_node
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
 from dualplane.codec.specs import Spec
-from dualplane.codec.strides import lacks_memory, overlaps_itself
 from dualplane.codec.writer import descend, fingerprint, identity
 from dualplane.errors import MismatchError, raise_if_interruption
+from dualplane.memory.overlaps import Footprint, overlap_alike, overlapping
+from dualplane.memory.strides import lacks_memory, overlaps_itself
 
 _NOTHING: Any = object()  # at a place that only the other side has
 _TENSOR_TAGS = (TENSOR, PARAMETER.tag, SUBCLASS.tag, SPARSE.tag)

@@ -18,7 +18,7 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane.codec.skeleton import LARGE, POOLED
 from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
-from dualplane.codec.strides import lacks_memory
+from dualplane.memory.strides import lacks_memory
 
 FEW_TENSORS = 4096  # So many keep a tensor of their own, and with it their name in a checkpoint.
 POOLABLE = (np.ndarray, Tensor)

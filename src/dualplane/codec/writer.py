@@ -20,8 +20,8 @@ from dualplane.codec.placement import Placement
 from dualplane.codec.pool import FEW_TENSORS, POOLABLE, Pool, can_pool
 from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
 from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
-from dualplane.codec.strides import lacks_memory
 from dualplane.errors import EncodeError, raise_if_interruption
+from dualplane.memory.strides import lacks_memory
 
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 _REMEDIES = (

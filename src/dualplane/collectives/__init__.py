@@ -1,1 +1,1 @@
-"""The calls: split, agree, move, join. Each algorithm is written once, for any plane."""
+"""The Communicator: calls on tensors and bytes. Knows nothing of the codec."""

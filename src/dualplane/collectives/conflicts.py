@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgpack
 
 from dualplane import errors
-from dualplane.collectives.agree import SIGNATURE_BYTES, Agreement
-from dualplane.world.rendezvous import minority
+from dualplane.collectives.handshake import SIGNATURE_BYTES, Handshake
+from dualplane.formatting import minority, name_ranks
 
 _SIGNATURE = b"conflict"[:SIGNATURE_BYTES]
 _MOST_SIDES = 6
@@ -36,7 +36,7 @@ class Report(NamedTuple):
 Sides = dict[Report, list[int]]
 
 
-def trade(agreement: Agreement, rank: int, report: Report) -> Sides:
+def trade(agreement: Handshake, rank: int, report: Report) -> Sides:
     """Trade reports, which every rank does after a conflict. Ranks that did the same share one."""
     _, shares = agreement.fold(_SIGNATURE, 0, _pack({report: [rank]}), lambda shares: _pack(_unpack(shares)))
     return _unpack(shares)
@@ -65,10 +65,10 @@ def explain(sides: Sides, when: str) -> errors.DualplaneError:
 
 def _explain_problems(troubled: Sides, sides: Sides, when: str) -> errors.DualplaneError:
     blamed = [rank for ranks in troubled.values() for rank in ranks]
-    lines = [f"{errors.name_ranks(blamed)} could not make {when}, so nothing was delivered"]
+    lines = [f"{name_ranks(blamed)} could not make {when}, so nothing was delivered"]
     lines += table(sides)
     for report, ranks in list(troubled.items())[: _MOST_SIDES // 2]:
-        lines.append(f"On {errors.name_ranks(ranks)}: {report.problem}")
+        lines.append(f"On {name_ranks(ranks)}: {report.problem}")
     kinds = {report.kind for report in troubled}
     kind = next((kind for kind in (errors.EncodeError, errors.DecodeError) if kind.__name__ in kinds), None)
     return (kind or errors.MismatchError)("\n".join(lines), blamed)
@@ -101,11 +101,11 @@ def table(sides: Sides, details: dict[Report, str] | None = None) -> list[str]:
         deed = f"{_clipped(report.call)}  {_clipped(details[report]) if details else ''}".rstrip()
         rows.setdefault((deed, report.site), []).extend(ranks)
     ordered = sorted(rows.items(), key=lambda row: (-len(row[1]), min(row[1])))
-    shown = [(f"{errors.name_ranks(ranks)}:", deed, site) for (deed, site), ranks in ordered[:_MOST_SIDES]]
+    shown = [(f"{name_ranks(ranks)}:", deed, site) for (deed, site), ranks in ordered[:_MOST_SIDES]]
     widths = [max(len(row[column]) for row in shown) for column in (0, 1)]
     lines = [f"  {who:<{widths[0]}} {deed:<{widths[1]}}   at {site}" for who, deed, site in shown]
     if rest := [rank for _, ranks in ordered[_MOST_SIDES:] for rank in ranks]:
-        lines.append(f"  {errors.name_ranks(rest)}: something else again")
+        lines.append(f"  {name_ranks(rest)}: something else again")
     return lines
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from dualplane.codec import Codec, Spec
 from dualplane.collectives import conflicts
-from dualplane.collectives.agree import CONFLICT, SIGNATURE_BYTES, Agreement
-from dualplane.collectives.carriers import DeviceCarrier, HostCarrier
-from dualplane.collectives.lane import Lane
-from dualplane.collectives.tiers import HostFolder
+from dualplane.collectives.executor import Executor
+from dualplane.collectives.handshake import CONFLICT, SIGNATURE_BYTES, Handshake
+from dualplane.collectives.reduce.host import HostReducer
+from dualplane.collectives.transfers import HostTransfer, NcclTransfer
 from dualplane.config import SIZES
 from dualplane.errors import DualplaneError, EncodeError, MismatchError
-from dualplane.planes.nccl import NcclPlane
-from dualplane.planes.wire import Wire
+from dualplane.transport.nccl import NcclTransport
+from dualplane.transport.router import Router
 from dualplane.world.topology import Topology
 
 _NO_CALL = bytes(SIGNATURE_BYTES)
@@ -29,13 +29,15 @@ _SMALLEST_ROOM = 256
 class Team:
     """The ranks of a context, as a collective sees them. A `call` is a text such as `broadcast(src=0)`."""
 
-    def __init__(self, topology: Topology, lane: Lane, wire: Wire, nccl: NcclPlane | None, codec: Codec) -> None:
+    def __init__(
+        self, topology: Topology, lane: Executor, wire: Router, nccl: NcclTransport | None, codec: Codec
+    ) -> None:
         self.rank, self.size = topology.rank, topology.size
         self.topology, self.lane, self.wire, self.nccl, self.codec = topology, lane, wire, nccl, codec
-        self.agreement = Agreement(wire, topology)
-        self.host = HostCarrier(wire, topology)
-        self.device = None if nccl is None else DeviceCarrier(nccl)
-        self.host_folder = HostFolder(wire, topology)
+        self.agreement = Handshake(wire, topology)
+        self.host = HostTransfer(wire, topology)
+        self.device = None if nccl is None else NcclTransfer(nccl)
+        self.host_folder = HostReducer(wire, topology)
         # What may ride when every rank has something to say: less in a large world, since it adds up.
         self.room_each = max(SIZES.ride * 8 // max(self.size, 8), min(SIZES.ride, _SMALLEST_ROOM))
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import dense_order
-from dualplane.collectives.aliasing import mark_written
 from dualplane.config import SIZES
-from dualplane.planes.chunks import copy_tensor
+from dualplane.memory.aliasing import mark_written
+from dualplane.memory.chunks import copy_tensor
+from dualplane.memory.strides import dense_order
 
 Named = Mapping[str, Tensor]
 Plan = list[list[str]]  # the names in each bucket

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from dualplane import _torch
-from dualplane.codec import can_hold
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
+from dualplane.context import CommContext, communicator_of
+from dualplane.memory.strides import can_hold
 
 
 class Buffers:
@@ -38,7 +35,7 @@ class Buffers:
     def follow(self, src: int) -> None:
         """Make every rank's buffers those of `src`."""
         mine = self.current()
-        with self._ctx._labelled(self._label):
+        with communicator_of(self._ctx).labelled(self._label):
             theirs = self._ctx.broadcast(mine if self._ctx.rank == src else None, src=src)
         if self._ctx.rank != src:
             self._take(mine, theirs)

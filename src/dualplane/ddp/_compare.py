@@ -10,13 +10,12 @@ import torch
 import xxhash
 from torch import nn
 
-from dualplane.errors import MismatchError, name_ranks
+from dualplane.formatting import disagreement, ranks_by_value
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
 
 _PER_RANK_OPTIONS = ("device_ids", "output_device")
-_MOST_SIDES = 6
 
 
 def describe(
@@ -44,18 +43,9 @@ def check_same(ctx: CommContext, lines: list[str]) -> None:
     speaks = digests.index(digests[ctx.rank]) == ctx.rank  # one rank for each version of the module
     versions = {digests[rank]: told for rank, told in enumerate(ctx.all_gather(lines if speaks else None)) if told}
     rows = itertools.zip_longest(*(versions[digest] for digest in digests), fillvalue="no more options")
-    sides: dict[str, list[int]] = {}
-    for rank, line in enumerate(next(row for row in rows if len(set(row)) > 1)):
-        sides.setdefault(line, []).append(rank)
-    ordered = sorted(sides, key=lambda line: -len(sides[line]))
-    shown = [f"  {name_ranks(sides[line])}: {line}" for line in ordered[:_MOST_SIDES]]
-    if len(ordered) > _MOST_SIDES:
-        shown.append(f"  and {len(ordered) - _MOST_SIDES} more")
+    sides = ranks_by_value(next(row for row in rows if len(set(row)) > 1))
     rule = "Every rank must build the same parameters in the same order, and pass DDP the same options."
-    raise MismatchError(
-        "\n".join(["ranks disagree on the module that DDP wraps", *shown, rule]),
-        ranks=[rank for line in ordered[1:] for rank in sides[line]],
-    )
+    raise disagreement("the module that DDP wraps", sides, rule)
 
 
 def describe_parameter(parameter: torch.Tensor) -> str:

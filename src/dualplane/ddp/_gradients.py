@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from dualplane.collectives.agree import BULK
+from dualplane.context import communicator_of
 from dualplane.errors import DualplaneError, raise_if_interruption
 
 if TYPE_CHECKING:
-    from dualplane.collectives.team import Team
     from dualplane.context import CommContext
 
 
@@ -27,8 +26,11 @@ class Gradients:
 
     def __init__(self, ctx: CommContext) -> None:
         self.overlaps = _overlap_pays(ctx)
-        self._is_async = self.overlaps or len(ctx._hosts) > 1  # over gloo, that at least hides each bucket's latency
+        self._is_async = (
+            self.overlaps or len(communicator_of(ctx).hosts) > 1
+        )  # over gloo, that at least hides each bucket's latency
         self._ctx = ctx
+        self._comm = communicator_of(ctx)
         self._has_met = False  # all ranks are known to be in this backward
         self._pending: list[Any] = []
         self._launches: list[dist.Work] = []
@@ -49,8 +51,8 @@ class Gradients:
     def meet(self, flag: bool = False) -> bool:
         """Wait for all ranks, and say whether any has set `flag`. Nothing waits for the GPU."""
         self._wait_for_pending()
-        ctx = self._ctx
-        is_set: bool = ctx._collective(barrier, (ctx._team, flag, self._unconfirmed), None, False)
+        # NCCL pairs launches by their order alone, so ranks that have made different numbers must never launch again.
+        is_set = self._comm.barrier(flag, f" after {self._unconfirmed} launches" if self._unconfirmed else "")
         self._has_met = True
         self._unconfirmed = 0
         return is_set
@@ -58,7 +60,7 @@ class Gradients:
     def start(self, flat: Tensor) -> None:
         """Begin to sum a bucket in place, beside the rest of the backward pass where that pays."""
         if self._is_async and not flat.is_sparse and not self._takes_nccl(flat):
-            handle = self._ctx._reduce_bucket(flat, "sum", (), True, agree_now=not self._has_met)
+            handle = self._comm.all_reduce(flat, "sum", async_op=True, handshake_now=not self._has_met)
             self._pending.append(handle)
             if not self._has_met and handle.done():  # if the ranks disagree, no other bucket may follow
                 self._wait_for_pending()
@@ -118,23 +120,22 @@ class Gradients:
             self._launches.pop(0).wait()  # only the current stream waits
 
     def _takes_nccl(self, tensor: Tensor) -> bool:
-        ctx = self._ctx
-        return ctx._world.backend == "nccl" and not tensor.is_sparse and ctx._codec.placement.holds(tensor)
+        return not tensor.is_sparse and self._comm.takes_nccl(tensor)
 
     def _reduce_now(self, tensor: Tensor, op: Any, parts: Sequence[Tensor] = ()) -> None:
         if tensor.is_sparse:
             tensor.copy_(self._ctx.all_reduce(tensor, op=op))
         else:
-            self._ctx._reduce_bucket(tensor, op, parts)
+            self._comm.all_reduce(tensor, op, parts)
 
     def _launch(self, tensor: Tensor, op: Any) -> dist.Work:
         options = dist.AllreduceOptions()
         options.reduceOp = op
         try:
-            return self._ctx._world.connected_data_group().allreduce([tensor], options)
+            return self._comm.world.connected_data_group().allreduce([tensor], options)
         except RuntimeError as error:
             raise_if_interruption(error)
-            self._ctx._raise_if_closed()  # the context aborts NCCL when a peer fails, and knows which peer it was
+            self._comm.monitor.check()  # the context aborts NCCL when a peer fails, and knows which peer it was
             raise
 
     def _wait_for_pending(self) -> None:
@@ -142,12 +143,9 @@ class Gradients:
             self._pending.pop(0).wait()
 
 
-def barrier(team: Team, flag: bool, launches: int) -> bool:
-    """NCCL pairs launches by their order alone, so ranks that have made different numbers must never launch again."""
-    flags, _ = team.agree(f"barrier() after {launches} launches" if launches else "barrier()", BULK if flag else 0)
-    return bool(flags & BULK)
-
-
 def _overlap_pays(ctx: CommContext) -> bool:
     """Within a machine a reduction is CPU work, which can only run beside the backward pass on a spare core."""
-    return ctx._world.spans_machines or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()
+    return (
+        communicator_of(ctx).world.spans_machines
+        or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()
+    )

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch
+from dualplane.context import communicator_of
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -30,7 +31,7 @@ class ContextGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
         if self._ctx.world_size > 1:
-            with self._ctx._labelled(self._label):
+            with communicator_of(self._ctx).labelled(self._label):
                 work = self._gradients.reduce_for_group(tensor, getattr(opts, "reduceOp", opts))
             if work is not None:
                 return work
@@ -39,7 +40,7 @@ class ContextGroup(dist.ProcessGroup):
     @_torch.not_compiled
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
-        with self._ctx._labelled(self._label):
+        with communicator_of(self._ctx).labelled(self._label):
             self._ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
         return _torch.finished_work([tensor])
 

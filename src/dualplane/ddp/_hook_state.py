@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from dualplane.codec import can_hold
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.objects import get_attributes, is_only_attributes, set_attributes
 from dualplane.codec.names import find_class, name_of
 from dualplane.errors import StateError
+from dualplane.memory.strides import can_hold
 
 if TYPE_CHECKING:
     from dualplane.ddp._parameters import Parameters

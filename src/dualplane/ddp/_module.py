@@ -8,13 +8,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from dualplane import _torch
+from dualplane.context import CommContext, communicator_of
 from dualplane.ddp._buffers import Buffers
 from dualplane.ddp._compare import check_same, describe
 from dualplane.ddp._gradients import Gradients
@@ -22,9 +23,6 @@ from dualplane.ddp._group import ContextGroup
 from dualplane.ddp._hook_state import HookState
 from dualplane.ddp._reducer import Reducer
 from dualplane.errors import UsageError
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 _ONE_BUCKET_MB = 1024
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
@@ -84,7 +82,7 @@ class DDP(_torch.DDPBase):
         ignored = _torch.ignored_by_ddp(module)
         buffers = Buffers(ctx, f"{label} buffers", module, ignored)
         if init_sync:
-            with ctx._labelled("DDP"):
+            with communicator_of(ctx).labelled("DDP"):
                 check_same(ctx, list(describe(module, ignored, buffers.current(), ddp_kwargs)))
             _made[ctx][type(module).__name__] += 1
 
@@ -151,7 +149,7 @@ class DDP(_torch.DDPBase):
         The buckets matter to a hook, and to the order in which NCCL adds up more than two ranks.
         """
         hook = self._hook_state.read()
-        if hook is None and (self._ctx.world_size < 3 or self._ctx._world.backend != "nccl"):
+        if hook is None and (self._ctx.world_size < 3 or communicator_of(self._ctx).world.backend != "nccl"):
             return None
         plan = self._reducer.plan
         return {"buckets": None if plan is None else ["\n".join(names) for names in plan], "hook": hook}
@@ -171,7 +169,7 @@ class DDP(_torch.DDPBase):
 
     def _before_module(self) -> None:
         """Buffers are sent after each backward, so before a forward they are only sent if something changed them."""
-        self._ctx._keep_backward_on_this_thread()
+        communicator_of(self._ctx).keep_backward_on_this_thread()
         is_joining = self._is_joining
         is_training = self.module.training
         if torch.is_grad_enabled():
@@ -194,7 +192,7 @@ class DDP(_torch.DDPBase):
 
     def _call_roll(self, syncs: bool) -> bool:
         """Under `join`, count the ranks that still have batches. Returns whether their backward will be averaged."""
-        with self._ctx._labelled(f"{self._label}.join"):
+        with communicator_of(self._ctx).labelled(f"{self._label}.join"):
             active, syncing = self._ctx.all_reduce([int(not self._progress.has_joined), int(syncs)])
         self._reducer.active_ranks = self._ctx.world_size if self._progress.divides_by_all else active
         return syncing > 0
@@ -205,7 +203,7 @@ class DDP(_torch.DDPBase):
         if not syncs:
             return
         if self._has_buffers_to_send():
-            with self._ctx._labelled(f"{self._label} forward"):
+            with communicator_of(self._ctx).labelled(f"{self._label} forward"):
                 stale = self._ctx.all_reduce(self._progress.is_stepping or self._replicas.changed(), op="any")
             if stale:
                 self._replicas.follow(self._leader())
@@ -228,14 +226,14 @@ class DDP(_torch.DDPBase):
         return self._lowest_rank(not self._progress.has_joined) if self._is_joining else 0
 
     def _lowest_rank(self, candidate: bool) -> int:
-        with self._ctx._labelled(f"{self._label}.join"):
+        with communicator_of(self._ctx).labelled(f"{self._label}.join"):
             return self._ctx.all_reduce(self._ctx.rank if candidate else self._ctx.world_size, op="min")
 
     def _follow(self, src: int, buffers: bool) -> None:
         """Take `src`'s parameters, and its buffers if asked."""
         ignored = _torch.ignored_by_ddp(self.module)
         parameters = {name: p.detach() for name, p in self.module.named_parameters() if name not in ignored}
-        with self._ctx._labelled("DDP"):
+        with communicator_of(self._ctx).labelled("DDP"):
             self._ctx.broadcast(parameters, src=src, out=parameters)
         if buffers:
             self._replicas.follow(src)

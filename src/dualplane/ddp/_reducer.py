@@ -13,14 +13,15 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.collectives.sites import call_path
+from dualplane.context import communicator_of
 from dualplane.ddp._buckets import Plan, make_buckets, make_plan, parameters_in
 from dualplane.ddp._compare import describe_parameter
 from dualplane.ddp._gradients import Gradients
 from dualplane.ddp._parameters import Parameters
 from dualplane.ddp._reduction import Census, Hook, Layout, Reduction
-from dualplane.errors import MismatchError, UsageError, name_ranks
-from dualplane.world.rendezvous import minority
+from dualplane.errors import MismatchError, UsageError
+from dualplane.formatting import minority, name_ranks
+from dualplane.health.call_sites import call_path
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -88,7 +89,7 @@ class Reducer:
         self.active_ranks = ctx.world_size
         self.is_open = True
         self._step_paths: set[int] = set()  # where the forwards came from that a backward has gone through
-        ctx._on_close(functools.partial(_on_close, self._this))
+        communicator_of(ctx).on_close(functools.partial(_on_close, self._this))
         self.reset(None)
 
     def reset(self, plan: Plan | None) -> None:
@@ -132,7 +133,7 @@ class Reducer:
     def replicate_new_parameters(self, src: int) -> None:
         """Give parameters that were added since the wrapping the values of `src`, as the others got rank 0's."""
         new = self.parameters.new
-        with self._ctx._labelled(f"{self._label} new parameters {_summary(self._describe(new))}"):
+        with communicator_of(self._ctx).labelled(f"{self._label} new parameters {_summary(self._describe(new))}"):
             theirs = self._ctx.broadcast(new if self._ctx.rank == src else None, src=src)
         if self._ctx.rank != src:
             _torch.copy_unnoticed(list(new.values()), [theirs[name].to(new[name].device) for name in new])
@@ -298,7 +299,7 @@ class Reducer:
         src = census.lowest_rank
         if self.parameters.new:
             self.replicate_new_parameters(src)
-        with self._ctx._labelled(f"{self._label} gradients"):
+        with communicator_of(self._ctx).labelled(f"{self._label} gradients"):
             if self.plan is None:
                 self.replan(
                     self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)

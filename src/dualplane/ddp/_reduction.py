@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
+from dualplane.context import communicator_of
 from dualplane.ddp._buckets import Bucket, GradBucket, make_buckets, parameters_in
-from dualplane.planes import pages
+from dualplane.memory import pages
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -127,7 +128,7 @@ class Reduction:
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
         census = None
         late: list[Bucket] = []
-        with self._ctx._labelled(self._label):
+        with communicator_of(self._ctx).labelled(self._label):
             is_irregular, is_written = self._send_last(is_irregular)
             self._gradients.close()
             self._collect_from_hook()
@@ -148,7 +149,7 @@ class Reduction:
         number = self._sent
         self._fill(self.layout.buckets[number])
         self._sent += 1
-        with self._ctx._labelled(f"{self._label}, bucket {number}"):
+        with communicator_of(self._ctx).labelled(f"{self._label}, bucket {number}"):
             if self._hook:
                 self._run_hook(self._hook, number)
             else:

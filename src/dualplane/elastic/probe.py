@@ -14,12 +14,12 @@ import torch
 import xxhash
 
 from dualplane.codec import Codec, describe, flatten
-from dualplane.elastic import lifetime
 from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.items.kinds import Facet, item_of_record
 from dualplane.elastic.snapshot import Commit, Record, raw_bytes
 from dualplane.errors import EncodeError
+from dualplane.system import lifetime
 
 VARIABLE = "DUALPLANE_VERIFY"  # Names the scratch folder, which only this user can enter.
 CHECKPOINTS = "checkpoints"  # In that folder: the stand-ins for the script's checkpoint directories.

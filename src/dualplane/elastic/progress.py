@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dualplane.elastic import lifetime
 from dualplane.errors import ignoring
+from dualplane.system import lifetime
 
 COMMITTED = "committed"  # Its text changes with each commit that holds something new.
 RESUMED = "resumed"  # Its text changes with each start that goes on from an earlier commit.

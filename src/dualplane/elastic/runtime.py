@@ -13,10 +13,11 @@ import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dualplane import _torch
-from dualplane.elastic import lifetime, probe, progress
+from dualplane.context import CommContext, communicator_of
+from dualplane.elastic import probe, progress
 from dualplane.elastic.commit import rescue, soundness
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
@@ -29,10 +30,8 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import Recovery, SyncReport
 from dualplane.elastic.snapshot import Commit
 from dualplane.errors import StateError, UsageError, ignoring
+from dualplane.system import lifetime
 from dualplane.world.nccl_groups import heed_deterministic_mode
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 _log = logging.getLogger("dualplane")
 
@@ -119,7 +118,7 @@ class Runtime:
         """At the context's close: write the last commit, and free the memory unless a restart may want it."""
         if os.getpid() != self._pid:
             return
-        has_failed = error is not None or _is_failing() or self._ctx._world.monitor.was_raised
+        has_failed = error is not None or _is_failing() or communicator_of(self._ctx).monitor.was_raised
         may_return = has_failed and not self._is_alone()
         if may_return:
             self._identity.hand_on(self._group.memory.folder.name if self._group and self.history.last else None)
@@ -280,7 +279,7 @@ class Runtime:
             if saver is None:
                 return dropped
             if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
-                saver.begin_closing(has_failed=has_failed or self._ctx._world.monitor.fault is not None)
+                saver.begin_closing(has_failed=has_failed or communicator_of(self._ctx).monitor.fault is not None)
             return saver.close() or dropped
 
     def _leave(self) -> bool:

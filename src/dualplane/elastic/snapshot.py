@@ -18,8 +18,8 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
-from dualplane.planes import pages
-from dualplane.planes.chunks import is_plain
+from dualplane.memory import pages
+from dualplane.memory.chunks import is_plain
 
 T = TypeVar("T")
 

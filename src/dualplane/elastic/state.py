@@ -7,11 +7,12 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dualplane import _torch
+from dualplane.context import CommContext, codec_of, communicator_of
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.disk.directory import ROTATING
 from dualplane.elastic.disk.runs import RUN_FILE
@@ -19,9 +20,6 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import SyncReport
 from dualplane.elastic.runtime import Runtime
 from dualplane.errors import UsageError, is_interruption
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 _RESERVED = ("commit", "commits", "rollback", "save", "sync")
 
@@ -39,10 +37,10 @@ class State:
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             raise UsageError(f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}")
         self._ctx = ctx
-        self._inventory = Inventory(items, _RESERVED, ctx._codec, ctx.rank)
+        self._inventory = Inventory(items, _RESERVED, codec_of(ctx), ctx.rank)
         self._title = f"State({', '.join(self._inventory.names)})"
         self._runtime = Runtime(ctx, self._inventory, self._title, checkpoints)
-        ctx._on_close(self._runtime.close)
+        communicator_of(ctx).on_close(self._runtime.close)
         weakref.finalize(self, self._runtime.mark_finished).atexit = False
 
     @property
@@ -129,12 +127,12 @@ class State:
     @contextlib.contextmanager
     def _calling(self, call: str) -> Iterator[None]:
         """The label names the items, so that ranks with other items, or in another call, get a MismatchError."""
-        with self._ctx._labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
+        with communicator_of(self._ctx).labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
             try:
                 yield
             except BaseException as error:
                 if self._ctx.world_size > 1 and is_interruption(error):
-                    self._ctx._engine.fail(error)  # The others would wait for the rest of this call.
+                    communicator_of(self._ctx).fail(error)  # The others would wait for the rest of this call.
                 raise
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import queue
 import threading
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from dualplane.errors import StateError
-from dualplane.world.stopwatch import Stopwatch
+from dualplane.system.jobs import Job, JobThread
+from dualplane.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -22,69 +21,18 @@ class StallError(StateError):
     """A job has made no progress for too long. It goes on in the background."""
 
 
-class Job(Generic[T]):
-    """A call on a Worker, and its outcome.
-
-    A Future would do, but for its lock: a signal handler that waits for the Worker may have interrupted its holder.
-    """
-
-    def __init__(self, work: Callable[[], T]) -> None:
-        self.is_done = False
-        self.error: Exception | None = None
-        self._work: Callable[[], T] | None = work
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    def wait(self, seconds: float = LOOK_SECONDS) -> bool:
-        """Whether it is done, after at most so long."""
-        if not self.is_done and self._latch.acquire(timeout=seconds):
-            self._latch.release()
-        return self.is_done
-
-    def join(self) -> None:
-        while not self.wait():
-            pass
-
-    def result(self) -> T:
-        self.join()
-        if self.error is not None:
-            raise self.error
-        return self._result
-
-    def run(self) -> None:
-        work, self._work = self._work, None  # It may hold a whole snapshot.
-        try:
-            if work is not None:
-                self._result = work()
-        except Exception as error:
-            self.error = error
-        self.is_done = True
-        self._latch.release()
-
-
-class Worker(threading.Thread):
-    """A job thread. Unlike an executor's, it takes jobs from a signal handler and at exit, and never delays that."""
+class Worker(JobThread):
+    """A job thread for work on a disk. Whoever waits for one of its jobs notices if the disk has stopped answering."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name=f"dualplane-{name}", daemon=True)
-        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        super().__init__(name)
         self._subject: object = "the disk"
         self._silence = Stopwatch()
         self._has_warned = False
 
-    def start(self) -> None:
-        if self.ident is None:
-            super().start()
-
-    def submit(self, work: Callable[[], T]) -> Job[T]:
-        job = Job(work)
-        self._jobs.put(job)
-        self.start()
-        return job
-
     def look(self, job: Job[Any], patience: float) -> bool:
         """Whether a job is done, after a short wait. Raises StallError after `patience` seconds of no progress."""
-        if job.wait():
+        if job.wait(LOOK_SECONDS):
             return True
         seconds = self._silence.read()
         if seconds > min(_WARNING_SECONDS, patience / 2) and not self._has_warned:
@@ -118,16 +66,9 @@ class Worker(threading.Thread):
             raise interruption
         return job.result()
 
-    def close(self, patience: float = 1.0) -> None:
-        if self.ident is not None:
-            self._jobs.put(None)
-            self.join(patience)
-
-    def run(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            note_progress(self._subject)
-            job.run()
-            del job
+    def _run_job(self, job: Job[Any]) -> None:
+        note_progress(self._subject)
+        job.run()
 
 
 def note_progress(subject: object) -> None:

@@ -11,7 +11,7 @@ from dualplane.launch.channel import Exited, Raised, Returned, Run
 from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.process import Process
 from dualplane.launch.waiting import first_of
-from dualplane.world.stopwatch import Stopwatch
+from dualplane.system.stopwatch import Stopwatch
 
 _DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
 _UNWINDING_SECONDS = 2.0

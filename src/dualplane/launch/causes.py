@@ -11,9 +11,10 @@ from collections.abc import Iterable
 
 import pydantic
 
-from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, name_ranks
+from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError
+from dualplane.formatting import name_ranks
+from dualplane.health.faults import write_error_file
 from dualplane.launch.channel import Raised
-from dualplane.world.faults import write_error_file
 
 
 class Kind(enum.IntEnum):

@@ -6,8 +6,8 @@ import contextlib
 import fcntl
 import os
 
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
+from dualplane.system import lifetime
 
 
 class MemoryHold:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dualplane._version import __version__
-from dualplane.errors import CommTimeoutError, PeerLostError, name_ranks
-from dualplane.world import lines, sockets
+from dualplane.errors import CommTimeoutError, PeerLostError
+from dualplane.formatting import name_ranks
+from dualplane.health import liveness
+from dualplane.system import sockets
+from dualplane.system.stopwatch import Stopwatch
 from dualplane.world.launcher import Launcher, open_store
-from dualplane.world.rendezvous import Meeting
-from dualplane.world.stopwatch import Stopwatch
+from dualplane.world.rendezvous import Rendezvous
 
 _SETUP_SECONDS = 30.0  # Ranks finish their imports at different times, however short the timeout is.
 _REMEDY = "Set GLOO_SOCKET_IFNAME on every host to the interface that joins them; `dualplane doctor` helps."
@@ -31,8 +33,8 @@ def meet(launcher: Launcher | None, timeout: float, max_retries: int, silence: f
         return Connections(ours, [referees], silence)
     rank, size, timeout = launcher.rank, launcher.world_size, max(timeout, _SETUP_SECONDS)
     store = dist.PrefixStore("run_elastic", open_store(launcher, timeout))
-    meeting = Meeting(store, rank, size, timeout, lambda: None)
-    with lines.listen() as listener:
+    meeting = Rendezvous(store, rank, size, timeout, lambda: None)
+    with liveness.listen() as listener:
         card = {"address": listener.getsockname()[:2], "silence": silence}
         try:
             cards = meeting.open({"dualplane version": __version__, "max_retries": max_retries}, card)

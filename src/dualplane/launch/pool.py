@@ -20,7 +20,7 @@ WARM_IMPORTS = (
     "dualplane.autograd",
     "dualplane.ddp",
     "dualplane.elastic.state",
-    "dualplane.loader",
+    "dualplane.data",
     "encodings.idna",
     "multiprocessing.queues",
     "multiprocessing.synchronize",

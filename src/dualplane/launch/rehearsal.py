@@ -13,7 +13,7 @@ import socket
 from collections import defaultdict
 from typing import NamedTuple
 
-from dualplane.elastic import lifetime, probe
+from dualplane.elastic import probe
 from dualplane.elastic.commit import memory, rescue
 from dualplane.launch import linux
 from dualplane.launch.causes import Cause
@@ -22,6 +22,7 @@ from dualplane.launch.pool import Pool
 from dualplane.launch.process import Process
 from dualplane.launch.script import Script
 from dualplane.launch.waiting import first_of
+from dualplane.system import lifetime
 
 _TAIL_BYTES = 8000
 _TAIL_LINES = 25

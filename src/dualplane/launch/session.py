@@ -18,7 +18,6 @@ from typing import Any
 
 from dualplane.config import Options
 from dualplane.context import CommContext
-from dualplane.elastic import lifetime
 from dualplane.elastic.progress import Progress
 from dualplane.errors import StateError, UsageError
 from dualplane.launch import linux
@@ -30,6 +29,7 @@ from dualplane.launch.pool import Pool
 from dualplane.launch.program import Call, Program, loads
 from dualplane.launch.referee import Referee
 from dualplane.launch.supervisor import Ending, Supervisor
+from dualplane.system import lifetime
 from dualplane.world.launcher import Launcher, read_launcher
 
 _LEAST_SILENCE_SECONDS = 5.0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from dualplane.world.stopwatch import Stopwatch
+from dualplane.system.stopwatch import Stopwatch
 
 _TICK_SECONDS = 0.1
 

@@ -24,9 +24,9 @@ import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import rescue
 from dualplane.errors import DualplaneError, UsageError, ignoring, raise_if_interruption
+from dualplane.system import lifetime
 
 PRELOAD = ["dualplane.testing"]  # what the fork server imports, once for all ranks
 _GRACE_SECONDS = 10.0  # how long the other ranks may go on after one has failed

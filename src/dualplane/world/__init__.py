@@ -1,1 +1,1 @@
-"""Who is here: the launcher's environment, the store, process groups, hosts and liveness."""
+"""Who is here: the launcher, the rendezvous, hosts, devices and torch's process groups."""

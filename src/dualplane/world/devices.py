@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
-from dualplane.errors import UsageError, name_ranks, raise_if_interruption
+from dualplane.errors import UsageError, raise_if_interruption
+from dualplane.formatting import name_ranks
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _KNOWS_SLICES = (2, 30)  # from this version, NCCL tells MIG slices apart, and has NCCL_MULTI_RANK_GPU_ENABLE

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
 from dualplane.errors import ignoring
+from dualplane.system.threads import without_preempting
 from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups, bound_launches, order_launches
-from dualplane.world.threads import without_preempting
 
 _UNUSED_TAG = 0x7FFFFFFF
 _SETUP_SECONDS = 10.0  # gloo's timeout also bounds its own set-up, so until then it is at least this

@@ -19,7 +19,7 @@ from typing import Any
 
 from dualplane.config import SIZES
 from dualplane.errors import ignoring, raise_if_interruption
-from dualplane.world import sockets
+from dualplane.system import sockets
 
 SOCKETS_PER_PAIR = 6  # messages and acknowledgements, for collectives and for each direction of send and recv
 _log = logging.getLogger("dualplane")

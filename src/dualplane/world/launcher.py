@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 from dualplane.config import explain_invalid
 from dualplane.errors import CommTimeoutError, UsageError, ignoring, raise_if_interruption
-from dualplane.world import descriptors, serving
-from dualplane.world.stopwatch import Stopwatch
-from dualplane.world.threads import is_over, run_aside, set_going
+from dualplane.system import descriptors
+from dualplane.system.stopwatch import Stopwatch
+from dualplane.system.threads import is_over, run_aside, set_going
+from dualplane.world import store_server
 
 T = TypeVar("T")
 
@@ -124,14 +125,14 @@ def _slurm_meeting_point(env: dict[str, str]) -> dict[str, str]:
     return values
 
 
-def open_store(launcher: Launcher, timeout: float, lease: serving.StoreLease | None = None) -> dist.Store:
+def open_store(launcher: Launcher, timeout: float, lease: store_server.StoreLease | None = None) -> dist.Store:
     """Connect to the job's store. Rank 0 serves it, unless torchrun's agent does.
 
     Rank 0's store stays up until every rank has released its `lease`. With none, it stays until rank 0 exits.
     """
     if launcher.world_size == 1 and not (launcher.agent_store and launcher.master_port):
         return dist.HashStore()
-    lease = lease or serving.StoreLease()
+    lease = lease or store_server.StoreLease()
     serves = launcher.rank == 0 and not launcher.agent_store
     needed = _SERVER_DESCRIPTORS + launcher.world_size if serves else _CLIENT_DESCRIPTORS
     descriptors.require({launcher.rank: descriptors.measure()}, {launcher.rank: needed})
@@ -144,7 +145,7 @@ def open_store(launcher: Launcher, timeout: float, lease: serving.StoreLease | N
         time.sleep(pause)
         pause = min(pause * 1.5, 0.25)
     if lease.number is not None:
-        lease.release.callback(serving.check_out, store, [lease.number])
+        lease.release.callback(store_server.check_out, store, [lease.number])
     return store
 
 
@@ -173,10 +174,10 @@ class _Wait:
         return run_aside(work, lambda: self.check(_TRY_SECONDS))
 
 
-def _serve(launcher: Launcher, wait: _Wait, lease: serving.StoreLease) -> None:
+def _serve(launcher: Launcher, wait: _Wait, lease: store_server.StoreLease) -> None:
     host, port = launcher.master_addr, launcher.master_port
     try:
-        server = wait.see_through(lambda: serving.serve(host, port, launcher.world_size, wait.torch_timeout))
+        server = wait.see_through(lambda: store_server.serve(host, port, launcher.world_size, wait.torch_timeout))
     except CommTimeoutError:
         raise
     except RuntimeError as error:
@@ -198,13 +199,13 @@ def _has_rival(host: str, port: int) -> bool:
         with ignoring(OSError, RuntimeError):
             socket.create_connection((host, port), _RIVAL_SECONDS).close()
             store = dist.TCPStore(host, port, timeout=timedelta(seconds=_RIVAL_SECONDS), wait_for_workers=False)
-            answers.append(serving.is_short_of_ranks(store))
+            answers.append(store_server.is_short_of_ranks(store))
 
     is_over(set_going(ask), _RIVAL_SECONDS)
     return any(answers)
 
 
-def _connect(launcher: Launcher, wait: _Wait, lease: serving.StoreLease) -> dist.Store | None:
+def _connect(launcher: Launcher, wait: _Wait, lease: store_server.StoreLease) -> dist.Store | None:
     """One try. It gives None if there is no store yet, or only an earlier context's, which is ending."""
     host, port = launcher.master_addr, launcher.master_port
 
@@ -214,7 +215,7 @@ def _connect(launcher: Launcher, wait: _Wait, lease: serving.StoreLease) -> dist
             store = dist.TCPStore(host, port, timeout=wait.torch_timeout, wait_for_workers=False)
             if launcher.agent_store:
                 return store
-            lease.number = serving.check_in(store)
+            lease.number = store_server.check_in(store)
             return None if lease.number is None else store
         except (OSError, dist.DistNetworkError) as error:
             wait.reason = str(error)

@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch, accelerator
-from dualplane.world.faults import Fault
-from dualplane.world.monitor import Monitor
-from dualplane.world.stopwatch import Stopwatch
-from dualplane.world.threads import TICK, is_over, run_aside, set_going
+from dualplane.health.faults import Fault
+from dualplane.health.monitor import Monitor
+from dualplane.system.jobs import TICK
+from dualplane.system.stopwatch import Stopwatch
+from dualplane.system.threads import is_over, run_aside, set_going
 
 GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was

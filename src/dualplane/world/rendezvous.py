@@ -1,4 +1,4 @@
-"""Meeting on a store that may hold the keys of earlier attempts.
+"""Rendezvous on a store that may hold the keys of earlier attempts.
 
 Rank 0 posts an invitation with a new random prefix. The others leave a card under whichever prefix they see, and
 again if it changes. Rank 0 then adds all cards to the invitation, and a rank believes it only if its own card, which
@@ -18,14 +18,15 @@ from typing import Any
 import msgpack
 import torch.distributed as dist
 
-from dualplane.errors import CommTimeoutError, DualplaneError, MismatchError, PeerLostError, name_ranks
-from dualplane.world.stopwatch import Stopwatch
+from dualplane.errors import CommTimeoutError, DualplaneError, MismatchError, PeerLostError
+from dualplane.formatting import disagreement, name_ranks
+from dualplane.system.stopwatch import Stopwatch
 
 _INVITATION = "dualplane/invitation"
 _LONGEST_PAUSE = 0.4
 
 
-class Meeting:
+class Rendezvous:
     """One rank's side of a meeting. `check` is called while it waits, and may raise."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, check: Callable[[], None]) -> None:
@@ -152,19 +153,8 @@ def _claimed_twice(ranks: set[int]) -> MismatchError:
 
 def _compare_terms(entries: list[Any]) -> None:
     for term in entries[0][2]:
-        sides: dict[Any, list[int]] = {}
+        sides: dict[str, list[int]] = {}
         for rank, _, terms, _ in entries:
-            sides.setdefault(terms.get(term), []).append(rank)
+            sides.setdefault(repr(terms.get(term)), []).append(rank)
         if len(sides) > 1:
-            lines = [f"  {name_ranks(ranks)}: {value!r}" for value, ranks in sides.items()]
-            raise MismatchError(
-                "\n".join([f"ranks disagree on {term}", *lines[:8], f"Every rank needs the same {term}."]),
-                minority(list(sides.values())),
-            )
-
-
-def minority(sides: list[list[int]]) -> list[int]:
-    """The ranks to blame in a disagreement: all but the largest side, or everybody if no side is largest."""
-    ordered = sorted(sides, key=len, reverse=True)
-    has_majority = len(ordered) > 1 and len(ordered[0]) > len(ordered[1])
-    return [rank for side in ordered[has_majority:] for rank in side]
+            raise disagreement(term, sides, f"Every rank needs the same {term}.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Tier(NamedTuple):
+class TreeLevel(NamedTuple):
     """Ranks that meet in one step. The first leads, and goes on to the next tier for all of them."""
 
     members: tuple[int, ...]
@@ -18,7 +18,7 @@ class Tier(NamedTuple):
         return self.members[index] if 0 <= index < len(self.members) else None
 
 
-class Layout:
+class RankTree:
     """The whole tree. A rank's place is its index when ranks are listed host by host."""
 
     def __init__(self, hosts: Sequence[Sequence[int]], fan_out: int) -> None:
@@ -26,12 +26,12 @@ class Layout:
         order = [rank for host in self.hosts for rank in host]
         self.place = {rank: place for place, rank in enumerate(order)}
         self.host_of = {rank: index for index, host in enumerate(self.hosts) for rank in host}
-        self.tiers_of: dict[int, list[Tier]] = {rank: [] for rank in order}
+        self.tiers_of: dict[int, list[TreeLevel]] = {rank: [] for rank in order}
         groups = list(self.hosts)
         while True:
             ends = [self.place[group[0]] for group in groups[1:]] + [len(order)]
             for group, end in zip(groups, ends, strict=True):
-                tier = Tier(group, (*(self.place[rank] for rank in group), end))
+                tier = TreeLevel(group, (*(self.place[rank] for rank in group), end))
                 for rank in group if len(group) > 1 or len(groups) == 1 else ():
                     self.tiers_of[rank].append(tier)
             if len(groups) == 1:
@@ -44,7 +44,7 @@ class Layout:
 class Topology:
     """The tree as one rank sees it."""
 
-    def __init__(self, layout: Layout, rank: int) -> None:
+    def __init__(self, layout: RankTree, rank: int) -> None:
         self.layout, self.rank, self.size = layout, rank, len(layout.place)
         *self.led, self.highest = layout.tiers_of[rank]  # the tiers that this rank leads, and the one where it stops
         self.parent = None if self.highest is layout.top else self.highest.members[0]

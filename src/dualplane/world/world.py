@@ -16,18 +16,20 @@ from dualplane import _torch, accelerator
 from dualplane._version import __version__
 from dualplane.config import SIZES, Options
 from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
-from dualplane.world import descriptors, devices, faults, lines, serving
-from dualplane.world.descriptors import Budget
-from dualplane.world.faults import Fault
+from dualplane.health import faults, liveness
+from dualplane.health.faults import Fault
+from dualplane.health.monitor import Monitor
+from dualplane.system import descriptors
+from dualplane.system.descriptors import Budget
+from dualplane.system.stopwatch import Stopwatch
+from dualplane.system.threads import run_aside
+from dualplane.world import devices, store_server
 from dualplane.world.groups import Groups, count_descriptors
 from dualplane.world.host import SOCKETS_PER_PAIR, Host
-from dualplane.world.joining import Ticket
-from dualplane.world.monitor import Monitor
+from dualplane.world.job_spec import JobSpec
 from dualplane.world.nccl_groups import NcclGroups
-from dualplane.world.rendezvous import Meeting
-from dualplane.world.stopwatch import Stopwatch
-from dualplane.world.threads import run_aside
-from dualplane.world.topology import Layout, Topology
+from dualplane.world.rendezvous import Rendezvous
+from dualplane.world.topology import RankTree, Topology
 
 _SETUP_SECONDS = 30.0  # once everybody has come, a short timeout is no reason to give up on connecting
 _SPARE_DESCRIPTORS = 4  # for what is open only for a moment, and NCCL's connections to the store
@@ -36,12 +38,12 @@ _SPARE_DESCRIPTORS = 4  # for what is open only for a moment, and NCCL's connect
 class World:
     """The ranks of one context, and every connection between them."""
 
-    def __init__(self, ticket: Ticket, options: Options, device: torch.device | None) -> None:
+    def __init__(self, ticket: JobSpec, options: Options, device: torch.device | None) -> None:
         self.rank, self.size, self.global_ranks = ticket.rank, len(ticket.global_ranks), ticket.global_ranks
         self.options = options
         with contextlib.ExitStack() as self._resources:
             self._resources.push(ticket.lease.release)
-            meeting = Meeting(ticket.store, self.rank, self.size, options.timeout, ticket.check)
+            meeting = Rendezvous(ticket.store, self.rank, self.size, options.timeout, ticket.check)
             cards = self._meet(meeting, ticket)
             try:
                 self._survey(meeting, cards, ticket, device)
@@ -57,7 +59,7 @@ class World:
                 raise
             self._resources = self._resources.pop_all()
 
-    def _meet(self, meeting: Meeting, ticket: Ticket) -> list[dict[str, Any]]:
+    def _meet(self, meeting: Rendezvous, ticket: JobSpec) -> list[dict[str, Any]]:
         """Trade addresses and start the monitor. From here on, a death is noticed."""
         terms = {"dualplane version": __version__, **self.options.model_dump(exclude={"timeout"})}
         budget = descriptors.measure()
@@ -66,12 +68,12 @@ class World:
             self._introduce(meeting, terms, card)  # only to tell the others: it raises
         self.host = Host(self.options.shared_memory and self.size > 1, self.size)
         self._resources.callback(self.host.close)
-        with lines.listen() as listener:
+        with liveness.listen() as listener:
             card |= {"address": listener.getsockname()[:2], "memory": self.host.card}
             card |= {"agent": ticket.agent, "makes_default": ticket.makes_default, "lease": ticket.lease.number}
             cards = self._introduce(meeting, terms, card)
             meeting.timeout = max(meeting.timeout, _SETUP_SECONDS)
-            connected = lines.connect(listener, self.rank, cards, meeting.prefix, self._patience(meeting.check))
+            connected = liveness.connect(listener, self.rank, cards, meeting.prefix, self._patience(meeting.check))
         self.monitor = Monitor(self.rank, [f"pid {card['pid']} on {card['host']}" for card in cards], connected)
         self._resources.callback(self.monitor.close)
         if self.rank == 0 and ticket.lease.number is not None:
@@ -83,9 +85,9 @@ class World:
     def _void_leases(self, store: dist.Store, numbers: list[int | None]) -> None:
         """After a fault no rank needs the store for this context, and a dead one would keep it up for ever."""
         if self.monitor.fault is not faults.CLOSED:
-            serving.check_out(store, filter(None, numbers))
+            store_server.check_out(store, filter(None, numbers))
 
-    def _introduce(self, meeting: Meeting, terms: dict[str, Any], card: dict[str, Any]) -> list[dict[str, Any]]:
+    def _introduce(self, meeting: Rendezvous, terms: dict[str, Any], card: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's card, if all have the descriptors to go on."""
         cards = meeting.open(terms, card)
         budgets = {rank: Budget(*card["descriptors"]) for rank, card in enumerate(cards)}
@@ -98,7 +100,7 @@ class World:
 
     def _descriptors_to_meet(self) -> int:
         """For a moment, a liveness line takes three. The host's socket and segment, and the monitor, take the rest."""
-        return 3 * len(lines.neighbours(self.rank, self.size)) + 5
+        return 3 * len(liveness.neighbours(self.rank, self.size)) + 5
 
     def _descriptors_to_connect(self, mates: int) -> int:
         """What shared memory and the groups take, on a rank whose host has `mates` ranks."""
@@ -106,7 +108,7 @@ class World:
         return (mates - 1) * (SOCKETS_PER_PAIR + 1) + count_descriptors(gloo_groups, self.size) + _SPARE_DESCRIPTORS
 
     def _survey(
-        self, meeting: Meeting, cards: list[dict[str, Any]], ticket: Ticket, device: torch.device | None
+        self, meeting: Rendezvous, cards: list[dict[str, Any]], ticket: JobSpec, device: torch.device | None
     ) -> None:
         """Settle who shares a host, and which device and backend to use."""
         places = [(card["host"], card["agent"]) for card in cards]
@@ -124,11 +126,11 @@ class World:
             hosts.setdefault(leader, []).append(rank)
         needs = {rank: self._descriptors_to_connect(len(hosts[leader])) for rank, leader in enumerate(leaders)}
         descriptors.require({rank: Budget(*budget) for rank, budget in enumerate(budgets)}, needs)
-        self.topology = Topology(Layout(list(hosts.values()), SIZES.fan_out), self.rank)
+        self.topology = Topology(RankTree(list(hosts.values()), SIZES.fan_out), self.rank)
         self.mates = tuple(hosts[leaders[self.rank]])
         self.host.attach(self.rank, self.mates, memories, meeting.prefix, self._patience(self.monitor.check))
 
-    def _make_groups(self, prefix: str, ticket: Ticket) -> None:
+    def _make_groups(self, prefix: str, ticket: JobSpec) -> None:
         self.store = dist.PrefixStore(prefix, ticket.store)
         self.nccl = NcclGroups(self.monitor, self.device, self.options.timeout)
         if accelerator.is_gpu(self.device) and ticket.adopted in _torch.registered_nccl_groups():

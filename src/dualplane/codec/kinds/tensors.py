@@ -13,7 +13,7 @@ from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Un
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
 from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
-from dualplane.codec.strides import wraps_others
+from dualplane.memory.strides import wraps_others
 
 
 def is_dtensor(cls: type) -> bool:

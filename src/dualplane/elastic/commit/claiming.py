@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from dualplane.elastic import lifetime
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import rescue
 from dualplane.elastic.commit.flushing import Flusher
 from dualplane.elastic.commit.group import StateGroup
@@ -19,6 +19,7 @@ from dualplane.elastic.commit.writing import explain, is_superseded, volume_of
 from dualplane.elastic.disk.runs import Ownership, Run, read_run
 from dualplane.elastic.worker import Worker
 from dualplane.errors import StateError
+from dualplane.system import lifetime
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ class Claimant:
         self._ownership.is_holder = self._group.rank == self._group.holder
 
     def _together(self, work: Callable[[], T]) -> list[T]:
-        return self._group.run_aside(work, self._group.ctx._options.timeout, self._worker)
+        return self._group.run_aside(work, communicator_of(self._group.ctx).options.timeout, self._worker)
 
     def _acquire(self) -> str | None:
         if not self._ownership.is_holder:

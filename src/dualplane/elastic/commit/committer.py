@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from dualplane.codec import Spec
+from dualplane.context import communicator_of
 from dualplane.elastic import probe
 from dualplane.elastic.commit import device, layout, signals, soundness
 from dualplane.elastic.commit.copying import Copier
@@ -57,7 +58,7 @@ class Committer:
         self._whole = Copier(inventory.codec.placement)
         self._shards = Copier(inventory.codec.placement)
         self._finisher = Worker("commits")
-        self._soundness = soundness.Soundness(group.ctx._world)
+        self._soundness = soundness.Soundness(communicator_of(group.ctx).world)
         self._check = ReplicaCheck(group, inventory)
         self._is_unsettled = False  # Whether some host may still be sealing the last commit.
         self._are_shards_checked = False
@@ -143,7 +144,7 @@ class Committer:
 
     def close(self, healthy: bool) -> str | None:
         """Give the last commit time to be sealed. Returns why it was not, unless the program has met a fault."""
-        world = self._group.ctx._world
+        world = communicator_of(self._group.ctx).world
         pending = self._history.sealing if self._is_unsettled else None
         if pending is not None:
             if healthy:

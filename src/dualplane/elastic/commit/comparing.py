@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, describe, flatten
+from dualplane.context import codec_of
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
@@ -20,7 +21,8 @@ from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.optimizers import OptimizerItem
 from dualplane.elastic.items.packing import address_of
 from dualplane.elastic.snapshot import batches, encode, raw_bytes
-from dualplane.errors import ReplicaError, name_ranks
+from dualplane.errors import ReplicaError
+from dualplane.formatting import name_ranks
 
 _BATCH_BYTES = 64 << 20
 _OUTLIER = 100  # Times the median. A larger element, such as a mask's -1e9, says nothing of the others' rounding.
@@ -44,7 +46,7 @@ class _Difference(NamedTuple):
 def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *, warn: bool) -> bool:
     """Collective. Give every rank the majority's value where the others' differ by rounding. Returns whether any do."""
     leaves = group.attempt_everywhere(lambda: _leaves(capture))
-    codec = group.ctx._codec
+    codec = codec_of(group.ctx)
     own = group.attempt_everywhere(lambda: {tuple(place): _summary(codec, leaf) for place, leaf in leaves.items()})
     found: list[dict[Any, tuple[str, str, int]]] = group.ctx.all_gather(own)
     by_source: defaultdict[int, list[_Difference]] = defaultdict(list)

@@ -17,7 +17,7 @@ from dualplane.elastic.commit.layout import RECEIPT_BYTES, Block, Layout
 from dualplane.elastic.commit.slots import Destination, Seal, Slot
 from dualplane.elastic.snapshot import Part, view
 from dualplane.errors import StateError
-from dualplane.planes.chunks import copy_tensor
+from dualplane.memory.chunks import copy_tensor
 
 _POLL_SECONDS = 0.001
 

@@ -6,11 +6,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.commit.memory import HostMemory
 from dualplane.elastic.commit.slots import DoubleBuffer
-from dualplane.elastic.worker import LOOK_SECONDS, Job, Worker
+from dualplane.elastic.worker import LOOK_SECONDS, Worker
 from dualplane.errors import (
     DualplaneError,
     EncodeError,
@@ -19,14 +20,11 @@ from dualplane.errors import (
     StateError,
     UsageError,
     ignoring,
-    name_ranks,
     raise_if_interruption,
 )
-from dualplane.world.stopwatch import Stopwatch
-from dualplane.world.threads import TICK
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
+from dualplane.formatting import disagreement, name_ranks, ranks_by_value
+from dualplane.system.jobs import TICK, Job
+from dualplane.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -93,7 +91,7 @@ class StateGroup:
     def wait_while_healthy(self, job: Job[Any], seconds: float) -> None:
         """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
         stopwatch = Stopwatch()
-        while not (job.wait(TICK) or self.ctx._world.monitor.fault or stopwatch.read() > seconds):
+        while not (job.wait(TICK) or communicator_of(self.ctx).monitor.fault or stopwatch.read() > seconds):
             pass
 
     def attempt_everywhere(self, work: Callable[[], T]) -> T:
@@ -153,15 +151,9 @@ def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Ca
 
 
 def require_same(sides: Sequence[str], subject: str, remedy: str) -> None:
-    groups = groups_of(sides)
-    if len(groups) > 1:
-        lines = [f"  {name_ranks(ranks)}: {sides[ranks[0]]}" for ranks in groups[:6]]
-        odd = [rank for ranks in sorted(groups, key=len, reverse=True)[1:] for rank in ranks]
-        raise MismatchError("\n".join([f"ranks disagree on {subject}", *lines, remedy]), odd)
+    if len(set(sides)) > 1:
+        raise disagreement(subject, ranks_by_value(sides), remedy)
 
 
 def groups_of(labels: Sequence[Hashable]) -> list[tuple[int, ...]]:
-    groups: dict[Hashable, list[int]] = {}
-    for rank, label in enumerate(labels):
-        groups.setdefault(label, []).append(rank)
-    return [tuple(ranks) for ranks in groups.values()]
+    return [tuple(ranks) for ranks in ranks_by_value(labels).values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dualplane.elastic.snapshot import Commit
-from dualplane.elastic.worker import Job
+from dualplane.system.jobs import Job
 
 
 @dataclass

@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from dualplane import accelerator
-from dualplane.codec import is_dense
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import device
 from dualplane.elastic.commit.comparing import repair_or_raise
 from dualplane.elastic.commit.group import StateGroup, require_same
@@ -23,7 +23,8 @@ from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds import ObjectItem
 from dualplane.elastic.snapshot import VARIES, Record, raw_bytes
-from dualplane.planes.chunks import is_plain
+from dualplane.memory.chunks import is_plain
+from dualplane.memory.strides import is_dense
 
 SLICES = 16
 SMALL_BYTES = 1 << 20  # A State with no more than this to check is checked whole at every commit.
@@ -165,7 +166,7 @@ class ReplicaCheck:
         event, sums = self._pending
         self._pending = None
         if not accelerator.has_happened(event):
-            self._group.ctx._world.nccl.wait_for(event)
+            communicator_of(self._group.ctx).world.nccl.wait_for(event)
         return {scope: xxhash.xxh3_64_intdigest(raw_bytes(own)) >> 1 for scope, own in sums.items()}
 
     def _agree_now(self, capture: Capture, turn: int | None, *, may_wait: bool = True) -> bool:

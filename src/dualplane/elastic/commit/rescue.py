@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from dualplane.elastic import lifetime, probe
+from dualplane.elastic import probe
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.memory import HostMemory, free, seized
 from dualplane.elastic.commit.slots import Destination, Sealed, destination_of
@@ -20,6 +20,7 @@ from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import locate, read_run
 from dualplane.elastic.worker import StallError, Worker, note_progress
 from dualplane.errors import StateError, ignoring
+from dualplane.system import lifetime
 
 _log = logging.getLogger("dualplane")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dualplane.context import communicator_of
 from dualplane.elastic.commit import signals
 from dualplane.elastic.commit.claiming import Claimant
 from dualplane.elastic.commit.flushing import Flusher
@@ -22,8 +23,10 @@ from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.disk.runs import Ownership
 from dualplane.elastic.snapshot import Commit, Part
-from dualplane.elastic.worker import Job, StallError, Worker
-from dualplane.errors import StateError, name_ranks
+from dualplane.elastic.worker import StallError, Worker
+from dualplane.errors import StateError
+from dualplane.formatting import name_ranks
+from dualplane.system.jobs import Job
 
 _log = logging.getLogger("dualplane")
 
@@ -45,7 +48,7 @@ class Saver:
         self._group = group
         self._history = history
         self._keep = settings._keep or sys.maxsize
-        self._patience = group.ctx._options.timeout
+        self._patience = communicator_of(group.ctx).options.timeout
         self._schedule = Schedule(settings._every)
         self._ownership = Ownership(self.directory, group.attempt)
         self._flusher = Flusher(group, history, self._ownership)

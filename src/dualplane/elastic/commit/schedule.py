@@ -6,8 +6,8 @@ from pathlib import Path
 
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.snapshot import Commit
-from dualplane.elastic.worker import Job
 from dualplane.errors import StateError, ignoring
+from dualplane.system.jobs import Job
 
 BACKLOG_BYTES = 256 << 20
 BACKLOG_COUNT = 64

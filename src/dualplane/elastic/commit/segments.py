@@ -19,9 +19,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualplane.elastic import lifetime
 from dualplane.elastic.snapshot import format_bytes
 from dualplane.errors import StateError, ignoring
+from dualplane.system import lifetime
 
 _LEFT_FOR_OTHERS = 1 << 30  # DataLoader workers and NCCL crash in a full /dev/shm. They keep this, or half of it.
 _KEY_PREFIX = 0x64  # With the tail of its size, this marks a segment as dualplane's.

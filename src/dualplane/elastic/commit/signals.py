@@ -16,8 +16,8 @@ from typing import Any
 
 from dualplane.elastic.commit import traps
 from dualplane.elastic.disk import lease
-from dualplane.world import sockets
-from dualplane.world.threads import TICK
+from dualplane.system import sockets
+from dualplane.system.jobs import TICK
 
 # These ask a job to end, whatever handler it has. The others end it only if it has none.
 _REQUESTS = (Signals.SIGTERM, Signals.SIGHUP, Signals.SIGQUIT)

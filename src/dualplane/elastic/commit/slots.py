@@ -16,13 +16,13 @@ import msgpack
 import xxhash
 from torch import Tensor
 
-from dualplane.elastic import lifetime
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.segments import Segment
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
-from dualplane.elastic.worker import Job
 from dualplane.errors import raise_if_interruption
+from dualplane.system import lifetime
+from dualplane.system.jobs import Job
 
 WHOLE = "whole"
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.

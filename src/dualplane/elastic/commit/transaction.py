@@ -12,7 +12,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dualplane.elastic import lifetime, progress
+from dualplane.elastic import progress
 from dualplane.elastic.commit import soundness
 from dualplane.elastic.commit.copying import Copier
 from dualplane.elastic.commit.group import StateGroup
@@ -20,6 +20,7 @@ from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.segments import Segment
 from dualplane.elastic.commit.slots import Destination, DoubleBuffer, Slot
 from dualplane.elastic.snapshot import Part
+from dualplane.system import lifetime
 
 _log = logging.getLogger("dualplane")
 

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import pydantic
 
-from dualplane.elastic import lifetime, worker
+from dualplane.elastic import worker
 from dualplane.errors import StateError, ignoring, raise_if_interruption
+from dualplane.system import lifetime
 
 RENEWAL_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0  # A claim that is not renewed for so long is a dead job's.

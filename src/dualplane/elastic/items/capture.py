@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dualplane.codec import uncollected
 from dualplane.elastic.items import gradients, shards
 from dualplane.elastic.items.containers import GENERATORS
 from dualplane.elastic.items.generators import GeneratorItem
@@ -20,6 +19,7 @@ from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimiz
 from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, spelled, survey
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, encode
 from dualplane.errors import EncodeError, StateError
+from dualplane.system.collector import uncollected
 
 
 class Rule(enum.Enum):

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualplane import _torch
-from dualplane.codec import is_dense
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.packing import address_of
+from dualplane.memory.strides import is_dense
 
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
 _SAMPLE_BYTES = 256

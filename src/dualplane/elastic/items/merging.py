@@ -13,13 +13,13 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import lacks_memory, overlaps_itself
 from dualplane.codec.kinds import kind_of, tensors
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import Path, Sort, contents_of, is_parameter, sort_of
 from dualplane.elastic.items.packing import Homes, address_of, memory_of
 from dualplane.elastic.items.shards import is_dtensor
 from dualplane.elastic.snapshot import raw_bytes
+from dualplane.memory.strides import lacks_memory, overlaps_itself
 
 _NO_HOMES = Homes()
 

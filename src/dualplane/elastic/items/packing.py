@@ -15,10 +15,10 @@ from torch import Tensor
 from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import name_of, qualified_name
 from dualplane.codec.skeleton import MAX_DEPTH
-from dualplane.codec.strides import wraps_others
 from dualplane.codec.writer import identity
 from dualplane.elastic.items.containers import SCALARS, Path, Sort, contents_of, is_parameter, made_like, sort_of
 from dualplane.errors import EncodeError
+from dualplane.memory.strides import wraps_others
 
 NO_MOVES = "[]"
 _HEAVY_BYTES = 1 << 20

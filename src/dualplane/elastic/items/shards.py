@@ -13,9 +13,9 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.codec.strides import wraps_others
 from dualplane.elastic.snapshot import HOST_CODEC, Entry, Part, Record, Sharded, dtype_name, dtype_named
 from dualplane.errors import EncodeError
+from dualplane.memory.strides import wraps_others
 
 Index = tuple[int, ...]
 Key = tuple[str, str]  # A sharded tensor's item and path.

@@ -16,13 +16,14 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Placement, lacks_memory
+from dualplane.codec import Placement
 from dualplane.codec.names import find_class, name_of
 from dualplane.codec.skeleton import is_plain, pack
 from dualplane.elastic.items import containers
 from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
 from dualplane.elastic.items.packing import address_of
 from dualplane.elastic.snapshot import raw_bytes
+from dualplane.memory.strides import lacks_memory
 
 UNSURE = object()
 _LARGE_BYTES = 32 << 20  # No deep copy is kept of a larger tensor or array, nor of a container with over

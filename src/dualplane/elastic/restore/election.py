@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
@@ -122,7 +123,7 @@ class Election:
         return winner
 
     def _on_disk(self, work: Callable[[], T]) -> list[T]:
-        return self._group.run_aside(work, max(self._group.ctx._options.timeout, _LEAST_PATIENCE))
+        return self._group.run_aside(work, max(communicator_of(self._group.ctx).options.timeout, _LEAST_PATIENCE))
 
     def _look(self) -> tuple[list[int], list[int]]:
         """The numbers of this run's commits, and of other runs' checkpoints in its directory."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dualplane.context import codec_of
 from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup
@@ -27,7 +28,8 @@ from dualplane.elastic.restore.loading import Loader
 from dualplane.elastic.restore.selection import Newcomer, Selection, introduce
 from dualplane.elastic.restore.transfer import Transfer
 from dualplane.elastic.snapshot import Commit, Part, Record, encode
-from dualplane.errors import DualplaneError, ReplicaError, StateError, name_ranks
+from dualplane.errors import DualplaneError, ReplicaError, StateError
+from dualplane.formatting import name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
 _KEPT_AT_START = (None, Facet.IGNORED)
@@ -263,7 +265,7 @@ def _require_same_generators(group: StateGroup, capture: Capture, names: Collect
 
 
 def _digest_of(group: StateGroup, generator: Any) -> str:
-    return encode(group.ctx._codec, generator_state(generator)).digest()
+    return encode(codec_of(group.ctx), generator_state(generator)).digest()
 
 
 def _folder(winner: Winner) -> str | None:

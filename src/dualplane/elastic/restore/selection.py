@@ -12,7 +12,8 @@ from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.kinds import Facet, item_of_record
 from dualplane.elastic.snapshot import PARTITION, Part, Record, encode, rebuild
-from dualplane.errors import StateError, name_ranks
+from dualplane.errors import StateError
+from dualplane.formatting import name_ranks
 
 _log = logging.getLogger("dualplane")
 

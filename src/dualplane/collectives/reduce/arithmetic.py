@@ -1,0 +1,128 @@
+"""What a reduction of tensors computes, for each dtype and op.
+
+Each rank widens its share into a dtype that both torch and NCCL compute in, shares are combined there, and the
+total is narrowed into the result's dtype.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dualplane.memory.kernels import add_natively
+
+OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
+_REDUCE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
+
+_SMALL_FLOATS = [dtype for name, dtype in vars(torch).items() if name.startswith("float8_")]
+# The dtype in which each one is added up. Wider integers wrap to the same bits when they are narrowed.
+WORKING_DTYPE: dict[torch.dtype, torch.dtype] = {
+    **{dtype: dtype for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64)},
+    **{dtype: dtype for dtype in (torch.complex64, torch.complex128)},
+    **dict.fromkeys((torch.float16, torch.bfloat16, *_SMALL_FLOATS), torch.float32),
+    **dict.fromkeys((torch.int16, torch.uint16), torch.int32),
+    **dict.fromkeys((torch.bool, torch.uint32, torch.uint64), torch.int64),
+    torch.complex32: torch.complex64,
+}
+_KERNELS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+_SIGN_BIT = -(1 << 63)
+
+
+def op_name(op: object) -> str | None:
+    """The name of an op that was given as a string or a ReduceOp, if it is one that dualplane has."""
+    if isinstance(op, str):
+        return op if op in OPS else None
+    if isinstance(op, dist.ReduceOp.RedOpType) or type(op) is dist.ReduceOp:
+        return next((name for member, name in _REDUCE_OPS.items() if op == getattr(dist.ReduceOp, member)), None)
+    return None
+
+
+class Recipe(NamedTuple):
+    """How to reduce flat tensors of one dtype with one op."""
+
+    op: str
+    dtype: torch.dtype
+    working: torch.dtype
+    result: torch.dtype
+    kernel: str  # a key of _KERNELS
+
+    @property
+    def in_pairs(self) -> bool:
+        """Complex sums go as pairs of reals: NCCL has no complex, and torch's complex add turns inf into NaN."""
+        return self.working.is_complex and self.kernel == "sum"
+
+    @property
+    def wide(self) -> torch.dtype:
+        return self.working.to_real() if self.in_pairs else self.working
+
+    @property
+    def flips_sign(self) -> bool:
+        """Flipping the top bit makes uint64 order as int64 does."""
+        return self.dtype == torch.uint64 and self.op in ("min", "max")
+
+    def widen(self, share: Tensor, scale: float | None) -> Tensor:
+        """May return `share` itself, or a view of it."""
+        if self.op in ("any", "all"):
+            return share.to(WORKING_DTYPE[self.dtype]).ne(0).view(torch.uint8)
+        wide = share if self.dtype is self.working else share.to(self.working)
+        if self.in_pairs:
+            wide = wide.view(self.wide)
+        if self.flips_sign:
+            return wide ^ _SIGN_BIT
+        return wide if scale is None else wide * scale
+
+    def combine(self, shares: Sequence[Tensor], into: Tensor) -> None:
+        """Combine wide, contiguous shares from left to right. `into` may be one of them."""
+        if self.kernel == "sum" and add_natively(shares, into):
+            return
+        if len(shares) == 1:
+            into.copy_(shares[0])
+            return
+        kernel, total = _complex_product if into.is_complex() else _KERNELS[self.kernel], shares[0]
+        for share in shares[1:-1]:
+            total = kernel(total, share) if total is shares[0] else kernel(total, share, out=total)
+        kernel(total, shares[-1], out=into)
+
+    def conclude(self, total: Tensor, ranks: int) -> None:
+        """The last step on a wide total, in place."""
+        if self.op == "mean" and ranks > 1:
+            # A GPU would multiply by a plain number's reciprocal, which is exact only for a power of two.
+            total.div_(ranks if total.is_cpu or ranks.bit_count() == 1 else total.new_full((), ranks))
+        elif self.flips_sign:
+            total ^= _SIGN_BIT
+
+    def narrow(self, total: Tensor) -> Tensor:
+        total = total.view(self.working) if self.in_pairs else total
+        return total if self.working is self.result else total.to(self.result)
+
+
+@functools.cache
+def recipe_for(dtype: torch.dtype, op: str, scaled: bool, wraps: bool = False) -> Recipe:
+    """With `wraps`, integers keep their dtype. Raises ValueError, with the reason, if there is no recipe."""
+    if dtype not in WORKING_DTYPE:
+        raise ValueError(f"torch has no arithmetic on {dtype}. Convert it first, or collect it with all_gather")
+    if dtype.is_complex and op in ("min", "max"):
+        raise ValueError(f"complex numbers have no order, so no {op}. Reduce abs(), or real and imag apart")
+    if op in ("any", "all") or (dtype == torch.bool and op in ("min", "max", "prod")):
+        return Recipe(op, dtype, torch.uint8, torch.bool, "max" if op in ("any", "max") else "min")
+    if (op == "mean" or scaled) and not (dtype.is_floating_point or dtype.is_complex):
+        return Recipe(op, dtype, torch.float64, torch.float64, "sum")
+    is_narrow = not (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize < 8
+    if is_narrow and op in ("sum", "prod") and (dtype == torch.bool or not wraps):
+        return Recipe(op, dtype, torch.int64, torch.int64, op)
+    return Recipe(op, dtype, WORKING_DTYPE[dtype], dtype, "sum" if op == "mean" else op)
+
+
+def _complex_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """In steps that round alike everywhere. torch's own product depends on the CPU, and on an element's position."""
+    return torch.complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real, out=out)

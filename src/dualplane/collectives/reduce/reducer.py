@@ -1,0 +1,142 @@
+"""Reducing a run of tensors of one dtype, segment by segment: the steps that all planes share, and NCCL's."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from dualplane.collectives.reduce.arithmetic import Recipe
+from dualplane.config import SIZES
+from dualplane.memory.chunks import Chunk, cut
+from dualplane.system.collector import uncollected
+from dualplane.transport.nccl import NcclTransport
+
+_KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+Stages = Iterator[None]  # the work on one segment, which yields wherever it would wait for the network
+
+
+class Reducer(abc.ABC):
+    """`dst` is the rank that gets the result, or None for all; the others pass no `outputs`."""
+
+    def reduce(
+        self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
+    ) -> None:
+        def stages(source: Chunk, target: Chunk | None) -> Stages:
+            share = self._load(recipe, source, scale)
+            direct = self._direct(target) if target is not None and recipe.working == recipe.result else None
+            if direct is not None:
+                total = direct.view(recipe.wide) if recipe.in_pairs else direct
+            elif (own := self._direct(source)) is not None and own.data_ptr() == share.data_ptr():
+                total = torch.empty_like(share)
+            else:
+                total = share
+            yield from self._fold(recipe, share, total, dst, source.cold)
+            if target is not None and direct is None:
+                self._store(recipe, total, target)
+
+        self._run(stages(*segment) for segment in self._segments(recipe, inputs, outputs))
+
+    def _run(self, segments: Iterable[Stages]) -> None:
+        """At each step one segment starts, and then each older one goes a stage further, newest first."""
+        under_way: list[Stages] = []
+        for segment in segments:
+            under_way = _advanced([segment, *under_way])
+        while under_way:
+            under_way = _advanced(under_way)
+
+    def _load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
+        elements = self._direct(source)
+        return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
+
+    def _store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
+        self._unpack(target, recipe.narrow(total).view(torch.uint8))
+
+    @uncollected
+    def _segments(
+        self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> list[tuple[Chunk, Chunk | None]]:
+        """Each chunk of the inputs, and the same elements of the outputs."""
+        given, made = recipe.dtype.itemsize, recipe.result.itemsize
+        output_of = dict(zip(map(id, inputs), outputs, strict=False))
+
+        def counterpart(source: Chunk) -> Chunk:
+            pieces = [
+                (output_of[id(tensor)], start * made // given, nbytes * made // given, offset * made // given)
+                for tensor, start, nbytes, offset in source.pieces
+            ]
+            return Chunk(pieces, source.nbytes * made // given, source.cold)
+
+        sources = cut(inputs, *self._sizes(recipe, max(recipe.working.itemsize // given, 1)))
+        return [(source, counterpart(source) if outputs else None) for source in sources]
+
+    @abc.abstractmethod
+    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+        """The arguments of `cut`, for elements that grow that many times when they are widened."""
+
+    @abc.abstractmethod
+    def _direct(self, chunk: Chunk) -> Tensor | None: ...
+
+    @abc.abstractmethod
+    def _pack(self, chunk: Chunk) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
+        """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
+
+
+def _advanced(segments: Sequence[Stages]) -> list[Stages]:
+    """Take each a stage further. Returns those that are not over."""
+    return [stages for stages in segments if next(stages, True) is None]
+
+
+class NcclReducer(Reducer):
+    """Folds with NCCL's own reductions, except for the complex product, which it lacks."""
+
+    def __init__(self, plane: NcclTransport) -> None:
+        self._plane = plane
+
+    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+        """Only tensors that are reduced as they are go in the longest pieces, since they need no scratch space."""
+        if recipe.wide.is_complex:
+            growth <<= (self._plane.size - 1).bit_length()
+        bucket = max(SIZES.device_bucket // growth, recipe.dtype.itemsize)
+        as_it_is = growth == 1 and recipe.working == recipe.dtype and recipe.kernel == "sum"
+        return min(SIZES.device_alone, bucket), bucket, SIZES.device_chunk if as_it_is else bucket
+
+    def _direct(self, chunk: Chunk) -> Tensor | None:
+        return chunk.elements()
+
+    def _pack(self, chunk: Chunk) -> Tensor:
+        chunk.copy_on_device(raw := self._plane.empty(chunk.nbytes), outward=True)
+        return raw
+
+    def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
+        chunk.copy_on_device(raw, outward=False)
+
+    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
+        if share.is_complex():
+            recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
+        elif share.is_floating_point() and recipe.kernel in ("min", "max"):
+            keys = _flip(share.view(_KEY_DTYPES[share.dtype]))
+            limits = torch.iinfo(keys.dtype)  # both are the keys of a NaN
+            keys.masked_fill_(share.isnan(), limits.min if recipe.kernel == "min" else limits.max)
+            self._plane.reduce(keys, recipe.kernel, dst)
+            total.copy_(_flip(keys).view(share.dtype))
+        else:
+            if total.data_ptr() != share.data_ptr():
+                total.copy_(share)
+            self._plane.reduce(total, recipe.kernel, dst)
+        recipe.conclude(total, self._plane.size)
+        return iter(())
+
+
+def _flip(bits: Tensor) -> Tensor:
+    """Between a float's bits and an integer key with the same order. NCCL's min and max on floats drop NaN."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

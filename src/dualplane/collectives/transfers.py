@@ -1,0 +1,126 @@
+"""Moving lists of tensors whose sizes every party already knows: one carrier for each plane, with the same calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from dualplane.config import SIZES
+from dualplane.memory.chunks import Chunk, cut
+from dualplane.transport.nccl import NcclTransport
+from dualplane.transport.router import Router
+from dualplane.world.topology import Topology
+
+Loads = Mapping[int, Sequence[Tensor]]
+
+
+class Transfer(Protocol):
+    def share(self, loads: Loads) -> None:
+        """Each rank in `loads` sends its tensors to all others, who receive them into theirs."""
+
+    def exchange(self, sends: Loads, recvs: Loads) -> None:
+        """Send each peer in `sends` its own tensors, and fill those of each peer in `recvs`."""
+
+
+class HostTransfer:
+    """Streams CPU tensors chunk by chunk, so that it needs only a few chunks of memory."""
+
+    def __init__(self, wire: Router, topology: Topology) -> None:
+        self._wire, self._topology = wire, topology
+
+    def share(self, loads: Loads) -> None:
+        for src in sorted(loads):
+            chunks = self._cut(loads[src])
+            upstream, downstream = self._topology.relay(src, len(chunks))
+            at_once = len(chunks) // (4 * len(self._topology.layout.hosts))  # a chain still fills in a quarter's time
+            for chunk in chunks if upstream is None else self._wire.stream_from(upstream, chunks, min(at_once, 16)):
+                self._wire.put(downstream, chunk)
+        self._wire.flush()
+
+    def exchange(self, sends: Loads, recvs: Loads) -> None:
+        """In step k a rank writes to the one k places on, and reads from the one k places back."""
+        rank, size = self._topology.rank, self._topology.size
+        for step in sorted({(dst - rank) % size for dst in sends} | {(rank - src) % size for src in recvs}):
+            dst, src = (rank + step) % size, (rank - step) % size
+            incoming = self._wire.stream_from(src, self._cut(recvs[src])) if src in recvs else iter(())
+            for chunk in self._cut(sends.get(dst, ())):
+                self._wire.put([dst], chunk)
+                next(incoming, None)
+            for _ in incoming:
+                pass
+        self._wire.flush()
+
+    def _cut(self, tensors: Sequence[Tensor]) -> list[Chunk]:
+        """On one host every chunk is copied anyway, so all are filled to the brim."""
+        alone = SIZES.chunk if len(self._topology.layout.hosts) == 1 else SIZES.alone
+        return cut(tensors, alone, SIZES.chunk, SIZES.chunk)
+
+
+class NcclTransfer:
+    """Packs small GPU tensors into few launches. Large contiguous ones go from and to their own memory."""
+
+    def __init__(self, plane: NcclTransport) -> None:
+        self._plane = plane
+
+    def share(self, loads: Loads) -> None:
+        plane = self._plane
+        with plane.call():
+            for chunks in self._rounds(loads):
+                widest = max(chunk.nbytes for chunk in chunks.values())
+                if len(chunks) > 1 and widest * plane.size <= SIZES.device_bucket:
+                    self._gather_padded(chunks, widest + -widest % 16)
+                    continue
+                for src, chunk in chunks.items():
+                    if src == plane.rank:
+                        plane.broadcast(self._packed(chunk), src)
+                    else:
+                        plane.broadcast(buffer := self._room_for(chunk), src)
+                        self._unpack(chunk, buffer)
+
+    def exchange(self, sends: Loads, recvs: Loads) -> None:
+        with self._plane.call():
+            nothing: dict[int, Chunk] = {}
+            for outgoing, incoming in itertools.zip_longest(
+                self._rounds(sends), self._rounds(recvs), fillvalue=nothing
+            ):
+                buffers = {peer: self._room_for(chunk) for peer, chunk in incoming.items()}
+                packed = [(peer, self._packed(chunk)) for peer, chunk in outgoing.items()]
+                self._plane.exchange(packed, list(buffers.items()))
+                for peer, chunk in incoming.items():
+                    self._unpack(chunk, buffers[peer])
+
+    def _gather_padded(self, chunks: dict[int, Chunk], width: int) -> None:
+        """Many senders of little: one launch, with every share padded to the same size."""
+        rank, part = self._plane.rank, self._plane.empty(width)
+        if rank in chunks:
+            chunks[rank].copy_on_device(part, outward=True)
+        rows = self._plane.all_gather(part)
+        for src, chunk in chunks.items():
+            if src != rank:
+                chunk.copy_on_device(rows[src], outward=False)
+
+    @staticmethod
+    def _rounds(loads: Loads) -> list[dict[int, Chunk]]:
+        """Every load's first chunk, then every load's second, and so on."""
+        peers = sorted(loads)
+        columns = (cut(loads[peer], SIZES.device_alone, SIZES.device_bucket, SIZES.device_chunk) for peer in peers)
+        rows = itertools.zip_longest(*columns)
+        return [{peer: chunk for peer, chunk in zip(peers, row, strict=True) if chunk} for row in rows]
+
+    def _room_for(self, chunk: Chunk) -> Tensor:
+        direct = chunk.direct()
+        return self._plane.empty(chunk.nbytes) if direct is None else direct
+
+    def _packed(self, chunk: Chunk) -> Tensor:
+        buffer = self._room_for(chunk)
+        if not chunk.is_direct():
+            chunk.copy_on_device(buffer, outward=True)
+        return buffer
+
+    @staticmethod
+    def _unpack(chunk: Chunk, buffer: Tensor) -> None:
+        if not chunk.is_direct():
+            chunk.copy_on_device(buffer, outward=False)

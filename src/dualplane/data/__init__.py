@@ -1,0 +1,5 @@
+"""ElasticLoader: each sample once an epoch, whatever the world size, the worker count and the restarts."""
+
+from dualplane.data.loader import ElasticLoader
+
+__all__ = ["ElasticLoader"]

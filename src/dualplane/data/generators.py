@@ -1,0 +1,178 @@
+"""The random generators that loading a sample may draw from: finding them, seeding them, and putting them back."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dualplane.codec import get_attributes, is_the_programs
+from dualplane.data.plan import hash_words
+
+_LONGEST = 1024  # A longer container holds samples, not transforms.
+_MOST_OBJECTS = 20_000
+_OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType)
+_NUMPY_GLOBAL: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+_PYTHON_GLOBAL: Any = random.getstate.__self__  # type: ignore[attr-defined]
+
+
+class _Generator(NamedTuple):
+    """One generator of any library."""
+
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    draw: Callable[[], object]
+
+
+class Generators:
+    """The global generators, and those that `holders` lead to, as one epoch seeds them."""
+
+    def __init__(self, seed: int, epoch: int, holders: Mapping[str, Any]) -> None:
+        self.key = seed, epoch
+        shared = (_PYTHON_GLOBAL, _NUMPY_GLOBAL, torch.default_generator)
+        self._global = [_python(_PYTHON_GLOBAL), _legacy(_NUMPY_GLOBAL), _torch(torch.default_generator)]
+        self._own = list(_search(holders, shared))
+        self._all = [*self._global, *(generator for _, generator in self._own)]
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def seed(self, index: int) -> None:
+        # One word each: numpy and torch share an algorithm, and would draw the same bits from the same seed.
+        for generator, word in zip(self._global, hash_words("sample", *self.key, index), strict=False):
+            generator.seed(word)
+        for path, generator in self._own:
+            generator.seed(hash_words(path, *self.key, index)[0])
+
+    def next_draws(self) -> list[object]:
+        with self.restored():
+            return [generator.draw() for generator in self._all]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        states = [generator.get_state() for generator in self._all]
+        try:
+            yield
+        finally:
+            for generator, state in zip(self._all, states, strict=True):
+                generator.set_state(state)
+
+
+def _python(generator: random.Random) -> _Generator:
+    return _Generator(generator.seed, generator.getstate, generator.setstate, generator.random)
+
+
+def _legacy(generator: np.random.RandomState) -> _Generator:
+    seed = np.random.seed if generator is _NUMPY_GLOBAL else generator.seed  # The function takes any bit generator.
+    return _Generator(seed, partial(generator.get_state, legacy=False), generator.set_state, generator.random)
+
+
+def _bits(bits: np.random.BitGenerator) -> _Generator:
+    set_state = partial(setattr, bits, "state")
+    return _Generator(lambda word: set_state(type(bits)(word).state), lambda: bits.state, set_state, bits.random_raw)
+
+
+def _torch(generator: torch.Generator) -> _Generator:
+    def draw() -> float:
+        return torch.rand((), dtype=torch.float64, device="cpu", generator=generator).item()
+
+    return _Generator(generator.manual_seed, generator.get_state, generator.set_state, draw)
+
+
+def _as_generator(thing: Any) -> _Generator | None:
+    cls = type(thing)
+    if issubclass(cls, np.random.BitGenerator):
+        return _bits(thing)
+    if issubclass(cls, np.random.RandomState) and thing.get_state(legacy=False)["bit_generator"] == "MT19937":
+        return _legacy(thing)
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return _python(thing)
+    return _torch(thing) if issubclass(cls, torch.Generator) and thing.device.type == "cpu" else None
+
+
+def _search(holders: Mapping[str, Any], skipped: Iterable[Any]) -> Iterator[tuple[str, _Generator]]:
+    """Each generator with its shortest path, which is the same in every process. None of the holders' code runs."""
+    queue = deque(holders.items())
+    seen = {id(thing): thing for thing in (*skipped, *holders.values())}
+    classes: set[type] = set()
+    while queue:
+        path, thing = queue.popleft()
+        if (generator := _as_generator(thing)) is not None:
+            yield path, generator
+        elif len(seen) < _MOST_OBJECTS:
+            for name, part in _parts(thing, classes):
+                if not issubclass(type(part), _OPAQUE) and id(part) not in seen:
+                    seen[id(part)] = part
+                    queue.append((f"{path}.{name}", part))
+
+
+def _parts(thing: Any, classes: set[type]) -> Iterator[tuple[object, Any]]:
+    """What code that is given `thing` can reach in one step. The members of `classes` have been listed before."""
+    cls = type(thing)
+    if issubclass(cls, np.random.Generator):
+        yield "bits", thing.bit_generator
+    elif cls is FunctionType:
+        yield from _variables(thing)
+    elif cls in (MethodType, BuiltinMethodType):
+        yield "self", thing.__self__
+    elif cls in (staticmethod, classmethod):
+        yield "function", thing.__func__
+    elif issubclass(cls, type):
+        yield from vars(thing).items() if is_the_programs(sys.modules.get(thing.__module__)) else ()
+    elif cls is partial:
+        yield from enumerate([thing.func, thing.args, thing.keywords])
+    else:
+        with suppress(AttributeError, TypeError):  # Some types that are written in C hide their `__dict__`.
+            yield from get_attributes(thing).items()
+        yield from _items(thing)
+        if cls not in classes:
+            classes.add(cls)
+            yield from (
+                member for base in cls.__mro__ if base.__module__ != "builtins" for member in vars(base).items()
+            )
+
+
+def _items(container: Any) -> Iterable[tuple[object, Any]]:
+    """The items of a short dict, list or tuple, each with a name that no process gives otherwise."""
+    base: Any = next((base for base in (dict, list, tuple) if issubclass(type(container), base)), None)
+    if base is None or base.__len__(container) > _LONGEST:
+        return ()
+    if base is dict:
+        return [(key if type(key) is str else at, item) for at, (key, item) in enumerate(dict.items(container))]
+    return enumerate(base.__iter__(container))
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Its defaults, its closure and the globals that it names, also in other modules if those are no libraries."""
+    yield "defaults", function.__defaults__
+    yield "keywords", function.__kwdefaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            yield name, cell.cell_contents
+    names = list(_names(function.__code__))
+    for name in names:
+        value = function.__globals__.get(name)
+        if type(value) is ModuleType and is_the_programs(value):
+            yield from ((f"{name}.{member}", vars(value).get(member)) for member in names)
+        elif (
+            type(value) is not FunctionType
+            or value.__globals__ is function.__globals__
+            or is_the_programs(sys.modules.get(value.__module__))
+        ):
+            yield name, value
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _names(constant)

@@ -1,0 +1,1 @@
+"""Who is alive, who is late, and who is to blame."""

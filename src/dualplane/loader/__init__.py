@@ -1,5 +1,0 @@
-"""ElasticLoader: each sample once an epoch, whatever the world size, the worker count and the restarts."""
-
-from dualplane.loader._loader import ElasticLoader
-
-__all__ = ["ElasticLoader"]

@@ -1,0 +1,1 @@
+"""Tensors as bytes: strides, overlaps, chunks, copies and pages."""

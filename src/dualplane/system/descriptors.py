@@ -1,0 +1,45 @@
+"""Making sure that a context has enough file descriptors, before it sets out to use them.
+
+Running out halfway cannot be reported: the rank hangs up on its peers, who take it for dead, and gloo may abort.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dualplane.errors import UsageError, raise_if_interruption
+from dualplane.formatting import name_ranks
+
+
+class Budget(NamedTuple):
+    """How many more descriptors a process may open, and its limit."""
+
+    spare: int
+    limit: int
+
+
+def measure() -> Budget:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        used = sum(int(name) < limit for name in os.listdir("/proc/self/fd")) - 1  # the listing takes one
+    except OSError as error:
+        raise_if_interruption(error)
+        used = limit if error.errno == errno.EMFILE else 0
+    return Budget(limit - used, limit)
+
+
+def require(budgets: Mapping[int, Budget], needs: Mapping[int, int]) -> None:
+    """Raise unless each of these ranks has as many as it needs."""
+    if short := [rank for rank, budget in budgets.items() if budget.spare < needs[rank]]:
+        rank = short[0]
+        spare, limit = budgets[rank]
+        raise UsageError(
+            f"too few file descriptors are left on {name_ranks(short)} to open a context: rank {rank} has {spare} "
+            f"under its limit of {limit} open files, and the next step takes {needs[rank]}. Raise the limit with "
+            "`ulimit -n`, or close the contexts and files that are no longer used.",
+            short,
+        )

@@ -1,0 +1,89 @@
+"""A background thread that runs jobs in order: async calls, waits inside gloo, and writes to disk."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+TICK = 0.05  # a blocked wait comes up for air this often
+
+
+class Job(Generic[T]):
+    """A call that another thread makes, and its result or error.
+
+    `concurrent.futures.Future` would do, but for its lock: a signal handler that waits for a job, as the one that
+    writes the last commit does, may have interrupted the holder of that lock.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.is_done = False
+        self.error: Exception | None = None
+        self._work: Callable[[], T] | None = work
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def wait(self, seconds: float = TICK) -> bool:
+        """Whether it is done, after at most so long."""
+        if not self.is_done and self._latch.acquire(timeout=seconds):
+            self._latch.release()
+        return self.is_done
+
+    def join(self) -> None:
+        while not self.wait():
+            pass
+
+    def result(self) -> T:
+        self.join()
+        if self.error is not None:
+            raise self.error
+        return self._result
+
+    def run(self) -> None:
+        work = self._work
+        self._work = None  # It may hold many tensors.
+        try:
+            if work is not None:
+                self._result = work()
+        except Exception as error:
+            self.error = error
+        self.is_done = True
+        self._latch.release()
+
+
+class JobThread(threading.Thread):
+    """A daemon thread that runs jobs in order, and starts with the first.
+
+    Unlike a `ThreadPoolExecutor`, it takes jobs from a signal handler and at exit, and a stuck job never delays that.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=f"dualplane-{name}", daemon=True)
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+
+    def start(self) -> None:
+        if self.ident is None:
+            super().start()
+
+    def submit(self, work: Callable[[], T]) -> Job[T]:
+        job = Job(work)
+        self._jobs.put(job)
+        self.start()
+        return job
+
+    def close(self, patience: float = 1.0) -> None:
+        """Let the thread end after the jobs that it has, and wait that long at most."""
+        if self.ident is not None:
+            self._jobs.put(None)
+            self.join(patience)
+
+    def run(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            self._run_job(job)
+            del job
+
+    def _run_job(self, job: Job[Any]) -> None:
+        job.run()

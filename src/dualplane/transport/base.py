@@ -1,0 +1,48 @@
+"""What a way of moving CPU bytes between ranks must offer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from dualplane.memory.chunks import Chunk
+
+
+class Transport(Protocol):
+    """Ordered, reliable delivery of frames (short messages) and chunks. Every wait ticks a `Deadline`.
+
+    A rank may send a frame, or put one ring's worth of chunks, before its peer asks for them.
+    """
+
+    moved: int  # bytes sent and received so far
+
+    def send(self, peer: int, frame: bytes) -> None: ...
+
+    def recv(self, peer: int) -> bytes: ...
+
+    def put(self, peers: Sequence[int], chunk: Chunk) -> None:
+        """Start sending a chunk. Its tensors must stay as they are until `flush`, or until the peers have replied."""
+
+    def expect(self, peer: int, chunk: Chunk | int) -> None:
+        """Announce a later `take` of this chunk, or a `borrow` of this many bytes, so that it can start to arrive."""
+
+    def has_room(self, peer: int) -> bool:
+        """Whether one more chunk of a stream may be expected. It may if none is."""
+
+    def await_next(self, peers: Sequence[int], count: int) -> None:
+        """Wait for up to `count` expected chunks of each peer at once, if that is cheaper than one by one."""
+
+    def take(self, peer: int, chunk: Chunk) -> None:
+        """Fill the oldest expected chunk."""
+
+    def borrow(self, peer: int, nbytes: int) -> Tensor:
+        """The oldest expected bytes, where they lie. They can be read until `release`."""
+
+    def release(self, peer: int) -> None: ...
+
+    def flush(self, keep: int = 0) -> None:
+        """Wait until the tensors of every chunk that was put, but for the latest `keep`, are free again."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,72 @@
+"""The raw copy, native and portable, at every alignment; the native sum; pages and spare buffers."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+from dualplane.memory import kernels, pages
+from dualplane.memory.buffer_pool import BufferPool
+
+COPIES = {"native": kernels.copy, "portable": kernels.portable_copy}
+
+
+def test_the_extension_is_built():
+    assert kernels.IS_NATIVE, "install a C compiler and Python's headers, and install dualplane again"
+
+
+@pytest.mark.parametrize("past_cache", [False, True])
+@pytest.mark.parametrize("kind", COPIES)
+def test_a_copy_writes_its_bytes_and_no_others(kind, past_cache):
+    """Within one buffer, so that some copies overlap their source."""
+    draw = random.Random(0)
+    original = torch.frombuffer(bytearray(draw.randbytes(200_000)), dtype=torch.uint8)
+    for nbytes in (0, 1, 63, 4095, 4096, 4097, 4159, 4160, 10_000, 65_535, 70_001) * 20:
+        target, source = draw.randrange(100_000), draw.randrange(100_000)
+        buffer, expected = original.clone(), original.clone()
+        expected[target : target + nbytes] = original[source : source + nbytes]
+        COPIES[kind](buffer.data_ptr() + target, buffer.data_ptr() + source, nbytes, past_cache)
+        assert torch.equal(buffer, expected), (target, source, nbytes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("terms", [1, 2, 3, 9, 64])
+def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms):
+    """Into each term in turn and into a spare row, with rows that start anywhere in a cache line."""
+    draw, tiny = torch.Generator().manual_seed(0), torch.finfo(dtype).tiny
+    for count in (0, 1, 7, 8, 15, 16, 17, 20_003):
+        rows = torch.randn(terms + 1, count + 5, generator=draw, dtype=dtype).mul_(9).sinh_()
+        rows[:, 1], rows[:, 2], rows[0, 3] = -0.0, tiny / 1024, torch.inf
+        for into in {0, min(1, terms), terms - 1, terms}:
+            actual, expected = rows.clone(), rows.clone()
+            expected[into, 1 : 1 + count] = functools.reduce(torch.add, rows[:terms, 1 : 1 + count])
+            views = actual[:, 1 : 1 + count].unbind()
+            assert kernels.add_natively(views[:terms], views[into])
+            assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), (count, into)
+
+
+@pytest.mark.parametrize(("dtype", "terms"), [(torch.int32, 2), (torch.float32, 65)])
+def test_other_sums_are_left_to_torch(dtype, terms):
+    into = torch.zeros(4, dtype=dtype)
+    assert not kernels.add_natively([torch.ones_like(into)] * terms, into)
+    assert not into.any()
+
+
+def test_spare_buffers_are_lent_once_and_only_so_many_are_kept():
+    spares = BufferPool(250)
+    first, second, third = (spares.take(100) for _ in range(3))
+    for buffer in (first, second, third):
+        spares.give_back(buffer)
+    assert [len(spares.take(nbytes)) for nbytes in (101, 49)] == [101, 49]
+    assert spares.take(50) is third
+    assert spares.take(100) is second
+    assert all(spares.take(100) is not buffer for buffer in (first, second, third))
+
+
+def test_faulting_pages_in_changes_nothing_that_was_written():
+    tensors = [torch.empty(20 << 20, dtype=torch.uint8) for _ in range(3)]
+    tensors[2].fill_(2)
+    pages.prepare(tensors)
+    tensors[0].fill_(0), tensors[1].fill_(1)
+    assert [(int(tensor.min()), int(tensor.max())) for tensor in tensors] == [(0, 0), (1, 1), (2, 2)]
