@@ -18,35 +18,43 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.simulation import simulate
 
 SMALL = {"step": 1200, "loss": 0.25, "lr": 3e-4, "phase": "train", "done": False}
-TENSOR = torch.ones(16384)  # 64 KiB, which is too much to ride
+TENSOR = torch.ones(16384)  # 64 KiB, which is too much for the handshake
 
 # Each call, what rank 0 must get in a world of n, and the largest world to try.
 CALLS = {
-    "barrier": (deliveries.barrier, lambda got, n: got is None, None),
+    "barrier": (lambda comm, codec: deliveries.barrier(comm), lambda got, n: got is None, None),
     "broadcast, 5-key dict": (
-        lambda team: deliveries.broadcast(team, SMALL, 1, None),
+        lambda comm, codec: deliveries.broadcast(comm, codec, SMALL, 1, None),
         lambda got, n: got == SMALL,
         None,
     ),
     "broadcast, 64 KiB": (
-        lambda team: deliveries.broadcast(team, TENSOR, 1, None),
+        lambda comm, codec: deliveries.broadcast(comm, codec, TENSOR, 1, None),
         lambda got, n: got.equal(TENSOR),
         None,
     ),
     "all_reduce, a number": (
-        lambda team: reductions.all_reduce(team, 1, "sum", None, None),
+        lambda comm, codec: reductions.all_reduce(comm, codec, 1, "sum", None, None),
         lambda got, n: got == n,
         None,
     ),
     "all_reduce, 64 KiB": (
-        lambda team: reductions.all_reduce(team, TENSOR, "sum", None, None),
+        lambda comm, codec: reductions.all_reduce(comm, codec, TENSOR, "sum", None, None),
         lambda got, n: got.equal(TENSOR * n),
         None,
     ),
-    "gather, 5-key dict": (lambda team: deliveries.gather(team, SMALL, 0), lambda got, n: got == [SMALL] * n, None),
-    "all_gather, a number": (lambda team: deliveries.all_gather(team, 1), lambda got, n: got == [1] * n, 1024),
+    "gather, 5-key dict": (
+        lambda comm, codec: deliveries.gather(comm, codec, SMALL, 0),
+        lambda got, n: got == [SMALL] * n,
+        None,
+    ),
+    "all_gather, a number": (
+        lambda comm, codec: deliveries.all_gather(comm, codec, 1),
+        lambda got, n: got == [1] * n,
+        1024,
+    ),
     "all_to_all, a number": (
-        lambda team: deliveries.all_to_all(team, [1] * team.size),
+        lambda comm, codec: deliveries.all_to_all(comm, codec, [1] * comm.size),
         lambda got, n: got == [1] * n,
         256,
     ),

@@ -26,30 +26,30 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault(
         "an async call does not wait for the caller's stream",
-        "collectives/streams.py",
-        "accelerator.follow(self._start, self._side.device)",
+        "collectives/pending.py",
+        "accelerator.follow(self._start, stream.device)",
         "pass",
         "streams",
     ),
     Fault(
         "wait() does not order the current stream",
-        "collectives/streams.py",
-        "accelerator.follow(self._end, self._side.device)",
+        "collectives/pending.py",
+        "accelerator.follow(self._end, self._stream.device)",
         "pass",
         "streams",
     ),
     Fault(
         "inputs get no record_stream for the side stream",
-        "collectives/executor.py",
-        "self._detour.hold(self._outcome.tensors())",
+        "collectives/pending.py",
+        "accelerator.keep_for_current_stream(outcome.tensors(), stream.device)",
         "pass",
         "streams",
     ),
     Fault(
         "results get no record_stream for the stream that waits",
-        "collectives/streams.py",
-        "            self.hold(tensors)",
-        "",
+        "collectives/pending.py",
+        "accelerator.keep_for_current_stream(pending.tensors(), self._stream.device)",
+        "pass",
         "streams",
     ),
     Fault(
@@ -76,8 +76,8 @@ FAULTS = [
     Fault(
         "async collectives launch from the helper thread",
         "collectives/communicator.py",
-        "async_op and self.team.nccl is not None and self._may_launch(call, args)",
-        "False",
+        "timeout, async_op, start_here, refuse)",
+        "timeout, async_op, False, refuse)",
         "streams",
     ),
     Fault(
@@ -179,10 +179,10 @@ FAULTS = [
         "state",
     ),
     Fault(
-        "a message to oneself is not ordered on the stream that waits",
-        "values/loopback.py",
-        "self._detour.rejoin(self._arrived.tensors if self._arrived else ())",
-        "pass",
+        "a message to oneself is copied on whichever stream is current",
+        "values/point_to_point.py",
+        "AsyncCall(comm.executor.side_stream(), comm.monitor",
+        "AsyncCall(None, comm.monitor",
         "streams",
     ),
 ]

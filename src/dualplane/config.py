@@ -67,7 +67,7 @@ class Options(pydantic.BaseModel, frozen=True, defer_build=True):
 class Sizes:
     """Thresholds, in bytes unless noted, equal on all ranks. Tests shrink them so that tiny inputs cross them all."""
 
-    ride: int = 32 << 10  # a payload up to this size rides in the agree round
+    inline: int = 32 << 10  # a payload up to this size travels in the handshake
     frame: int = 64 << 10  # a longer control message is sent in parts
     alone: int = 256 << 10  # larger CPU tensors cross between hosts from their own memory, and not coalesced
     chunk: int = 2 << 20  # CPU tensors are streamed in pieces of this size
@@ -79,7 +79,7 @@ class Sizes:
     device_alone: int = 4 << 20  # smaller GPU tensors are coalesced
     device_bucket: int = 32 << 20  # ... into launches of this size
     device_chunk: int = 256 << 20  # the largest single launch
-    fan_out: int = 8  # hosts that meet in one step of the agree round
+    fan_out: int = 8  # hosts that meet in one step of the handshake
 
 
 SIZES = Sizes()

@@ -17,17 +17,16 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch
-from dualplane.codec import Codec
-from dualplane.collectives.communicator import Communicator
-from dualplane.collectives.executor import Handle
+from dualplane.codec import Codec, Placement
+from dualplane.collectives.communicator import Communicator, open_communicator
+from dualplane.collectives.pending import Handle
 from dualplane.config import Options
-from dualplane.errors import UsageError, ignoring
-from dualplane.health import faults
+from dualplane.errors import UsageError
 from dualplane.values import deliveries, reductions, splitting
 from dualplane.values.explain import Explanation, explain
+from dualplane.values.point_to_point import PointToPoint
 from dualplane.world.devices import parse_device
 from dualplane.world.job_spec import JobSpec, find_job
-from dualplane.world.world import World
 
 T = TypeVar("T")
 _Timeout = float | timedelta | None
@@ -35,7 +34,7 @@ _Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 _Sync = Literal[False]
 _Async = Literal[True]
 
-_open: list[CommContext] = []
+_open: list[Communicator] = []
 
 
 class CommContext:
@@ -58,6 +57,12 @@ class CommContext:
 
     `data_backend`, `timeout` and `shared_memory` default to DUALPLANE_DATA_BACKEND, DUALPLANE_TIMEOUT and
     DUALPLANE_SHARED_MEMORY where those are set.
+
+    Raises:
+        UsageError: An option or a launcher variable is wrong, or the context is closed.
+        EncodeError, MismatchError: On every rank of a call, if one's value cannot be sent or their calls differ.
+        DecodeError: On a rank that cannot rebuild what it received.
+        PeerLostError, RemoteError, CommTimeoutError: A peer has died, failed or is late. These close the context.
     """
 
     @_torch.not_compiled
@@ -78,55 +83,48 @@ class CommContext:
             data_backend=data_backend, timeout=timeout, shared_memory=shared_memory, allow_pickle=allow_pickle
         )
         chosen = parse_device(device)
-        for failed in [ctx for ctx in _open if ctx._engine.monitor.fault]:
-            failed.close()  # or its broken default group would be adopted
-        self._join(find_job(group, store, rank, world_size, options.timeout), options, chosen)
+        for comm in list(_open):
+            if comm.monitor.fault:
+                comm.close()  # or its broken default group would be adopted
+        self._attach(open_communicator(find_job(group, store, rank, world_size, options.timeout), options, chosen))
 
-    def _join(
-        self, ticket: JobSpec, options: Options, device: torch.device | None, parent: Communicator | None = None
-    ) -> None:
-        self._world = World(ticket, options, device)
-        try:
-            self._engine = Communicator(self._world, parent)
-        except BaseException as error:  # there is no context to close, yet the peers have one
-            self._world.monitor.declare(faults.exception(error, self._world.rank))
-            self._world.close()
-            raise
-        self._team, self._collective = self._engine.team, self._engine.collective
-        self._options, self._codec, self._hosts = options, self._engine.codec, self._world.topology.layout.hosts
-        _open.append(self)
-        _close_with_process(os.getpid())
-        self._engine.keep_backward_on_this_thread()
+    def _attach(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._codec = Codec(Placement(comm.device), allow_pickle=comm.options.allow_pickle)
+        self._point_to_point = PointToPoint(comm, self._codec)
+        self._has_nccl = comm.nccl is not None  # A rank cannot know whether it is about to be sent GPU tensors.
+        _close_at_exit(comm)
+        comm.keep_backward_on_this_thread()
 
     @property
     def rank(self) -> int:
         """This process's number in the context."""
-        return self._world.rank
+        return self._comm.rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks in the context."""
-        return self._world.size
+        return self._comm.size
 
     @property
     def local_rank(self) -> int:
         """This process's number among the context's ranks on its host."""
-        return self._world.local_rank
+        return self._comm.world.local_rank
 
     @property
     def device(self) -> torch.device:
         """Where GPU tensors are sent from, and arrive."""
-        return self._world.device
+        return self._comm.device
 
     @property
     def control_group(self) -> dist.ProcessGroup:
         """A gloo group of the context's ranks, for plain `torch.distributed` calls."""
-        return self._world.group("control")
+        return self._comm.world.group("control")
 
     @property
     def data_group(self) -> dist.ProcessGroup:
         """An NCCL group of the context's ranks, or the gloo one if the context does not use NCCL."""
-        return self._world.group("data")
+        return self._comm.world.group("data")
 
     @overload
     def broadcast(
@@ -145,16 +143,31 @@ class CommContext:
     def broadcast(
         self, value: Any = None, *, src: int = 0, out: Any = None, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """`src`'s value; on `src`, the very object. The tensors of `out` are filled, and stand in the result."""
-        return self._collective(deliveries.broadcast, (self._team, value, src, out), timeout, async_op)
+        """Send one rank's value to all.
+
+        Args:
+            value: What `src` sends. The other ranks' is ignored.
+            src: The sending rank.
+            out: A value whose tensors are filled in place, and stand in the result.
+
+        Returns:
+            `src`'s value; on `src`, the very object.
+        """
+        args = (self._comm, self._codec, value, src, out)
+        return self._comm.run(deliveries.broadcast, args, timeout, async_op, self._has_nccl)
 
     @overload
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Sync = False) -> list[T]: ...
     @overload
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_gather(self, value: Any, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Every rank's value, by rank. The values may differ in any way."""
-        return self._collective(deliveries.all_gather, (self._team, value), timeout, async_op)
+        """Send every rank's value to all. The values may differ in any way.
+
+        Returns:
+            The values, by rank.
+        """
+        args = (self._comm, self._codec, value)
+        return self._comm.run(deliveries.all_gather, args, timeout, async_op, self._has_nccl)
 
     @overload
     def gather(
@@ -165,8 +178,13 @@ class CommContext:
         self, value: T, *, dst: int = 0, timeout: _Timeout = None, async_op: _Async
     ) -> Handle[list[T] | None]: ...
     def gather(self, value: Any, *, dst: int = 0, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """On `dst`, every rank's value, by rank; None elsewhere."""
-        return self._collective(deliveries.gather, (self._team, value, dst), timeout, async_op)
+        """Send every rank's value to `dst`. The values may differ in any way.
+
+        Returns:
+            On `dst`, the values by rank. Elsewhere, None.
+        """
+        args = (self._comm, self._codec, value, dst)
+        return self._comm.run(deliveries.gather, args, timeout, async_op, self._has_nccl)
 
     @overload
     def scatter(
@@ -179,16 +197,26 @@ class CommContext:
     def scatter(
         self, values: Sequence[Any] | None = None, *, src: int = 0, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """`values[rank]` of the list that `src` passes."""
-        return self._collective(deliveries.scatter, (self._team, values, src), timeout, async_op)
+        """Send each rank its own item of the list that `src` passes.
+
+        Returns:
+            `src`'s `values[rank]`.
+        """
+        args = (self._comm, self._codec, values, src)
+        return self._comm.run(deliveries.scatter, args, timeout, async_op, self._has_nccl)
 
     @overload
     def all_to_all(self, values: Sequence[T], *, timeout: _Timeout = None, async_op: _Sync = False) -> list[T]: ...
     @overload
     def all_to_all(self, values: Sequence[T], *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_to_all(self, values: Sequence[Any], *, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Send `values[i]` to rank i. Returns what this rank was sent, by sender."""
-        return self._collective(deliveries.all_to_all, (self._team, values), timeout, async_op)
+        """Send `values[i]` to rank i, from every rank.
+
+        Returns:
+            What this rank was sent, by sender.
+        """
+        args = (self._comm, self._codec, values)
+        return self._comm.run(deliveries.all_to_all, args, timeout, async_op, self._has_nccl)
 
     @overload
     def all_reduce(
@@ -222,12 +250,20 @@ class CommContext:
         timeout: _Timeout = None,
         async_op: bool = False,
     ) -> Any:
-        """The ranks' values reduced leaf by leaf, with the same bits on every rank.
+        """Reduce the ranks' values leaf by leaf.
 
-        Leaves are tensors, numpy arrays and numbers. `op` is "sum", "mean", "min", "max", "prod", "any" or "all", or
-        the like ReduceOp. `scale` multiplies this rank's share before a sum or mean. `out` may be `value` itself.
+        Args:
+            value: Tensors, numpy arrays and numbers, in the same structure on every rank.
+            op: "sum", "mean", "min", "max", "prod", "any" or "all", or the like ReduceOp.
+            scale: Multiplies this rank's share before a sum or a mean.
+            out: A value whose tensors are filled in place, and stand in the result. It may be `value` itself.
+
+        Returns:
+            That structure with the totals, which have the same bits on every rank.
         """
-        return self._collective(reductions.all_reduce, (self._team, value, op, scale, out), timeout, async_op)
+        args = (self._comm, self._codec, value, op, scale, out)
+        start_here = async_op and reductions.may_launch(self._comm, value)
+        return self._comm.run(reductions.all_reduce, args, timeout, async_op, start_here)
 
     @overload
     def reduce(
@@ -240,8 +276,14 @@ class CommContext:
     def reduce(
         self, value: Any, *, dst: int = 0, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """On `dst`, what `all_reduce` would give; None elsewhere."""
-        return self._collective(reductions.reduce, (self._team, value, dst, op), timeout, async_op)
+        """Reduce the ranks' values for one rank. `value` and `op` are as for `all_reduce`.
+
+        Returns:
+            On `dst`, what `all_reduce` would give. Elsewhere, None.
+        """
+        args = (self._comm, self._codec, value, dst, op)
+        start_here = async_op and reductions.may_launch(self._comm, value)
+        return self._comm.run(reductions.reduce, args, timeout, async_op, start_here)
 
     @overload
     def reduce_scatter(
@@ -254,8 +296,14 @@ class CommContext:
     def reduce_scatter(
         self, values: Sequence[Any], *, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """The reduction of every rank's `values[rank]`."""
-        return self._collective(reductions.reduce_scatter, (self._team, values, op), timeout, async_op)
+        """Reduce one value for each rank. Each of `values`, and `op`, are as for `all_reduce`.
+
+        Returns:
+            The reduction of every rank's `values[rank]`.
+        """
+        args = (self._comm, self._codec, values, op)
+        start_here = async_op and reductions.may_launch(self._comm, values)
+        return self._comm.run(reductions.reduce_scatter, args, timeout, async_op, start_here)
 
     @overload
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: _Sync = False) -> None: ...
@@ -268,15 +316,23 @@ class CommContext:
 
         GPU tensors take NCCL if the `send` and the `recv` both block. If either is async, they go through the CPU.
         """
-        return self._engine.send(value, dst, timeout, async_op)
+        return self._point_to_point.send(value, dst, timeout, async_op)
 
     @overload
     def recv(self, *, src: int, out: Any = None, timeout: _Timeout = None, async_op: _Sync = False) -> Any: ...
     @overload
     def recv(self, *, src: int, out: Any = None, timeout: _Timeout = None, async_op: _Async) -> Handle[Any]: ...
     def recv(self, *, src: int, out: Any = None, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """The next value that `src` sends to this rank."""
-        return self._engine.recv(src, out, timeout, async_op)
+        """Receive from one rank.
+
+        Args:
+            src: The sending rank.
+            out: A value whose tensors are filled in place, and stand in the result.
+
+        Returns:
+            The next value that `src` sends to this rank.
+        """
+        return self._point_to_point.recv(src, out, timeout, async_op)
 
     @overload
     def barrier(self, *, timeout: _Timeout = None, async_op: _Sync = False) -> None: ...
@@ -284,7 +340,7 @@ class CommContext:
     def barrier(self, *, timeout: _Timeout = None, async_op: _Async) -> Handle[None]: ...
     def barrier(self, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Wait until every rank has come here. It does not wait for the GPU."""
-        return self._collective(deliveries.barrier, (self._team,), timeout, async_op)
+        return self._comm.run(deliveries.barrier, (self._comm,), timeout, async_op)
 
     @overload
     def split(
@@ -295,26 +351,31 @@ class CommContext:
         self, color: Any, *, key: float | None = None, timeout: _Timeout = None, async_op: _Async
     ) -> Handle[CommContext | None]: ...
     def split(self, color: Any, *, key: float | None = None, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """A context of the ranks with this `color`, ordered by `key` and then by rank; None for color None.
+        """Open contexts of subgroups.
 
-        It has this context's options and device, and is closed with it at the latest.
+        Args:
+            color: An int, a string or a tuple. Ranks with the same one share a context.
+            key: Orders the ranks of that context. Ties go by their rank in this one.
+
+        Returns:
+            A context with this one's options and device, closed with it at the latest. None for color None.
         """
-        args = (self._team, self._world, color, key, self._open_child)
-        return self._collective(splitting.split, args, timeout, async_op)
+        args = (self._comm, self._codec, color, key, self._open_child)
+        return self._comm.run(splitting.split, args, timeout, async_op, self._has_nccl)
 
     @_torch.not_compiled
     def explain(self, value: Any) -> Explanation:
         """Each leaf's `path`, `plane` and `bytes`, as a list that prints as a table. Nothing is sent."""
-        return explain(self._codec, value, self._team.nccl is not None)
+        return explain(self._codec, value, self._has_nccl)
 
     @_torch.not_compiled
     def stats(self) -> dict[str, dict[str, float]]:
         """This rank's `calls`, `bytes` (sent and received) and `seconds` so far, under "control" and "data"."""
-        return self._engine.stats()
+        return self._comm.stats()
 
     def close(self) -> None:
         """Finish pending async calls and leave. It is no barrier, and closing twice does nothing."""
-        self._close(None)
+        self._comm.close()
 
     def __enter__(self) -> CommContext:
         return self
@@ -322,46 +383,26 @@ class CommContext:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(_as_failure(error))
+        self._comm.close(_as_failure(error))
 
     def __repr__(self) -> str:
-        state = "" if self in _open and not self._engine.monitor.fault else ", closed"
-        return f"<CommContext rank {self.rank} of {self.world_size}, {self.device}, {self._world.backend}{state}>"
+        state = ", closed" if self._comm.is_closed or self._comm.monitor.fault else ""
+        return f"<CommContext rank {self.rank} of {self.world_size}, {self.device}, {self._comm.world.backend}{state}>"
 
     def __reduce__(self) -> Any:
         raise UsageError(
             "a CommContext belongs to its process, and cannot be pickled or copied. Keep it out of the value."
         )
 
-    def _open_child(self, ticket: JobSpec) -> CommContext:
+    def _open_child(self, spec: JobSpec) -> CommContext:
         child = object.__new__(type(self))
-        child._join(ticket, self._options, self.device, self._engine)
-        self._engine.on_close(child._close)
-
-        def disown(error: BaseException | None) -> None:
-            with ignoring(ValueError):
-                self._engine.closers.remove(child._close)
-
-        child._engine.on_close(disown)
+        child._attach(open_communicator(spec, self._comm.options, self.device, self._comm))
         return child
-
-    @_torch.not_compiled
-    def _close(self, error: BaseException | None) -> None:
-        if self not in _open:
-            return
-        _open.remove(self)
-        with contextlib.ExitStack() as steps:
-            steps.callback(self._engine.close)
-            for closer in self._engine.closers:
-                steps.callback(closer, error)
-            self._engine.closers = []
-            if error is not None:
-                self._engine.fail(error)
 
 
 def communicator_of(ctx: CommContext) -> Communicator:
     """The Communicator under a context, for dualplane's own layers."""
-    return ctx._engine
+    return ctx._comm
 
 
 def codec_of(ctx: CommContext) -> Codec:
@@ -374,17 +415,23 @@ def _as_failure(error: BaseException | None) -> BaseException | None:
     return None if is_clean_exit else error
 
 
+def _close_at_exit(comm: Communicator) -> None:
+    _open.append(comm)
+    comm.on_close(lambda error: _open.remove(comm))
+    _watch_process_exit(os.getpid())
+
+
 @atexit.register
 def _close_all() -> None:
     """Close what the program left open, as its `with` block would have."""
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     with contextlib.ExitStack() as steps:
-        for ctx in _open:
-            steps.callback(ctx._close, _as_failure(error))
+        for comm in _open:
+            steps.callback(comm.close, _as_failure(error))
 
 
 @functools.cache
-def _close_with_process(pid: int) -> None:
+def _watch_process_exit(pid: int) -> None:
     """A child of `multiprocessing` may skip atexit, but runs these finalizers, while its exception is in flight."""
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
@@ -392,7 +439,7 @@ def _close_with_process(pid: int) -> None:
 
 def _disown_all() -> None:
     while _open:
-        _open.pop()._engine.monitor.fault = faults.FORKED
+        _open.pop().disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.collectives import conflicts
-from dualplane.collectives.conflicts import Report
+from dualplane.collectives import mismatch
+from dualplane.collectives.mismatch import CallReport
 from dualplane.context import communicator_of
 from dualplane.errors import UsageError
 from tests.support.failures import assert_blames, caught, until
 from tests.support.setups import on
 
 Encode, Mismatch = dp.EncodeError, dp.MismatchError
-LARGE = 300  # elements: too many to ride in the agree round, whose room these set-ups shrink
+LARGE = 300  # elements: too many for the handshake, whose room these set-ups shrink
 everywhere = on("shm-3", "gloo-2", "two-hosts")
 
 
@@ -212,7 +212,7 @@ def _call_from_two_threads(ctx):
         return ctx.barrier()
     waiter = threading.Thread(target=ctx.barrier)
     waiter.start()
-    until(lambda: communicator_of(ctx)._lane.name)
+    until(lambda: communicator_of(ctx).executor.running)
     error = caught(ctx.all_gather, 1)
     ctx.send(None, dst=1, async_op=True)
     waiter.join()
@@ -231,16 +231,16 @@ def _leaves(rank):
 @pytest.mark.parametrize(
     ("report_of", "text"),
     [
-        (lambda rank: Report("barrier()" if rank == 617 else "all_gather()", "a.py:1"), "ranks 0-616, 618-999:"),
-        (lambda rank: Report(f"broadcast(src={rank % 2})", "a.py:1"), "and 494 more:"),
-        (lambda rank: Report(f"broadcast(src={rank})", f"a.py:{rank}"), "ranks 6-999: something else"),
-        (lambda rank: Report("all_reduce()", "a.py:1", _leaves(rank)), "need one shape"),
-        (lambda rank: Report(f"reduce(op={'x' * 9999})", "a.py:1", problem=f"no {rank}"), "On rank 0: no 0"),
+        (lambda rank: CallReport("barrier()" if rank == 617 else "all_gather()", "a.py:1"), "ranks 0-616, 618-999:"),
+        (lambda rank: CallReport(f"broadcast(src={rank % 2})", "a.py:1"), "and 494 more:"),
+        (lambda rank: CallReport(f"broadcast(src={rank})", f"a.py:{rank}"), "ranks 6-999: something else"),
+        (lambda rank: CallReport("all_reduce()", "a.py:1", _leaves(rank)), "need one shape"),
+        (lambda rank: CallReport(f"reduce(op={'x' * 9999})", "a.py:1", problem=f"no {rank}"), "On rank 0: no 0"),
     ],
 )
 def test_the_message_stays_short_at_1000_ranks(report_of, text):
-    shares = [conflicts._pack({report_of(rank): [rank]}) for rank in range(1000)]
-    merged = conflicts._pack(conflicts._unpack(shares))
-    message = str(conflicts.explain(conflicts._unpack([merged]), "call 1"))
+    shares = [mismatch._pack({report_of(rank): [rank]}) for rank in range(1000)]
+    merged = mismatch._pack(mismatch._unpack(shares))
+    message = str(mismatch.explain(mismatch._unpack([merged]), "call 1"))
     assert text in message
     assert len(message) < 1000

@@ -140,7 +140,7 @@ def _join(ctx, fail):
 
 def _be_impatient(ctx):
     """Shorten the timeout only from here on, so that a slow start cannot be taken for the stall."""
-    communicator_of(ctx)._lane._default_timeout = 0.5
+    communicator_of(ctx).executor._default_timeout = 0.5
 
 
 def _with_a_fault(scenario, fault, released, shared_memory=True):

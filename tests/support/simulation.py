@@ -11,12 +11,14 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from dualplane.codec import Codec, Placement
-from dualplane.collectives.executor import complete
-from dualplane.collectives.team import Team
-from dualplane.config import SIZES
+from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.pending import complete
+from dualplane.config import SIZES, Options
 from dualplane.memory.chunks import host_bytes
 from dualplane.transport.router import Router
 from dualplane.world.topology import RankTree, Topology
+
+CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass
@@ -59,9 +61,9 @@ class Post:
 
 
 class CountingTransport:
-    def __init__(self, rank, layout, post):
+    def __init__(self, rank, tree, post):
         self.traffic = Traffic()
-        self._rank, self._host_of, self._post = rank, layout.host_of, post
+        self._rank, self._host_of, self._post = rank, tree.host_of, post
 
     def send(self, peer, data):
         crosses = self._host_of[peer] != self._host_of[self._rank]
@@ -104,20 +106,21 @@ class CountingTransport:
 
 
 def simulate(call, size, ranks_per_host=8):
-    """Run `call(team)` on every rank. Returns the results, or errors, and the traffic, both by rank."""
+    """Run `call(comm, codec)` on every rank. Returns the results, or errors, and the traffic, both by rank."""
     hosts = [range(start, min(start + ranks_per_host, size)) for start in range(0, size, ranks_per_host)]
-    layout, post, codec = RankTree(hosts, SIZES.fan_out), Post(), Codec(Placement(torch.device("cpu")))
-    planes = [CountingTransport(rank, layout, post) for rank in range(size)]
-    lane = SimpleNamespace(label="", watch=SimpleNamespace(number=1), describe=str, site=lambda: "train.py:1")
+    tree, post, codec = RankTree(hosts, SIZES.fan_out), Post(), Codec(Placement(CPU))
+    transports = [CountingTransport(rank, tree, post) for rank in range(size)]
+    shared = {"size": size, "device": CPU, "backend": "gloo", "options": Options()}
+    shared["monitor"] = SimpleNamespace(attach=lambda status, on_message: None)
     results = [None] * size
 
     def run(rank):
+        world = SimpleNamespace(rank=rank, topology=Topology(tree, rank), **shared)
+        routers = SimpleNamespace(for_collectives=lambda deadline: Router(None, [], transports[rank]))
         try:
-            results[rank] = complete(
-                call(Team(Topology(layout, rank), lane, Router(None, [], planes[rank]), None, codec))
-            )
+            results[rank] = complete(call(Communicator(world, routers), codec))
         except Exception as error:
             results[rank] = error
 
     post.run(functools.partial(run, rank) for rank in range(size))
-    return results, [plane.traffic for plane in planes]
+    return results, [transport.traffic for transport in transports]

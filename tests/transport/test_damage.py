@@ -53,16 +53,16 @@ def test_a_damaged_frame_between_hosts_is_a_decode_error_on_every_rank():
 
 def _receive(head):
     message = Incoming(CODEC, False, head)
-    if message.long is None:
+    if not message.long_skeleton:
         message.read_specs()
-        message.prepare()
+        message.allocate()
         return message.join()
 
 
 def _heads():
     whole = CODEC.split(VALUE)
     rooms = [(whole, 1000), (whole, len(whole[0])), (whole, 0), (CODEC.split({"a": 1}), 1000)]
-    return [Outgoing(CODEC, False, parts, room).head for parts, room in rooms]
+    return [Outgoing(CODEC, False, parts, room).header for parts, room in rooms]
 
 
 @pytest.mark.parametrize("head", _heads(), ids=lambda head: head[:1].decode())
@@ -90,7 +90,7 @@ def test_a_corrupted_head_raises_nothing_but_decode_error(head):
 @pytest.mark.parametrize(("room", "elements"), [(1000, 1 << 30), (1000, 1 << 50), (100, 1 << 50)])
 def test_a_head_cannot_ask_for_a_huge_allocation(room, elements, monkeypatch):
     skeleton = CODEC.split(torch.ones(1).expand(elements))[0]
-    head = Outgoing(CODEC, False, (skeleton, *CODEC.split(torch.ones(50))[1:]), room).head
+    head = Outgoing(CODEC, False, (skeleton, *CODEC.split(torch.ones(50))[1:]), room).header
     monkeypatch.setattr(torch, "empty", lambda *_, **__: pytest.fail("it allocated"))
     with pytest.raises(dp.DecodeError):
         _receive(head)

@@ -11,13 +11,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import dualplane as dp
-from dualplane import _torch, context
+from dualplane import _torch
 from dualplane.collectives import transfers
 from dualplane.collectives.reduce import reducer
 from dualplane.collectives.reduce.arithmetic import Recipe
 from dualplane.ddp._buffers import Buffers
 from dualplane.elastic.commit import rescue
 from dualplane.testing._processes import run_ranks
+from dualplane.values.message import Message
 from tests.support.gpu import faults
 from tests.support.models import batch, check_training
 from tests.support.setups import SETUPS, on, simulated
@@ -122,13 +123,14 @@ def differentiates_through_transposes(ctx):
 def send_cpu_tensors_over_nccl():
     """As a job with a single, NCCL, group does."""
 
-    def exchange(self, sends, recvs):
-        for tensors in (*sends.values(), *recvs.values()):
-            nccl.broadcast(tensors[0], 0)
+    sort_by_plane = Message._sort_by_plane
 
-    nccl = context._open[0]._team.nccl
-    transfers.HostTransfer.exchange = exchange
-    transfers.HostTransfer.share = lambda self, loads: exchange(self, loads, {})
+    def take_one_plane(self):
+        sort_by_plane(self)
+        self.on_gpu = [*self.on_gpu, *self.on_cpu]
+        self.on_cpu = []
+
+    Message._sort_by_plane = take_one_plane
 
 
 def broadcast_buffers_as_they_are():
@@ -146,7 +148,7 @@ def broadcast_non_persistent_buffers_too():
 
 def reduce_complex_as_it_is():
     Recipe.in_pairs = False
-    reducer.NcclReducer._fold = lambda self, recipe, share, total, dst, cold: self._plane.reduce(
+    reducer.NcclReducer._combine = lambda self, recipe, share, total, dst, cold: self._nccl.reduce(
         total.copy_(share), "sum", dst
     )
 

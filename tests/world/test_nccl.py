@@ -271,7 +271,7 @@ def _use_communicators_at_once(ctx):
     first = dist.all_reduce(x := ones(ctx), group=ctx.data_group, async_op=True)
     total = ctx.all_reduce(ones(ctx))
     first.wait()
-    own = [ctx.data_group, dist.group.WORLD, ctx._team.nccl._group]
+    own = [ctx.data_group, dist.group.WORLD, communicator_of(ctx).nccl._group]
     is_blocking = [backend_of(group).options.config.blocking for group in own]
     return (x + total)[0].item(), os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"], is_blocking
 

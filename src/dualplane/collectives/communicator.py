@@ -1,119 +1,146 @@
-"""One context's calls: which lane each runs in, what they have cost, and their end."""
+"""The Communicator, through which every layer above talks to the other ranks."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualplane import _torch, accelerator
-from dualplane.codec import Codec, Placement
+from dualplane.collectives import mismatch
 from dualplane.collectives.executor import Executor
-from dualplane.collectives.p2p.channel import Channel
-from dualplane.collectives.p2p.deadlock import DeadlockDetector
-from dualplane.collectives.team import Team, checked_rank
-from dualplane.config import to_seconds
-from dualplane.errors import DualplaneError, MismatchError, ignoring, raise_if_interruption
+from dualplane.collectives.handshake import CONFLICT, NO_CALL, Handshake, sign
+from dualplane.collectives.mismatch import CallReport
+from dualplane.collectives.p2p.channels import Channels
+from dualplane.collectives.reduce.bucket import all_reduce
+from dualplane.collectives.reduce.host import HostReducer
+from dualplane.collectives.transfers import HostTransfer, NcclTransfer
+from dualplane.config import Options
+from dualplane.errors import DualplaneError, MismatchError, ignoring
 from dualplane.health import faults
 from dualplane.health.call_sites import stack_of
-from dualplane.health.deadline import Deadline
 from dualplane.health.monitor import Status
-from dualplane.transport.nccl import NcclTransport
 from dualplane.transport.router import Routers
-from dualplane.values import reductions
-from dualplane.values.loopback import Loopback
-from dualplane.world.world import World
+from dualplane.world.job_spec import JobSpec
+from dualplane.world.world import World, open_world
 
-_REDUCTIONS = (reductions.all_reduce, reductions.reduce, reductions.reduce_scatter)
-_is_profiling = _torch.is_profiling
+Stats = dict[str, dict[str, float]]
+
+_FLAG = 2  # of `barrier`, in the handshake
 _log = logging.getLogger("dualplane")
 
 
-class Label:
-    """A block whose calls match only calls with the same label. The outermost label counts."""
-
-    def __init__(self, engine: Communicator, label: str) -> None:
-        self._engine = engine
-        self._label = label
-
-    def __enter__(self) -> None:
-        self._outer = self._engine.label
-        self._engine.label = self._outer or self._label
-
-    def __exit__(self, *_: object) -> None:
-        self._engine.label = self._outer
-
-
 class Communicator:
-    """`parent` is the engine of the context that this one was split from."""
+    """The ranks of one context, and the calls that they make on tensors and bytes. It knows nothing of the codec.
 
-    def __init__(self, world: World, parent: Communicator | None = None) -> None:
-        self.world, self.monitor, self._parent = world, world.monitor, parent
-        self.codec = Codec(Placement(world.device), allow_pickle=world.options.allow_pickle)
-        self.label = ""
+    `barrier` and `all_reduce` are whole calls. Any other call is a function that `run` runs, in up to five steps:
+
+    1. Prepare: check the arguments. If this rank cannot go on, `refuse` stops the call on every rank.
+    2. `handshake`: the ranks confirm that they are making the same call, and small payloads travel with that.
+    3. Launch: enqueue the GPU tensors on `nccl_transfer`. The function then returns a `PendingOp`.
+    4. `PendingOp.move`: stream the CPU tensors through `host_transfer`, in the background for an async call.
+    5. `PendingOp.finish`: build the result.
+
+    Every wait in them ends with a `DualplaneError` if a peer dies, fails or is late.
+
+    Args:
+        world: The connected ranks. The Communicator closes it.
+        routers: The world's shared memory and gloo transports.
+        parent: The Communicator that this one was split from. This one fails and closes with it.
+    """
+
+    def __init__(self, world: World, routers: Routers, parent: Communicator | None = None) -> None:
+        self.world = world
         self.rank = world.rank
         self.size = world.size
         self.device = world.device
         self.options = world.options
-        self.hosts = world.topology.layout.hosts
+        self.monitor = world.monitor
+        self.hosts = world.topology.tree.hosts
+        self.is_closed = False
+        self.label = ""  # see `labelled`
         self.closers: list[Callable[[BaseException | None], None]] = []
-        self._wiring = Routers(world)
-        self._lane = self._new_lane(None)
-        nccl = self._open_nccl("all", world.rank, world.size, self._lane.watch) if world.backend == "nccl" else None
-        self.team = Team(world.topology, self._lane, self._wiring.for_collectives(self._lane.watch), nccl, self.codec)
-        self._channels: dict[tuple[int, int], Channel] = {}
-        self._channels_lock = threading.Lock()
-        self._loopback = Loopback(self.codec, world.rank, self._lane.side_stream)
-        self._untangler = DeadlockDetector(self.team, self._channels, self._channel)
-        self._lane.watch.on_tick = self._untangler.in_collective
+
+        self.executor = Executor(world, routers, None, lambda: self.channels.deadlocks.check_collective())
+        self.channels: Channels = Channels(world, routers, self.executor, self._dissent)
+        self.router = routers.for_collectives(self.executor.deadline)
+        self.nccl = self.executor.open_nccl("all", self.rank, self.size) if world.backend == "nccl" else None
+        self.handshakes = Handshake(self.router, world.topology)
+        self.host_transfer = HostTransfer(self.router, world.topology)
+        self.host_reducer = HostReducer(self.router, world.topology)
+        self.nccl_transfer = None if self.nccl is None else NcclTransfer(self.nccl)
+
+        self._routers = routers
+        self._parent = parent
         self._home_thread = threading.get_ident()
-        self._last_stats: dict[str, dict[str, float]] | None = None
-        self.monitor.status = self._status
+        self._final_stats: Stats | None = None
+        self.monitor.attach(self._status, self.channels.deadlocks.on_message)
         if parent is not None:
-            parent.monitor.on_fault.append(self._inherit)
-            self._inherit()
+            parent.monitor.on_fault.append(self.inherit_fault)
+            self.inherit_fault()
+            parent.on_close(self.close)
 
-    @_torch.not_compiled
-    def collective(
-        self, call: Callable[..., Any], args: tuple[Any, ...], timeout: Any, async_op: bool, agree_now: bool = False
+    # Whole calls
+
+    def barrier(self, flag: bool = False, detail: str = "") -> bool:
+        """Wait for all ranks, which must bring the same `detail`. Returns whether any has set `flag`."""
+
+        def barrier() -> bool:
+            flags, _ = self.handshake(f"barrier(){detail}", _FLAG if flag else 0)
+            return bool(flags)
+
+        return bool(self.run(barrier, ()))
+
+    def all_reduce(
+        self, tensor: Tensor, op: Any, into: Sequence[Tensor] = (), async_op: bool = False, handshake_now: bool = False
     ) -> Any:
-        """Run `call(*args)`, whose first argument is the team. With `agree_now`, this thread agrees, async or not."""
-        if timeout is None and not async_op and not _is_profiling():
-            return self._lane.run(call.__name__, self.label, None, call, args)
-        here = agree_now or (async_op and self.team.nccl is not None and self._may_launch(call, args))
-        refuse = functools.partial(self.team.refuse, f"{call.__name__}()")
-        return self._dispatch(self._lane, call.__name__, call, args, timeout, async_op, here, refuse)
+        """Reduce a dense tensor in place, with the same bits on every rank.
+
+        Args:
+            tensor: This rank's share, with any strides.
+            op: As for `CommContext.all_reduce`, but it must keep the dtype.
+            into: CPU tensors that take the result end to end. `tensor` is then scratch space. Each rank may choose.
+            async_op: Whether to return a handle.
+            handshake_now: Whether an async call returns only once the ranks have agreed, or with a failed handle.
+        """
+        start_here = handshake_now or self.takes_nccl(tensor)
+        return self.run(all_reduce, (self, tensor, op, into), None, async_op, start_here)
+
+    # Running a call
 
     @_torch.not_compiled
-    def send(self, value: Any, dst: Any, timeout: Any, async_op: bool) -> Any:
-        rank = self.world.rank
-        if (dst := checked_rank("dst", dst, self.world.size)) == rank:
-            self.monitor.check()
-            return self._loopback.send(value) if async_op else self._loopback.send(value).wait()
-        channel, args = self._users_channel(rank, dst), (value, async_op)
-        return self._dispatch(channel.lane, "send", channel.send, args, timeout, async_op, False, channel.refuse)
+    def run(
+        self,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        timeout: Any = None,
+        async_op: bool = False,
+        start_here: bool = False,
+    ) -> Any:
+        """Run `call(*args)` as the next collective. Returns its result, or with `async_op` a handle.
 
-    @_torch.not_compiled
-    def recv(self, src: Any, out: Any, timeout: Any, async_op: bool) -> Any:
-        rank = self.world.rank
-        if (src := checked_rank("src", src, self.world.size)) == rank:
-            self.monitor.check()
-            return self._loopback.recv(out) if async_op else self._loopback.recv(out).wait()
-        channel, args = self._users_channel(src, rank), (out, async_op)
-        return self._dispatch(channel.lane, "recv", channel.recv, args, timeout, async_op, False, channel.refuse)
+        With `start_here`, this thread takes an async call as far as its launch. A call that may launch NCCL needs that.
+        """
+        if timeout is None and not async_op and not _torch.is_profiling():
+            return self.executor.run(call.__name__, self.label, None, call, args)
 
-    def labelled(self, label: str) -> Label:
-        """A `with` block whose calls match only calls under the same label."""
-        return Label(self, label)
+        def refuse(problem: DualplaneError) -> DualplaneError:
+            return self.refuse(f"{call.__name__}()", problem)
 
-    def on_close(self, callback: Callable[[BaseException | None], None]) -> None:
-        """Run `callback(error)` first thing at close, the last one registered first."""
-        self.closers.append(callback)
+        return self.executor.dispatch(self.label, call, args, timeout, async_op, start_here, refuse)
+
+    def labelled(self, label: str) -> _Label:
+        """A `with` block whose calls match only calls with the same label. The outermost label counts."""
+        return _Label(self, label)
+
+    def takes_nccl(self, tensor: Tensor) -> bool:
+        return self.nccl is not None and tensor.device == self.device
 
     def keep_backward_on_this_thread(self) -> None:
         """autograd otherwise runs GPU nodes on a second thread, and a backward's calls would come in no fixed order."""
@@ -121,171 +148,191 @@ class Communicator:
             torch.autograd.set_multithreading_enabled(False)
             self.on_close(_allow_multithreaded_backward)
 
-    def takes_nccl(self, tensor: torch.Tensor) -> bool:
-        return self.team.nccl is not None and self.codec.placement.holds(tensor)
+    # Steps of a call. `call` is a text such as `broadcast(src=0)`, which all ranks must have in common.
 
-    def barrier(self, flag: bool = False, detail: str = "") -> bool:
-        """Wait for all ranks, which must bring the same `detail`. Returns whether any has set `flag`."""
+    def handshake(
+        self, call: str, flags: int = 0, shared: bytes = b"", addressed: Mapping[int, bytes] | None = None
+    ) -> tuple[int, dict[int, bytes]]:
+        """Confirm that all ranks are making this call. Send `shared` to all of them, or each of `addressed` to one.
 
-        def barrier() -> bool:
-            return bool(self.team.agree(f"barrier(){detail}", 4 if flag else 0)[0])
+        Returns:
+            The bitwise or of all ranks' `flags`, and the payloads that this rank was sent, by sender.
 
-        return bool(self.collective(barrier, (), None, False))
+        Raises:
+            MismatchError: On every rank, if one is doing something else.
+        """
+        flags, payloads = self.handshakes.exchange(sign(self.executor.label, call), flags, shared, addressed)
+        if flags & CONFLICT:
+            raise self.explain(self.compare(self.executor.report(call)))
+        return flags, payloads
 
-    def all_reduce(
-        self, tensor: torch.Tensor, op: Any, into: Any = (), async_op: bool = False, handshake_now: bool = False
-    ) -> Any:
-        """Reduce a dense tensor in place or, with `into`, into those tensors end to end."""
-        args = self.team, tensor, op, None, tensor, into if tensor.is_cpu else None
-        return self.collective(reductions.all_reduce, args, None, async_op, handshake_now)
+    def refuse(self, call: str, problem: DualplaneError) -> DualplaneError:
+        """In place of a handshake: stop the call on every rank. Returns the error, which all of them raise."""
+        return self._dissent(self.executor.report(call).with_problem(problem))
 
-    def stats(self) -> dict[str, dict[str, float]]:
-        if self._last_stats is not None:
-            return self._last_stats
-        lanes, planes = self._lanes(), self._nccl_planes()
-        data_seconds = sum((plane.seconds for plane in planes), 0.0)
-        return {
-            "control": {
-                "calls": sum(lane.issued for lane in lanes),
-                "bytes": self._wiring.moved(),
-                "seconds": max(sum(lane.seconds for lane in lanes) - data_seconds, 0.0),
-            },
-            "data": {
-                "calls": sum(plane.calls for plane in planes),
-                "bytes": sum(plane.moved for plane in planes),
-                "seconds": data_seconds,
-            },
+    def compare(self, report: CallReport) -> mismatch.Sides:
+        """After a handshake that ended in a conflict: what every rank was doing."""
+        return mismatch.exchange_reports(self.handshakes, self.rank, report)
+
+    def explain(self, sides: mismatch.Sides) -> DualplaneError:
+        return mismatch.explain(sides, f"call {self.executor.deadline.number}")
+
+    def check_root(self, verb: str, argument: str, rank: Any) -> int:
+        """`rank`, if it is one. Otherwise the call is refused."""
+        try:
+            return self.check_rank(argument, rank)
+        except MismatchError as error:
+            raise self.refuse(f"{verb}({argument}={rank!r})", error) from None
+
+    def check_rank(self, argument: str, rank: Any) -> int:
+        """`rank`, if it is one. Otherwise this rank alone raises."""
+        is_integer = type(rank) is int or (hasattr(rank, "__index__") and not isinstance(rank, bool | Tensor))
+        if is_integer and 0 <= operator.index(rank) < self.size:
+            return operator.index(rank)
+        raise MismatchError(f"{argument}={rank!r} is not a rank of this context, whose ranks are 0 to {self.size - 1}.")
+
+    def _dissent(self, report: CallReport) -> DualplaneError:
+        """Take part in a handshake only to stop it."""
+        self.handshakes.exchange(NO_CALL, CONFLICT)
+        return self.explain(self.compare(report))
+
+    # Figures, failures and the end
+
+    def stats(self) -> Stats:
+        if self._final_stats is not None:
+            return self._final_stats
+        executors = self._executors()
+        nccls = [executor.nccl for executor in executors if executor.nccl is not None]
+        data = {
+            "calls": sum(nccl.calls for nccl in nccls),
+            "bytes": sum(nccl.moved for nccl in nccls),
+            "seconds": sum((nccl.seconds for nccl in nccls), 0.0),
         }
+        control = {
+            "calls": sum(executor.issued for executor in executors),
+            "bytes": self._routers.moved(),
+            "seconds": max(sum(executor.seconds for executor in executors) - data["seconds"], 0.0),
+        }
+        return {"control": control, "data": data}
 
     def fail(self, error: BaseException) -> None:
         """Tell torchrun and the other ranks that this one leaves because of `error`, and who failed first."""
-        self._inherit()
+        self.inherit_fault()
         self.monitor.catch_up()
-        rank, fault = self.world.rank, self.monitor.fault or self._fault_of(error)
-        is_cause = rank in fault.ranks or fault.kind == "CommTimeoutError"
+        fault = self.monitor.fault or self._fault_of(error)
+        is_cause = self.rank in fault.ranks or fault.kind == "CommTimeoutError"
         faults.tell_torchrun(error, is_cause)  # first: once a peer has exited, torchrun ends this process
         self.monitor.declare(fault)
         self.monitor.was_raised = True
-        if rank not in fault.ranks and isinstance(error, Exception) and not isinstance(error, DualplaneError):
-            _log.error("rank %d raised %s after its context had failed: %s", rank, type(error).__name__, fault.text)
+        if self.rank not in fault.ranks and isinstance(error, Exception) and not isinstance(error, DualplaneError):
+            _log.error(
+                "rank %d raised %s after its context had failed: %s", self.rank, type(error).__name__, fault.text
+            )
 
-    def close(self) -> None:
-        """Let async calls and NCCL work finish, except receives, which nobody may ever send to. Then leave."""
-        try:
-            for lane in (self._lane, *(channel.lane for channel in list(self._channels.values()) if channel.sends)):
-                lane.drain()
-            self.world.nccl.drain()
-        finally:
-            self.monitor.leave(self._lane.issued)
-            self._tear_down()
-
-    def _tear_down(self) -> None:
+    def inherit_fault(self) -> None:
+        """Fail along with the context that this one was split from, if that has failed."""
         if self._parent is not None:
-            with ignoring(ValueError):
-                self._parent.monitor.on_fault.remove(self._inherit)
-        with contextlib.ExitStack() as steps:  # last to first, and each whatever the others raise
-            steps.callback(self._channels.clear)
-            steps.callback(self.world.close)
-            for plane in self._nccl_planes():
-                steps.callback(plane.close)
-            steps.callback(self._wiring.close)
-            for lane in self._lanes():
-                lane.close()
-            self._last_stats = self.stats()
-
-    def _fault_of(self, error: BaseException) -> faults.Fault:
-        if isinstance(error, DualplaneError) and (relayed := self.monitor.translate(error, "another context")).ranks:
-            return relayed
-        return faults.exception(error, self.world.rank)._replace(finished=self._lane.finished())
-
-    def _inherit(self) -> None:
-        """Fail along with the context that this one was split from."""
-        if self._parent is not None:
-            self._parent._inherit()
+            self._parent.inherit_fault()
             if fault := self._parent.monitor.fault:
                 error = self._parent.monitor.error(fault)
                 self.monitor.declare(self.monitor.translate(error, "the context that this one was split from"))
 
-    def _dispatch(
-        self,
-        lane: Executor,
-        name: str,
-        call: Callable[..., Any],
-        args: tuple[Any, ...],
-        timeout: Any,
-        async_op: bool,
-        launches: bool,
-        refuse: Callable[[DualplaneError], DualplaneError],
-    ) -> Any:
-        try:
-            seconds = None if timeout is None else to_seconds(timeout)
-        except ValueError as error:
-            raise_if_interruption(error)
-            problem = MismatchError(f"timeout={timeout!r} is not valid: {error}.")
-            seconds, call, args = None, _raise, (lambda: refuse(problem),)
-        with torch.profiler.record_function(f"dualplane.{name}") if _is_profiling() else contextlib.nullcontext():
-            if async_op:
-                return lane.start(name, self.label, seconds, call, args, here=launches)
-            return lane.run(name, self.label, seconds, call, args)
+    def on_close(self, callback: Callable[[BaseException | None], None]) -> None:
+        """Run `callback(error)` first thing at close, the last one registered first."""
+        self.closers.append(callback)
 
-    def _may_launch(self, call: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-        """A rank knows its own share of a reduction, but not what it is going to be sent."""
-        if call in _REDUCTIONS:
-            return reductions.has_device_leaves(self.codec, args[1])
-        return len(args) > 1
+    @_torch.not_compiled
+    def close(self, error: BaseException | None = None) -> None:
+        """Leave, because of `error` if there is one. Each step is taken whatever the others raise."""
+        if self.is_closed:
+            return
+        self.is_closed = True
+        with contextlib.ExitStack() as steps:  # last to first
+            steps.callback(self._disconnect)
+            steps.callback(self._drain)
+            for closer in self.closers:
+                steps.callback(closer, error)
+            self.closers = []
+            if error is not None:
+                self.fail(error)
 
-    def _users_channel(self, src: int, dst: int) -> Channel:
-        if threading.get_ident() != self._home_thread:
-            self._untangler.enabled = False
-        return self._channels.get((src, dst)) or self._channel(src, dst)
+    def disown(self) -> None:
+        """In a forked child: refuse every call, and leave the connections to the parent process."""
+        self.is_closed = True
+        self.monitor.fault = faults.FORKED
 
-    def _channel(self, src: int, dst: int) -> Channel:
-        self.monitor.check()
-        with self._channels_lock:
-            if (src, dst) not in self._channels:
-                rank = self.world.rank
-                lane = self._new_lane(dst if src == rank else src)
-                wire = self._wiring.for_pair(src, dst, lane.watch)
-                open_nccl = functools.partial(self._open_nccl, f"{src}-{dst}", int(rank == dst), 2, lane.watch)
-                channel = self._channels[src, dst] = Channel(
-                    (src, dst),
-                    self.world.topology,
-                    lane,
-                    wire,
-                    self.codec,
-                    open_nccl if self.team.nccl else None,
-                    self._untangler.untangle,
-                )
-                lane.watch.on_tick = lambda: self._untangler.in_channel(channel)
-            return self._channels[src, dst]
+    def _drain(self) -> None:
+        """Let async calls and NCCL work finish, except receives, which nobody may ever send to."""
+        self.executor.drain()
+        for channel in self.channels:
+            if channel.sends:
+                channel.executor.drain()
+        self.world.nccl.drain()
 
-    def _lanes(self) -> list[Executor]:
-        return [self._lane, *(channel.lane for channel in list(self._channels.values()))]
+    def _disconnect(self) -> None:
+        self.monitor.leave(self.executor.issued)
+        if self._parent is not None:
+            with ignoring(ValueError):
+                self._parent.monitor.on_fault.remove(self.inherit_fault)
+            with ignoring(ValueError):
+                self._parent.closers.remove(self.close)
+        executors = self._executors()
+        with contextlib.ExitStack() as steps:  # last to first
+            steps.callback(self.channels.clear)
+            steps.callback(self.world.close)
+            for executor in executors:
+                if executor.nccl is not None:
+                    steps.callback(executor.nccl.close)
+            steps.callback(self._routers.close)
+            for executor in executors:
+                executor.close()
+            self._final_stats = self.stats()
 
-    def _nccl_planes(self) -> list[NcclTransport]:
-        planes = [self.team.nccl, *(channel.nccl for channel in list(self._channels.values()))]
-        return [plane for plane in planes if plane]
+    def _fault_of(self, error: BaseException) -> faults.Fault:
+        if isinstance(error, DualplaneError):
+            relayed = self.monitor.translate(error, "another context")
+            if relayed.ranks:
+                return relayed
+        return faults.exception(error, self.rank)._replace(finished=self.executor.count_finished())
 
-    def _new_lane(self, partner: int | None) -> Executor:
-        return Executor(
-            Deadline(self.monitor, self.world.options.timeout, partner), self.world.device, self._wiring.cut
-        )
-
-    def _open_nccl(self, name: str, rank: int, size: int, watch: Deadline) -> NcclTransport:
-        group = self.world.groups.make_private_nccl(name, rank, size)
-        return NcclTransport(group, self.world.nccl, self.codec.placement, watch)
+    def _executors(self) -> list[Executor]:
+        return [self.executor, *(channel.executor for channel in self.channels)]
 
     def _status(self) -> Status:
-        blocked_on = next(
-            (channel.peer for channel in list(self._channels.values()) if channel.lane.is_blocking()), None
-        )
-        lane = self._lane
-        return Status(lane.issued, lane.is_blocking(), blocked_on, lane.watch.stalled_on(), stack_of(self._home_thread))
+        """This rank's answer when a peer asks who is late."""
+        executor = self.executor
+        waits_for = next((channel.peer for channel in self.channels if channel.executor.is_blocking()), None)
+        stalled_on = executor.deadline.stalled_on()
+        return Status(executor.issued, executor.is_blocking(), waits_for, stalled_on, stack_of(self._home_thread))
+
+
+def open_communicator(
+    spec: JobSpec, options: Options, device: torch.device | None, parent: Communicator | None = None
+) -> Communicator:
+    """Meet the job's other ranks and connect to them."""
+    world = open_world(spec, options, device)
+    try:
+        return Communicator(world, Routers(world), parent)
+    except BaseException as error:  # there is nothing to close, yet the peers have a context
+        world.monitor.declare(faults.exception(error, world.rank))
+        world.close()
+        raise
+
+
+class _Label:
+    """The `with` block of `Communicator.labelled`. A generator would cost each DDP step more, and be compiled."""
+
+    def __init__(self, comm: Communicator, label: str) -> None:
+        self._comm = comm
+        self._label = label
+
+    def __enter__(self) -> None:
+        self._outer = self._comm.label
+        self._comm.label = self._outer or self._label
+
+    def __exit__(self, *_: object) -> None:
+        self._comm.label = self._outer
 
 
 def _allow_multithreaded_backward(error: BaseException | None) -> None:
     torch.autograd.set_multithreading_enabled(True)
-
-
-def _raise(make_error: Callable[[], DualplaneError]) -> None:
-    raise make_error()

@@ -1,19 +1,20 @@
-"""A lane runs calls one after another on one wire: on the caller's thread, or on its own for async calls."""
+"""Running calls one after another: on the caller's thread, or on a background thread if they are async."""
 
 from __future__ import annotations
 
-import abc
-import queue
+import contextlib
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from dualplane import _torch, accelerator
-from dualplane.collectives.streams import SideStreamWork
+from dualplane.collectives.mismatch import CallReport
+from dualplane.collectives.pending import AsyncCall, PendingOp, complete
+from dualplane.config import to_seconds
 from dualplane.errors import (
     DecodeError,
     DualplaneError,
@@ -26,211 +27,142 @@ from dualplane.errors import (
 from dualplane.health import faults
 from dualplane.health.call_sites import call_site
 from dualplane.health.deadline import Deadline
-from dualplane.system.threads import is_over
-
-T = TypeVar("T", covariant=True)
+from dualplane.system.jobs import JobThread
+from dualplane.transport.nccl import NcclTransport
+from dualplane.transport.router import Routers
+from dualplane.world.world import World
 
 # Calls raise these only between messages, so the ranks are still in step.
 _HARMLESS = (EncodeError, DecodeError, MismatchError)
-
-
-class PendingOp:  # not an ABC, whose isinstance would slow every call down
-    """What is left of a call once the ranks have agreed and its NCCL work is enqueued.
-
-    A call is a function that returns its result, or, if there is more to do, one of these.
-    """
-
-    @abc.abstractmethod
-    def move(self) -> None:
-        """Move what travels on the control plane. Any thread may do this, so it must not launch NCCL."""
-
-    @abc.abstractmethod
-    def finish(self) -> Any:
-        """Build the result, on the thread and stream that want it."""
-
-    @abc.abstractmethod
-    def tensors(self) -> Sequence[Tensor]:
-        """All that the call reads or writes."""
-
-
-def complete(outcome: Any) -> Any:
-    if isinstance(outcome, PendingOp):
-        outcome.move()
-        return outcome.finish()
-    return outcome
-
-
-class Handle(Generic[T]):
-    """A call that was made with `async_op=True`."""
-
-    def __init__(self, lane: Executor, number: int, args: tuple[Any, ...]) -> None:
-        self._lane, self._number = lane, number
-        self._args = args  # a registered type's `to_plain` may read, on the side stream, tensors that are not sent
-        self._detour = SideStreamWork(lane.side_stream())
-        self._moved = threading.Event()
-        self._outcome: Any = None
-        self._error: BaseException | None = None
-
-    @_torch.not_compiled
-    def done(self) -> bool:
-        """Whether the call has finished or failed."""
-        return self._moved.is_set() and (self._error is not None or self._detour.is_over())
-
-    @_torch.not_compiled
-    def wait(self) -> T:
-        """The call's result, or its error. GPU results are ordered on the current stream."""
-        self._await_move()
-        if self._error is None and isinstance(rest := self._outcome, PendingOp):
-            if self._lane.watch.monitor.spoilings:  # the call's kernels may be among those that were aborted
-                self._lane.watch.monitor.check()
-            self._detour.rejoin(rest.tensors())
-            self._args = ()
-            try:
-                self._outcome = rest.finish()
-            except Exception as error:
-                self._error, self._outcome = error, None
-        if self._error is not None:
-            raise self._error
-        result: T = self._outcome
-        return result
-
-    def _await_move(self) -> None:
-        if not self._moved.is_set():
-            self._lane.awaited = self._number
-            try:
-                self._moved.wait()  # the lane's thread keeps the time
-            except BaseException as error:
-                self._lane.abandon(error)
-                raise
-
-    def _advance(self, step: Callable[[], Any]) -> None:
-        try:
-            with self._detour.taken():
-                self._outcome = step()
-                if isinstance(self._outcome, PendingOp):
-                    self._detour.hold(self._outcome.tensors())
-        except Exception as error:
-            raise_if_interruption(error)
-            self._error = error
-
-
-class Later(PendingOp):
-    """Work that is left for the thread that wants the result."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
-
-    def move(self) -> None:
-        """Nothing moves."""
-
-    def finish(self) -> Any:
-        return self._work()
-
-    def tensors(self) -> Sequence[Tensor]:
-        return ()
+_CLOSE_SECONDS = 5.0
 
 
 class Executor:
-    """Calls are numbered from 1. `watch.number` is the one that runs, and the caller is blocked on `awaited`.
+    """An ordered queue of calls, numbered from 1: a context's collectives, or one direction of send and recv.
 
-    `cut` stops all transfers, so that nothing more is written into the tensors of a call that was given up.
+    Args:
+        world: The ranks that the calls are made among.
+        routers: Their transfers are cut when a call is given up, so that nothing more is written into its tensors.
+        partner: The peer of the sends or receives, or None for collectives.
+        on_tick: Called about every 50 ms while a call waits.
     """
 
-    def __init__(self, watch: Deadline, device: torch.device, cut: Callable[[], None]) -> None:
-        self.watch, self._cut = watch, cut
-        self.issued = self.awaited = 0
+    def __init__(self, world: World, routers: Routers, partner: int | None, on_tick: Callable[[], None]) -> None:
+        self.deadline = Deadline(world.monitor, world.options.timeout, partner, self._describe, on_tick)
+        self.nccl: NcclTransport | None = None
+        self.issued = 0  # the number of the latest call. That of the one that runs is `deadline.number`.
         self.seconds = 0.0
-        self.name = ""  # of the call that runs, if one does
+        self.running = ""  # the name of the call that runs, if one does
         self.label = ""  # the higher-level operation that it is a part of
-        self._site: str | None = None
-        self._default_timeout, self._device = watch.timeout, device
+        self._site: str | None = None  # the user's line, unless that is on this thread's stack
+        self._awaited = 0  # the number of the call that the caller is blocked on
+        self._world = world
+        self._monitor = world.monitor
+        self._routers = routers
+        self._default_timeout = world.options.timeout
         self._stream: accelerator.Stream | None = None
         self._turn = threading.Lock()
-        self._last: Handle[Any] | None = None
-        self._jobs: queue.SimpleQueue[tuple[Handle[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        watch.describe = lambda: f"{self.describe(self.name)} at {self.site()}"
+        self._thread = JobThread("async")
+        self._last: AsyncCall | None = None  # the latest call that the background thread was given
 
-    def site(self) -> str:
-        return self._site or call_site()
-
-    def describe(self, call: str) -> str:
-        return f"{self.label} ({call})" if self.label else call
-
-    def is_blocking(self) -> bool:
-        """Whether the caller can do nothing until the call that runs is over."""
-        return bool(self.name) and self.awaited >= self.watch.number
-
-    def finished(self) -> int:
-        """How many calls are over."""
-        return self.watch.number - bool(self.name)
+    def dispatch(
+        self,
+        label: str,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        timeout: Any,
+        async_op: bool,
+        start_here: bool,
+        refuse: Callable[[DualplaneError], DualplaneError],
+    ) -> Any:
+        """`run` or `start` a call as the user has made it. If `timeout` is not valid, `refuse` takes the call's place."""
+        name = call.__name__
+        seconds = None
+        try:
+            if timeout is not None:
+                seconds = to_seconds(timeout)
+        except ValueError as error:
+            raise_if_interruption(error)
+            call = _raise
+            args = (refuse, MismatchError(f"timeout={timeout!r} is not valid: {error}."))
+        is_profiling = _torch.is_profiling()
+        with torch.profiler.record_function(f"dualplane.{name}") if is_profiling else contextlib.nullcontext():
+            if async_op:
+                return self.start(name, label, seconds, call, args, start_here)
+            return self.run(name, label, seconds, call, args)
 
     def run(self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Make a call on this thread, behind the async ones."""
+        """Make a call on this thread, behind the async ones, and return its result."""
         if self._turn.locked():  # a signal handler that raised right after an `acquire` would leave it locked
             raise _busy(name)
         with self._turn:
             try:
                 if self._last is not None:
                     self.drain()
-                self.issued = self.awaited = number = self.issued + 1
-                return self._execute(number, name, label, None, timeout, call, args, True)
+                self.issued = self._awaited = self.issued + 1
+                return self._execute(self.issued, name, label, None, timeout, call, args, True)
             except BaseException as error:
                 if is_interruption(error):
-                    self.abandon(error)
+                    self._abandon(error)
                 raise
 
     def start(
         self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...], here: bool
-    ) -> Handle[Any]:
-        """Make an async call. With `here`, this thread agrees and launches, since NCCL needs one order of launches."""
+    ) -> AsyncCall:
+        """Make an async call. With `here`, this thread makes its handshake and launches, which keeps those in order."""
         if self._turn.locked():
             raise _busy(name)
         with self._turn:
             try:
                 if here:
                     self.drain()
-                    self.awaited = self.issued + 1
+                    self._awaited = self.issued + 1
                 self.issued += 1
-                handle: Handle[Any] = Handle(self, self.issued, args)
-                context = (self.issued, name, label, call_site(), timeout)
-                if not here:
-                    self._submit(handle, lambda: self._execute(*context, _then_move, (call, args), False))
-                    return handle
-                handle._advance(lambda: self._execute(*context, call, args, False))
-                self.awaited = 0
-                if isinstance(rest := handle._outcome, PendingOp):
-                    self._submit(handle, lambda: self._execute(*context, _then_move, (lambda: rest, ()), False))
+                handle = AsyncCall(self.side_stream(), self._monitor, args, functools.partial(self._await, self.issued))
+                execute = functools.partial(self._execute, self.issued, name, label, call_site(), timeout)
+                if here:
+                    handle.advance(lambda: execute(call, args, False), is_last=False)
+                    self._awaited = 0
+                    if not handle.is_moved:
+                        self._submit(handle, lambda: execute(_move, (handle.outcome,), False))
                 else:
-                    handle._moved.set()
+                    self._submit(handle, lambda: execute(lambda: _move(call(*args)), (), False))
                 return handle
             except BaseException as error:  # the call's own errors are in the handle
-                self.abandon(error)
+                self._abandon(error)
                 raise
 
     def drain(self) -> None:
+        """Wait until every async call has moved its data."""
         if self._last is not None:
-            self._last._await_move()
+            self._last.await_move()
             self._last = None
 
-    def abandon(self, error: BaseException) -> None:
-        """Give up in the middle of a call. The ranks are out of step from here on, so all must hear of it."""
-        monitor = self.watch.monitor
-        if monitor.fault is not faults.CLOSED:
-            monitor.catch_up()
-            monitor.declare(faults.exception(error, monitor.rank))
-            monitor.was_raised = True
-            self._cut()
+    def report(self, call: str, leaves: tuple[tuple[str, str], ...] = ()) -> CallReport:
+        """What the running call is and where the user made it, for an error message."""
+        return CallReport(f"{self.label} ({call})" if self.label else call, self._site or call_site(), leaves)
+
+    def is_blocking(self) -> bool:
+        """Whether the caller can do nothing until the call that runs is over."""
+        return bool(self.running) and self._awaited >= self.deadline.number
+
+    def count_finished(self) -> int:
+        return self.deadline.number - bool(self.running)
+
+    def open_nccl(self, name: str, rank: int, size: int) -> NcclTransport:
+        """This queue's own NCCL communicator, which connects at its first launch."""
+        if self.nccl is None:
+            group = self._world.groups.make_private_nccl(name, rank, size)
+            self.nccl = NcclTransport(group, self._world.nccl, self._world.device, self.deadline)
+        return self.nccl
 
     def side_stream(self) -> accelerator.Stream | None:
-        if self._stream is None and accelerator.is_gpu(self._device):
-            self._stream = accelerator.new_stream(self._device)
+        if self._stream is None and accelerator.is_gpu(self._world.device):
+            self._stream = accelerator.new_stream(self._world.device)
         return self._stream
 
     def close(self) -> None:
-        if self._thread is not None:
-            self._jobs.put(None)
-            is_over(self._thread, 5)
+        self._thread.close(_CLOSE_SECONDS)
 
     def _execute(
         self,
@@ -243,44 +175,64 @@ class Executor:
         args: tuple[Any, ...],
         to_the_end: bool,
     ) -> Any:
-        watch = self.watch
-        if watch.monitor.fault:
-            watch.monitor.check()
-        watch.number, watch.since, watch.timeout = number, None, timeout or self._default_timeout
-        self.name, self.label, self._site = name, label, site
+        if self._monitor.fault:
+            self._monitor.check()
+        deadline = self.deadline
+        deadline.number = number
+        deadline.since = None
+        deadline.timeout = timeout or self._default_timeout
+        self.running = name
+        self.label = label
+        self._site = site
         began = perf_counter()
         try:
             return complete(call(*args)) if to_the_end else call(*args)
         except _HARMLESS:
-            if watch.monitor.fault and watch.monitor.fault.kind == "DecodeError":  # damage beyond one message
-                self._cut()
+            fault = self._monitor.fault
+            if fault and fault.kind == "DecodeError":  # damage beyond one message
+                self._routers.cut()
             raise
         except BaseException as error:
-            self.abandon(error)
+            self._abandon(error)
             raise
         finally:
-            self.name = ""
+            self.running = ""
             self.seconds += perf_counter() - began
 
-    def _submit(self, handle: Handle[Any], step: Callable[[], Any]) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="dualplane-async", daemon=True)
-            self._thread.start()
-        self._jobs.put((handle, step))
+    def _submit(self, handle: AsyncCall, step: Callable[[], Any]) -> None:
+        handle.job = self._thread.submit(lambda: handle.advance(step))
         self._last = handle  # only now, or an interruption would leave `drain` a call that never runs
 
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job[0]._advance(job[1])
-            job[0]._moved.set()
-            del job  # it holds the call's tensors
+    def _await(self, number: int, handle: AsyncCall) -> None:
+        assert handle.job is not None
+        self._awaited = number
+        try:
+            handle.job.result()  # the background thread keeps the time
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _abandon(self, error: BaseException) -> None:
+        """Give up in the middle of a call. The ranks are out of step from here on, so all must hear of it."""
+        if self._monitor.fault is not faults.CLOSED:
+            self._monitor.catch_up()
+            self._monitor.declare(faults.exception(error, self._monitor.rank))
+            self._monitor.was_raised = True
+            self._routers.cut()
+
+    def _describe(self) -> str:
+        report = self.report(self.running)
+        return f"{report.call} at {report.site}"
 
 
-def _then_move(call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    outcome = call(*args)
+def _move(outcome: Any) -> Any:
     if isinstance(outcome, PendingOp):
         outcome.move()
     return outcome
+
+
+def _raise(refuse: Callable[[DualplaneError], DualplaneError], problem: DualplaneError) -> None:
+    raise refuse(problem)
 
 
 def _busy(name: str) -> DualplaneError:

@@ -51,7 +51,8 @@ def _filled(value: Any, everyones: Sequence[Keys | None]) -> Any:
     if not _is_tally(value):
         return value
     known = [keys for keys in everyones if keys is not None]
-    own, filled = copy.copy(value), copy.copy(value)  # Reading a defaultdict changes it.
+    own = copy.copy(value)  # Reading a defaultdict changes it.
+    filled = copy.copy(value)
     filled.clear()
     for key in dict.fromkeys(key for keys in known for key in keys):
         filled[key] = _filled(own[key], [keys.get(key) for keys in known])

@@ -1,104 +1,124 @@
-"""The collectives that move values unchanged: broadcast, gather, scatter and their kin."""
+"""The collectives that move values unchanged: broadcast, all_gather, gather, scatter and all_to_all.
+
+Each splits its values into messages and sends their headers in the handshake. For small plain values that is all.
+Otherwise a `_Delivery` takes the remaining steps.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
-from dualplane.collectives.executor import PendingOp, complete
-from dualplane.collectives.handshake import BULK, DEVICE, LONG, OUT, OVERLAP
-from dualplane.collectives.team import Team
+from dualplane.codec import Codec
+from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.pending import PendingOp, complete
 from dualplane.collectives.transfers import Transfer
 from dualplane.config import SIZES
-from dualplane.errors import DecodeError, MismatchError
+from dualplane.errors import DecodeError, EncodeError, MismatchError
 from dualplane.memory.overlaps import Footprint
-from dualplane.values.message import BARE, Incoming, Message, Outgoing
+from dualplane.values.message import CPU_FOLLOWS, GPU_FOLLOWS, LONG, OUT, OVERLAP, Incoming, Message, Outgoing
+from dualplane.values.operands import rename_paths
+
+Arrange = Callable[[dict[int, Any]], Any]  # makes a call's result of the values by sender
 
 _ALL_TO_ALL = "all_to_all()"
+_LEAST_INLINE_BYTES = 256
 
 
-def barrier(team: Team) -> None:
-    team.agree("barrier()")
+def barrier(comm: Communicator) -> None:
+    comm.handshake("barrier()")
 
 
-def broadcast(team: Team, value: Any, src: int, out: Any) -> Any:
-    src = team.root("broadcast", "src", src)
+def broadcast(comm: Communicator, codec: Codec, value: Any, src: int, out: Any) -> Any:
+    src = comm.check_root("broadcast", "src", src)
     call = f"broadcast(src={src})"
-    if team.rank != src:
-        flags, mail = team.agree(call, 0 if out is None else OUT)
+    if comm.rank != src:
+        flags, headers = comm.handshake(call, 0 if out is None else OUT)
         if not flags:
-            return team.codec.join(mail[src][1:], ())
-        return _Delivery(team, call, flags, mail, {}, lambda values: values[src], shared=True, out=out)
-    out = None if out is value else out
-    parts = team.split(call, value)
-    if out is None and not parts[1] and len(parts[0]) <= SIZES.ride:
-        flags, _ = team.agree(call, 0, BARE + parts[0])
+            return codec.join(headers[src][1:], ())
+        return _Delivery(comm, codec, flags, itemgetter(src), shared={}).start(call, headers, out)
+    message = _split(comm, codec, call, value, SIZES.inline)
+    if out is None or out is value:
+        flags, _ = comm.handshake(call, message.flags, message.header)
         if not flags:
             return value
-        mine = _outgoing(team, parts, SIZES.ride)
-    else:
-        mine = _outgoing(team, parts, SIZES.ride)
-        flags, _ = team.agree(call, mine.flags | (0 if out is None else OUT), mine.head)
-    keep = None if out is None else mine
-    return _Delivery(team, call, flags, {}, {src: mine}, lambda values: values.get(src, value), True, keep, out)
+        return _Delivery(comm, codec, flags, lambda _: value, shared={src: message}).start(call, {})
+    flags, _ = comm.handshake(call, message.flags | OUT, message.header)
+    return _Delivery(comm, codec, flags, itemgetter(src), shared={src: message}, own=message).start(call, {}, out)
 
 
-def all_gather(team: Team, value: Any) -> Any:
-    call = "all_gather()"
-    parts = team.split(call, value)
-    if not parts[1] and len(parts[0]) <= team.room_each:
-        flags, mail = team.agree(call, 0, head := BARE + parts[0])
-        if not flags:
-            mail[team.rank], join = head, team.codec.join
-            return [join(mail[src][1:], ()) for src in range(team.size)]
-        mine = _outgoing(team, parts, team.room_each)
-    else:
-        mine = _outgoing(team, parts, team.room_each)
-        flags, mail = team.agree(call, mine.flags, mine.head)
-    return _Delivery(team, call, flags, mail, {team.rank: mine}, _by_rank, shared=True, keep=mine)
+def all_gather(comm: Communicator, codec: Codec, value: Any, call: str = "all_gather()") -> Any:
+    message = _split(comm, codec, call, value, _inline_bytes_each(comm.size))
+    flags, headers = comm.handshake(call, message.flags, message.header)
+    if not flags:
+        headers[comm.rank] = message.header
+        return [codec.join(headers[src][1:], ()) for src in range(comm.size)]
+    return _Delivery(comm, codec, flags, _by_rank, shared={comm.rank: message}, own=message).start(call, headers)
 
 
-def gather(team: Team, value: Any, dst: int) -> Any:
-    dst = team.root("gather", "dst", dst)
-    return _address(team, f"gather(dst={dst})", {dst: value}, "", _by_rank if team.rank == dst else lambda _: None)
+def gather(comm: Communicator, codec: Codec, value: Any, dst: int) -> PendingOp:
+    dst = comm.check_root("gather", "dst", dst)
+    arrange = _by_rank if comm.rank == dst else lambda _: None
+    return _send_each(comm, codec, f"gather(dst={dst})", {dst: value}, "value", arrange)
 
 
-def scatter(team: Team, values: Any, src: int) -> Any:
-    src = team.root("scatter", "src", src)
+def scatter(comm: Communicator, codec: Codec, values: Any, src: int) -> PendingOp:
+    src = comm.check_root("scatter", "src", src)
     call = f"scatter(src={src})"
-    by_dst = dict(enumerate(team.one_each(call, values))) if team.rank == src else {}
-    return _address(team, call, by_dst, "values[{}]", lambda values: values[src])
+    values = one_for_each_rank(comm, call, values) if comm.rank == src else []
+    return _send_each(comm, codec, call, dict(enumerate(values)), "values[{}]", itemgetter(src))
 
 
-def all_to_all(team: Team, values: Any) -> Any:
-    return _address(team, _ALL_TO_ALL, dict(enumerate(team.one_each(_ALL_TO_ALL, values))), "values[{}]", _by_rank)
+def all_to_all(comm: Communicator, codec: Codec, values: Any) -> PendingOp:
+    values = one_for_each_rank(comm, _ALL_TO_ALL, values)
+    return _send_each(comm, codec, _ALL_TO_ALL, dict(enumerate(values)), "values[{}]", _by_rank)
 
 
-def _address(
-    team: Team, call: str, values: dict[int, Any], name: str, arrange: Callable[[dict[int, Any]], Any]
+def one_for_each_rank(comm: Communicator, call: str, values: Any) -> list[Any]:
+    """`values`, if there is one for each rank. Otherwise the call is refused."""
+    is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes | bytearray)
+    if is_list and len(values) == comm.size:
+        return list(values)
+    got = f"{len(values)}" if is_list else f"a {type(values).__name__}"
+    rule = f"values must be a list with one value for each of the {comm.size} ranks, but got {got}."
+    raise comm.refuse(call, MismatchError(rule + (" Pass list(tensor)." if isinstance(values, Tensor) else "")))
+
+
+def _send_each(
+    comm: Communicator, codec: Codec, call: str, values: dict[int, Any], name: str, arrange: Arrange
 ) -> PendingOp:
-    """Send each value to its own rank."""
-    sent = {
-        dst: _outgoing(team, team.split(call, value, name.format(dst)), team.room_each) for dst, value in values.items()
-    }
-    keep, flags = sent.pop(team.rank, None), 0
-    for message in sent.values():
+    """Send each value to its own rank. `name` is what errors call it."""
+    room = _inline_bytes_each(comm.size)
+    messages = {dst: _split(comm, codec, call, value, room, name.format(dst)) for dst, value in values.items()}
+    own = messages.pop(comm.rank, None)
+    headers = {dst: message.header for dst, message in messages.items()}
+    flags = 0
+    for message in messages.values():
         flags |= message.flags
-    heads = {dst: message.head for dst, message in sent.items()}
-    if call == _ALL_TO_ALL and team.size > SIZES.fan_out**2:  # its heads would swamp the top of the tree
-        flags, _ = team.agree(call, flags)
-        for dst, head in heads.items():
-            team.wire[dst].send(dst, head)
-        mail = {src: team.wire[src].recv(src) for src in heads}
+    if call == _ALL_TO_ALL and comm.size > SIZES.fan_out**2:  # its headers would swamp the top of the tree
+        flags, _ = comm.handshake(call, flags)
+        headers = comm.host_transfer.exchange_bytes(headers)
     else:
-        flags, mail = team.agree(call, flags, addressed=heads)
-    return _Delivery(team, call, flags, mail, sent, arrange, shared=False, keep=keep)
+        flags, headers = comm.handshake(call, flags, addressed=headers)
+    return _Delivery(comm, codec, flags, arrange, addressed=messages, own=own).start(call, headers)
 
 
-def _outgoing(team: Team, parts: Any, room: int) -> Outgoing:
-    return Outgoing(team.codec, team.nccl is not None, parts, room)
+def _split(comm: Communicator, codec: Codec, call: str, value: Any, room: int, name: str = "value") -> Outgoing:
+    try:
+        parts = codec.split(value)
+    except EncodeError as error:
+        raise comm.refuse(call, rename_paths(error, name)) from error.__cause__
+    return Outgoing(codec, comm.nccl is not None, parts, room)
+
+
+def _inline_bytes_each(size: int) -> int:
+    """What may go in the handshake when every rank has something to say: less in a large world, since it adds up."""
+    if size <= 8:
+        return SIZES.inline
+    return max(SIZES.inline * 8 // size, min(SIZES.inline, _LEAST_INLINE_BYTES))
 
 
 def _by_rank(values: dict[int, Any]) -> list[Any]:
@@ -106,81 +126,102 @@ def _by_rank(values: dict[int, Any]) -> list[Any]:
 
 
 class _Delivery(PendingOp):
-    """Everything after the agree round. `sent` is by destination, or under this rank if it is `shared` by all.
+    """The steps of a delivery after its handshake.
 
-    `keep` is a message that this rank also delivers to itself, and `arrange` makes the result of the values by sender.
+    Args:
+        flags: The handshake's, which say what follows it.
+        arrange: Makes the result of the values that arrive.
+        shared: In a call whose messages go to all ranks, this rank's own, if it has one, under its rank.
+        addressed: In the other calls, this rank's messages by destination.
+        own: A message that this rank also delivers to itself.
     """
 
     def __init__(
         self,
-        team: Team,
-        call: str,
+        comm: Communicator,
+        codec: Codec,
         flags: int,
-        mail: Mapping[int, bytes],
-        sent: Mapping[int, Outgoing],
-        arrange: Callable[[dict[int, Any]], Any],
-        shared: bool,
-        keep: Outgoing | None = None,
-        out: Any = None,
+        arrange: Arrange,
+        *,
+        shared: Mapping[int, Outgoing] | None = None,
+        addressed: Mapping[int, Outgoing] | None = None,
+        own: Outgoing | None = None,
     ) -> None:
-        self._team, self._flags, self._sent, self._arrange, self._shared = team, flags, sent, arrange, shared
-        self._keep = keep
+        self._comm = comm
+        self._codec = codec
+        self._flags = flags
+        self._arrange = arrange
+        self._is_shared = shared is not None
+        self._sent = shared or addressed or {}
+        self._own = own
+        self._received: dict[int, Incoming] = {}  # from the other ranks
+        self._arriving: dict[int, Incoming] = {}  # those, and the copy of `own`
+
+    def start(self, call: str, headers: Mapping[int, bytes], out: Any = None) -> PendingOp:
+        """All steps up to the launch."""
+        self._read_skeletons(headers)
+        if self._flags & OUT:
+            self._check_out(call, out)
+        for message in self._arriving.values():
+            message.allocate()
+        if self._flags & GPU_FOLLOWS and self._comm.nccl_transfer:
+            self._transfer(self._comm.nccl_transfer, lambda message: message.on_gpu)
+        return self
+
+    def move(self) -> None:
+        if self._flags & CPU_FOLLOWS:
+            self._transfer(self._comm.host_transfer, lambda message: message.on_cpu)
+        if self._own is not None:  # last, since it may write into what was being sent
+            self._arriving[self._comm.rank].copy_from(self._own.tensors)
+
+    def finish(self) -> Any:
+        return self._arrange({src: message.join() for src, message in self._arriving.items()})
+
+    def tensors(self) -> Sequence[Tensor]:
+        messages = [*self._sent.values(), *self._arriving.values(), self._own]
+        return [tensor for message in messages if message is not None for tensor in message.tensors]
+
+    def _read_skeletons(self, headers: Mapping[int, bytes]) -> None:
+        comm = self._comm
         try:
-            self._received = {src: Incoming(team.codec, team.nccl is not None, head) for src, head in mail.items()}
-            if flags & LONG:
-                self._carry(team.host, lambda message: [] if message.long is None else [message.long])
+            self._received = {src: Incoming(self._codec, comm.nccl is not None, each) for src, each in headers.items()}
+            if self._flags & LONG:
+                self._transfer(comm.host_transfer, lambda message: message.long_skeleton)
             for message in self._received.values():
                 message.read_specs()
         except DecodeError as error:
-            if flags & (BULK | DEVICE | OUT):
-                raise team.lane.watch.monitor.damaged(None, error) from None  # there is no telling how much is coming
+            if self._flags & (CPU_FOLLOWS | GPU_FOLLOWS | OUT):
+                raise comm.monitor.damaged(None, error) from None  # there is no telling how much is coming
             raise
-        self._all = self._received if keep is None else {**self._received, team.rank: keep.to_self()}
-        if flags & OUT:
-            self._check_out(call, out)
-        for message in self._all.values():
-            message.prepare()
-        if flags & DEVICE and team.device:
-            self._carry(team.device, lambda message: message.device)
-
-    def move(self) -> None:
-        if self._flags & BULK:
-            self._carry(self._team.host, lambda message: message.host)
-        if self._keep is not None:  # last, since it may write into what was being sent
-            self._all[self._team.rank].copy_from(self._keep.tensors)
-
-    def finish(self) -> Any:
-        return self._arrange({src: message.join() for src, message in self._all.items()})
-
-    def tensors(self) -> Sequence[Tensor]:
-        messages = [*self._sent.values(), *self._all.values(), *([self._keep] if self._keep else [])]
-        return [tensor for message in messages for tensor in message.tensors]
+        self._arriving = dict(self._received)
+        if self._own is not None:
+            self._arriving[comm.rank] = self._own.to_self()
 
     def _check_out(self, call: str, out: Any) -> None:
-        """A second round, so that nothing is delivered anywhere unless every out= fits.
+        """A second handshake, so that nothing is delivered anywhere unless every out= fits.
 
         Tensors of an out= may overlap if the sender's do, as a flat buffer and its views. That takes two more rounds.
         """
-        messages = [] if out is None else list(self._all.values())
-        if self._agree_on(call, lambda: any(message.aim_loosely(out) for message in messages)) & OVERLAP:
+        messages = [] if out is None else list(self._arriving.values())
+        if self._confirm(call, lambda: any(message.match_out(out) for message in messages)):
             mine = [tuple(Footprint.of(tensor)) for message in self._sent.values() for tensor in message.tensors]
-            sources = [Footprint(*fields) for theirs in complete(all_gather(self._team, mine)) for fields in theirs]
-            self._agree_on(call, lambda: messages[0].check_overlaps(sources) if messages else None)
+            everyones = complete(all_gather(self._comm, self._codec, mine))
+            sources = [Footprint(*fields) for theirs in everyones for fields in theirs]
+            self._confirm(call, lambda: messages[0].check_overlaps(sources) if messages else None)
 
-    def _agree_on(self, call: str, check: Callable[[], object]) -> int:
-        """A round that fails everywhere if `check` fails anywhere. `check` says whether this rank has an overlap."""
+    def _confirm(self, call: str, has_overlap: Callable[[], object]) -> bool:
+        """Whether any rank `has_overlap`. If that raises on one rank, all raise."""
         try:
-            flags = OVERLAP if check() else 0
+            flags = OVERLAP if has_overlap() else 0
         except (MismatchError, DecodeError) as error:
-            problem = error
-        else:
-            return self._team.agree(call, flags)[0]
-        raise self._team.refuse(call, problem)
+            raise self._comm.refuse(call, error) from error.__cause__
+        flags, _ = self._comm.handshake(call, flags)
+        return bool(flags & OVERLAP)
 
-    def _carry(self, carrier: Transfer, tensors_of: Callable[[Message], Sequence[Tensor]]) -> None:
+    def _transfer(self, transfer: Transfer, tensors_of: Callable[[Message], Sequence[Tensor]]) -> None:
         sends = {dst: tensors for dst, message in self._sent.items() if (tensors := tensors_of(message))}
         recvs = {src: tensors for src, message in self._received.items() if (tensors := tensors_of(message))}
-        if self._shared:
-            carrier.share(sends | recvs)
+        if self._is_shared:
+            transfer.share(sends | recvs)
         else:
-            carrier.exchange(sends, recvs)
+            transfer.exchange(sends, recvs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from dualplane.codec import Codec
+from dualplane.formatting import table
 
 
 class Route(NamedTuple):
@@ -23,8 +24,7 @@ class Explanation(list[Route]):
         rows = [("path", "plane", "bytes", "what"), *((r.path, r.plane, f"{r.bytes:,}", r.what) for r in self)]
         for plane in sorted({route.plane for route in self}):
             rows.append(("total", plane, f"{sum(route.bytes for route in self if route.plane == plane):,}", ""))
-        path, plane_width, size = (max(len(row[column]) for row in rows) for column in range(3))
-        return "\n".join(f"{a:<{path}}  {b:<{plane_width}}  {c:>{size}}  {d}".rstrip() for a, b, c, d in rows)
+        return "\n".join(table(rows, right=[2]))
 
     __repr__ = __str__
 

@@ -12,14 +12,19 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane.codec import Codec, Tree, describe, flatten, unwrapped
 from dualplane.collectives.reduce import scalars
-from dualplane.collectives.reduce.arithmetic import Recipe, recipe_for
-from dualplane.collectives.reduce.plans import NOTHING, NUMBER, Form, Part, Plan, plan_for
-from dualplane.collectives.team import renamed
+from dualplane.collectives.reduce.arithmetic import Recipe, is_ordinary, recipe_for
+from dualplane.collectives.reduce.plans import (
+    NOTHING,
+    NUMBER,
+    Form,
+    ReducedValue,
+    ReductionPlan,
+    describe_form,
+    plan_for,
+)
 from dualplane.errors import EncodeError, raise_if_interruption
 from dualplane.memory.strides import lacks_memory
 from dualplane.system.collector import uncollected
-
-ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Operands:
@@ -33,8 +38,11 @@ class Operands:
     def __init__(
         self, codec: Codec, values: Sequence[Any], dsts: Sequence[int | None], op: str, scale: float | None
     ) -> None:
-        self.op, self.scale, self.dsts = op, scale, dsts
-        self._codec, self.is_on_device = codec, codec.placement.holds
+        self.op = op
+        self.scale = scale
+        self.dsts = dsts
+        self.is_on_device = codec.placement.holds
+        self._codec = codec
         self.trees = [self._flatten(position, value) for position, value in enumerate(values)]
         self.originals = [leaf for tree in self.trees for leaf in tree.leaves]
         self.leaves: list[Any] = []
@@ -48,9 +56,11 @@ class Operands:
                 raise EncodeError(f"{path} ({describe(leaf)}) cannot be reduced: {error}.") from None
 
     @uncollected
-    def plan(self, wrapping: tuple[int, ...]) -> Plan:
-        parts = [Part(tree.key, len(tree.leaves), dst) for tree, dst in zip(self.trees, self.dsts, strict=True)]
-        return plan_for(tuple(parts), tuple(map(self._form, self.leaves)), self.op, self.scale is not None, wrapping)
+    def plan(self, wrapping: tuple[int, ...]) -> ReductionPlan:
+        values = [
+            ReducedValue(tree.key, len(tree.leaves), dst) for tree, dst in zip(self.trees, self.dsts, strict=True)
+        ]
+        return plan_for(tuple(values), tuple(map(self._form, self.leaves)), self.op, self.scale is not None, wrapping)
 
     def recipe(self, dtype: torch.dtype, wraps: bool = False) -> Recipe:
         return recipe_for(dtype, self.op, self.scale is not None, wraps)
@@ -72,7 +82,7 @@ class Operands:
         try:
             return flatten(value)
         except EncodeError as error:
-            raise renamed(error, self._path(position, "value")) from error.__cause__
+            raise rename_paths(error, self._path(position, "value")) from error.__cause__
 
     def _convert(self, leaf: Any) -> Any:
         """Raises ValueError, with the reason, for a leaf that cannot be reduced."""
@@ -84,8 +94,7 @@ class Operands:
             if _torch.is_under_transform(leaf):
                 raise ValueError("it belongs to a torch.func transform. Reduce outside it, or use torch.autograd")
             leaf = leaf if type(leaf) is Tensor else unwrapped(leaf)
-            is_usual = type(leaf) in ORDINARY and not (leaf.is_quantized or leaf.is_nested or leaf.is_mkldnn)
-            if not (is_usual and (leaf.is_cpu or self.is_on_device(leaf))):
+            if not (is_ordinary(leaf) and (leaf.is_cpu or self.is_on_device(leaf))):
                 raise ValueError(self._objection_to(leaf))
             if leaf.layout is not torch.strided:
                 self.sparse.append(len(self.leaves))
@@ -115,12 +124,16 @@ class Operands:
         return NOTHING if leaf is None else NUMBER
 
     def _describe(self, leaf: Any) -> str:
-        if isinstance(form := self._form(leaf), str):
-            return f"is {form}"
-        dtype, shape, on_device = form
-        scale_changes_dtype = self.recipe(dtype) != recipe_for(dtype, self.op, False)
-        notes = " on the GPU" * on_device + " with scale=" * scale_changes_dtype
-        return f"{str(dtype).removeprefix('torch.')}{list(shape)}{notes}"
+        text = describe_form(self._form(leaf))
+        if isinstance(leaf, Tensor) and self.recipe(leaf.dtype) != recipe_for(leaf.dtype, self.op, False):
+            return f"{text} with scale="
+        return text
+
+
+def rename_paths(error: EncodeError, name: str) -> EncodeError:
+    """The error, with paths that start at `name` (such as `values[1]`) and not at `value`."""
+    error.args = (str(error).replace("value", name, 1),)
+    return error
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dualplane.codec import unwrapped
-from dualplane.collectives.reduce.plans import Run
+from dualplane.collectives.reduce.plans import DtypeGroup
 from dualplane.memory import pages
 from dualplane.memory.aliasing import mark_written, shield
 from dualplane.system.collector import uncollected
@@ -21,10 +21,12 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Results:
-    """Everything here is by the index of its leaf. `targets` are the tensors and arrays of out=."""
+    """The totals of a reduction, by the index of their leaf. So are `targets`, the tensors and arrays of out=."""
 
     def __init__(self, rank: int, operands: Operands, targets: dict[int, Any]) -> None:
-        self._rank, self._operands, self.targets = rank, operands, targets
+        self._rank = rank
+        self._operands = operands
+        self.targets = targets
         self.totals: dict[int, Any] = {}
         self.sparse: dict[int, SparseLeaf] = {}  # the totals that are rows of a sparse result
         self._fresh: list[Tensor] = []
@@ -40,35 +42,31 @@ class Results:
         )
 
     @uncollected
-    def make_room(self, runs: Sequence[Run]) -> None:
+    def allocate(self, groups: Sequence[DtypeGroup]) -> None:
         """Choose a tensor for each total that this rank gets."""
-        for run in runs:
-            for index in run.indices if run.is_for(self._rank) else ():
+        for group in groups:
+            for index in group.indices if group.is_for(self._rank) else ():
                 target = self.targets.get(index)
-                if isinstance(target, Tensor) and index not in self.sparse and target.dtype is run.recipe.result:
-                    self._given.append(total := unwrapped(target).detach())
+                if isinstance(target, Tensor) and index not in self.sparse and target.dtype is group.recipe.result:
+                    total = unwrapped(target).detach()
+                    self._given.append(total)
                 else:
-                    self._fresh.append(total := _empty_for(self._operands.leaves[index], run.recipe.result))
+                    total = _empty_for(self._operands.leaves[index], group.recipe.result)
+                    self._fresh.append(total)
                 self.totals[index] = total
         if self._given:
             mark_written(self._given)
 
-    def prepare_to_stream(self, runs: Sequence[Run]) -> None:
+    def prepare_to_stream(self, groups: Sequence[DtypeGroup]) -> None:
         """A stream writes some totals before it has read every input, so inputs that an out= overlaps are copied."""
         if self._fresh:
             pages.prepare(self._fresh)
         if self._given:
-            leaves, indices = self._operands.leaves, [index for run in runs for index in run.indices]
+            leaves = self._operands.leaves
+            indices = [index for group in groups for index in group.indices]
             safe = shield([leaves[index] for index in indices], [self.totals[index] for index in indices])
             for index, leaf in zip(indices, safe, strict=True):
                 leaves[index] = leaf
-
-    def inputs(self, run: Run) -> list[Tensor]:
-        leaves = self._operands.leaves
-        return [leaves[index] for index in run.indices]
-
-    def outputs(self, run: Run) -> list[Tensor]:
-        return [self.totals[index] for index in run.indices] if run.is_for(self._rank) else []
 
     def value(self) -> Any:
         """This rank's result, or None if it gets none."""
@@ -80,7 +78,9 @@ class Results:
         return None
 
     def _leaf(self, index: int) -> Any:
-        total, target, original = self.totals.get(index), self.targets.get(index), self._operands.originals[index]
+        total = self.totals.get(index)
+        target = self.targets.get(index)
+        original = self._operands.originals[index]
         if index in self.sparse:
             total = self.sparse[index].rebuild(self.totals[index])
             if target is not None:

@@ -27,7 +27,8 @@ class SparseLeaf:
         self._tensor = tensor
         self.union: Tensor | None = None  # the positions that are reduced, if not all
         sparse_dims = tensor.dim() - tensor.dense_dim()
-        self._grid, self._row_shape = tensor.shape[:sparse_dims], tensor.shape[sparse_dims:]
+        self._grid = tensor.shape[:sparse_dims]
+        self._row_shape = tensor.shape[sparse_dims:]
         indices, self._rows = _torch.coo_parts(tensor) if tensor.is_sparse else self._decompress()
         self._positions = (indices * _strides_of(self._grid, indices)).sum(0)
 
@@ -61,7 +62,8 @@ class SparseLeaf:
 
     def _decompress(self) -> tuple[Tensor, Tensor]:
         """The indices and rows of a tensor in a compressed layout."""
-        tensor, values = self._tensor, self._tensor.values()
+        tensor = self._tensor
+        values = tensor.values()
         stored = values.shape[: values.dim() - len(self._row_shape)]
         numbers = torch.arange(math.prod(stored), device=tensor.device).view(stored)
         proxy = _compressed(_indices_of(tensor), numbers, self._grid, tensor.layout)
@@ -70,7 +72,9 @@ class SparseLeaf:
 
     def _compress(self, positions: Tensor, rows: Tensor) -> Tensor:
         """The matrices of a batch must store equally many rows, so each stores all the cells that any of them has."""
-        like, batch, matrix = self._tensor, self._grid[:-2], self._grid[-2:]
+        like = self._tensor
+        batch = self._grid[:-2]
+        matrix = self._grid[-2:]
         cells = (positions % max(math.prod(matrix), 1)).unique()
         proxy = _coo(cells, cells + 1, matrix).to_sparse(layout=like.layout, blocksize=format_of(like)[1])
         stored = proxy.values().reshape(-1) - 1  # the cell of each stored row, or -1 where it only fills a block
@@ -126,7 +130,8 @@ def _compressed(indices: Sequence[Tensor], values: Tensor, shape: torch.Size, la
 def _look_up(wanted: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
     """The row at each wanted position, or zeros where the sorted `positions` lack it."""
     padded = rows.new_empty((len(rows) + 1, *rows.shape[1:]))
-    _bytes_of(padded)[:-1], _bytes_of(padded)[-1] = _bytes_of(rows), 0
+    _bytes_of(padded)[:-1] = _bytes_of(rows)
+    _bytes_of(padded)[-1] = 0
     slots = torch.where(torch.isin(wanted, positions), torch.searchsorted(positions, wanted), len(rows))
     return _take(padded, slots)
 

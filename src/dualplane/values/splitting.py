@@ -1,4 +1,4 @@
-"""Agreeing on subgroups."""
+"""`CommContext.split`: agreeing on subgroups."""
 
 from __future__ import annotations
 
@@ -8,27 +8,38 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dualplane.collectives.executor import Later, complete
-from dualplane.collectives.team import Team
+from dualplane.codec import Codec
+from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.pending import PendingOp, complete
 from dualplane.errors import MismatchError
 from dualplane.values import deliveries
 from dualplane.world.job_spec import JobSpec
-from dualplane.world.world import World
+
+_CALL = "split()"
 
 
-def split(team: Team, world: World, color: Any, key: Any, enter: Callable[[JobSpec], Any]) -> Later | None:
-    """Enter the world of the ranks with this color, ordered by key and then by rank."""
+def split(comm: Communicator, codec: Codec, color: Any, key: Any, join: Callable[[JobSpec], Any]) -> PendingOp | None:
+    """`join` the ranks with this color, ordered by key and then by rank."""
     if key is not None and (not isinstance(key, numbers.Real) or key != key):
-        raise team.refuse("split()", MismatchError(f"key={key!r} is not a number, so ranks cannot be ordered by it."))
+        raise comm.refuse(_CALL, MismatchError(f"key={key!r} is not a number, so ranks cannot be ordered by it."))
     if not (color is None or isinstance(color, str | numbers.Integral | tuple)):
-        raise team.refuse("split()", MismatchError(f"color={color!r:.80} is not an int, a string, a tuple or None."))
-    team.lane.label = team.lane.label or "split"
-    choices = complete(deliveries.all_gather(team, (color, team.rank if key is None else key)))
+        raise comm.refuse(_CALL, MismatchError(f"color={color!r:.80} is not an int, a string, a tuple or None."))
+    choices = complete(deliveries.all_gather(comm, codec, (color, comm.rank if key is None else key), _CALL))
     if color is None:
         return None
-    members = sorted((rank for rank in range(team.size) if choices[rank][0] == color), key=lambda r: choices[r][1])
-    store = dist.PrefixStore(f"split/{team.lane.watch.number}/{members[0]}", world.store)
-    ticket = JobSpec(
-        store, members.index(team.rank), [world.global_ranks[rank] for rank in members], check=world.monitor.check
-    )
-    return Later(lambda: enter(ticket))
+    members = [rank for rank in range(comm.size) if choices[rank][0] == color]
+    members.sort(key=lambda rank: choices[rank][1])
+    store = dist.PrefixStore(f"split/{comm.executor.deadline.number}/{members[0]}", comm.world.store)
+    global_ranks = [comm.world.global_ranks[rank] for rank in members]
+    return _PendingJoin(join, JobSpec(store, members.index(comm.rank), global_ranks, check=comm.monitor.check))
+
+
+class _PendingJoin(PendingOp):
+    """The opening of the new context, which is left for the thread that wants it."""
+
+    def __init__(self, join: Callable[[JobSpec], Any], spec: JobSpec) -> None:
+        self._join = join
+        self._spec = spec
+
+    def finish(self) -> Any:
+        return self._join(self._spec)

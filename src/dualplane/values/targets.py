@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dualplane.codec import describe, flatten, unwrapped
+from dualplane.collectives.reduce.arithmetic import ORDINARY
 from dualplane.errors import MismatchError
 from dualplane.memory.overlaps import Footprint, overlap_alike, overlapping
 from dualplane.memory.strides import lacks_memory, overlaps_itself
 from dualplane.values import sparse
-from dualplane.values.operands import ORDINARY, Operands
+from dualplane.values.operands import Operands
 
 
 def find_targets(operands: Operands, out: Any) -> dict[int, Any]:

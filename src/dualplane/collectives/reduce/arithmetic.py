@@ -14,8 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dualplane.errors import MismatchError
 from dualplane.memory.kernels import add_natively
 
+ORDINARY = (Tensor, torch.nn.Parameter)
 OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
 _REDUCE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
@@ -47,8 +49,26 @@ def op_name(op: object) -> str | None:
     return None
 
 
+def describe_op(op: object) -> str:
+    """The op as a call's text has it, which is the same for a name and its ReduceOp."""
+    name = op_name(op)
+    return f'"{name}"' if name else repr(op)
+
+
+def check_op(op: object) -> str:
+    name = op_name(op)
+    if name is None:
+        raise MismatchError(f"op={op!r} is not one of {', '.join(map(repr, OPS))}, or the like ReduceOp.")
+    return name
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether torch computes on its elements as they are, be it dense or sparse."""
+    return type(tensor) in ORDINARY and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn)
+
+
 class Recipe(NamedTuple):
-    """How to reduce flat tensors of one dtype with one op."""
+    """The arithmetic that reduces flat tensors of one dtype with one op."""
 
     op: str
     dtype: torch.dtype
@@ -88,7 +108,8 @@ class Recipe(NamedTuple):
         if len(shares) == 1:
             into.copy_(shares[0])
             return
-        kernel, total = _complex_product if into.is_complex() else _KERNELS[self.kernel], shares[0]
+        kernel = _complex_product if into.is_complex() else _KERNELS[self.kernel]
+        total = shares[0]
         for share in shares[1:-1]:
             total = kernel(total, share) if total is shares[0] else kernel(total, share, out=total)
         kernel(total, shares[-1], out=into)

@@ -17,33 +17,37 @@ from dualplane.world.topology import Topology, TreeLevel
 
 
 class HostReducer(Reducer):
-    """Folds tier by tier. In a tier, each member combines one slice of every share, in the members' order.
+    """The Reducer of the control plane: a reduce-scatter and an all-gather on each level of the tree.
 
-    So the order of additions follows from the topology alone, and is the one that the agree round uses.
+    Each member of a level combines one slice of every share, in the members' order. So the order of additions follows
+    from the topology alone, and is the one that the handshake uses.
 
-    Between hosts, three segments are under way in the top tier at once: one's slices leave, the one before is combined,
-    and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in order. Lower tiers
-    are folded in one go, since a ring in shared memory holds only one segment's traffic.
+    Between hosts, three segments are under way in the top level at once: one's slices leave, the one before is combined,
+    and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in order. Lower levels
+    are reduced in one go, since a ring in shared memory holds only one segment's traffic.
     """
 
-    def __init__(self, wire: Router, topology: Topology) -> None:
-        self._wire, self._topology, self._rank = wire, topology, topology.rank
-        self._overlaps = len(topology.layout.hosts) > 1
+    def __init__(self, router: Router, topology: Topology) -> None:
+        self._router = router
+        self._topology = topology
+        self._rank = topology.rank
+        self._overlaps = len(topology.tree.hosts) > 1
 
     def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
         """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
         room = Chunk.joining(parts)
 
         def stages(source: Chunk) -> Stages:
-            share, target = self._load(recipe, source, None), room.part(source.pieces[0][1], source.nbytes, source.cold)
+            share = self._load(recipe, source, None)
+            target = room.part(source.pieces[0][1], source.nbytes, source.cold)
             is_narrow = share.dtype == whole.dtype
-            yield from self._fold(recipe, share, share, None, source.cold, target if is_narrow else None)
+            yield from self._combine(recipe, share, share, None, source.cold, target if is_narrow else None)
             if not is_narrow:
                 self._store(recipe, share, target)
 
         # Over gloo a segment costs much Python. It can be longer if neither a ring nor a wide copy has to hold it.
-        if len(self._topology.layout.hosts) == self._topology.size and recipe.working == recipe.dtype:
-            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.layout.top.members))), 1)
+        if len(self._topology.tree.hosts) == self._topology.size and recipe.working == recipe.dtype:
+            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.tree.top.members))), 1)
             longest = max(-(-whole.numel() // count), 1) * whole.itemsize
             sources = cut([whole], 0, longest, longest)
         else:
@@ -52,7 +56,7 @@ class HostReducer(Reducer):
 
     def _run(self, segments: Iterable[Stages]) -> None:
         super()._run(segments)
-        self._wire.flush()
+        self._router.flush()
 
     def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
         longest = max(SIZES.segment // growth, recipe.dtype.itemsize)
@@ -62,88 +66,102 @@ class HostReducer(Reducer):
         return chunk.elements() if chunk.pieces[0][0].is_cpu else None
 
     def _pack(self, chunk: Chunk) -> Tensor:
-        chunk.pack(raw := host_bytes(chunk.nbytes))
+        raw = host_bytes(chunk.nbytes)
+        chunk.pack(raw)
         return raw
 
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.unpack(raw)
 
-    def _fold(
-        self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool, landing: Chunk | None = None
+    def _combine(
+        self,
+        recipe: Recipe,
+        share: Tensor,
+        total: Tensor,
+        dst: int | None,
+        cold: bool,
+        destination: Chunk | None = None,
     ) -> Stages:
-        """With `landing`, the result goes there, and `total` is only scratch space."""
-        topology, wire, top = self._topology, self._wire, self._topology.highest
-        for tier in topology.led:
-            list(self._fold_tier(recipe, tier, share, total, None, [self._rank], cold))
+        """With `destination`, the result goes there, and `total` is only scratch space."""
+        topology = self._topology
+        router = self._router
+        top = topology.highest
+        for level in topology.led:
+            list(self._combine_level(recipe, level, share, total, None, [self._rank], cold))
             share = total
-        whole = landing or Chunk.within(total, 0, total.nbytes, cold)
+        whole = destination or Chunk.within(total, 0, total.nbytes, cold)
         if topology.parent is None:
-            for _ in self._fold_tier(recipe, top, share, total, landing, self._toward(top, dst), cold):
+            for _ in self._combine_level(recipe, top, share, total, destination, self._toward(top, dst), cold):
                 if self._overlaps:
                     yield
         else:
-            pauses = list(self._fold_tier(recipe, top, share, total, None, [topology.parent], cold))
+            pauses = list(self._combine_level(recipe, top, share, total, None, [topology.parent], cold))
             if self._overlaps:
-                yield from pauses  # to keep step with the top tier
+                yield from pauses  # to keep step with the top level
             if self._rank in self._toward(top, dst):
-                list(wire.stream_from(topology.parent, [whole]))
-        if below := [rank for tier in topology.led for rank in self._toward(tier, dst) if rank != self._rank]:
-            wire.put(below, whole)
-        wire.flush(keep=len(top.members))  # one step's puts: older ones would hold on to this segment's memory
+                list(router.stream_from(topology.parent, [whole]))
+        if below := [rank for level in topology.led for rank in self._toward(level, dst) if rank != self._rank]:
+            router.put(below, whole)
+        router.flush(keep=len(top.members))  # one step's puts: older ones would hold on to this segment's memory
 
-    def _toward(self, tier: TreeLevel, dst: int | None) -> Sequence[int]:
+    def _toward(self, level: TreeLevel, dst: int | None) -> Sequence[int]:
         """The members through which the result must pass."""
         if dst is None:
-            return tier.members
-        speaker = tier.speaker_for(self._topology.layout.place[dst])
+            return level.members
+        speaker = level.speaker_for(self._topology.tree.place[dst])
         return [] if speaker is None else [speaker]
 
-    def _fold_tier(
+    def _combine_level(
         self,
         recipe: Recipe,
-        tier: TreeLevel,
+        level: TreeLevel,
         share: Tensor,
         total: Tensor,
-        landing: Chunk | None,
-        takers: Sequence[int],
+        destination: Chunk | None,
+        receivers: Sequence[int],
         cold: bool,
     ) -> Stages:
-        wire, rank, members = self._wire, self._rank, tier.members
+        """Three stages: send each owner its slice, combine this rank's own, and as a receiver collect the others."""
+        router = self._router
+        rank = self._rank
+        members = level.members
         spans = _spans(members, share.numel(), share.itemsize)
         owners = [member for member in spans if member != rank]
         peers = [member for member in members if member != rank]
         for peer in peers if rank in spans else ():
-            wire[peer].expect(peer, spans[rank][1])
+            router[peer].expect(peer, spans[rank][1])
         for owner in owners:
-            wire[owner].put([owner], Chunk.within(share, *spans[owner], cold))
+            router[owner].put([owner], Chunk.within(share, *spans[owner], cold))
         yield
-        room_for = landing.part if landing else functools.partial(Chunk.within, total)
-        answers = {owner: room_for(*spans[owner], cold) for owner in owners if rank in takers}
+        room_for = destination.part if destination else functools.partial(Chunk.within, total)
+        answers = {owner: room_for(*spans[owner], cold) for owner in owners if rank in receivers}
         for owner, chunk in answers.items():  # it cannot come before the owner has the share that it may overwrite
-            wire[owner].expect(owner, chunk)
+            router[owner].expect(owner, chunk)
         if rank in spans:
             start, nbytes = spans[rank]
             mine = slice(start // share.itemsize, (start + nbytes) // share.itemsize)
-            wire.await_each(peers)
-            slices = [share[mine] if m == rank else wire[m].borrow(m, nbytes).view(share.dtype) for m in members]
-            room = landing.part(start, nbytes, cold) if landing else None
+            router.await_each(peers)
+            slices = [share[mine] if m == rank else router[m].borrow(m, nbytes).view(share.dtype) for m in members]
+            room = destination.part(start, nbytes, cold) if destination else None
             direct = room.direct() if room else None
-            recipe.combine(slices, into := total[mine] if direct is None else direct.view(share.dtype))
+            into = total[mine] if direct is None else direct.view(share.dtype)
+            recipe.combine(slices, into)
             for peer in peers:
-                wire[peer].release(peer)
-            if tier is self._topology.layout.top:
+                router[peer].release(peer)
+            if level is self._topology.tree.top:
                 recipe.conclude(into, self._topology.size)
-            wire.put([taker for taker in takers if taker != rank], Chunk.within(into, 0, nbytes, cold))
+            router.put([receiver for receiver in receivers if receiver != rank], Chunk.within(into, 0, nbytes, cold))
             if room and direct is None:
                 room.unpack(into.view(torch.uint8))
         yield
-        wire.await_each(list(answers))
+        router.await_each(list(answers))
         for owner, chunk in answers.items():
-            wire[owner].take(owner, chunk)
+            router[owner].take(owner, chunk)
 
 
 @functools.lru_cache(maxsize=256)
 def _spans(members: tuple[int, ...], count: int, itemsize: int) -> Mapping[int, tuple[int, int]]:
     """The first byte and the length of each member's slice of `count` elements. The last members may have none."""
-    nbytes, width = count * itemsize, -(-count // len(members)) * itemsize
+    nbytes = count * itemsize
+    width = -(-count // len(members)) * itemsize
     return {member: (at, min(width, nbytes - at)) for member, at in zip(members, range(0, nbytes, width), strict=False)}

@@ -1,7 +1,4 @@
-"""The part of a reduction that rides in the agree round: its numbers, and its CPU tensors if they are small.
-
-A share is a msgpack list: the numbers, and then the widened elements of each run as bytes.
-"""
+"""The part of a reduction that travels inside its handshake."""
 
 from __future__ import annotations
 
@@ -13,54 +10,56 @@ import torch
 from torch import Tensor
 
 from dualplane.collectives.reduce import scalars
-from dualplane.collectives.reduce.plans import Run
+from dualplane.collectives.reduce.plans import DtypeGroup, ReductionPlan
+from dualplane.collectives.transfers import to_bytes
 from dualplane.memory.chunks import Chunk
-from dualplane.values.message import to_bytes
-from dualplane.values.operands import Operands
-from dualplane.values.results import Results
 
 
 class InlinePayload:
-    """`numbers` are indices of leaves."""
+    """The leaves of a reduction that are small enough to travel inside the handshake, which saves a second round.
 
-    def __init__(self, operands: Operands, results: Results, numbers: Sequence[int], runs: Sequence[Run]) -> None:
-        self._operands, self._results = operands, results
-        self._numbers, self._runs = numbers, [run for run in runs if run.nbytes]
+    A rank's share is a msgpack list: its numbers, and then the widened elements of each of `groups` as bytes.
+    """
 
-    def share(self) -> bytes:
-        if not (self._numbers or self._runs):
+    def __init__(self, plan: ReductionPlan, groups: Sequence[DtypeGroup]) -> None:
+        self._op = plan.op
+        self._numbers = plan.numbers
+        self._groups = [group for group in groups if group.nbytes]
+
+    def pack(self, leaves: Sequence[Any], scale: float | None) -> bytes:
+        """This rank's share."""
+        if not (self._numbers or self._groups):
             return b""
-        leaves, op, scale = self._operands.leaves, self._operands.op, self._operands.scale
-        shares = []
-        for run in self._runs:
-            elements = torch.frombuffer(to_bytes(self._results.inputs(run)), dtype=run.recipe.dtype)
-            shares.append(run.recipe.widen(elements, scale))
-        return _pack([scalars.widen(leaves[index], op, scale) for index in self._numbers], shares)
+        tensors = []
+        for group in self._groups:
+            elements = torch.frombuffer(to_bytes(group.inputs(leaves)), dtype=group.recipe.dtype)
+            tensors.append(group.recipe.widen(elements, scale))
+        return _pack([scalars.widen(leaves[index], self._op, scale) for index in self._numbers], tensors)
 
     def merge(self, shares: Sequence[bytes]) -> bytes:
         """One share that stands for several."""
         return _pack(*self._combine(shares))
 
-    def land(self, shares: Sequence[bytes], ranks: int) -> None:
-        """Turn shares that stand for all `ranks` into results."""
-        if not (self._numbers or self._runs):
+    def unpack(self, shares: Sequence[bytes], totals: dict[int, Any], rank: int, size: int) -> None:
+        """Fill `totals` from shares that stand for all ranks."""
+        if not (self._numbers or self._groups):
             return
-        numbers, totals = self._combine(shares)
+        numbers, tensors = self._combine(shares)
         for index, number in zip(self._numbers, numbers, strict=True):
-            self._results.totals[index] = scalars.conclude(number, self._operands.op, ranks)
-        for run, total in zip(self._runs, totals, strict=True):
-            if outputs := self._results.outputs(run):
-                run.recipe.conclude(total, ranks)
-                Chunk.joining(outputs).unpack(run.recipe.narrow(total).view(torch.uint8))
+            totals[index] = scalars.conclude(number, self._op, size)
+        for group, total in zip(self._groups, tensors, strict=True):
+            if outputs := group.outputs(totals, rank):
+                group.recipe.conclude(total, size)
+                Chunk.joining(outputs).unpack(group.recipe.narrow(total).view(torch.uint8))
 
     def _combine(self, shares: Sequence[bytes]) -> tuple[list[Any], list[Tensor]]:
-        numbers, *runs = zip(*(msgpack.unpackb(share, object_hook=_unpack_number) for share in shares), strict=True)
+        numbers, *columns = zip(*(msgpack.unpackb(share, object_hook=_unpack_number) for share in shares), strict=True)
         totals = []
-        for run, column in zip(self._runs, runs, strict=True):
-            tensors = [torch.frombuffer(bytearray(data), dtype=run.recipe.wide) for data in column]
-            run.recipe.combine(tensors, tensors[0])
+        for group, column in zip(self._groups, columns, strict=True):
+            tensors = [torch.frombuffer(bytearray(data), dtype=group.recipe.wide) for data in column]
+            group.recipe.combine(tensors, tensors[0])
             totals.append(tensors[0])
-        return [scalars.combine(column, self._operands.op) for column in zip(*numbers, strict=True)], totals
+        return [scalars.combine(column, self._op) for column in zip(*numbers, strict=True)], totals
 
 
 def _pack(numbers: list[Any], tensors: list[Tensor]) -> bytes:

@@ -1,64 +1,84 @@
-"""Grouping a reduction's leaves into runs. A loop reduces the same forms at every step, so plans are cached."""
+"""Grouping a reduction's leaves by dtype. A loop reduces the same shapes at every step, so plans are cached."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from torch import Tensor
 
 from dualplane.collectives.reduce.arithmetic import Recipe, recipe_for
 
-NUMBER, NOTHING = "a number", "None"
+NUMBER = "a number"
+NOTHING = "None"
 
-# All that ranks must agree on about a leaf: a tensor's dtype, its shape and whether it is on the device.
+# All that ranks must agree on about a leaf: a tensor's dtype, its shape and whether it is on the GPU.
 Form = tuple[torch.dtype, tuple[int, ...], bool] | str
 
 
-class Part(NamedTuple):
-    """One value of a reduction."""
+class ReducedValue(NamedTuple):
+    """A run of leaves whose result goes to one place. reduce_scatter has one for each rank."""
 
-    structure: bytes
+    structure: bytes  # which ranks must agree on
     leaves: int
     dst: int | None  # the rank that gets its result, or None for all
 
 
-class Run(NamedTuple):
-    """Tensors that are reduced together."""
+class DtypeGroup(NamedTuple):
+    """The tensors that are reduced together: those of one dtype, device and destination."""
 
     recipe: Recipe
     on_device: bool
     dst: int | None
-    indices: list[int]
+    indices: list[int]  # among the leaves
     nbytes: int  # once they are widened
 
     def is_for(self, rank: int) -> bool:
         return self.dst is None or self.dst == rank
 
+    def inputs(self, leaves: Sequence[Any]) -> list[Tensor]:
+        return [leaves[index] for index in self.indices]
 
-class Plan(NamedTuple):
+    def outputs(self, totals: Mapping[int, Any], rank: int) -> list[Tensor]:
+        return [totals[index] for index in self.indices] if self.is_for(rank) else []
+
+
+class ReductionPlan(NamedTuple):
+    """How the leaves of a reduction are grouped."""
+
     digest: bytes  # equal on two ranks just if they can reduce together
-    numbers: list[int]
-    runs: list[Run]
+    op: str
+    numbers: list[int]  # the indices of the leaves that are Python numbers
+    groups: list[DtypeGroup]
 
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    parts: tuple[Part, ...], forms: tuple[Form, ...], op: str, scaled: bool, wrapping: tuple[int, ...]
-) -> Plan:
-    """`wrapping` are the indices of the integer leaves that are added up in their own dtype."""
+    values: tuple[ReducedValue, ...], forms: tuple[Form, ...], op: str, scaled: bool, wrapping: tuple[int, ...]
+) -> ReductionPlan:
+    """`wrapping` are the indices of the leaves that, if they are integers, are added up in their own dtype."""
     wraps = set(wrapping)
-    dsts = [part.dst for part in parts for _ in range(part.leaves)]
+    dsts = [value.dst for value in values for _ in range(value.leaves)]
     groups: dict[tuple[Recipe, bool, int | None], dict[int, int]] = {}
     for index, form in enumerate(forms):
         if not isinstance(form, str):
             dtype, shape, on_device = form
             recipe = recipe_for(dtype, op, scaled, index in wraps)
             groups.setdefault((recipe, on_device, dsts[index]), {})[index] = math.prod(shape) * recipe.working.itemsize
-    return Plan(
-        digest=xxhash.xxh3_128_digest(repr((parts, forms, wrapping, list(groups))).encode()),
+    return ReductionPlan(
+        digest=xxhash.xxh3_128_digest(repr((values, forms, wrapping, list(groups))).encode()),
+        op=op,
         numbers=[index for index, form in enumerate(forms) if form == NUMBER],
-        runs=[Run(*key, list(sizes), sum(sizes.values())) for key, sizes in groups.items()],
+        groups=[DtypeGroup(*key, list(sizes), sum(sizes.values())) for key, sizes in groups.items()],
     )
+
+
+def describe_form(form: Form) -> str:
+    if isinstance(form, str):
+        return f"is {form}"
+    dtype, shape, on_device = form
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}{' on the GPU' if on_device else ''}"

@@ -1,4 +1,4 @@
-"""Reducing a run of tensors of one dtype, segment by segment: the steps that all planes share, and NCCL's."""
+"""Reducing tensors of one dtype, segment by segment: the steps that both planes share, and NCCL's."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ Stages = Iterator[None]  # the work on one segment, which yields wherever it wou
 
 
 class Reducer(abc.ABC):
-    """`dst` is the rank that gets the result, or None for all; the others pass no `outputs`."""
+    """A way to reduce tensors: each segment is widened, combined with the other ranks', and narrowed into place."""
 
     def reduce(
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
     ) -> None:
+        """`dst` is the rank that gets the result, or None for all. The others pass no `outputs`."""
+
         def stages(source: Chunk, target: Chunk | None) -> Stages:
             share = self._load(recipe, source, scale)
             direct = self._direct(target) if target is not None and recipe.working == recipe.result else None
@@ -34,7 +36,7 @@ class Reducer(abc.ABC):
                 total = torch.empty_like(share)
             else:
                 total = share
-            yield from self._fold(recipe, share, total, dst, source.cold)
+            yield from self._combine(recipe, share, total, dst, source.cold)
             if target is not None and direct is None:
                 self._store(recipe, total, target)
 
@@ -60,7 +62,8 @@ class Reducer(abc.ABC):
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> list[tuple[Chunk, Chunk | None]]:
         """Each chunk of the inputs, and the same elements of the outputs."""
-        given, made = recipe.dtype.itemsize, recipe.result.itemsize
+        given = recipe.dtype.itemsize
+        made = recipe.result.itemsize
         output_of = dict(zip(map(id, inputs), outputs, strict=False))
 
         def counterpart(source: Chunk) -> Chunk:
@@ -78,7 +81,8 @@ class Reducer(abc.ABC):
         """The arguments of `cut`, for elements that grow that many times when they are widened."""
 
     @abc.abstractmethod
-    def _direct(self, chunk: Chunk) -> Tensor | None: ...
+    def _direct(self, chunk: Chunk) -> Tensor | None:
+        """The chunk's elements where they lie, if they can be reduced there."""
 
     @abc.abstractmethod
     def _pack(self, chunk: Chunk) -> Tensor: ...
@@ -87,7 +91,7 @@ class Reducer(abc.ABC):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
+    def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
         """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
 
 
@@ -97,15 +101,15 @@ def _advanced(segments: Sequence[Stages]) -> list[Stages]:
 
 
 class NcclReducer(Reducer):
-    """Folds with NCCL's own reductions, except for the complex product, which it lacks."""
+    """The Reducer of the data plane. It takes NCCL's own reductions, except for the complex product, which it lacks."""
 
-    def __init__(self, plane: NcclTransport) -> None:
-        self._plane = plane
+    def __init__(self, nccl: NcclTransport) -> None:
+        self._nccl = nccl
 
     def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
         """Only tensors that are reduced as they are go in the longest pieces, since they need no scratch space."""
         if recipe.wide.is_complex:
-            growth <<= (self._plane.size - 1).bit_length()
+            growth <<= (self._nccl.size - 1).bit_length()
         bucket = max(SIZES.device_bucket // growth, recipe.dtype.itemsize)
         as_it_is = growth == 1 and recipe.working == recipe.dtype and recipe.kernel == "sum"
         return min(SIZES.device_alone, bucket), bucket, SIZES.device_chunk if as_it_is else bucket
@@ -114,26 +118,27 @@ class NcclReducer(Reducer):
         return chunk.elements()
 
     def _pack(self, chunk: Chunk) -> Tensor:
-        chunk.copy_on_device(raw := self._plane.empty(chunk.nbytes), outward=True)
+        raw = self._nccl.empty(chunk.nbytes)
+        chunk.copy_on_device(raw, outward=True)
         return raw
 
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.copy_on_device(raw, outward=False)
 
-    def _fold(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
+    def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
         if share.is_complex():
-            recipe.combine(self._plane.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
+            recipe.combine(self._nccl.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):
             keys = _flip(share.view(_KEY_DTYPES[share.dtype]))
             limits = torch.iinfo(keys.dtype)  # both are the keys of a NaN
             keys.masked_fill_(share.isnan(), limits.min if recipe.kernel == "min" else limits.max)
-            self._plane.reduce(keys, recipe.kernel, dst)
+            self._nccl.reduce(keys, recipe.kernel, dst)
             total.copy_(_flip(keys).view(share.dtype))
         else:
             if total.data_ptr() != share.data_ptr():
                 total.copy_(share)
-            self._plane.reduce(total, recipe.kernel, dst)
-        recipe.conclude(total, self._plane.size)
+            self._nccl.reduce(total, recipe.kernel, dst)
+        recipe.conclude(total, self._nccl.size)
         return iter(())
 
 
