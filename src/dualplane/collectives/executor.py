@@ -75,7 +75,7 @@ class Executor:
         start_here: bool,
         refuse: Callable[[DualplaneError], DualplaneError],
     ) -> Any:
-        """`run` or `start` a call as the user has made it. If `timeout` is not valid, `refuse` takes the call's place."""
+        """`run` or `start` a call as the user made it. If `timeout` is not valid, `refuse` takes its place."""
         name = call.__name__
         seconds = None
         try:

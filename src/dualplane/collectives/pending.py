@@ -56,7 +56,7 @@ class AsyncCall:
     Args:
         stream: The side stream, or None with no GPU.
         monitor: Tells whether GPU work may have been aborted.
-        inputs: Kept alive, since a registered type's `to_plain` may read, on the side stream, tensors that are not sent.
+        inputs: Kept alive: a registered type's `to_plain` may read, on the side stream, tensors that are not sent.
         block: Called by `wait` if the data has not moved yet. It returns once it has.
     """
 
@@ -109,7 +109,7 @@ class AsyncCall:
         self.is_moved = True
 
     def _on_side_stream(self, step: Callable[[], Any], stream: accelerator.Stream) -> Any:
-        """Run it behind all that the caller had enqueued. The allocator must not reuse its tensors' memory meanwhile."""
+        """Run it behind all that the caller had enqueued, and keep the allocator from reusing its tensors."""
         assert self._start is not None
         with accelerator.on_stream(stream):
             accelerator.follow(self._start, stream.device)

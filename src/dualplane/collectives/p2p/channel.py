@@ -36,7 +36,7 @@ _NO = b"!"
 class Channel:
     """One rank's end of the connection from `src` to `dst`. It has its own executor, so no other call holds it up.
 
-    The sender calls `offer`, and the receiver `await_offer` and then `accept` or `reject`. Both then `launch` and `move`.
+    The sender calls `offer`; the receiver `await_offer`, then `accept` or `reject`. Both then `launch` and `move`.
     """
 
     def __init__(self, world: World, routers: Routers, src: int, dst: int, deadlocks: DeadlockDetector) -> None:

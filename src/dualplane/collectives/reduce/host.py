@@ -22,9 +22,9 @@ class HostReducer(Reducer):
     Each member of a level combines one slice of every share, in the members' order. So the order of additions follows
     from the topology alone, and is the one that the handshake uses.
 
-    Between hosts, three segments are under way in the top level at once: one's slices leave, the one before is combined,
-    and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in order. Lower levels
-    are reduced in one go, since a ring in shared memory holds only one segment's traffic.
+    Between hosts, three segments are under way on the top level at once: one's slices leave, the one before is
+    combined, and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in order.
+    Lower levels are reduced in one go, since a ring in shared memory holds only one segment's traffic.
     """
 
     def __init__(self, router: Router, topology: Topology) -> None:
