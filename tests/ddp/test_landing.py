@@ -20,7 +20,7 @@ from tests.support.setups import SETUPS, Pool
 TINY = test_module.TINY
 
 
-@pytest.fixture(scope="module", params=["shm-pair", "gloo-2", "three-tiers"])
+@pytest.fixture(scope="module", params=["shm-pair", "gloo-2", "three-levels"])
 def ranks(request):
     pool = Pool(SETUPS[request.param])
     yield lambda scenario, *args: [pool(_landing, overlap, scenario, *args) for overlap in (False, True)]

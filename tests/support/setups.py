@@ -44,7 +44,7 @@ SETUPS = {
     "shm-3": Setup("aaa"),
     "gloo-2": Setup("aa", shared_memory=False),
     "two-hosts": Setup("abbab"),
-    "three-tiers": Setup("abac"),
+    "three-levels": Setup("abac"),
     "nccl-1": Setup("a", "cuda", "nccl"),
     "nccl-2": Setup("aa", "cuda", "nccl", tiny=False),
     "nccl-3": Setup("aaa", "cuda", "nccl"),

@@ -199,7 +199,7 @@ def carries_own_types(ctx):
     assert total.right == Config(ctx.world_size)
 
 
-@on("alone", "shm-3", "three-tiers", "nccl-2")
+@on("alone", "shm-3", "three-levels", "nccl-2")
 def test_registered_types_and_dataclasses_travel_and_reduce(ranks):
     ranks(carries_own_types)
 
@@ -313,7 +313,7 @@ def hosts_of(ctx):
         ("shm-3", ((0, 1, 2),)),
         ("gloo-2", ((0,), (1,))),
         ("two-hosts", ((0, 3), (1, 2, 4))),
-        ("three-tiers", ((0, 2), (1,), (3,))),
+        ("three-levels", ((0, 2), (1,), (3,))),
     ],
 )
 def test_ranks_find_who_shares_their_host(ranks, hosts):

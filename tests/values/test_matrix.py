@@ -26,10 +26,11 @@ from tests.values.reference import assert_equal, ops_for, reduced
 
 FAMILIES = {"integers": [torch.bool, *INTEGERS], "floats": FLOATS, "fp8": FP8, "complex": COMPLEX}
 EACH_PLANE = ("alone", "shm-3", "gloo-2", "nccl-3")
-OTHERS = ("shm-2", "two-hosts", "three-tiers", "nccl-1", "nccl-2", "cuda-staged")
+OTHERS = ("shm-2", "two-hosts", "three-levels", "nccl-1", "nccl-2", "cuda-staged")
 WRITABLE = [layout for layout in LAYOUTS if layout != "expanded"]
 
 
+@functools.cache
 def leaves(dtype, seed, small=False):
     """Each leaf's values and layout: small ones to coalesce, a long one to cut, a 0-dim and an empty one."""
     shapes = [(2, 3, 1, 2)] * len(LAYOUTS) + [(3, 2, 1 + 24 // dtype.itemsize, 7), (), (2, 0, 3)]
@@ -146,6 +147,6 @@ def test_reductions_equal_one_process(ranks, family):
     assert len(set(ranks(reduces, cases_of(FAMILIES[family])))) == 1
 
 
-@on("shm-2", "two-hosts", "three-tiers", "nccl-1", "nccl-3", "cuda-staged")
+@on("shm-2", "two-hosts", "three-levels", "nccl-1", "nccl-3", "cuda-staged")
 def test_a_draw_of_reductions_equals_one_process(ranks, setup):
     assert len(set(ranks(reduces, random.Random(setup).sample(cases_of(DTYPES), 10)))) == 1

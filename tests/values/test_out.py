@@ -116,7 +116,7 @@ def misfits(ctx):
     assert ctx.all_reduce(1) == ctx.world_size
 
 
-@on("alone", "shm-3", "three-tiers", "nccl-2")
+@on("alone", "shm-3", "three-levels", "nccl-2")
 def test_an_out_that_does_not_fit_is_left_alone(ranks):
     ranks(misfits)
 

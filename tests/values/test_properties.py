@@ -11,7 +11,7 @@ from tests.support.setups import on
 from tests.support.tensors import DTYPES, LAYOUTS, assert_fresh, assert_same, laid_out, portrait, sample
 from tests.values.reference import assert_equal, ops_for, reduced
 
-SETUPS = ("shm-3", "three-tiers", "nccl-3")
+SETUPS = ("shm-3", "three-levels", "nccl-3")
 SHAPES = st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, 3, 4, 11]), max_size=4).filter(lambda s: np.prod(s) < 200)
 
 

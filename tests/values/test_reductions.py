@@ -160,7 +160,7 @@ def adapts(ctx):
     assert ctx.all_reduce(1) == size
 
 
-@on("shm-2", "shm-3", "three-tiers")
+@on("shm-2", "shm-3", "three-levels")
 def test_tallies_and_unlike_scalars_add_up(ranks):
     ranks(adapts)
 
@@ -212,7 +212,7 @@ def reduces_arrays(ctx):
     assert ctx.all_reduce(grid, out=grid) is grid and grid[0, 1] == size
 
 
-@on("alone", "shm-3", "three-tiers")
+@on("alone", "shm-3", "three-levels")
 def test_numpy_leaves_stay_numpy(ranks):
     ranks(reduces_arrays)
 
@@ -235,7 +235,7 @@ def sums_in_one_order(ctx):
     return bits_of(total)
 
 
-@on("shm-3", "two-hosts", "three-tiers")
+@on("shm-3", "two-hosts", "three-levels")
 def test_the_order_of_a_cpu_sum_does_not_depend_on_size_or_position(ranks):
     assert len(set(ranks(sums_in_one_order))) == 1
 
@@ -283,6 +283,6 @@ def refuses(ctx):
         assert ctx.all_reduce(ones).tolist() == [ctx.world_size] * 2
 
 
-@on("shm-2", "three-tiers", "nccl-2")
+@on("shm-2", "three-levels", "nccl-2")
 def test_what_cannot_be_reduced_is_refused_on_every_rank(ranks):
     ranks(refuses)

@@ -75,7 +75,7 @@ def moves(ctx):
     assert_same(ctx.all_to_all([values[ctx.rank][:3]] * ctx.world_size), [value[:3] for value in values])
 
 
-@on(*PLANES, "three-tiers", "cuda-staged")
+@on(*PLANES, "three-levels", "cuda-staged")
 def test_sparse_tensors_arrive_as_they_are(ranks):
     ranks(moves)
 
@@ -110,7 +110,7 @@ def reduces(ctx):
         assert_equal(dense(at_root), expected[0])
 
 
-@on(*PLANES, "three-tiers", "cuda-staged")
+@on(*PLANES, "three-levels", "cuda-staged")
 def test_sparse_reductions_equal_dense_ones_and_keep_the_layout(ranks):
     ranks(reduces)
 
