@@ -1,18 +1,21 @@
-"""Every `python` block in the docs is a whole program that runs, and every link leads somewhere."""
+"""Every `python` block in the docs runs, every link leads somewhere, and the reference names all that is public."""
 
+import ast
+import inspect
 import os
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
+from torch.nn.parallel import DistributedDataParallel
 
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
 from tests.support.torchrun import ROOT, Job
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+REFERENCE = ROOT / "docs/api.md"
 SAMPLES = {
     f"{page.relative_to(ROOT)}-{number}": code
     for page in PAGES
@@ -59,7 +62,46 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
+def members(cls):
+    """What an instance of `cls` offers: the class's names, and the attributes that its methods assign."""
+    trees = [ast.parse(inspect.getsource(base)) for base in cls.__mro__ if base is not object]
+    targets = [node for tree in trees for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store)]
+    assigned = {node.attr for node in targets if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+    return {*dir(cls), *assigned}
+
+
+def public_names():
+    """Each public name as the reference writes it. The owner tells `ctx.broadcast` from `dp.autograd.broadcast`."""
+    owners = {
+        "dp": dp.__all__,
+        "dp.autograd": dp.autograd.__all__,
+        "dp.testing": dp.testing.__all__,
+        "ctx": members(dp.CommContext),
+        "state": members(dp.State),
+        "checkpoints": members(dp.Checkpoints),
+        "per_rank": members(dp.PerRank),
+        "loader": members(dp.ElasticLoader),
+        "model": members(dp.DDP) - members(DistributedDataParallel),
+    }
+    found = {f"{owner}.{name}" for owner, names in owners.items() for name in names if not name.startswith("_")}
+    return found - owners.keys()  # A module is named through its functions.
+
+
+def names_in(reference):
+    """The whole dotted names that begin a code span or a signature block. A use in a sample is no entry."""
+    text = re.sub(r"^```python\n.*?^```", "", reference, flags=re.M | re.S)
+    code = re.findall(r"^```py\n(.*?)^```|`([^`\n]+)`", text, flags=re.M | re.S)
+    return {re.match(r"[\w.]*", block or span)[0] for block, span in code}
+
+
 def test_the_reference_names_all_that_is_public():
-    reference = Path(ROOT, "docs/api.md").read_text()
-    names = [*dp.__all__, *dp.autograd.__all__, *dp.testing.__all__, *vars(dp.CommContext)]
-    assert [name for name in names if not name.startswith("_") and name not in reference] == []
+    assert sorted(public_names() - names_in(REFERENCE.read_text())) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["ctx.reduce", "ctx.rank", "ctx.all_gather", "dp.State", "state.commit", "loader.ends_step"]
+)
+def test_a_name_that_leaves_the_reference_is_missed(name):
+    """Each of these is also part of a longer name, used in a sample, or assigned only on instances."""
+    reference = re.sub(rf"`{re.escape(name)}\b", "`removed", REFERENCE.read_text())
+    assert name in public_names() - names_in(reference)
