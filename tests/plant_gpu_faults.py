@@ -83,8 +83,8 @@ FAULTS = [
     Fault(
         "communicators are not ordered with each other",
         "world/groups.py",
-        "        order_launches()\n",
-        "",
+        'os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"',
+        "pass",
         "streams",
     ),
     Fault(
@@ -139,7 +139,7 @@ FAULTS = [
     Fault(
         "the program's own subgroups are not aborted",
         "world/nccl_groups.py",
-        "if dist.group.WORLD not in self._own:",
+        "if dist.group.WORLD not in self.own:",
         "if True:",
         "failures",
     ),

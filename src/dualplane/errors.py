@@ -13,9 +13,12 @@ from types import CodeType, FrameType, TracebackType
 
 
 class DualplaneError(RuntimeError):
-    """Base of every dualplane error. `ranks` holds the ranks to blame, if there are any."""
+    """The base of every dualplane error.
 
-    _culprits: tuple[str, ...] = ()  # the processes behind `ranks`, by which another context can find its own ranks
+    Args:
+        message: What went wrong, and what to do about it.
+        ranks: The ranks to blame, if there are any. The attribute `ranks` holds them, sorted.
+    """
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

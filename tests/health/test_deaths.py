@@ -200,9 +200,9 @@ def test_a_call_that_the_failed_rank_finished_still_succeeds_and_contexts_reopen
 
 def _leave_at_once(shared_memory):
     """Rank 0 is gone before the others could have finished opening, were they not waited for."""
-    make_public, opened = Groups.make_public, 0
+    _make_public, opened = Groups._make_public, 0
     if my_rank():
-        Groups.make_public = lambda *args: (make_public(*args), time.sleep(0.15))[0]
+        Groups._make_public = lambda *args: (_make_public(*args), time.sleep(0.15))[0]
     for end in (lambda: None, _spoil_the_batch):
         with contextlib.suppress(ValueError), dp.CommContext(shared_memory=shared_memory) as ctx:
             opened += 1

@@ -11,7 +11,7 @@ from dualplane.codec import Codec, Placement
 from dualplane.config import SIZES
 from dualplane.context import codec_of
 from dualplane.testing._processes import run_ranks
-from dualplane.transport.gloo import GlooTransport
+from dualplane.transport.gloo import SharedGlooGroup
 from dualplane.values.message import Incoming, Outgoing
 from tests.support.failures import assert_blames, caught, results
 
@@ -32,16 +32,14 @@ DAMAGES = [*map(_flip, (0, 5, 7, 9, 17, 26, 32, -1)), lambda buffer: buffer[:-1]
 
 
 def _send_damaged_frames():
-    start_send, errors = GlooTransport._start_send, []
+    isend, errors = SharedGlooGroup.isend, []
     for damage in DAMAGES:
         with dp.CommContext(shared_memory=False) as ctx:
             ctx.barrier()
             if ctx.rank == 0:
-                GlooTransport._start_send = lambda self, buffer, *to, damage=damage: start_send(
-                    self, damage(buffer), *to
-                )
+                SharedGlooGroup.isend = lambda self, buffer, *to, damage=damage: isend(self, damage(buffer), *to)
             errors.append(caught(lambda: (ctx.all_gather("some words"), ctx.barrier())))
-            GlooTransport._start_send = start_send
+            SharedGlooGroup.isend = isend
     return errors
 
 

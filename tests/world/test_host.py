@@ -79,7 +79,7 @@ def _call(address, secret, rank, user):
 
 def _first_caller_taken(secret, user):
     host = Host(True, 2)
-    with _call(host.card[1], secret, 7, user), _call(host.card[1], "secret", 1, os.geteuid()):
+    with _call(host.address, secret, 7, user), _call(host.address, "secret", 1, os.geteuid()):
         return next(sockets.callers(host._listener, "secret", lambda: None))[0]
 
 

@@ -59,7 +59,7 @@ def _die_while_joining(victim, step):
         owner, name = {
             "lines": (liveness, "connect"),
             "host": (world.Host, "attach"),
-            "gloo": (world.Groups, "make_public"),
+            "gloo": (world.Groups, "_make_public"),
         }[step]
         setattr(owner, name, lambda *_: (time.sleep(0.1), die()))
     began = time.monotonic()

@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dualplane.errors import ignoring
-from dualplane.formatting import name_ranks
 
 _LONGEST_TRACE = 20_000
 
 
 class Fault(NamedTuple):
-    """Every rank raises the first one that it learns of."""
+    """The reason why a context stopped working. Every rank raises the first one that it learns of."""
 
-    kind: str
+    kind: str  # the name of a class in dualplane.errors
     text: str
     ranks: Sequence[int] = ()
     finished: int = 0  # the failed rank did its part in this many collectives, so others may still finish those
@@ -33,30 +32,6 @@ FORKED = Fault(
 def exception(error: BaseException, rank: int) -> Fault:
     trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACE:].rstrip()
     return Fault("RemoteError", f"rank {rank} failed with {_headline(error)}\n\nOn rank {rank}:\n{trace}", [rank])
-
-
-def death(rank: int, name: str) -> Fault:
-    text = (
-        f"rank {rank} ({name}) died: it was killed, crashed, or exited without closing its context. "
-        "Look at that rank's output, and at its host's log for an out-of-memory kill."
-    )
-    return Fault("PeerLostError", text, [rank])
-
-
-def departure(ranks: list[int], witness: int) -> Fault:
-    text = (
-        f"{name_ranks(ranks)} left (closed the context or exited) while rank {witness} still needed "
-        f"{'it' if len(ranks) == 1 else 'them'}. Every rank must make the same calls before it leaves."
-    )
-    return Fault("PeerLostError", text, ranks)
-
-
-def damage(sender: int | None, receiver: int, detail: object) -> Fault:
-    text = (
-        f"rank {receiver} got damaged bytes{'' if sender is None else f' from rank {sender}'} ({detail}). "
-        "The ranks are out of step, so the context is closed. Check the hosts' network and memory."
-    )
-    return Fault("DecodeError", text, [] if sender is None else [sender])
 
 
 def tell_torchrun(error: BaseException, is_cause: bool) -> None:

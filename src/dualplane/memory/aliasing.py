@@ -27,8 +27,9 @@ def shield(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
     """
     if len(sources) == 1 and is_same_view(sources[0], targets[0]):
         return list(sources)
-    spans = sorted(span_of(target) for target in targets if target.numel())
-    starts, ends = [start for start, _ in spans], sorted(end for _, end in spans)
+    spans = [span_of(target) for target in targets if target.numel()]
+    starts = sorted(start for start, _ in spans)
+    ends = sorted(end for _, end in spans)
     safe = []
     for source, target in zip(sources, targets, strict=True):
         start, end = span_of(source)

@@ -10,7 +10,7 @@ _MOST = 32  # buffers, so that the search stays short
 
 
 class BufferPool:
-    """Keeps the latest buffers that were given back, up to `capacity` bytes."""
+    """A cache of the latest buffers that were given back, up to `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -7,6 +7,7 @@ sender and a receiver cut alike.
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -25,16 +26,13 @@ Piece = tuple[Tensor, int, int, int]  # a tensor, the first byte taken from it, 
 _OFFSET = operator.itemgetter(3)
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Chunk:
-    """Bytes that travel as one message: several small tensors, or a part of a large one.
+    """Bytes that travel as one message: several small tensors, or a part of a large one."""
 
-    A chunk is `cold` if its transfer is too large to stay in the cache. Copies of it then write past the cache.
-    """
-
-    __slots__ = ("cold", "nbytes", "pieces")
-
-    def __init__(self, pieces: list[Piece], nbytes: int, cold: bool = False) -> None:
-        self.pieces, self.nbytes, self.cold = pieces, nbytes, cold
+    pieces: list[Piece]
+    nbytes: int
+    cold: bool = False  # its transfer is too large to stay in the cache, so copies of it write past the cache
 
     @classmethod
     def within(cls, tensor: Tensor, start: int, nbytes: int, cold: bool = False) -> Chunk:
@@ -66,7 +64,9 @@ class Chunk:
         if not self.is_direct():
             return None
         tensor, start, nbytes, _ = self.pieces[0]
-        tensor, size = tensor.detach() if tensor.requires_grad else tensor, tensor.itemsize
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        size = tensor.itemsize
         return tensor.as_strided((nbytes // size,), (1,), tensor.storage_offset() + start // size)
 
     def direct(self) -> Tensor | None:
@@ -120,7 +120,8 @@ def cut(tensors: Sequence[Tensor], alone: int, bucket: int, longest: int) -> lis
             offset = filled + -filled % tensor.itemsize
             if offset + nbytes > bucket and pieces:
                 chunks.append(Chunk(pieces, filled))
-                pieces, offset = [], 0
+                pieces = []
+                offset = 0
             pieces.append((tensor, 0, nbytes, offset))
             filled = offset + nbytes
     if pieces:
@@ -138,7 +139,8 @@ def copy_tensor(source: Tensor, target: Tensor, cold: bool = False) -> None:
         return
     with torch.inference_mode():
         if not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
-            source, target = _as_integers(source), _as_integers(target)
+            source = _as_integers(source)
+            target = _as_integers(target)
         _torch.copy_across(target, source)
 
 
@@ -163,9 +165,8 @@ def _as_integers(tensor: Tensor) -> Tensor:
 
 def _batch_of(piece: Piece) -> torch.dtype | None:
     tensor, _, nbytes, _ = piece
-    return (
-        tensor.dtype if tensor.dtype in _torch.BATCHED_DTYPES and nbytes == tensor.nbytes and is_plain(tensor) else None
-    )
+    can_batch = tensor.dtype in _torch.BATCHED_DTYPES and nbytes == tensor.nbytes and is_plain(tensor)
+    return tensor.dtype if can_batch else None
 
 
 def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> None:
@@ -173,7 +174,8 @@ def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> No
     with torch.inference_mode():  # no autograd, and tensors made in inference mode can be written too
         if not tensor.is_conj() and not tensor.is_neg():
             tensor = _as_integers(tensor)
-        flat, done = raw.view(tensor.dtype), 0
+        flat = raw.view(tensor.dtype)
+        done = 0
         first = start // tensor.itemsize
         for box in _boxes(tensor, first, first + flat.numel()):
             part = flat[done : done + box.numel()].view(box.shape)
@@ -190,7 +192,8 @@ def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         yield tensor
         return
     row = tensor.numel() // len(tensor)
-    first, last = -(-start // row), stop // row  # the rows that are taken whole
+    first = -(-start // row)  # rows first <= i < last are taken whole
+    last = stop // row
     if first > last:
         yield from _boxes(tensor[last], start - last * row, stop - last * row)
         return

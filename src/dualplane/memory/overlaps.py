@@ -14,7 +14,7 @@ Span = tuple[int, int, int]  # the first byte, the end, and whose they are
 
 
 class Footprint(NamedTuple):
-    """Where the elements of a dense tensor or an array lie. Strides are in bytes."""
+    """The addresses at which the elements of a dense tensor or an array lie. Strides are in bytes."""
 
     address: int
     itemsize: int
@@ -30,7 +30,9 @@ class Footprint(NamedTuple):
             encoding = f"{leaf.dtype} {leaf.is_conj()} {leaf.is_neg()}"
         else:
             leaf = np.asarray(leaf)
-            address, strides, encoding = leaf.ctypes.data, leaf.strides, leaf.dtype.str
+            address = leaf.ctypes.data
+            strides = leaf.strides
+            encoding = leaf.dtype.str
         used = tuple(stride if size > 1 else 0 for size, stride in zip(leaf.shape, strides, strict=True))
         return cls(address, leaf.itemsize, tuple(leaf.shape), used, encoding)
 

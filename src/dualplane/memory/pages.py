@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import os
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, UntypedStorage
 
-from dualplane.system.threads import set_going
+from dualplane.system.jobs import start_job
 
 HUGE_PAGE = 2 << 20
 _WORTHWHILE = 128 << 10  # smaller tensors come from pages that the process already has
@@ -20,7 +19,8 @@ _GAP = 2 * mmap.PAGESIZE
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.sbrk.argtypes, _libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+_libc.sbrk.argtypes = [ctypes.c_ssize_t]
+_libc.sbrk.restype = ctypes.c_size_t
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
@@ -37,7 +37,7 @@ def prepare(tensors: Sequence[Tensor]) -> None:
     for start, end in runs:
         _libc.madvise(start, end - start, mmap.MADV_HUGEPAGE)
     if sum(end - start for start, end in runs) >= _WORTH_A_THREAD:
-        set_going(functools.partial(_fault_in, runs))
+        start_job(lambda: _fault_in(runs))
 
 
 def _fault_in(runs: list[list[int]]) -> None:

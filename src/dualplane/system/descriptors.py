@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dualplane.errors import UsageError, raise_if_interruption
@@ -16,7 +16,7 @@ from dualplane.formatting import name_ranks
 
 
 class Budget(NamedTuple):
-    """How many more descriptors a process may open, and its limit."""
+    """The number of descriptors that a process may still open, and its limit."""
 
     spare: int
     limit: int
@@ -32,14 +32,14 @@ def measure() -> Budget:
     return Budget(limit - used, limit)
 
 
-def require(budgets: Mapping[int, Budget], needs: Mapping[int, int]) -> None:
-    """Raise unless each of these ranks has as many as it needs."""
-    if short := [rank for rank, budget in budgets.items() if budget.spare < needs[rank]]:
-        rank = short[0]
-        spare, limit = budgets[rank]
+def require(needs: Iterable[tuple[int, Budget, int]]) -> None:
+    """Raise unless each of these ranks has, in its budget, as many as it needs."""
+    if short := [(rank, spare, limit, needed) for rank, (spare, limit), needed in needs if spare < needed]:
+        ranks = [rank for rank, *_ in short]
+        rank, spare, limit, needed = short[0]
         raise UsageError(
-            f"too few file descriptors are left on {name_ranks(short)} to open a context: rank {rank} has {spare} "
-            f"under its limit of {limit} open files, and the next step takes {needs[rank]}. Raise the limit with "
+            f"too few file descriptors are left on {name_ranks(ranks)} to open a context: rank {rank} has {spare} "
+            f"under its limit of {limit} open files, and the next step takes {needed}. Raise the limit with "
             "`ulimit -n`, or close the contexts and files that are no longer used.",
-            short,
+            ranks,
         )

@@ -1,4 +1,4 @@
-"""A background thread that runs jobs in order: async calls, waits inside gloo, and writes to disk."""
+"""Work on background threads: async calls, writes to disk, and calls that block inside torch, deaf to signals."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from dualplane.errors import raise_if_interruption
+from dualplane.system.threads import is_over
+
 T = TypeVar("T")
 
-TICK = 0.05  # a blocked wait comes up for air this often
+TICK = 0.05  # a blocked wait checks for signals, faults and its timeout this often
 
 
 class Job(Generic[T]):
@@ -50,6 +53,7 @@ class Job(Generic[T]):
                 self._result = work()
         except Exception as error:
             self.error = error
+        del work  # A daemon thread that frees a process group while Python shuts down aborts the process.
         self.is_done = True
         self._latch.release()
 
@@ -78,7 +82,7 @@ class JobThread(threading.Thread):
         """Let the thread end after the jobs that it has, and wait that long at most."""
         if self.ident is not None:
             self._jobs.put(None)
-            self.join(patience)
+            is_over(self, patience)
 
     def run(self) -> None:
         while (job := self._jobs.get()) is not None:
@@ -87,3 +91,26 @@ class JobThread(threading.Thread):
 
     def _run_job(self, job: Job[Any]) -> None:
         job.run()
+
+
+def start_job(work: Callable[[], T], instead: Callable[[], T] | None = None) -> Job[T]:
+    """Run `work` on a thread of its own. Early Python 3.12 starts none at exit: then `instead` or `work` runs here."""
+    job = Job(work)
+    try:
+        threading.Thread(target=job.run, name="dualplane-job", daemon=True).start()
+    except RuntimeError as error:
+        raise_if_interruption(error)
+        job = Job(instead or work)
+        job.run()
+    return job
+
+
+def run_interruptibly(work: Callable[[], T], check: Callable[[], None]) -> T:
+    """Run a call that blocks inside torch on a thread of its own, so that Ctrl-C and `check` can end the wait."""
+    job = start_job(work)
+    while not job.wait():
+        check()
+    try:
+        return job.result()
+    finally:
+        job.error = None  # Its traceback leads back to the job, and that cycle would keep sockets open.

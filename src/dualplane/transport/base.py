@@ -11,7 +11,7 @@ from dualplane.memory.chunks import Chunk
 
 
 class Transport(Protocol):
-    """Ordered, reliable delivery of frames (short messages) and chunks. Every wait ticks a `Deadline`.
+    """An ordered, reliable way to deliver frames (short messages) and chunks. Every wait ticks a `Deadline`.
 
     A rank may send a frame, or put one ring's worth of chunks, before its peer asks for them.
     """

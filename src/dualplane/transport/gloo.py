@@ -1,7 +1,7 @@
-"""The plane between hosts: gloo's sends and receives.
+"""The control plane between hosts: gloo's sends and receives.
 
-A wait inside gloo cannot be interrupted, and ends the connection if it times out. So a helper thread does the
-waiting, while the caller waits for the helper and keeps the time.
+A wait inside gloo cannot be interrupted, and ends the connection if it times out. So a job thread does the waiting,
+while the caller waits for the job and keeps the time.
 """
 
 from __future__ import annotations
@@ -10,11 +10,10 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import queue
 import struct
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 
@@ -28,13 +27,13 @@ from dualplane.health.deadline import Deadline
 from dualplane.health.monitor import Monitor
 from dualplane.memory.buffer_pool import BufferPool
 from dualplane.memory.chunks import Chunk, host_bytes, view_bytes
-from dualplane.system.jobs import TICK
+from dualplane.system.jobs import TICK, JobThread, start_job
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.system.threads import is_over, set_going, without_preempting
+from dualplane.system.threads import without_preempting
 from dualplane.world.groups import break_gloo
 
 _HEADER = struct.Struct("<QqQ")  # a frame's length, the length's complement, and its checksum
-_FAREWELL_TAG = 0
+_GOODBYE_TAG = 0
 _EXIT_SECONDS = 0.25  # gloo never releases a wait for a message that was cut halfway, so that thread is left asleep
 _KEPT_FRAMES = 8  # frames are answered, so one that is this far back has been delivered
 _IN_FLIGHT = 512  # chunks: enough to keep gloo busy while Python waits for a core
@@ -44,131 +43,148 @@ _log = logging.getLogger("dualplane")
 Works = Sequence[tuple[int, dist.Work]]  # each with its peer
 
 
-class Connections:
-    """A gloo group, shared by the planes of all lanes, and its orderly end.
+class SharedGlooGroup:
+    """The gloo group that all of a context's gloo transports use, and its orderly end.
 
-    gloo resets a socket when it closes, which drops what is still on the way. So each rank offers its peers one
+    gloo resets a socket when it closes, which drops what is still on the way. So each rank offers its peers a goodbye
     byte, which gloo hands over unasked by Python. Once a leaver has fetched it, the peer has read all before it.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, monitor: Monitor) -> None:
         self.group = group
-        self.written: set[int] = set()  # the peers that were sent anything
-        self._farewells: dict[int, dist.Work] = {}
+        self.sent_frames: dict[int, list[deque[dist.Work]]] = {}  # by peer, each transport's latest
+        self._monitor = monitor
+        self._written: set[int] = set()  # the peers that were sent anything
+        self._goodbyes: dict[int, dist.Work] = {}
         self._lock = threading.Lock()
 
-    def open(self, peer: int) -> None:
-        if peer in self._farewells:
-            return
-        with self._lock:
-            if peer not in self._farewells:
-                self._farewells[peer] = self.group.send([host_bytes(1)], peer, _FAREWELL_TAG)
+    def isend(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
+        self._written.add(peer)
+        return self._post(self.group.send, buffer, peer, tag)
 
-    def close(self, unfinished: Mapping[int, Sequence[dist.Work]], monitor: Monitor, timeout: float) -> None:
+    def irecv(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
+        return self._post(self.group.recv, buffer, peer, tag)
+
+    def close(self, timeout: float) -> None:
         """Stay until the peers have all that was written to them, or have no more use for it."""
+        monitor = self._monitor
         stopwatch = Stopwatch()
-        threads = []
+        jobs = []
         try:
-            for peer in sorted(self.written.difference(list(monitor.left))):
-                leave = partial(self._take_leave, peer, unfinished.get(peer, ()))
+            for peer in sorted(self._written.difference(list(monitor.left))):
+                deliver = partial(self._await_delivery, peer)
                 # Where no thread can be started, only gloo can keep the time, though its clock never stands still.
-                threads.append(set_going(partial(leave, LONGEST_TIMEOUT), instead=partial(leave, timeout)))
+                jobs.append(start_job(partial(deliver, LONGEST_TIMEOUT), instead=partial(deliver, timeout)))
                 while stopwatch.read() <= timeout:
-                    if is_over(threads[-1], TICK / 10) or peer in monitor.left or monitor.is_past_hope():
+                    if jobs[-1].wait(TICK / 10) or peer in monitor.left or monitor.has_long_failed():
                         break
                 else:
                     _log.warning("rank %d leaves, though rank %d has not read its last message", monitor.rank, peer)
                     break
         finally:
-            self.cut()
-            for thread in threads:
-                is_over(thread, _EXIT_SECONDS)
+            break_gloo(self.group)
+            for job in jobs:
+                job.wait(_EXIT_SECONDS)
 
-    def cut(self) -> None:
-        break_gloo(self.group)
+    def _post(self, operation: Callable[..., dist.Work], buffer: Tensor, peer: int, tag: int) -> dist.Work:
+        try:
+            if peer not in self._goodbyes:
+                with self._lock:
+                    if peer not in self._goodbyes:
+                        self._goodbyes[peer] = self.group.send([host_bytes(1)], peer, _GOODBYE_TAG)
+            return operation([buffer], peer, tag)
+        except RuntimeError as error:
+            raise_if_interruption(error)
+            raise self._monitor.lost(peer) from None
 
-    def _take_leave(self, peer: int, unfinished: Sequence[dist.Work], seconds: float) -> None:
-        patience = timedelta(seconds=seconds)
+    def _await_delivery(self, peer: int, seconds: float) -> None:
+        timeout = timedelta(seconds=seconds)
         with ignoring(RuntimeError):  # the peer has gone first, or the time is up
-            for work in unfinished:
-                work.wait(patience)
-            self.group.recv([host_bytes(1)], peer, _FAREWELL_TAG).wait(patience)
+            for work in [work for frames in self.sent_frames.get(peer, ()) for work in frames]:
+                work.wait(timeout)
+            self.group.recv([host_bytes(1)], peer, _GOODBYE_TAG).wait(timeout)
 
 
 @dataclasses.dataclass
-class _Peer:
+class _PeerTraffic:
+    """What one transport has in flight to and from one peer."""
+
     inbox: bytearray
-    arrival: dist.Work  # always posted, so that a frame crosses in one trip
-    frames: deque[dist.Work] = dataclasses.field(default_factory=deque)
+    arrival: dist.Work | None  # posted ahead, so that a frame crosses in one trip. None once the peer has left.
+    sent_frames: deque[dist.Work]
     expected: deque[tuple[dist.Work, Tensor, Tensor | None]] = dataclasses.field(default_factory=deque)
-    staged: int = 0  # how many of those arrive in a spare buffer, which is the third item
+    staged: int = 0  # how many of those arrive in a buffer from the pool, which is the third item
     arrived: int = 0  # how many of those have been waited for
-    lent: Tensor | None = None  # the spare buffer that is being read
+    lent: Tensor | None = None  # the pool's buffer that is being read
 
 
 class GlooTransport:
-    """`lane` keeps apart the traffic of planes that share a pair of ranks."""
+    """A `Transport` over gloo. Each channel has tags of its own, so that several can share a pair of ranks."""
 
-    def __init__(self, connections: Connections, lane: int, watch: Deadline, spares: BufferPool) -> None:
-        self.moved, self._spares = 0, spares
-        self._connections, self._group, self._watch = connections, connections.group, watch
-        self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * lane + 1, 3 * lane + 4)
-        self._peers: dict[int, _Peer] = {}
+    def __init__(self, shared: SharedGlooGroup, channel: int, deadline: Deadline, pool: BufferPool) -> None:
+        self.moved = 0
+        self._shared = shared
+        self._deadline = deadline
+        self._pool = pool
+        self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * channel + 1, 3 * channel + 4)
+        self._peers: dict[int, _PeerTraffic] = {}
         self._puts: deque[Works] = deque()
-        self._waiter: _Waiter | None = None
+        self._thread = JobThread("gloo")
 
     def send(self, peer: int, frame: bytes) -> None:
-        sent = self._peer(peer).frames
+        sent = self._peer(peer).sent_frames
         data = view_bytes(bytearray(_HEADER.pack(len(frame), ~len(frame), checksum(frame))) + frame)
         first = _HEADER.size + SIZES.frame
         if len(frame) <= SIZES.frame:
-            sent.append(self._start_send(data, peer, self._frame_tag))
+            sent.append(self._shared.isend(data, peer, self._frame_tag))
         else:
-            sent.append(self._start_send(data[:first], peer, self._frame_tag))
-            sent.append(self._start_send(data[first:], peer, self._rest_tag))
-        while len(sent) > _KEPT_FRAMES:
-            sent.popleft()
+            sent.append(self._shared.isend(data[:first], peer, self._frame_tag))
+            sent.append(self._shared.isend(data[first:], peer, self._rest_tag))
         self.moved += len(frame)
 
     def recv(self, peer: int) -> bytes:
         state = self._peer(peer)
+        if state.arrival is None:
+            raise self._deadline.monitor.lost(peer)
         self._wait([(peer, state.arrival)])
         length, complement, expected = _HEADER.unpack_from(state.inbox)
         if length != ~complement:
-            raise self._watch.monitor.damaged(peer, "a frame's length is wrong")
+            raise self._deadline.monitor.damaged(peer, "a frame's length is wrong")
         frame = bytes(state.inbox[_HEADER.size : _HEADER.size + length])
         if length > len(frame):
             rest = host_bytes(length - len(frame))
-            self._wait([(peer, self._start_recv(rest, peer, self._rest_tag))])
+            self._wait([(peer, self._shared.irecv(rest, peer, self._rest_tag))])
             frame += rest.numpy().data
         if checksum(frame) != expected:
-            raise self._watch.monitor.damaged(peer, "a frame's checksum is wrong")
+            raise self._deadline.monitor.damaged(peer, "a frame's checksum is wrong")
         try:
-            state.arrival = self._group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
+            state.arrival = self._shared.group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
         except RuntimeError as error:  # the peer has left: that is an error only if it is waited for again
-            state.arrival = _Failed()  # type: ignore[assignment]
+            state.arrival = None
             raise_if_interruption(error)
         self.moved += length
         return frame
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
         buffer = _in_place(chunk)
-        staged = buffer is None
+        is_staged = buffer is None
         if buffer is None:
-            chunk.pack(buffer := host_bytes(chunk.nbytes))
-        self._puts.append([(peer, self._start_send(buffer, peer, self._chunk_tag)) for peer in peers])
-        self.flush(_STAGED_IN_FLIGHT if staged else _IN_FLIGHT)
+            buffer = host_bytes(chunk.nbytes)
+            chunk.pack(buffer)
+        self._puts.append([(peer, self._shared.isend(buffer, peer, self._chunk_tag)) for peer in peers])
+        self.flush(_STAGED_IN_FLIGHT if is_staged else _IN_FLIGHT)
         self.moved += chunk.nbytes * len(peers)
 
     def expect(self, peer: int, chunk: Chunk | int) -> None:
         buffer = None if isinstance(chunk, int) else _in_place(chunk)
-        state, spare = self._peer(peer), None
+        state = self._peer(peer)
+        pooled = None
         if buffer is None:
             nbytes = chunk if isinstance(chunk, int) else chunk.nbytes
-            spare = self._spares.take(nbytes)
-            buffer = spare if spare.nbytes == nbytes else spare[:nbytes]
+            pooled = self._pool.take(nbytes)
+            buffer = pooled if pooled.nbytes == nbytes else pooled[:nbytes]
             state.staged += 1
-        state.expected.append((self._start_recv(buffer, peer, self._chunk_tag), buffer, spare))
+        state.expected.append((self._shared.irecv(buffer, peer, self._chunk_tag), buffer, pooled))
 
     def has_room(self, peer: int) -> bool:
         state = self._peer(peer)
@@ -197,13 +213,13 @@ class GlooTransport:
         state.staged -= state.lent is not None
         state.arrived -= 1
         self.moved += nbytes
-        self._watch.since = None
+        self._deadline.since = None
         return buffer
 
     def release(self, peer: int) -> None:
         state = self._peers[peer]
         if state.lent is not None:
-            self._spares.give_back(state.lent)
+            self._pool.give_back(state.lent)
             state.lent = None
 
     def flush(self, keep: int = 0) -> None:
@@ -211,54 +227,45 @@ class GlooTransport:
             self._wait([send for sends in old for send in sends])
             for _ in old:
                 self._puts.popleft()
-            self._watch.since = None
-
-    def unfinished(self) -> dict[int, Sequence[dist.Work]]:
-        """The latest frames, which may still be on their way."""
-        return {peer: state.frames for peer, state in self._peers.items()}
+            self._deadline.since = None
 
     def close(self) -> None:
-        if self._waiter:
-            self._waiter.stop()
+        self._thread.close(_EXIT_SECONDS)
         self._peers.clear()
         self._puts.clear()
-        del self._spares, self._connections, self._group  # the group's sockets and threads end with its last user
+        del self._pool, self._shared  # the group's sockets and threads end with its last user
 
-    def _peer(self, peer: int) -> _Peer:
+    def _peer(self, peer: int) -> _PeerTraffic:
         if peer not in self._peers:
             inbox = bytearray(_HEADER.size + SIZES.frame)
-            self._peers[peer] = _Peer(inbox, self._start_recv(view_bytes(inbox), peer, self._frame_tag))
+            arrival = self._shared.irecv(view_bytes(inbox), peer, self._frame_tag)
+            self._peers[peer] = _PeerTraffic(inbox, arrival, deque(maxlen=_KEPT_FRAMES))
+            self._shared.sent_frames.setdefault(peer, []).append(self._peers[peer].sent_frames)
         return self._peers[peer]
-
-    def _start_send(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
-        try:
-            self._connections.open(peer)
-            self._connections.written.add(peer)
-            return self._group.send([buffer], peer, tag)
-        except RuntimeError as error:
-            raise_if_interruption(error)
-            raise self._watch.monitor.lost(peer) from None
-
-    def _start_recv(self, buffer: Tensor, peer: int, tag: int) -> dist.Work:
-        try:
-            self._connections.open(peer)
-            return self._group.recv([buffer], peer, tag)
-        except RuntimeError as error:
-            raise_if_interruption(error)
-            raise self._watch.monitor.lost(peer) from None
 
     def _wait(self, works: Works) -> None:
         """All in one job, since each hand-over between threads costs as much as a small message."""
-        waiter = self._waiter = self._waiter or _Waiter()
-        waiter.done = done = 0
-        waiter.jobs.put(works)
-        while not waiter.finished.acquire(timeout=TICK):
-            if waiter.done > done:
-                done, self._watch.since = waiter.done, None
+        if self._thread.ident is None:
+            with without_preempting():
+                self._thread.start()
+        succeeded: list[dist.Work] = []
+
+        def wait_in_turn() -> None:
+            with contextlib.suppress(RuntimeError):  # or its traceback would keep the connections open
+                for _, work in works:
+                    work.wait()
+                    succeeded.append(work)
+
+        job = self._thread.submit(wait_in_turn)
+        done = 0
+        while not job.wait():
+            if len(succeeded) > done:
+                done = len(succeeded)
+                self._deadline.since = None
             if done < len(works):
-                self._watch.tick(works[done][0])
-        if waiter.done < len(works):
-            raise self._watch.monitor.lost(works[waiter.done][0])
+                self._deadline.tick(works[done][0])
+        if len(succeeded) < len(works):
+            raise self._deadline.monitor.lost(works[len(succeeded)][0])
 
 
 def _in_place(chunk: Chunk) -> Tensor | None:
@@ -267,33 +274,3 @@ def _in_place(chunk: Chunk) -> Tensor | None:
     if not (tensor.is_cpu and chunk.is_direct()):
         return None
     return tensor if chunk.nbytes == tensor.nbytes and not tensor.requires_grad else chunk.elements()
-
-
-class _Failed:
-    """Stands for a receive that could not be posted."""
-
-    def wait(self) -> None:
-        raise RuntimeError("the connection is closed")
-
-
-class _Waiter:
-    def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[Works | None] = queue.SimpleQueue()
-        self.finished = threading.Lock()
-        self.finished.acquire()
-        self.done = 0  # how many of the latest job's works have succeeded
-        self._thread = threading.Thread(target=self._run, name="dualplane-gloo", daemon=True)
-        with without_preempting():
-            self._thread.start()
-
-    def _run(self) -> None:
-        while (works := self.jobs.get()) is not None:
-            with contextlib.suppress(RuntimeError):
-                for _, work in works:
-                    work.wait()
-                    self.done += 1
-            self.finished.release()
-
-    def stop(self) -> None:
-        self.jobs.put(None)
-        self._thread.join(_EXIT_SECONDS)

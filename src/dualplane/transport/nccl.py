@@ -15,38 +15,40 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Placement
 from dualplane.errors import raise_if_interruption
 from dualplane.health.deadline import Deadline
-from dualplane.system.jobs import TICK
 from dualplane.world.nccl_groups import NOTICE_SECONDS, NcclGroups
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
 class NcclTransport:
-    """One communicator. Each method is one launch, ordered on the current stream."""
+    """One NCCL communicator. Each method is one launch, ordered on the current stream."""
 
-    def __init__(self, group: dist.ProcessGroup, groups: NcclGroups, placement: Placement, watch: Deadline) -> None:
-        self.rank, self.size, self.placement = group.rank(), group.size(), placement
-        self.calls, self.moved, self.seconds = 0, 0, 0.0
-        self._group, self._groups, self._watch = group, groups, watch
+    def __init__(self, group: dist.ProcessGroup, groups: NcclGroups, device: torch.device, deadline: Deadline) -> None:
+        self.rank = group.rank()
+        self.size = group.size()
+        self.device = device
+        self.calls = 0
+        self.moved = 0
+        self.seconds = 0.0
+        self._group = group
+        self._groups = groups
+        self._deadline = deadline
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """Holds the launches of one call. Every rank must enter, also one with nothing to move."""
         start = time.perf_counter()
-        monitor = self._watch.monitor
-        peer = (self.rank + 1) % self.size if self._watch.partner is None else self._watch.partner
+        monitor = self._deadline.monitor
+        peer = (self.rank + 1) % self.size if self._deadline.partner is None else self._deadline.partner
         try:
-            self._groups.connect(self._group, lambda: self._watch.tick(peer))
+            self._groups.connect(self._group, lambda: self._deadline.tick(peer))
             yield
         except RuntimeError as error:
             raise_if_interruption(error)
-            deadline = time.monotonic() + NOTICE_SECONDS
-            is_from_nccl = isinstance(error, dist.DistError) or "NCCL" in str(error)  # 2.16 gives it no class
-            while is_from_nccl and not monitor.fault and time.monotonic() < deadline:
-                time.sleep(TICK)
+            if isinstance(error, dist.DistError) or "NCCL" in str(error):  # 2.16 gives it no class
+                monitor.await_fault(NOTICE_SECONDS)
             monitor.check()  # if a peer has died or the group was aborted, say so
             raise
         self._groups.note_launches(self._group)
@@ -59,14 +61,14 @@ class NcclTransport:
         del self._group
 
     def empty(self, nbytes: int) -> Tensor:
-        return self.placement.empty((nbytes,), torch.uint8)
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def broadcast(self, buffer: Tensor, src: int) -> None:
         self._order(self._group.broadcast(buffer, src), buffer.nbytes)
 
     def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's `part`, one to a row."""
-        whole = self.placement.empty((self.size * len(part),), part.dtype)
+        whole = torch.empty(self.size * len(part), dtype=part.dtype, device=self.device)
         self._order(_torch.all_gather_flat(self._group, whole, part), whole.nbytes)
         return whole.view(self.size, -1)
 
@@ -85,7 +87,7 @@ class NcclTransport:
                 self._group.recv([buffer], peer, 0)
 
         nbytes = sum(buffer.nbytes for _, buffer in (*sends, *recvs))
-        self._order(_torch.launch_together(self._group, self.placement.device, enqueue), nbytes)
+        self._order(_torch.launch_together(self._group, self.device, enqueue), nbytes)
 
     def _order(self, work: dist.Work, nbytes: int) -> None:
         work.wait()  # the current stream waits, not the host

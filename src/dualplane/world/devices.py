@@ -5,16 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import socket
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
 from dualplane.errors import UsageError, raise_if_interruption
-from dualplane.formatting import name_ranks
+from dualplane.formatting import name_ranks, ranks_by_value
+from dualplane.world.host import BOOT_ID
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _KNOWS_SLICES = (2, 30)  # from this version, NCCL tells MIG slices apart, and has NCCL_MULTI_RANK_GPU_ENABLE
 _log = logging.getLogger("dualplane")
 
@@ -31,7 +30,8 @@ def parse_device(device: torch.device | str | int | None) -> torch.device | None
         return torch.device("cpu")
     if not accelerator.is_gpu(parsed):
         raise UsageError(f"device={device!r} is not supported. Pass a CUDA device, or 'cpu'.")
-    if (parsed.index or 0) >= (count := accelerator.device_count()):
+    count = accelerator.device_count()
+    if (parsed.index or 0) >= count:
         raise UsageError(f"device={device!r} does not exist: this process sees {count} GPUs. Pass another, or 'cpu'.")
     return parsed
 
@@ -53,7 +53,7 @@ def nccl_identity(device: torch.device) -> str | None:
     version = accelerator.nccl_version() if accelerator.is_gpu(device) else None
     if version is None:
         return None
-    host = os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()}/{_BOOT_ID.read_text().strip()}"
+    host = os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()}/{BOOT_ID.read_text().strip()}"
     if version < _KNOWS_SLICES:
         return f"{host}/{accelerator.bus_of(device)}"
     if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
@@ -65,9 +65,7 @@ def choose_backend(wanted: str, identities: list[str | None], rank: int) -> str:
     """NCCL if every rank can use it, else gloo."""
     if wanted == "gloo" or (wanted == "auto" and not any(identities)):
         return "gloo"
-    users: dict[str | None, list[int]] = {}
-    for peer, identity in enumerate(identities):
-        users.setdefault(identity, []).append(peer)
+    users = ranks_by_value(identities)
     if blamed := users.get(None):
         problem = f"NCCL needs a GPU and a CUDA build of torch on every rank, which is not so on {name_ranks(blamed)}"
     elif blamed := next((ranks for ranks in users.values() if len(ranks) > 1), None):

@@ -15,7 +15,7 @@ from dualplane.world.store_server import StoreLease
 
 @dataclasses.dataclass(frozen=True)
 class JobSpec:
-    """All that a rank needs in order to meet the others."""
+    """A description of the job that a rank is about to join, with all that it needs to find the others."""
 
     store: dist.Store
     rank: int
@@ -24,7 +24,7 @@ class JobSpec:
     agent: str | None = None  # of those, count only the ones that this agent of torchrun started
     device_index: int | None = None  # the launcher's local rank, which picks the GPU
     adopted: dist.ProcessGroup | None = None
-    makes_default: bool = False  # if every rank's ticket says so
+    makes_default: bool = False  # if every rank's spec says so
     check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
     lease: StoreLease = dataclasses.field(default_factory=StoreLease)  # keeps `store` up
 
@@ -42,18 +42,18 @@ def find_job(
     try:
         store = open_store(launcher, timeout, lease)
     except BaseException:
-        lease.release.close()
+        lease.close()
         raise
-    ticket = JobSpec(store, launcher.rank, range(launcher.world_size), makes_default=True, lease=lease)
-    return _placed(ticket, launcher)
+    spec = JobSpec(store, launcher.rank, range(launcher.world_size), makes_default=True, lease=lease)
+    return _placed(spec, launcher)
 
 
-def _placed(ticket: JobSpec, launcher: Launcher) -> JobSpec:
-    """The ticket of a context that spans the launcher's job, with this rank's place on its host."""
+def _placed(spec: JobSpec, launcher: Launcher) -> JobSpec:
+    """The spec of a context that spans the launcher's job, with this rank's place on its host."""
     # `torchrun --virtual-local-rank` shows each worker one GPU, and tells them all that they are local rank 0.
     may_be_virtual = launcher.agent is not None and launcher.local_rank == 0
     local_rank = None if may_be_virtual else launcher.local_rank
-    return dataclasses.replace(ticket, local_rank=local_rank, agent=launcher.agent, device_index=launcher.local_rank)
+    return dataclasses.replace(spec, local_rank=local_rank, agent=launcher.agent, device_index=launcher.local_rank)
 
 
 def _launched_apart(group: object, store: object, rank: object, world_size: object) -> JobSpec:
@@ -82,8 +82,8 @@ def _adopt(group: object) -> JobSpec:
     launcher, _ = _launcher_hints()
     ranks = dist.get_process_group_ranks(group)
     index = launcher.local_rank if launcher else None
-    ticket = JobSpec(_torch.store_of(group), group.rank(), ranks, device_index=index, adopted=group)
-    return _placed(ticket, launcher) if launcher and group is dist.group.WORLD else ticket
+    spec = JobSpec(_torch.store_of(group), group.rank(), ranks, device_index=index, adopted=group)
+    return _placed(spec, launcher) if launcher and group is dist.group.WORLD else spec
 
 
 def _launcher_hints() -> tuple[Launcher | None, bool]:

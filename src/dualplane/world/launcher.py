@@ -6,9 +6,8 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
 
 import pydantic
 import torch.distributed as dist
@@ -16,16 +15,14 @@ import torch.distributed as dist
 from dualplane.config import explain_invalid
 from dualplane.errors import CommTimeoutError, UsageError, ignoring, raise_if_interruption
 from dualplane.system import descriptors
+from dualplane.system.jobs import run_interruptibly, start_job
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.system.threads import is_over, run_aside, set_going
 from dualplane.world import store_server
-
-T = TypeVar("T")
 
 _REMEDY = "Start the job with torchrun or srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every rank."
 _TORCHRUN = {"rank": "RANK", "world_size": "WORLD_SIZE", "local_rank": "LOCAL_RANK"}
 _SLURM = {"rank": "SLURM_PROCID", "world_size": "SLURM_NTASKS", "local_rank": "SLURM_LOCALID"}
-_MEETING_POINT = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
+_STORE_ADDRESS = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
 _OTHER_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _BATCH_STEPS = 0xFFFFFFF0  # SLURM numbers the batch script and an interactive shell from here up
 _SERVER_DESCRIPTORS = 16  # for rank 0's store and its event loop, beside one for each rank
@@ -65,20 +62,21 @@ def read_launcher() -> Launcher | None:
 
 def _describe(env: dict[str, str]) -> Launcher | None:
     if "RANK" not in env and _started_by_srun(env):  # batch scripts often export WORLD_SIZE, and leave RANK to SLURM
-        names = _SLURM | _MEETING_POINT
+        names = _SLURM | _STORE_ADDRESS
         names |= {"world_size": "SLURM_STEP_NUM_TASKS"} if "SLURM_STEP_NUM_TASKS" in env else {}
-        values = _slurm_meeting_point(env)
-        if env.get("WORLD_SIZE", tasks := env.get(names["world_size"])) != tasks and tasks:
+        values = _slurm_store_address(env)
+        tasks = env.get(names["world_size"])
+        if tasks and env.get("WORLD_SIZE", tasks) != tasks:
             raise UsageError(
                 f"WORLD_SIZE={env['WORLD_SIZE']}, but {names['world_size']}={tasks} and no RANK. {_REMEDY}"
             )
     elif any(name in env for name in _TORCHRUN.values()):
-        names = _TORCHRUN | _MEETING_POINT
+        names = _TORCHRUN | _STORE_ADDRESS
         values = {"agent": env["GROUP_RANK"]} if "GROUP_RANK" in env else {}
     else:
         return None
     values |= {field: env[name] for field, name in names.items() if name in env}
-    needed = ["rank", "world_size", *(_MEETING_POINT if values.get("world_size") != "1" else ())]
+    needed = ["rank", "world_size", *(_STORE_ADDRESS if values.get("world_size") != "1" else ())]
     if missing := [names[field] for field in needed if field not in values]:
         present = ", ".join(f"{name}={env[name]}" for name in names.values() if name in env)
         raise UsageError(f"the launcher's variables are incomplete: {present}, but no {', '.join(missing)}. {_REMEDY}")
@@ -113,13 +111,14 @@ def _was_typed_in_srun_s_terminal(env: dict[str, str]) -> bool:
     return True
 
 
-def _slurm_meeting_point(env: dict[str, str]) -> dict[str, str]:
+def _slurm_store_address(env: dict[str, str]) -> dict[str, str]:
     """Meet on the step's first node, at a port that follows from the job's and the step's numbers."""
     values = {}
     lists = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     if nodes := next((env[name] for name in lists if name in env), None):
         values["master_addr"] = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09,12] is gpu07
-    job, step = env.get("SLURM_JOB_ID", env.get("SLURM_JOBID", "")), env.get("SLURM_STEP_ID", "0")
+    job = env.get("SLURM_JOB_ID", env.get("SLURM_JOBID", ""))
+    step = env.get("SLURM_STEP_ID", "0")
     if job.isdigit() and step.isdigit():
         values["master_port"] = str(15000 + (int(job) * 31 + int(step)) % 15000)
     return values
@@ -135,95 +134,85 @@ def open_store(launcher: Launcher, timeout: float, lease: store_server.StoreLeas
     lease = lease or store_server.StoreLease()
     serves = launcher.rank == 0 and not launcher.agent_store
     needed = _SERVER_DESCRIPTORS + launcher.world_size if serves else _CLIENT_DESCRIPTORS
-    descriptors.require({launcher.rank: descriptors.measure()}, {launcher.rank: needed})
-    wait = _Wait(launcher, timeout)
+    descriptors.require([(launcher.rank, descriptors.measure(), needed)])
+    opener = _StoreOpener(launcher, timeout, lease)
     if serves:
-        _serve(launcher, wait, lease)
-    pause = 0.002
-    while (store := _connect(launcher, wait, lease)) is None:
-        wait.check()
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
-    if lease.number is not None:
-        lease.release.callback(store_server.check_out, store, [lease.number])
-    return store
+        opener.serve()
+    return opener.connect()
 
 
-class _Wait:
-    """The wait for a job's store."""
+class _StoreOpener:
+    """One rank's attempt to serve or reach the job's store, within one timeout."""
 
-    def __init__(self, launcher: Launcher, timeout: float) -> None:
-        self.reason: object = "no answer"
-        self.torch_timeout = timedelta(seconds=max(timeout, 30))
+    def __init__(self, launcher: Launcher, timeout: float, lease: store_server.StoreLease) -> None:
         self._launcher = launcher
+        self._address = launcher.master_addr, launcher.master_port
+        self._where = f"the job's store at {launcher.master_addr}:{launcher.master_port}"
         self._timeout = timeout
+        self._torch_timeout = timedelta(seconds=max(timeout, 30))
+        self._lease = lease
+        self._last_failure = "no answer"
         self._stopwatch = Stopwatch()
 
-    def check(self, grace: float = 0.0) -> None:
+    def serve(self) -> None:
+        serve = partial(store_server.serve, *self._address, self._launcher.world_size, self._torch_timeout)
+        try:
+            server = run_interruptibly(serve, self._check)
+        except CommTimeoutError:
+            raise
+        except RuntimeError as error:
+            raise_if_interruption(error)
+            rival = start_job(self._has_rival)
+            if rival.wait(_RIVAL_SECONDS) and rival.result():
+                return  # the ranks meet on its store, and all learn of the mistake there
+            raise UsageError(
+                f"rank 0 cannot serve {self._where}: {error}\nSet MASTER_ADDR to rank 0's host, and "
+                "MASTER_PORT to a port that is free there, and give only one process RANK=0."
+            ) from None
+        self._lease.callback(server.release)
+
+    def connect(self) -> dist.Store:
+        pause = 0.002
+        while (store := run_interruptibly(self._try_to_connect, self._check)) is None:
+            self._check(grace=0)
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.25)
+        if self._lease.number is not None:
+            self._lease.callback(store_server.check_out, store, [self._lease.number])
+        return store
+
+    def _check(self, grace: float = _TRY_SECONDS) -> None:
         if self._stopwatch.read() > self._timeout + grace:
-            host, port = self._launcher.master_addr, self._launcher.master_port
             server = "torchrun's agent" if self._launcher.agent_store else "rank 0"
             raise CommTimeoutError(
-                f"{server} did not open the job's store at {host}:{port} within {self._timeout:g} s ({self.reason}). "
+                f"{server} did not open {self._where} within {self._timeout:g} s ({self._last_failure}). "
                 "Check that it was started, and MASTER_ADDR and MASTER_PORT.",
                 [0],
             )
 
-    def see_through(self, work: Callable[[], T]) -> T:
-        """Run a step that blocks inside torch or the resolver."""
-        return run_aside(work, lambda: self.check(_TRY_SECONDS))
+    def _has_rival(self) -> bool:
+        """Whether another process serves the store of a job that is still starting, and so takes itself for rank 0."""
+        with ignoring(OSError, RuntimeError, ValueError):
+            return store_server.is_short_of_ranks(self._client(_RIVAL_SECONDS, timedelta(seconds=_RIVAL_SECONDS)))
+        return False
 
-
-def _serve(launcher: Launcher, wait: _Wait, lease: store_server.StoreLease) -> None:
-    host, port = launcher.master_addr, launcher.master_port
-    try:
-        server = wait.see_through(lambda: store_server.serve(host, port, launcher.world_size, wait.torch_timeout))
-    except CommTimeoutError:
-        raise
-    except RuntimeError as error:
-        raise_if_interruption(error)
-        if not _has_rival(host, port):  # with one, the ranks meet on its store, and all learn of the mistake there
-            raise UsageError(
-                f"rank 0 cannot serve the job's store at {host}:{port}: {error}\nSet MASTER_ADDR to rank 0's host, and "
-                "MASTER_PORT to a port that is free there, and give only one process RANK=0."
-            ) from None
-    else:
-        lease.release.callback(server.release)
-
-
-def _has_rival(host: str, port: int) -> bool:
-    """Whether another process serves the store of a job that is still starting, and so also takes itself for rank 0."""
-    answers = []
-
-    def ask() -> None:
-        with ignoring(OSError, RuntimeError):
-            socket.create_connection((host, port), _RIVAL_SECONDS).close()
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=_RIVAL_SECONDS), wait_for_workers=False)
-            answers.append(store_server.is_short_of_ranks(store))
-
-    is_over(set_going(ask), _RIVAL_SECONDS)
-    return any(answers)
-
-
-def _connect(launcher: Launcher, wait: _Wait, lease: store_server.StoreLease) -> dist.Store | None:
-    """One try. It gives None if there is no store yet, or only an earlier context's, which is ending."""
-    host, port = launcher.master_addr, launcher.master_port
-
-    def connect() -> dist.Store | None:
+    def _try_to_connect(self) -> dist.Store | None:
+        """It gives None if there is no store yet, or only an earlier context's, which is ending."""
         try:
-            socket.create_connection((host, port), _TRY_SECONDS).close()  # torch's retries are noisy and far apart
-            store = dist.TCPStore(host, port, timeout=wait.torch_timeout, wait_for_workers=False)
-            if launcher.agent_store:
+            store = self._client(_TRY_SECONDS, self._torch_timeout)
+            if self._launcher.agent_store:
                 return store
-            lease.number = store_server.check_in(store)
-            return None if lease.number is None else store
+            self._lease.number = store_server.check_in(store)
+            return None if self._lease.number is None else store
         except (OSError, dist.DistNetworkError) as error:
-            wait.reason = str(error)
+            self._last_failure = str(error)
             return None
         except RuntimeError as error:
             raise UsageError(
-                f"rank {launcher.rank} cannot use the job's store at {host}:{port}: {error}\n"
+                f"rank {self._launcher.rank} cannot use {self._where}: {error}\n"
                 "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a port that is free there."
             ) from None
 
-    return wait.see_through(connect)
+    def _client(self, seconds_to_connect: float, timeout: timedelta) -> dist.Store:
+        socket.create_connection(self._address, seconds_to_connect).close()  # torch's retries are noisy and far apart
+        return dist.TCPStore(*self._address, timeout=timeout, wait_for_workers=False)

@@ -7,12 +7,12 @@ before pending work is aborted, every rank that shares a context with this proce
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
 
 import torch
 import torch.distributed as dist
@@ -20,9 +20,9 @@ import torch.distributed as dist
 from dualplane import _torch, accelerator
 from dualplane.health.faults import Fault
 from dualplane.health.monitor import Monitor
-from dualplane.system.jobs import TICK
+from dualplane.system.jobs import Job, run_interruptibly, start_job
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.system.threads import is_over, run_aside, set_going
+from dualplane.system.threads import is_over
 
 GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
@@ -30,6 +30,7 @@ _POLL_SECONDS = 0.25
 _LAST_WORK_SECONDS = 0.5  # after a fault, work that needs nothing more of the failed rank has this long to finish
 _WARNING_SECONDS = 0.2  # for the news of a spoiling to get ahead of the garbage
 _SHUTDOWN_SECONDS = 5.0
+_log = logging.getLogger("dualplane")
 
 _open: weakref.WeakSet[NcclGroups] = weakref.WeakSet()
 _accounted_for: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # groups whose failure is old news
@@ -41,38 +42,40 @@ class NcclGroups:
 
     def __init__(self, monitor: Monitor, device: torch.device, timeout: float) -> None:
         self.is_aborted = False
-        self._monitor, self.device, self._timeout = monitor, device, timeout
-        self._own: list[dist.ProcessGroup] = []
+        self.monitor = monitor
+        self.device = device
+        self._timeout = timeout
+        self.own: list[dist.ProcessGroup] = []
         self._connected: set[dist.ProcessGroup] = set()  # so that a call need not ask torch each time
         self._last_launches: dict[dist.ProcessGroup, accelerator.Event] = {}
         self._has_unseen_launches = False
         self._over = threading.Event()  # aborted, or closing
-        self._lookout = threading.Thread(target=self._look_out, name="dualplane-nccl", daemon=True)
+        self._poller = threading.Thread(target=self._poll_watchdogs, name="dualplane-nccl", daemon=True)
         _open.add(self)
         if accelerator.is_gpu(device):
             _torch.call_before_any_abort(_warn_of_programs_abort)
 
     def add(self, group: dist.ProcessGroup) -> None:
-        self._own.append(group)
+        self.own.append(group)
         self._has_unseen_launches |= group is dist.group.WORLD
-        if self._lookout.ident is None:
-            self._lookout.start()
+        if self._poller.ident is None:
+            self._poller.start()
 
-    def hand_default_to(self, heir: NcclGroups) -> None:
-        if (default := dist.group.WORLD) in self._own:
-            self._own.remove(default)
-            heir.add(default)
+    def hand_default_to(self, other: NcclGroups) -> None:
+        if (default := dist.group.WORLD) in self.own:
+            self.own.remove(default)
+            other.add(default)
 
     def expect_unseen_launches(self) -> None:
         """A group has been handed out or adopted, so from now on any work on the device may be NCCL's."""
         self._has_unseen_launches = True
         heed_deterministic_mode()
 
-    def connect(self, group: dist.ProcessGroup, tick: Callable[[], None]) -> None:
+    def connect(self, group: dist.ProcessGroup, check: Callable[[], None]) -> None:
         """Make the group's communicator, if this is its first use. Every rank of the group must call.
 
         A first launch blocks until all have come, and no abort ends that. So a helper thread makes one, in this
-        thread's place and on its stream, and `tick` can give up on it.
+        thread's place and on its stream, and `check` can give up on it.
         """
         if group in self._connected:
             return
@@ -86,7 +89,7 @@ class NcclGroups:
             with accelerator.on_stream(stream):
                 group.allreduce(torch.zeros(1, device=self.device)).wait()
 
-        run_aside(launch, tick)
+        run_interruptibly(launch, check)
 
     def note_launches(self, group: dist.ProcessGroup) -> None:
         """The current stream has waited for all that was launched on the group."""
@@ -95,8 +98,8 @@ class NcclGroups:
     def poll_spoilings(self) -> int:
         """Ask the watchdogs and the peers how often GPU results may have been spoiled. It covers all finished work."""
         self._find_failure()
-        self._monitor.catch_up()
-        return len(self._monitor.spoilings)
+        self.monitor.catch_up()
+        return len(self.monitor.spoilings)
 
     def abort(self) -> None:
         """After a fault: cancel pending work, which releases every thread that waits for the GPU."""
@@ -121,52 +124,51 @@ class NcclGroups:
 
     def drain(self) -> None:
         """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
-        if self._own and not self._monitor.was_raised:
-            self._see_through(self._await_own_work())
+        if self.own and not self.monitor.was_raised:
+            self._finish(self._await_own_work())
             if self.poll_spoilings():
-                self._monitor.check()
+                self.monitor.check()
 
     def wait_for(self, event: accelerator.Event) -> None:
         """Block until the event has happened. If the GPU fails or outlasts the timeout, that is the context's fault."""
-        self._see_through(_await_work([event], None))
+        self._finish(_await_work([event], None))
 
     def close(self) -> None:
         """Shut the groups down, and keep torch from doing it again, which it would with no time limit."""
         self._over.set()
-        is_over(self._lookout, _SHUTDOWN_SECONDS)
+        is_over(self._poller, _SHUTDOWN_SECONDS)
         groups = self._groups()
         if not self.is_aborted:
             _run_at_once(group.shutdown for group in self._live_groups())
         for group in groups:
             _torch.forget_group(group)
         _open.discard(self)
-        self._own.clear()
+        self.own.clear()
         self._connected.clear()
         self._last_launches.clear()
 
     def _groups(self) -> list[dist.ProcessGroup]:
-        if dist.group.WORLD not in self._own:
-            return list(self._own)
-        ours = {group for context in list(_open) for group in context._own}
-        return [*self._own, *(group for group in _torch.registered_nccl_groups() if group not in ours)]
+        if dist.group.WORLD not in self.own:
+            return list(self.own)
+        ours = {group for context in list(_open) for group in context.own}
+        return [*self.own, *(group for group in _torch.registered_nccl_groups() if group not in ours)]
 
     def _live_groups(self) -> list[dist.ProcessGroup]:
         return [group for group in self._groups() if group not in _aborted]
 
-    def _await_own_work(self) -> Future[None]:
+    def _await_own_work(self) -> Job[None]:
         return _await_work(list(self._last_launches.values()), self.device if self._has_unseen_launches else None)
 
-    def _see_through(self, work: Future[None]) -> None:
+    def _finish(self, work: Job[None]) -> None:
         if not _has_succeeded(work, self._timeout + GRACE_SECONDS):
-            cause = work.exception() if work.done() else None
-            raise self._monitor.declare(self._fault_for("COMM_ERROR" if cause else "TIMEOUT")) from cause
+            raise self.monitor.declare(self._fault_for("COMM_ERROR" if work.error else "TIMEOUT")) from work.error
 
-    def _look_out(self) -> None:
+    def _poll_watchdogs(self) -> None:
         """Turn what torch's watchdogs find into the context's fault, which aborts the groups."""
         while not self._over.wait(_POLL_SECONDS):
             failure = self._find_failure()
             if failure and not self._over.wait(0 if failure == "TIMEOUT" else NOTICE_SECONDS):
-                self._monitor.declare(self._fault_for(failure))
+                self.monitor.declare(self._fault_for(failure))
 
     def _find_failure(self) -> str | None:
         """The failure of one of this context's groups. That of any group, an adopted one too, is a spoiling."""
@@ -179,7 +181,7 @@ class NcclGroups:
         return next((failures[group] for group in mine if failures[group]), None)
 
     def _fault_for(self, failure: str) -> Fault:
-        rank = self._monitor.rank
+        rank = self.monitor.rank
         if failure == "TIMEOUT":
             text = (
                 f"GPU work on rank {rank} did not finish in time: a rank has not made the same call, or its GPU "
@@ -188,22 +190,6 @@ class NcclGroups:
             return Fault("CommTimeoutError", text)
         text = f"GPU work failed on rank {rank}. See that rank's output, and run with NCCL_DEBUG=WARN."
         return Fault("RemoteError", text, [rank])
-
-
-def order_launches() -> None:
-    """Have NCCL keep the kernels of different communicators in the order of their launches, or they can deadlock.
-
-    It reads this once, at the process's first launch. It then also takes launches from two threads at once for a fatal
-    error, which is turned off, since they lose only an order that they never had.
-    """
-    if "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ:
-        os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
-        os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
-
-
-def bound_launches(seconds: float) -> None:
-    """torch polls a non-blocking launch until it is through, even after an abort, and by default for half an hour."""
-    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(round(seconds + GRACE_SECONDS)))
 
 
 def heed_deterministic_mode() -> None:
@@ -224,40 +210,34 @@ def _warn_of_programs_abort(group: dist.ProcessGroup) -> None:
         time.sleep(_WARNING_SECONDS)
 
 
-def _await_work(events: list[accelerator.Event], whole_device: torch.device | None) -> Future[None]:
+def _await_work(events: list[accelerator.Event], whole_device: torch.device | None) -> Job[None]:
     """Ask the GPU, since torch's watchdog drops failed work from its list as if it had finished."""
-    outcome: Future[None] = Future()
 
     def wait_for_all() -> None:
-        try:
-            for event in events:
-                accelerator.wait_for(event)
-            if whole_device is not None:
-                accelerator.wait_for_all_streams(whole_device)
-        except RuntimeError as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+        for event in events:
+            accelerator.wait_for(event)
+        if whole_device is not None:
+            accelerator.wait_for_all_streams(whole_device)
 
-    set_going(wait_for_all)
-    return outcome
+    return start_job(wait_for_all)
 
 
 def _announce_spoiling() -> None:
     for context in list(_open):
-        context._monitor.spoil()
+        context.monitor.announce_spoiling()
 
 
-def _has_succeeded(work: Future[None], seconds: float) -> bool:
+def _has_succeeded(work: Job[None], seconds: float) -> bool:
     stopwatch = Stopwatch()
-    while not wait([work], TICK).done:
+    while not work.wait():
         if stopwatch.read() >= seconds:
             return False
-    return work.exception() is None
+    return work.error is None
 
 
 def _run_at_once(calls: Iterable[Callable[[], None]]) -> None:
     """Each on a thread of its own, since one can wait for another, and for a bounded time."""
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
-    for thread in [set_going(call) for call in calls]:
-        is_over(thread, deadline - time.monotonic())
+    for job in [start_job(call) for call in calls]:
+        if job.wait(max(deadline - time.monotonic(), 0)) and job.error:
+            _log.error("could not end an NCCL group: %s", job.error)

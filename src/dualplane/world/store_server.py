@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import ipaddress
 import os
 import socket
@@ -16,11 +15,13 @@ import threading
 import time
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import partial
+from socket import AF_INET, AF_INET6
 
 import torch.distributed as dist
 
 from dualplane.errors import ignoring
-from dualplane.system.threads import is_over, set_going
+from dualplane.system.jobs import start_job
 
 _SIZE = "dualplane/world size"
 _ARRIVALS = "dualplane/arrivals"  # a count, which gives each check-in its number
@@ -28,24 +29,22 @@ _DEPARTURES = "dualplane/departures"  # the numbers that were checked out, some 
 _ENDED = -(1 << 40)  # in place of the arrivals, and negative however many more come
 _IDLE_SECONDS = 0.2  # so that contexts which follow each other at once keep their store
 
-_servers: dict[int, Server] = {}  # by port
-_inherited: list[Server] = []  # ending these would wait for threads that a forked child does not have
+_servers: dict[int, StoreServer] = {}  # by port
+_inherited: list[StoreServer] = []  # ending these would wait for threads that a forked child does not have
 
 
-@dataclasses.dataclass
-class StoreLease:
-    """One rank's hold on the job's store. It is empty if the store is not rank 0's to end."""
+class StoreLease(contextlib.ExitStack):
+    """One rank's hold on the job's store, which closing releases. It is empty if the store is not rank 0's to end."""
 
     number: int | None = None  # from `check_in`
-    release: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
-class Server:
+class StoreServer:
     """A store in this process. It ends when this process has released it, and every rank has checked out."""
 
     def __init__(self, host: str, port: int, world_size: int, timeout: timedelta) -> None:
         self._port = port
-        self._listener = _listen(host, port)
+        self.listener = _listen(host, port)
         self._store: dist.Store | None = dist.TCPStore(
             host,
             port,
@@ -53,7 +52,7 @@ class Server:
             timeout=timeout,
             wait_for_workers=False,
             multi_tenant=True,
-            master_listen_fd=self._listener,
+            master_listen_fd=self.listener,
         )
         if self._store.add(_ARRIVALS, 0) < 0:  # the program shares it, and has kept it up since an earlier end
             self._store.set(_DEPARTURES, "")
@@ -85,8 +84,9 @@ class Server:
                 if self._store.add(_ARRIVALS, 0) == departures:  # as counted before the pause
                     if _has_other_users(self._store):
                         return
-                    if _shut_out_after(self._store, departures):
-                        self._listener = None
+                    # If still no more have checked in, turn away all who come later, in one step.
+                    if int(self._store.compare_set(_ARRIVALS, str(departures), str(_ENDED))) < 0:
+                        self.listener = None
                         self._store = None
                         del _servers[self._port]
                         return
@@ -94,10 +94,10 @@ class Server:
             time.sleep(_IDLE_SECONDS)
 
 
-def serve(host: str, port: int, world_size: int, timeout: timedelta) -> Server:
+def serve(host: str, port: int, world_size: int, timeout: timedelta) -> StoreServer:
     """This process's server on a port, held for the caller."""
     server = _servers.get(port)
-    return server if server is not None and server.hold() else Server(host, port, world_size, timeout)
+    return server if server is not None and server.hold() else StoreServer(host, port, world_size, timeout)
 
 
 def check_in(store: dist.Store) -> int | None:
@@ -109,12 +109,8 @@ def check_in(store: dist.Store) -> int | None:
 def check_out(store: dist.Store, numbers: Iterable[int]) -> None:
     """It never waits long: the store may be gone, or a set-up that was given up may still be blocked in it."""
     text = "".join(f"{number} " for number in numbers)
-
-    def append() -> None:
-        with ignoring(dist.DistError):
-            store.append(_DEPARTURES, text)  # type: ignore[attr-defined]  # unlike `add`, it awaits no answer
-
-    is_over(set_going(append), _IDLE_SECONDS)
+    append = partial(store.append, _DEPARTURES, text)  # type: ignore[attr-defined]  # unlike `add`, it awaits no answer
+    start_job(append).wait(_IDLE_SECONDS)
 
 
 def is_short_of_ranks(store: dist.Store) -> bool:
@@ -128,31 +124,21 @@ def _has_other_users(store: dist.Store) -> bool:
     return count > sum(key.startswith("dualplane/") for key in store.list_keys())
 
 
-def _shut_out_after(store: dist.Store, arrivals: int) -> bool:
-    """If exactly that many have checked in, turn away all who come later, in one step. Returns whether it did."""
-    return int(store.compare_set(_ARRIVALS, str(arrivals), str(_ENDED))) < 0
-
-
 def _listen(host: str, port: int) -> int | None:
     """A listening socket's descriptor, or None if the port is taken: torch then shares its own server, or says why.
 
     It listens on `host` alone if that is an address of this machine. A name may mean another address to other hosts:
     Debian, for one, resolves a host's own name to loopback.
     """
+    listen = partial(socket.create_server, backlog=socket.SOMAXCONN)
     with ignoring(ValueError, OSError):
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
         if not address.is_unspecified:
-            return _bind(str(address), port, socket.AF_INET if address.version == 4 else socket.AF_INET6)
+            return listen((str(address), port), family=AF_INET if address.version == 4 else AF_INET6).detach()
     with ignoring(OSError):
-        return _bind("", port, socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
+        takes_both = socket.has_dualstack_ipv6()
+        return listen(("", port), family=AF_INET6 if takes_both else AF_INET, dualstack_ipv6=takes_both).detach()
     return None
-
-
-def _bind(address: str, port: int, family: socket.AddressFamily) -> int:
-    takes_both = not address and family == socket.AF_INET6
-    return socket.create_server(
-        (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_both
-    ).detach()
 
 
 @atexit.register
@@ -167,8 +153,8 @@ def _disown_in_child() -> None:
     while _servers:
         _, server = _servers.popitem()
         _inherited.append(server)
-        if server._listener is not None:
-            os.close(server._listener)
+        if server.listener is not None:
+            os.close(server.listener)
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

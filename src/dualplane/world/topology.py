@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class TreeLevel(NamedTuple):
-    """Ranks that meet in one step. The first leads, and goes on to the next tier for all of them."""
+    """The ranks that exchange data in one step. The first leads, and goes on to the next level for all of them."""
 
     members: tuple[int, ...]
     bounds: tuple[int, ...]  # member i speaks for the places bounds[i] <= place < bounds[i + 1]
@@ -26,16 +26,17 @@ class RankTree:
         order = [rank for host in self.hosts for rank in host]
         self.place = {rank: place for place, rank in enumerate(order)}
         self.host_of = {rank: index for index, host in enumerate(self.hosts) for rank in host}
-        self.tiers_of: dict[int, list[TreeLevel]] = {rank: [] for rank in order}
+        self.levels_of: dict[int, list[TreeLevel]] = {rank: [] for rank in order}
         groups = list(self.hosts)
         while True:
             ends = [self.place[group[0]] for group in groups[1:]] + [len(order)]
             for group, end in zip(groups, ends, strict=True):
-                tier = TreeLevel(group, (*(self.place[rank] for rank in group), end))
-                for rank in group if len(group) > 1 or len(groups) == 1 else ():
-                    self.tiers_of[rank].append(tier)
+                level = TreeLevel(group, (*(self.place[rank] for rank in group), end))
+                if len(group) > 1 or len(groups) == 1:
+                    for rank in group:
+                        self.levels_of[rank].append(level)
             if len(groups) == 1:
-                self.top = tier
+                self.top = level
                 return
             leaders = tuple(group[0] for group in groups)
             groups = [leaders[start : start + fan_out] for start in range(0, len(leaders), fan_out)]
@@ -44,18 +45,20 @@ class RankTree:
 class Topology:
     """The tree as one rank sees it."""
 
-    def __init__(self, layout: RankTree, rank: int) -> None:
-        self.layout, self.rank, self.size = layout, rank, len(layout.place)
-        *self.led, self.highest = layout.tiers_of[rank]  # the tiers that this rank leads, and the one where it stops
-        self.parent = None if self.highest is layout.top else self.highest.members[0]
+    def __init__(self, tree: RankTree, rank: int) -> None:
+        self.tree = tree
+        self.rank = rank
+        self.size = len(tree.place)
+        *self.led, self.highest = tree.levels_of[rank]  # the levels that this rank leads, and the one where it stops
+        self.parent = None if self.highest is tree.top else self.highest.members[0]
         self.equals = [] if self.parent is not None else [peer for peer in self.highest.members if peer != rank]
-        self.is_flat = len(layout.top.members) == self.size
+        self.is_flat = len(tree.top.members) == self.size
 
     def toward(self, rank: int) -> int:
         """The neighbour in the tree that is closest to `rank`; this rank if it is `rank`."""
-        place = self.layout.place[rank]
-        for tier in self.led:
-            if (speaker := tier.speaker_for(place)) is not None:
+        place = self.tree.place[rank]
+        for level in self.led:
+            if (speaker := level.speaker_for(place)) is not None:
                 return speaker
         if self.parent is not None:
             return self.rank if rank == self.rank else self.parent
@@ -66,7 +69,8 @@ class Topology:
 
         A long stream goes down a chain of hosts, so that no link carries it twice; a short one down a binary tree.
         """
-        hosts, host_of = self.layout.hosts, self.layout.host_of
+        hosts = self.tree.hosts
+        host_of = self.tree.host_of
         count = len(hosts)
         arity = 1 if chunks >= count else 2
 
