@@ -27,7 +27,7 @@ from dualplane.values import deliveries, reductions, splitting
 from dualplane.values.explain import Explanation, explain
 from dualplane.world.devices import parse_device
 from dualplane.world.job_spec import JobSpec, find_job
-from dualplane.world.world import World
+from dualplane.world.world import open_world
 
 T = TypeVar("T")
 _Timeout = float | timedelta | None
@@ -85,7 +85,7 @@ class CommContext:
     def _join(
         self, ticket: JobSpec, options: Options, device: torch.device | None, parent: Communicator | None = None
     ) -> None:
-        self._world = World(ticket, options, device)
+        self._world = open_world(ticket, options, device)
         try:
             self._engine = Communicator(self._world, parent)
         except BaseException as error:  # there is no context to close, yet the peers have one
@@ -93,7 +93,7 @@ class CommContext:
             self._world.close()
             raise
         self._team, self._collective = self._engine.team, self._engine.collective
-        self._options, self._codec, self._hosts = options, self._engine.codec, self._world.topology.layout.hosts
+        self._options, self._codec, self._hosts = options, self._engine.codec, self._world.topology.tree.hosts
         _open.append(self)
         _close_with_process(os.getpid())
         self._engine.keep_backward_on_this_thread()

@@ -60,7 +60,7 @@ class Communicator:
         self.size = world.size
         self.device = world.device
         self.options = world.options
-        self.hosts = world.topology.layout.hosts
+        self.hosts = world.topology.tree.hosts
         self.closers: list[Callable[[BaseException | None], None]] = []
         self._wiring = Routers(world)
         self._lane = self._new_lane(None)
@@ -73,7 +73,7 @@ class Communicator:
         self._lane.watch.on_tick = self._untangler.in_collective
         self._home_thread = threading.get_ident()
         self._last_stats: dict[str, dict[str, float]] | None = None
-        self.monitor.status = self._status
+        self.monitor.attach(self._status, self._untangler._file)
         if parent is not None:
             parent.monitor.on_fault.append(self._inherit)
             self._inherit()
@@ -268,12 +268,14 @@ class Communicator:
 
     def _new_lane(self, partner: int | None) -> Executor:
         return Executor(
-            Deadline(self.monitor, self.world.options.timeout, partner), self.world.device, self._wiring.cut
+            Deadline(self.monitor, self.world.options.timeout, partner, str, lambda: None),
+            self.world.device,
+            self._wiring.cut,
         )
 
     def _open_nccl(self, name: str, rank: int, size: int, watch: Deadline) -> NcclTransport:
         group = self.world.groups.make_private_nccl(name, rank, size)
-        return NcclTransport(group, self.world.nccl, self.codec.placement, watch)
+        return NcclTransport(group, self.world.nccl, self.device, watch)
 
     def _status(self) -> Status:
         blocked_on = next(

@@ -64,7 +64,7 @@ class Handshake:
         else:
             flags, mail = self.run(signature, flags, share)
             mail[self._rank] = share
-        return flags, [mail[sender] for sender in sorted(mail, key=self._topology.layout.place.__getitem__)]
+        return flags, [mail[sender] for sender in sorted(mail, key=self._topology.tree.place.__getitem__)]
 
 
 def _flags_in(frame: bytes, signature: bytes) -> int:

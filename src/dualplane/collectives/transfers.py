@@ -35,7 +35,7 @@ class HostTransfer:
         for src in sorted(loads):
             chunks = self._cut(loads[src])
             upstream, downstream = self._topology.relay(src, len(chunks))
-            at_once = len(chunks) // (4 * len(self._topology.layout.hosts))  # a chain still fills in a quarter's time
+            at_once = len(chunks) // (4 * len(self._topology.tree.hosts))  # a chain still fills in a quarter's time
             for chunk in chunks if upstream is None else self._wire.stream_from(upstream, chunks, min(at_once, 16)):
                 self._wire.put(downstream, chunk)
         self._wire.flush()
@@ -55,7 +55,7 @@ class HostTransfer:
 
     def _cut(self, tensors: Sequence[Tensor]) -> list[Chunk]:
         """On one host every chunk is copied anyway, so all are filled to the brim."""
-        alone = SIZES.chunk if len(self._topology.layout.hosts) == 1 else SIZES.alone
+        alone = SIZES.chunk if len(self._topology.tree.hosts) == 1 else SIZES.alone
         return cut(tensors, alone, SIZES.chunk, SIZES.chunk)
 
 

@@ -48,7 +48,6 @@ class DeadlockDetector:
         self._chains: list[list[_Wait]] = []
         self._written: tuple[_Wait | None, set[_Wait]] = None, set()  # for the current wait, the chains passed on
         self._lock = threading.Lock()
-        self._monitor.on_letter = self._file
 
     def in_collective(self) -> None:
         """Called on each tick of a collective."""
@@ -72,7 +71,7 @@ class DeadlockDetector:
                 self._answer(chain[-1], chain)
             elif (not chain or first.rank < rank) and first not in self._written[1]:  # a cycle's lowest rank finds it
                 self._written[1].add(first)
-                self._monitor.write_to(channel.peer, [*chain, mine])
+                self._monitor.send_to(channel.peer, [*chain, mine])
 
     def untangle(self, report: Report, deadlock: Any) -> DualplaneError:
         """This rank's call was refused. Release whoever waits for it in turn, and return the error."""

@@ -28,7 +28,7 @@ class HostReducer(Reducer):
 
     def __init__(self, wire: Router, topology: Topology) -> None:
         self._wire, self._topology, self._rank = wire, topology, topology.rank
-        self._overlaps = len(topology.layout.hosts) > 1
+        self._overlaps = len(topology.tree.hosts) > 1
 
     def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
         """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
@@ -42,8 +42,8 @@ class HostReducer(Reducer):
                 self._store(recipe, share, target)
 
         # Over gloo a segment costs much Python. It can be longer if neither a ring nor a wide copy has to hold it.
-        if len(self._topology.layout.hosts) == self._topology.size and recipe.working == recipe.dtype:
-            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.layout.top.members))), 1)
+        if len(self._topology.tree.hosts) == self._topology.size and recipe.working == recipe.dtype:
+            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.tree.top.members))), 1)
             longest = max(-(-whole.numel() // count), 1) * whole.itemsize
             sources = cut([whole], 0, longest, longest)
         else:
@@ -95,7 +95,7 @@ class HostReducer(Reducer):
         """The members through which the result must pass."""
         if dst is None:
             return tier.members
-        speaker = tier.speaker_for(self._topology.layout.place[dst])
+        speaker = tier.speaker_for(self._topology.tree.place[dst])
         return [] if speaker is None else [speaker]
 
     def _fold_tier(
@@ -131,7 +131,7 @@ class HostReducer(Reducer):
             recipe.combine(slices, into := total[mine] if direct is None else direct.view(share.dtype))
             for peer in peers:
                 wire[peer].release(peer)
-            if tier is self._topology.layout.top:
+            if tier is self._topology.tree.top:
                 recipe.conclude(into, self._topology.size)
             wire.put([taker for taker in takers if taker != rank], Chunk.within(into, 0, nbytes, cold))
             if room and direct is None:
