@@ -11,16 +11,16 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane.context import communicator_of
+from dualplane.errors import UsageError
 from dualplane.testing._processes import run_ranks
+from tests.support.failures import assert_blames, caught, results
 
 
 def results_of(fn, world_size, *args):
     outcomes = run_ranks(fn, world_size, *args)
-    for outcome in outcomes:
-        if outcome.error is not None:
-            raise outcome.error
+    returned = results(outcomes)
     assert [outcome.exitcode for outcome in outcomes] == [0] * world_size
-    return [outcome.result for outcome in outcomes]
+    return returned
 
 
 def open_context(**options):
@@ -123,14 +123,8 @@ def test_processes_launched_apart_join_through_a_store(tmp_path):
 def takes_options():
     os.environ.update(DUALPLANE_TIMEOUT="12.5", DUALPLANE_SHARED_MEMORY="0", DUALPLANE_DATA_BACKEND="gloo")
     with open_context() as first, open_context(timeout=datetime.timedelta(minutes=1), shared_memory=True) as second:
-        return [
-            (
-                communicator_of(ctx).options.timeout,
-                communicator_of(ctx).options.data_backend,
-                len(communicator_of(ctx).hosts),
-            )
-            for ctx in (first, second)
-        ]
+        comms = map(communicator_of, (first, second))
+        return [(comm.options.timeout, comm.options.data_backend, len(comm.hosts)) for comm in comms]
 
 
 def test_options_come_from_the_arguments_and_then_the_environment():
@@ -144,13 +138,15 @@ def test_options_come_from_the_arguments_and_then_the_environment():
         ({"data_backend": "mpi"}, "data_backend='mpi'"),
         ({"device": "meta"}, "device='meta'"),
         ({"device": "cuda:99"}, "device='cuda:99'"),
+        ({"device": "tpu"}, "not a device"),
         ({"rank": 0}, "all three"),
-        ({"store": dist.HashStore(), "rank": 2, "world_size": 2}, "rank=2"),
+        ({"rank": 0, "world_size": 2}, "go together"),
+        ({"store": dist.HashStore(), "rank": 2, "world_size": 2}, "rank=2 is outside a world of 2"),
+        ({"group": "world"}, "not a live process group"),
     ],
 )
 def test_bad_options_are_named(options, words):
-    with pytest.raises(dp.DualplaneError, match=words):
-        dp.CommContext(**options)
+    assert_blames(caught(dp.CommContext, **options), UsageError, [], words)
 
 
 def leaves_work_pending():
@@ -176,8 +172,8 @@ def describes_itself(ctx, word):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_spawn_passes_arguments_and_options_and_returns_by_rank(size):
-    results = dp.testing.spawn(describes_itself, size, "hi", allow_pickle=True, device="cpu")
-    assert results == [(rank, size, "hi", True, [rank, rank]) for rank in range(size)]
+    seen = dp.testing.spawn(describes_itself, size, "hi", allow_pickle=True, device="cpu")
+    assert seen == [(rank, size, "hi", True, [rank, rank]) for rank in range(size)]
 
 
 def fails_on_rank_1(ctx):
@@ -187,9 +183,9 @@ def fails_on_rank_1(ctx):
 
 
 def test_spawn_raises_the_first_error_with_its_traceback():
-    with pytest.raises(KeyError, match="the cause") as caught:
+    with pytest.raises(KeyError, match="the cause") as info:
         dp.testing.spawn(fails_on_rank_1, 2, device="cpu")
-    assert "fails_on_rank_1" in str(caught.value.__cause__)
+    assert "fails_on_rank_1" in str(info.value.__cause__)
 
 
 def test_spawn_explains_what_it_cannot_run():

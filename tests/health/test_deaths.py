@@ -19,7 +19,8 @@ from tests.support.failures import (
     CALLS,
     PROMPTLY,
     assert_blames,
-    both_planes,
+    both_transports,
+    both_transports_at_once,
     caught,
     die,
     logged,
@@ -32,14 +33,14 @@ from tests.support.failures import (
 )
 
 
-def _spoil_the_batch():
+def _raise_on_a_bad_batch():
     raise ValueError("bad batch")
 
 
 ENDS = {
     "killed": (die, dp.PeerLostError, ["died"]),
     "exits": (sys.exit, dp.PeerLostError, ["left"]),
-    "raises": (_spoil_the_batch, dp.RemoteError, ["ValueError: bad batch", "in _spoil_the_batch"]),
+    "raises": (_raise_on_a_bad_batch, dp.RemoteError, ["ValueError: bad batch", "in _raise_on_a_bad_batch"]),
 }
 
 
@@ -56,7 +57,7 @@ def _end_before_every_call(end, victim, shared_memory):
     return errors, time.monotonic() - began
 
 
-@both_planes
+@both_transports
 @pytest.mark.parametrize(("end", "size", "victim"), [("killed", 3, 0), ("exits", 2, 1), ("raises", 3, 1)])
 def test_every_call_names_a_rank_that_has_gone(end, size, victim, shared_memory):
     outcomes = run_ranks(_end_before_every_call, size, end, victim, shared_memory)
@@ -88,7 +89,7 @@ def _die_in_transfer(ctx, call, victim):
     ctx.barrier()
 
 
-@both_planes
+@both_transports
 @pytest.mark.parametrize(
     ("call", "victim"), [("broadcast", 0), ("broadcast", 2), ("all_reduce", 1), ("all_to_all", 1), ("send", 1)]
 )
@@ -145,7 +146,7 @@ def _die_with_a_worker(ctx, directory):
     return seen_by_worker, error, time.monotonic() - began
 
 
-@both_planes
+@both_transports
 def test_a_forked_worker_neither_hides_a_death_nor_uses_the_context(tmp_path, shared_memory):
     [(seen_by_worker, error, seconds)] = results(play(_die_with_a_worker, 2, tmp_path, shared_memory=shared_memory)[:1])
     assert "forked from" in seen_by_worker
@@ -158,7 +159,7 @@ def _fail_in_a_subgroup(ctx):
         ctx.barrier()
         if ctx.rank == 3:
             try:
-                _spoil_the_batch()
+                _raise_on_a_bad_batch()
             except ValueError as error:
                 pair.__exit__(ValueError, error, None)
                 until_failed(ctx)  # so it is rank 2 that carries the news out of the pair
@@ -173,7 +174,7 @@ def _fail_in_a_subgroup(ctx):
     return in_pair, caught(ctx.barrier)
 
 
-@both_planes
+@both_transports
 def test_blame_is_renumbered_between_a_subgroup_and_its_parent(shared_memory):
     outcomes = play(_fail_in_a_subgroup, 4, shared_memory=shared_memory)
     assert_blames(outcomes[2].error, dp.RemoteError, [1], "bad batch")
@@ -188,12 +189,12 @@ def _raise_right_after_a_call(shared_memory):
         with contextlib.suppress(ValueError), dp.CommContext(shared_memory=shared_memory) as ctx:
             sums.append(ctx.all_reduce(ctx.rank))
             if ctx.rank == attempt % 3:
-                _spoil_the_batch()
+                _raise_on_a_bad_batch()
             assert_blames(caught(ctx.barrier), dp.RemoteError, [attempt % 3])
     return sums
 
 
-@both_planes
+@both_transports
 def test_a_call_that_the_failed_rank_finished_still_succeeds_and_contexts_reopen(shared_memory):
     assert results(run_ranks(_raise_right_after_a_call, 3, shared_memory)) == [[3] * 6] * 3
 
@@ -203,7 +204,7 @@ def _leave_at_once(shared_memory):
     _make_public, opened = Groups._make_public, 0
     if my_rank():
         Groups._make_public = lambda *args: (_make_public(*args), time.sleep(0.15))[0]
-    for end in (lambda: None, _spoil_the_batch):
+    for end in (lambda: None, _raise_on_a_bad_batch):
         with contextlib.suppress(ValueError), dp.CommContext(shared_memory=shared_memory) as ctx:
             opened += 1
             if ctx.rank == 0:
@@ -211,7 +212,7 @@ def _leave_at_once(shared_memory):
     return opened, dist.is_initialized()
 
 
-@both_planes
+@both_transports_at_once
 def test_a_rank_that_leaves_at_once_does_not_break_the_others_opening(shared_memory):
     assert results(run_ranks(_leave_at_once, 3, shared_memory)) == [(2, False)] * 3
 
@@ -223,7 +224,7 @@ def _let_mistakes_escape(shared_memory):
     return True
 
 
-@both_planes
+@both_transports
 def test_a_mistake_that_ends_every_rank_is_no_remote_error_on_the_slower_ones(shared_memory):
     assert results(run_ranks(_let_mistakes_escape, 3, shared_memory)) == [True] * 3
 

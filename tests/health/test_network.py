@@ -10,7 +10,7 @@ import torch
 import dualplane as dp
 from dualplane.context import communicator_of
 from dualplane.testing._processes import run_ranks
-from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, results, until
+from tests.support.failures import PROMPTLY, assert_blames, both_transports, caught, die, my_rank, results, until
 from tests.support.hosts import Network
 
 pytestmark = [pytest.mark.long, pytest.mark.netns]
@@ -57,7 +57,7 @@ def test_a_death_is_named_on_both_hosts(net, tmp_path):
         assert seconds < PROMPTLY
 
 
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "gloo"])
+@both_transports
 def test_each_side_of_a_partition_names_the_other(net, tmp_path, shared_memory):
     outcomes = _run(net, tmp_path, lambda: net.partition([0], [1]), "times out", shared_memory, timeout=1)
     for rank, (error, seconds) in enumerate(results(outcomes)):

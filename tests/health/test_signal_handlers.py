@@ -15,7 +15,7 @@ from dualplane.errors import ignoring, is_interruption
 from dualplane.testing._processes import run_ranks
 from dualplane.transport.router import Routers
 from dualplane.world.host import Host
-from tests.support.failures import assert_blames, both_planes, caught, my_rank, results, until_failed
+from tests.support.failures import assert_blames, both_transports, caught, my_rank, results, until_failed
 
 PACKAGE = str(Path(dp.__file__).parent)
 
@@ -167,7 +167,7 @@ def _interrupt_coding(shared_memory):
     return seen
 
 
-@both_planes
+@both_transports
 def test_peers_hear_of_it_even_if_the_program_catches_it(shared_memory):
     _, errors = results(run_ranks(_interrupt_coding, 2, shared_memory))
     assert len(errors) == 2

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from tests.support.failures import (
     CALLS,
     PROMPTLY,
     assert_blames,
-    both_planes,
+    both_transports_at_once,
     caught,
     logged,
     make_every_call,
@@ -49,11 +50,11 @@ def _stall_before_every_call(shared_memory):
     return errors, time.monotonic() - began
 
 
-@both_planes
+@both_transports_at_once
 def test_every_call_names_a_stopped_rank_and_closes(shared_memory):
     [(errors, seconds)] = results(run_ranks(_stall_before_every_call, 2, shared_memory)[:1])
     for name, error in errors.items():
-        assert_blames(error, dp.CommTimeoutError, [1], "waited 0.5 s for rank 1", "no answer", "support.py:")
+        assert_blames(error, dp.CommTimeoutError, [1], "waited 0.5 s for rank 1", "no answer", "failures.py:")
         assert name.removeprefix("async ") in str(error)
     assert seconds < PROMPTLY
 
@@ -73,17 +74,17 @@ def _stall_behind_others(ctx):
         return caught(ctx.barrier, timeout=2), messages
 
 
-@both_planes
+@both_transports_at_once
 def test_the_stuck_rank_is_logged_then_named_with_its_stack(shared_memory):
     (first, messages), second, (third, _) = results(play(_stall_behind_others, 3, shared_memory=shared_memory))
     for error in (first, second, third):
-        assert_blames(error, dp.CommTimeoutError, [2], "in barrier at support.py:", "in _load_forever")
+        assert_blames(error, dp.CommTimeoutError, [2], "in barrier at failures.py:", "in _load_forever")
     assert len(messages) == 1
-    assert "for rank 2 in barrier at support.py:" in messages[0]
+    assert "for rank 2 in barrier at failures.py:" in messages[0]
 
 
-def _wait_for_a_rank_that_is_two_lines_away(ctx):
-    """Of ten ranks, only 0 and 5 have no liveness line to each other."""
+def _wait_for_a_rank_that_is_two_links_away(ctx):
+    """Of ten ranks, only 0 and 5 have no liveness link to each other."""
     ctx.barrier()
     if ctx.rank == 5:
         _load_forever(ctx)
@@ -94,7 +95,7 @@ def _wait_for_a_rank_that_is_two_lines_away(ctx):
 
 @pytest.mark.long
 def test_a_stack_reaches_a_rank_that_is_no_neighbour():
-    for error in results(play(_wait_for_a_rank_that_is_two_lines_away, 10)):
+    for error in results(play(_wait_for_a_rank_that_is_two_links_away, 10)):
         assert_blames(error, dp.CommTimeoutError, [5], "rank 0 waited", "in _load_forever")
 
 
@@ -102,8 +103,8 @@ def _count_warnings_and_stacks(ctx):
     heard = []
     receive = LivenessLink.receive
 
-    def eavesdrop(line):
-        notices = receive(line)
+    def eavesdrop(link):
+        notices = receive(link)
         heard.extend(notice for notice in notices or () if notice[0] == "status")
         return notices
 
@@ -149,7 +150,7 @@ def _wait_through_a_suspension(shared_memory):
 
 
 @pytest.mark.long
-@both_planes
+@both_transports_at_once
 def test_the_time_that_a_job_is_suspended_does_not_count(shared_memory):
     assert results(run_ranks(_wait_through_a_suspension, 2, shared_memory)) == [["late", 2], (None, 2)]
 
@@ -185,24 +186,29 @@ def _stop_in_transfer(ctx):
     return error
 
 
-@both_planes
+@both_transports_at_once
 def test_a_rank_that_stops_in_the_middle_of_a_transfer(shared_memory):
     for error in results(play(_stop_in_transfer, 3, shared_memory=shared_memory)[::2]):
         assert_blames(error, dp.CommTimeoutError, [1], "no answer")
 
 
 def _stall_in_plain_torch(ctx):
-    ctx.barrier(timeout=60)
-    began = time.monotonic()
-    for group in (None, ctx.control_group) if ctx.rank == 0 else ():
+    def wait_out(group):
+        began = time.monotonic()
         with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
             dist.all_reduce(torch.ones(1), group=group)
+        return time.monotonic() - began
+
     ctx.barrier(timeout=60)
-    return time.monotonic() - began
+    with ThreadPoolExecutor(2) as pool:
+        seconds = list(pool.map(wait_out, (None, ctx.control_group) if ctx.rank == 0 else ()))
+    ctx.barrier(timeout=60)
+    return seconds
 
 
 def test_plain_torch_calls_have_the_context_s_timeout():
-    assert 2 <= dp.testing.spawn(_stall_in_plain_torch, 2, timeout=1)[0] < PROMPTLY
+    seconds = dp.testing.spawn(_stall_in_plain_torch, 2, timeout=1)[0]
+    assert 1 <= min(seconds) <= max(seconds) < PROMPTLY
 
 
 def _hold_the_gil(ctx):
@@ -211,7 +217,7 @@ def _hold_the_gil(ctx):
     return ctx.all_gather(ctx.rank), ctx.recv(src=1) if ctx.rank == 0 else ctx.send("late", dst=0)
 
 
-@both_planes
+@both_transports_at_once
 def test_a_slow_rank_that_holds_the_gil_is_not_taken_for_dead(shared_memory):
     assert dp.testing.spawn(_hold_the_gil, 2, shared_memory=shared_memory) == [([0, 1], "late"), ([0, 1], None)]
 
@@ -244,7 +250,7 @@ def _interrupt_every_wait(shared_memory):
     return seen
 
 
-@both_planes
+@both_transports_at_once
 def test_ctrl_c_ends_every_wait_and_peers_hear_of_it(shared_memory):
     seconds, errors = results(run_ranks(_interrupt_every_wait, 2, shared_memory))
     assert max(seconds) < PROMPTLY

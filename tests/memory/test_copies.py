@@ -2,23 +2,15 @@
 
 import itertools
 
-import pytest
 import torch
 
 from dualplane.context import codec_of
 from dualplane.elastic.snapshot import Part, Record, raw_bytes
 from dualplane.memory.chunks import copy_tensor, cut, host_bytes
-from tests.support.setups import SETUPS, Pool, on
+from tests.support.setups import on
 from tests.support.tensors import assert_same, bits_of, laid_out
 
 SIGNED = ["contiguous", "conj", "neg", "transposed conj", "strided neg"]
-
-
-@pytest.fixture
-def ranks(setup):
-    pool = Pool(SETUPS[setup])
-    yield pool
-    pool.close()
 
 
 def keeps_signs(ctx, factor):

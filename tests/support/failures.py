@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,35 @@ from dualplane.testing._processes import run_ranks
 
 PROMPTLY = 15  # seconds: generous on a busy machine, and far below any timeout that could stand in for detection
 
-both_planes = pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "gloo"])
+
+def parametrize_at_once(names, cases):
+    """Like `pytest.mark.parametrize`, but the cases run side by side: for jobs that mostly wait, and need no fixture."""
+
+    def decorate(test):
+        def run_cases():
+            failures = []
+
+            def run(case):
+                try:
+                    test(*case) if isinstance(names, tuple) else test(case)
+                except BaseException as error:
+                    failures.append(error)
+
+            threads = [threading.Thread(target=run, args=(case,), daemon=True) for case in cases]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            if failures:
+                raise failures[0]
+
+        return run_cases
+
+    return decorate
+
+
+both_transports = pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "gloo"])
+both_transports_at_once = parametrize_at_once("shared_memory", [True, False])
 
 # Every call, made so that it needs `peer`.
 CALLS = {

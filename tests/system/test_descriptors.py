@@ -9,7 +9,7 @@ import pytest
 import dualplane as dp
 from dualplane.errors import UsageError
 from dualplane.testing._processes import run_ranks
-from tests.support.failures import assert_blames, both_planes, caught, my_rank, results
+from tests.support.failures import assert_blames, both_transports, caught, my_rank, results
 from tests.support.torchrun import free_port
 
 LIMIT = 256
@@ -63,7 +63,7 @@ def test_every_rank_of_a_split_is_told_the_limit():
 
 
 @pytest.mark.long
-@both_planes
+@both_transports
 @pytest.mark.parametrize("call", ["split", "open"])
 def test_any_number_is_either_refused_or_enough(shared_memory, call):
     _check_errors(shared_memory, call, range(4, 80, 2))

@@ -1,5 +1,7 @@
 """The end of a context: nothing is lost, nothing waits, and nothing is left behind."""
 
+import gc
+import itertools
 import os
 import signal
 import threading
@@ -15,7 +17,16 @@ from dualplane.errors import UsageError
 from dualplane.memory.chunks import Chunk
 from dualplane.testing._processes import run_ranks
 from dualplane.transport.gloo import GlooTransport
-from tests.support.failures import assert_blames, both_planes, caught, play, results, until
+from tests.support.failures import (
+    assert_blames,
+    both_transports,
+    both_transports_at_once,
+    caught,
+    parametrize_at_once,
+    play,
+    results,
+    until,
+)
 
 
 def _leave_before_a_slow_reader(ctx, call):
@@ -29,8 +40,7 @@ def _leave_before_a_slow_reader(ctx, call):
     return bool(ctx.send(value, dst=1, async_op=True)) if ctx.rank == 0 else ctx.recv(src=0, out=out).equal(value)
 
 
-@both_planes
-@pytest.mark.parametrize("call", ["broadcast", "send"])
+@parametrize_at_once(("call", "shared_memory"), list(itertools.product(["broadcast", "send"], [True, False])))
 def test_a_slow_reader_gets_all_that_a_leaver_sent(call, shared_memory):
     assert dp.testing.spawn(_leave_before_a_slow_reader, 2, call, shared_memory=shared_memory) == [True, True]
 
@@ -69,7 +79,7 @@ def _close_one_by_one(ctx, directory):
     return caught(never.wait) if never else last_words, caught(ctx.barrier), caught(ctx.send, 1, dst=ctx.rank)
 
 
-@both_planes
+@both_transports
 def test_close_is_no_barrier_and_the_others_go_on(tmp_path, shared_memory):
     first, second, third = results(play(_close_one_by_one, 3, tmp_path, shared_memory=shared_memory))
     assert third[0] == "still here"
@@ -93,8 +103,13 @@ def test_a_multiprocessing_child_closes_what_it_left_open(fails, kind, text):
     assert_blames(error, kind, [0], text)
 
 
-@both_planes
+def _measure_leaks(shared_memory):
+    gc.freeze()  # or each measurement's collection walks all of torch
+    return soak.leaks(1000 if shared_memory else 300, 10, shared_memory)
+
+
+@both_transports_at_once
 def test_calls_and_contexts_leak_nothing(shared_memory):
-    for growth in sum(results(run_ranks(soak.leaks, 2, 1000 if shared_memory else 300, 10, shared_memory)), ()):
+    for growth in sum(results(run_ranks(_measure_leaks, 2, shared_memory)), ()):
         assert (growth.descriptors, growth.threads, growth.segments) == (0, 0, 0)
         assert growth.memory < 4 << 20

@@ -17,7 +17,7 @@ from dualplane.context import communicator_of
 from dualplane.system import sockets
 from dualplane.testing._processes import run_ranks
 from dualplane.world.host import Host
-from tests.support.failures import both_planes, logged, my_rank, results
+from tests.support.failures import both_transports, logged, my_rank, results
 
 _NOBODY = 65534
 
@@ -103,6 +103,6 @@ def _work_without_the_store(path, shared_memory):
     return os.path.exists(path)  # any use of the store would have made the file anew
 
 
-@both_planes
+@both_transports
 def test_calls_and_waits_do_not_touch_the_store(tmp_path, shared_memory):
     assert results(run_ranks(_work_without_the_store, 2, str(tmp_path / "store"), shared_memory)) == [False, False]

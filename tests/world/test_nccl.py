@@ -15,11 +15,22 @@ import dualplane as dp
 from dualplane.context import communicator_of
 from dualplane.testing._processes import run_ranks
 from dualplane.world import groups, nccl_groups
-from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, play, results, until_failed
-from tests.support.gpu import keep_busy, short_timeout
+from tests.support.failures import (
+    PROMPTLY,
+    assert_blames,
+    caught,
+    die,
+    my_rank,
+    parametrize_at_once,
+    play,
+    results,
+    until_failed,
+)
+from tests.support.gpu import is_real, keep_busy, short_timeout
 from tests.support.setups import simulated
 
 pytestmark = pytest.mark.gpu
+mostly_waiting = pytest.mark.parametrize if is_real() else parametrize_at_once  # a stuck kernel keeps a real GPU busy
 
 
 def ones(ctx):
@@ -60,7 +71,7 @@ def _lose_a_peer_with_work_pending(through):
     return error, time.monotonic() - began
 
 
-@pytest.mark.parametrize("through", ["context", "data_group", "default", "subgroup"])
+@mostly_waiting("through", ["context", "data_group", "default", "subgroup"])
 def test_a_peer_dies_while_nccl_work_is_pending(through):
     survivor, victim = run_ranks(_lose_a_peer_with_work_pending, 2, through)
     assert (victim.exitcode, survivor.exitcode) == (-signal.SIGKILL, 0)
@@ -170,13 +181,12 @@ def _wait_for_a_peer_that_never_launches(settings):
     return error
 
 
-@pytest.mark.parametrize(
+@mostly_waiting(
     "settings",
     [
         {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_DESYNC_DEBUG": "1", "TORCH_NCCL_BLOCKING_WAIT": "1"},
         {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
     ],
-    ids=["watchdog", "debug level"],
 )
 def test_a_timeout_is_raised_whatever_the_watchdog_is_told(settings):
     outcomes = run_ranks(_wait_for_a_peer_that_never_launches, 2, settings)
@@ -211,7 +221,7 @@ def _close_with_stuck_work(through):
     return dist.is_initialized()
 
 
-@pytest.mark.parametrize("through", ["data_group", "subgroup"])
+@mostly_waiting("through", ["data_group", "subgroup"])
 def test_close_raises_if_pending_work_fails_and_leaves_the_gpu_free(through):
     assert results(run_ranks(_close_with_stuck_work, 2, through)) == [False] * 2
 
@@ -307,7 +317,7 @@ def _choose_a_backend(settings):
 @simulated("it needs two releases of NCCL, and MIG")
 @pytest.mark.parametrize("sharing", ["NCCL_MULTI_RANK_GPU_ENABLE", "SIMULATED_GPU_MIG"])
 @pytest.mark.parametrize(("version", "backend"), [("2.28.9", "gloo"), ("2.30.3", "nccl")])
-def test_ranks_share_a_card_over_nccl_only_where_it_lets_them(sharing, version, backend):
+def test_ranks_share_a_gpu_over_nccl_only_where_it_lets_them(sharing, version, backend):
     settings = {sharing: "1", "SIMULATED_NCCL_VERSION": version}
     assert results(run_ranks(_choose_a_backend, 2, settings)) == [backend] * 2
 

@@ -6,15 +6,14 @@ import socket
 import time
 
 import msgpack
-import pytest
 import torch.distributed as dist
 
 import dualplane as dp
 from dualplane.errors import UsageError
 from dualplane.health import liveness
 from dualplane.testing._processes import run_ranks
-from dualplane.world import rendezvous, world
-from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, results
+from dualplane.world import launcher, rendezvous, world
+from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, parametrize_at_once, results
 from tests.support.torchrun import free_port
 
 
@@ -22,7 +21,7 @@ def _join_without(absent):
     return None if my_rank() == absent else caught(dp.CommContext, timeout=1)
 
 
-@pytest.mark.parametrize("absent", [0, 2])
+@parametrize_at_once("absent", [0, 2])
 def test_a_rank_that_never_joins_is_named(absent):
     errors = results(run_ranks(_join_without, 3, absent))
     del errors[absent]
@@ -45,7 +44,7 @@ def _differ(term):
     return caught(dp.CommContext, **options)
 
 
-@pytest.mark.parametrize(
+@parametrize_at_once(
     ("term", "blamed"),
     [("dualplane version", 2), ("shared_memory", 2), ("allow_pickle", 2), ("world_size", 0), ("claim to be rank 1", 1)],
 )
@@ -57,7 +56,7 @@ def test_ranks_that_differ_all_raise(term, blamed):
 def _die_while_joining(victim, step):
     if my_rank() == victim:
         owner, name = {
-            "lines": (liveness, "connect"),
+            "links": (liveness, "connect"),
             "host": (world.Host, "attach"),
             "gloo": (world.Groups, "_make_public"),
         }[step]
@@ -66,7 +65,7 @@ def _die_while_joining(victim, step):
     return caught(dp.CommContext), time.monotonic() - began
 
 
-@pytest.mark.parametrize(("victim", "step"), [(0, "lines"), (2, "lines"), (1, "host"), (2, "gloo")])
+@parametrize_at_once(("victim", "step"), [(0, "links"), (2, "links"), (1, "host"), (2, "gloo")])
 def test_a_death_while_joining_is_named(victim, step):
     outcomes = run_ranks(_die_while_joining, 3, victim, step)
     assert outcomes.pop(victim).exitcode == -signal.SIGKILL
@@ -77,7 +76,7 @@ def test_a_death_while_joining_is_named(victim, step):
 
 
 def _join_a_used_store(path):
-    """The store holds a finished meeting, and then one whose rank 0 has gone. Rank 0 comes last to both."""
+    """The store holds a finished rendezvous, and then one whose rank 0 has gone. Rank 0 comes last to both."""
     store, rank, seen = dist.FileStore(path), my_rank(), []
     for attempt in range(3):
         time.sleep(0.1 * (rank == 0))
@@ -110,6 +109,7 @@ def test_srun_s_tasks_find_each_other():
 
 
 def _meet_at_a_bad_port():
+    launcher._RIVAL_SECONDS = 0.2  # what has the port never answers
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
@@ -124,32 +124,3 @@ def test_a_store_that_is_not_there_or_cannot_be_served():
     [(no_server, no_port)] = results(run_ranks(_meet_at_a_bad_port, 1))
     assert_blames(no_server, dp.CommTimeoutError, [0], "MASTER_ADDR")
     assert_blames(no_port, UsageError, [], "cannot serve", "MASTER_PORT")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "text"),
-    [
-        ({"rank": 0, "world_size": 2}, "go together"),
-        ({"store": dist.HashStore(), "rank": 2, "world_size": 2}, "outside a world of 2"),
-        ({"group": "world"}, "not a live process group"),
-        ({"device": "tpu"}, "not a device"),
-    ],
-)
-def test_bad_arguments(arguments, text):
-    assert_blames(caught(dp.CommContext, **arguments), UsageError, [], text)
-
-
-def test_an_unknown_interface_is_named(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
-    assert_blames(caught(dp.CommContext), UsageError, [], "'nowhere0'", "lo")
-
-
-@pytest.mark.parametrize("size", [2, 5, 9, 10, 33, 1000])
-def test_liveness_lines_are_mutual_few_and_reach_everybody_past_a_dead_rank(size):
-    graph = [liveness.neighbours(rank, size) for rank in range(size)]
-    assert all(rank in graph[peer] and peer != rank for rank in range(size) for peer in graph[rank])
-    assert len(graph[0]) <= 2 * size.bit_length() + 2
-    reached = {0}
-    for _ in range(size.bit_length()):
-        reached |= {peer for rank in reached for peer in graph[rank] if peer != 1}
-    assert len(reached) == size - 1

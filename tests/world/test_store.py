@@ -14,7 +14,17 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane.errors import UsageError
 from dualplane.testing._processes import run_ranks
-from tests.support.failures import PROMPTLY, assert_blames, caught, die, my_rank, results, until, until_failed
+from tests.support.failures import (
+    PROMPTLY,
+    assert_blames,
+    caught,
+    die,
+    my_rank,
+    parametrize_at_once,
+    results,
+    until,
+    until_failed,
+)
 from tests.support.torchrun import free_port
 
 LISTENING = "0A"
@@ -156,7 +166,7 @@ def _claim_rank_0(*_):
     return caught(dp.CommContext, timeout=PROMPTLY)
 
 
-@pytest.mark.parametrize("server", ["rank 0", "torchrun"])
+@parametrize_at_once("server", ["rank 0", "torchrun"])
 def test_two_processes_claim_rank_0(server):
     errors = launch(_claim_rank_0, 3) if server == "rank 0" else results(run_ranks(_claim_rank_0, 3))
     for error in errors:

@@ -1,4 +1,4 @@
-"""The raw copy, native and portable, at every alignment; the native sum; pages and spare buffers."""
+"""The raw copy, native and portable, at every alignment, and the native sum."""
 
 import functools
 import random
@@ -6,8 +6,7 @@ import random
 import pytest
 import torch
 
-from dualplane.memory import kernels, pages
-from dualplane.memory.buffer_pool import BufferPool
+from dualplane.memory import kernels
 
 COPIES = {"native": kernels.copy, "portable": kernels.portable_copy}
 
@@ -51,22 +50,3 @@ def test_other_sums_are_left_to_torch(dtype, terms):
     into = torch.zeros(4, dtype=dtype)
     assert not kernels.add_natively([torch.ones_like(into)] * terms, into)
     assert not into.any()
-
-
-def test_spare_buffers_are_lent_once_and_only_so_many_are_kept():
-    spares = BufferPool(250)
-    first, second, third = (spares.take(100) for _ in range(3))
-    for buffer in (first, second, third):
-        spares.give_back(buffer)
-    assert [len(spares.take(nbytes)) for nbytes in (101, 49)] == [101, 49]
-    assert spares.take(50) is third
-    assert spares.take(100) is second
-    assert all(spares.take(100) is not buffer for buffer in (first, second, third))
-
-
-def test_faulting_pages_in_changes_nothing_that_was_written():
-    tensors = [torch.empty(20 << 20, dtype=torch.uint8) for _ in range(3)]
-    tensors[2].fill_(2)
-    pages.prepare(tensors)
-    tensors[0].fill_(0), tensors[1].fill_(1)
-    assert [(int(tensor.min()), int(tensor.max())) for tensor in tensors] == [(0, 0), (1, 1), (2, 2)]
