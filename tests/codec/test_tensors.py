@@ -7,7 +7,6 @@ from torch.nn import Parameter
 import dualplane as dp
 from dualplane import EncodeError
 from dualplane.codec import Codec, Placement
-from dualplane.codec.skeleton import pack, seal
 from dualplane.codec.writer import Writer
 from tests.codec.samples import SAMPLES, Rollout
 from tests.codec.wire import CODEC, DoublesOnDevice, bits, picture, send, send_into
@@ -48,8 +47,7 @@ def test_a_view_is_handed_over_as_it_is_and_counts_only_its_own_elements(name):
 
 def test_the_shortcut_for_one_tensor_writes_what_the_writer_would():
     writer = Writer(CODEC.placement, allow_pickle=False)
-    root = writer.write(GRID)
-    assert CODEC.split(GRID)[::2] == (seal(writer.table(), pack(root)), writer.specs)
+    assert CODEC.split(GRID)[::2] == (writer.write(GRID), writer.specs)
 
 
 @pytest.mark.parametrize(

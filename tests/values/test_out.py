@@ -111,7 +111,7 @@ def misfits(ctx):
         ctx.all_reduce(counts := zeros(2, dtype=torch.int64), op="mean", out=counts)
     with pytest.raises(dp.MismatchError, match="writable"):
         ctx.all_reduce(np.ones(2), out=np.broadcast_to(0.0, 2))
-    with pytest.raises(dp.MismatchError, match="tensor there"):
+    with pytest.raises(dp.MismatchError, match=r"out is float32\[\], but the result has float there"):
         ctx.all_reduce(1.0, out=zeros())
     assert ctx.all_reduce(1) == ctx.world_size
 

@@ -152,7 +152,7 @@ def writes_into_out(ctx):
             assert ctx.all_reduce(sparse, out=out) is out
             assert_equal(dense(out), expected, form)
     for value, out in ((expected.to(ctx.device), sparse), (pair("coo", torch.float32, 0, ctx.device)[0], sparse)):
-        with pytest.raises(dp.MismatchError, match="out="):
+        with pytest.raises(dp.MismatchError, match=r"out (is sparse_|has other blocks)"):
             ctx.all_reduce(value, out=out)
 
 

@@ -1,4 +1,4 @@
-"""The front of the codec."""
+"""The entry point: split a value, and read or join its skeleton."""
 
 from __future__ import annotations
 
@@ -7,22 +7,30 @@ from typing import Any
 
 from torch import Tensor
 
+from dualplane.codec.errors import raise_damaged, raise_encode_error
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
 from dualplane.codec.placement import Placement
 from dualplane.codec.pool import Pool
-from dualplane.codec.reader import Reader, damaged
-from dualplane.codec.skeleton import MARK, PLAIN_LEVELS, TENSOR, is_plain, pack, parse, seal, unpack, unseal
+from dualplane.codec.reader import Reader
+from dualplane.codec.skeleton import (
+    LONE_TENSOR,
+    MARK,
+    PLAIN_LEVELS,
+    is_plain,
+    pack,
+    parse,
+    unpack,
+    unseal,
+)
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import Writer, split_lone_tensor
-from dualplane.errors import DecodeError, EncodeError, MismatchError, raise_if_interruption
+from dualplane.errors import DecodeError, MismatchError
 from dualplane.system.collector import uncollected
-
-_LONE_TENSOR = pack((TENSOR, 0))
 
 
 class Codec:
-    """Splits values into a skeleton and tensors, and joins them again. Threads may share one."""
+    """The serializer of one context: values to a skeleton and tensors, and back. Threads may share one."""
 
     def __init__(self, placement: Placement, *, allow_pickle: bool = False) -> None:
         self.placement = placement
@@ -36,17 +44,13 @@ class Codec:
         try:
             if type(value) is Tensor:
                 if lone := split_lone_tensor(value, self.placement):
-                    return lone[0], [value], [lone[1]]
+                    return lone
             elif is_plain((value,), PLAIN_LEVELS):
                 return pack(value), [], []
             writer = Writer(self.placement, self.allow_pickle, Pool() if pool else None)
-            tree = _packed_tree(writer, value)
-            return seal(writer.table(), tree, writer.format), writer.tensors, writer.specs
-        except EncodeError:
-            raise
-        except Exception as error:  # memory ran out, or another thread changed the value
-            raise_if_interruption(error)
-            raise EncodeError(f"value cannot be sent: {type(error).__name__}: {error}") from error
+            return writer.write(value), writer.tensors, writer.specs
+        except Exception as error:  # Memory may also run out, or another thread change the value.
+            raise_encode_error(error)
 
     def specs(self, skeleton: bytes) -> list[Spec]:
         """The specs of the tensors that `join` needs. Raises DecodeError."""
@@ -55,8 +59,7 @@ class Codec:
         try:
             return list(unseal(bytes(skeleton))[0])
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
 
     def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
         """The value, in which `tensors` themselves stand, or the objects of a matched `out`. Raises DecodeError."""
@@ -68,14 +71,13 @@ class Codec:
             specs, tree = unseal(bytes(skeleton))
             if len(specs) != len(tensors):
                 raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
-            if tree == _LONE_TENSOR:
+            if tree == LONE_TENSOR:
                 return tensors[0]
             return _value_of(Reader(tensors, self.allow_pickle), tree)
         except DecodeError:
             raise
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
 
     @uncollected
     def match(self, skeleton: bytes, out: Any) -> Targets:
@@ -86,8 +88,7 @@ class Codec:
         except MismatchError:
             raise
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
 
     def leaves(self, value: Any) -> list[tuple[str, Spec | None, int]]:
         """Each leaf's path, its spec (None if it is in the skeleton) and its bytes (0 if tied to an earlier one)."""
@@ -106,14 +107,8 @@ class Codec:
             if not all(index is None or (type(index) is int and 0 <= index < len(specs)) for _, index in found):
                 raise ValueError("it refers to a tensor that it does not describe")
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
         return found
-
-
-@uncollected
-def _packed_tree(writer: Writer, value: Any) -> bytes:
-    return pack(writer.write(value))
 
 
 @uncollected

@@ -2,103 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dualplane.codec import fit
+from dualplane.codec.errors import PathError, Unsendable
+from dualplane.codec.fit import MISSING, Misfit
 from dualplane.codec.kinds import BY_TAG, kind_of
-from dualplane.codec.kinds.arrays import ARRAY, view_array
+from dualplane.codec.kinds.arrays import ARRAY
 from dualplane.codec.kinds.custom import PICKLED
-from dualplane.codec.kinds.kind import CONTENT, Children, Kind, Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Kind
 from dualplane.codec.kinds.sparse import LAYOUTS, SPARSE
-from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER, refuse_special
+from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER
 from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
-from dualplane.codec.paths import describe, describe_tensor, step
+from dualplane.codec.paths import step
 from dualplane.codec.placement import Placement
 from dualplane.codec.reader import Reader, open_node
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import descend, fingerprint, identity
-from dualplane.errors import MismatchError, raise_if_interruption
-from dualplane.memory.overlaps import Footprint, overlap_alike, overlapping
-from dualplane.memory.strides import lacks_memory, overlaps_itself
+from dualplane.errors import raise_if_interruption
+from dualplane.memory.overlaps import Footprint, overlapping
 
-_NOTHING: Any = object()  # at a place that only the other side has
-_TENSOR_TAGS = (TENSOR, PARAMETER.tag, SUBCLASS.tag, SPARSE.tag)
+_SOURCE = "the message"
+_TIED = "is tied to an earlier tensor of out, but the message has two tensors there"
+_TENSOR_TAGS = (PARAMETER.tag, SUBCLASS.tag, SPARSE.tag)
 
 
-class Targets:
-    """Where a message lands in an `out=` value. It serves for one `join`."""
+class Targets(NamedTuple):
+    """The places in an `out=` value that one message is received into. It serves for one `join`."""
 
-    def __init__(self, count: int) -> None:
-        self.tensors: list[Tensor | None] = [None] * count  # by spec: where to receive it, or None to allocate
-        self._root: Any = None  # the message's tree, with out's objects at their places
-        self._copies: list[tuple[Any, Any]] = []  # what could not be a target, and the item whose value it needs
-        self.overlaps: list[list[tuple[int, Footprint]]] = []  # pairs that share memory, each with its spec's index
+    tensors: list[Tensor | None]  # by spec: where to receive it, or None to allocate
+    overlaps: list[tuple[list[int], list[Footprint]]]  # pairs that share memory, with the indices of their specs
+    root: Any  # the message's tree, with out's objects at their places
+    copies: list[tuple[Tensor, Any]]  # what cannot be received into, and the item whose value it needs
 
     def check_overlaps(self, skeleton: bytes, sources: Sequence[Footprint] | None = None) -> None:
         """Raise MismatchError for two targets that share memory, unless the tensors that were sent share it alike."""
-        for (first, one), (second, other) in self.overlaps:
-            if sources is None or not overlap_alike((one, other), (sources[first], sources[second])):
-                paths = {index: path for path, index, _ in leaves_of(parse(skeleton)[1], "out")}
-                raise MismatchError(
-                    f"{paths[first]} and {paths[second]} overlap in memory, so one would overwrite the other. "
-                    "Give each memory of its own."
-                )
+        for indices, footprints in self.overlaps:
+            sent = None if sources is None else [sources[index] for index in indices]
+            fit.check_overlap(footprints, sent, _paths_in_out(skeleton, indices))
 
     def finish(self, tensors: Sequence[Tensor], reader: Reader) -> Any:
         """The result, once everything in `out` has its data."""
-        copies = [(out, reader.read(item)) for out, item in self._copies]
-        copies += [
-            (target, tensor)
-            for target, tensor in zip(self.tensors, tensors, strict=True)
-            if target is not tensor and target is not None
-        ]
+        copies = [(out, reader.read(item)) for out, item in self.copies]
+        for target, tensor in zip(self.tensors, tensors, strict=True):
+            if target is not tensor and target is not None:
+                copies.append((target, tensor))
         for out, value in copies:
-            _overwrite(out, value)
-        return reader.read(self._root)
-
-
-def _overwrite(out: Tensor, value: Tensor) -> None:
-    with torch.inference_mode(out.is_inference()), torch.no_grad():
-        if out.layout not in (torch.strided, torch.sparse_coo):
-            out.resize_as_sparse_(value)
-        out.copy_(value)
-
-
-class _Differs(Exception):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.steps: list[str] = []
+            with torch.inference_mode(out.is_inference()), torch.no_grad():
+                if out.layout not in (torch.strided, torch.sparse_coo):
+                    out.resize_as_sparse_(value)
+                out.copy_(value)
+        return reader.read(self.root)
 
 
 class Matcher:
-    """Walks a message's tree and an `out=` value side by side. It writes to neither's tensors."""
+    """One walk over a message's tree and an `out=` value, side by side. It writes to neither's tensors."""
 
     def __init__(self, specs: Sequence[Spec], placement: Placement, allow_pickle: bool) -> None:
         self._specs = specs
         self._placement = placement
         self._allow_pickle = allow_pickle
-        self._targets = Targets(len(specs))
-        self._claims: dict[Any, tuple[Tensor, Any]] = {}  # by address, then by `identity`: a tensor and its source
+        self._tensors: list[Tensor | None] = [None] * len(specs)
+        self._copies: list[tuple[Tensor, Any]] = []
+        self._claims: dict[Any, tuple[Tensor, int]] = {}  # a tensor and its spec's index: by address, then `identity`
+        self._sparse_nodes: dict[int, Any] = {}  # by the id of the tensor that takes it
         self._ancestors: set[int] = set()
 
     def match(self, root: Any, out: Any) -> Targets:
         """Raises MismatchError, or whatever a damaged tree causes."""
         try:
-            self._targets._root = self._place(root, out, 1)
-        except _Differs as problem:
-            path = "".join(reversed(problem.steps))
-            raise MismatchError(f"out{path} {problem}") from problem.__cause__
+            root = self._place(root, out, 1)
+        except PathError as problem:
+            raise fit.as_mismatch(problem) from problem.__cause__
+        overlaps = []
         if len(self._claims) > 1:
-            claims = [claim for claim in self._claims.values() if type(claim[1]) is int]
-            pairs = overlapping({number: out for number, (out, _) in enumerate(claims)})
-            self._targets.overlaps = [[(claims[n][1], Footprint.of(claims[n][0])) for n in pair] for pair in pairs]
-        return self._targets
+            tensors, indices = zip(*self._claims.values(), strict=True)
+            for pair in overlapping(dict(enumerate(tensors))):
+                overlaps.append(([indices[n] for n in pair], [Footprint.of(tensors[n]) for n in pair]))
+        return Targets(self._tensors, overlaps, root, self._copies)
 
     def _place(self, item: Any, out: Any, depth: int) -> Any:
         """The item to read for this place: `item`, or one that yields out's own object."""
@@ -122,11 +110,12 @@ class Matcher:
     def _container(self, node: list[Any], out: Any, depth: int) -> Any:
         kind, _, fields, keys, items, _ = open_node(node, depth)
         out_kind, out_fields, others = self._open(out)
-        if keys == [CONTENT] and kind.attributes and out_kind is not kind:
-            items[0] = self._place(items[0], out, depth + 1)
-            return node
-        if out_kind is not None and out_kind is not kind and out_kind.attributes and _only_content(others):
-            return self._place(node, others[CONTENT], depth + 1)
+        if out_kind is not kind:  # Either side may merely wrap its content, as an OrderedDict does a dict.
+            if keys == [CONTENT] and kind.attributes:
+                items[0] = self._place(items[0], out, depth + 1)
+                return node
+            if type(others) is dict and others.keys() == {CONTENT} and out_kind and out_kind.attributes:
+                return self._place(node, others[CONTENT], depth + 1)
         if type(others) is not kind.children or (
             kind.structural and (out_kind is not kind or pack(fields[0]) != _fingerprint_or_none(out_fields[0]))
         ):
@@ -136,7 +125,7 @@ class Matcher:
         for position, other in enumerate(paired):
             try:
                 items[position] = self._place(items[position], other, depth + 1)
-            except _Differs as problem:
+            except PathError as problem:
                 problem.steps.append(item_step(kind, position if keys is None else keys[position]))
                 raise
         if unpaired and out_kind is not None:
@@ -146,7 +135,7 @@ class Matcher:
     def _open(self, out: Any) -> tuple[Kind | None, Sequence[Any], Any]:
         """The kind, fields and children of a container in `out`."""
         kind = kind_of(type(out))
-        if (kind is not None and not kind.is_container) or out is _NOTHING or is_plain((out,), 0):
+        if (kind is not None and not kind.is_container) or out is MISSING or is_plain((out,), 0):
             return None, (), None
         for candidate in filter(None, (kind, PICKLED if self._allow_pickle else None)):
             try:
@@ -155,73 +144,63 @@ class Matcher:
                 continue
             except Exception as error:
                 raise_if_interruption(error)
-                raise _Differs(f"cannot be read: {type(error).__name__}: {error}") from error
+                raise Misfit(f"cannot be read: {type(error).__name__}: {error}") from error
         return None, (), None
 
     def _check_no_tensors(self, out: Any, item: Any) -> None:
         if isinstance(out, Tensor):
-            raise _differs(out, "nothing" if item is _NOTHING else item_name(item))
+            raise fit.differs(out, "nothing" if item is MISSING else item_name(item), _SOURCE)
         if is_plain((out,), PLAIN_LEVELS):
             return
         kind, _, children = self._open(out)
         if kind is not None:
-            try:
-                descend(self._ancestors, out)
-            except Unsendable as problem:
-                raise _Differs(f"cannot be filled: {problem}") from None
+            descend(self._ancestors, out)
             self._check_children(kind, children if type(children) is dict else dict(enumerate(children)))
             self._ancestors.remove(id(out))
 
     def _check_children(self, kind: Kind, children: dict[Any, Any]) -> None:
         for key, child in children.items():
             try:
-                self._check_no_tensors(child, _NOTHING)
-            except _Differs as problem:
+                self._check_no_tensors(child, MISSING)
+            except PathError as problem:
                 problem.steps.append(step(kind, key))
                 raise
 
     def _dense(self, index: int, out: Any) -> Any:
         spec = self._specs[index]
         self._check_fit(out, spec, spec.shape, torch.strided)
-        if not out.is_contiguous() and overlaps_itself(out):
-            raise _Differs("has elements that share memory, as after `expand`, so it cannot be filled")
-        earlier = self._claim(out, index) if spec.nbytes else None
-        if earlier is None:
-            ordinary = not (out.is_conj() or out.is_neg() or out.is_inference())
-            if ordinary and self._targets.tensors[index] is None:
-                target = out if type(out) is Tensor and not out.requires_grad else out.detach().as_subclass(Tensor)
-                self._targets.tensors[index] = target
-            else:
-                self._targets._copies.append((out, [TENSOR, index]))
-        elif earlier != index:
-            raise _Differs("is tied to an earlier tensor of out, but the message has two tensors there")
+        if out.is_conj() or out.is_neg() or out.is_inference():
+            target = None
+        elif type(out) is Tensor and not out.requires_grad:
+            target = out
+        else:
+            target = out.detach().as_subclass(Tensor)
+        if not self._claim(out, index, target):
+            raise Misfit(_TIED)
         return [PLAIN, out]
 
     def _sparse(self, node: list[Any], fields: list[Any], values_index: int, out: Any) -> Any:
         layout, (_, shape), _ = fields
         self._check_fit(out, self._specs[values_index], tuple(shape), LAYOUTS[layout])
-        _, earlier = self._claims.setdefault(("sparse", id(out)), (out, node))
+        earlier = self._sparse_nodes.setdefault(id(out), node)
         if earlier is node:
-            self._targets._copies.append((out, node))
+            self._copies.append((out, node))
         elif earlier != node:
-            raise _Differs("is tied to an earlier tensor of out, but the message has two tensors there")
+            raise Misfit(_TIED)
         return [PLAIN, out]
 
     def _wrapper(self, node: list[Any], out: Any, depth: int) -> Any:
         """A tensor that is made of others is filled through them."""
         _, name, fields, keys, items, _ = open_node(node, depth)
         if name_of(type(out)) != name:
-            raise _differs(out, f"a {item_name(node)}")
-        try:
-            own_fields, inner = WRAPPER.open(out)
-        except Unsendable as problem:
-            raise _Differs(f"cannot be filled: {problem}") from None
+            raise fit.differs(out, f"a {item_name(node)}", _SOURCE)
+        own_fields, inner = WRAPPER.open(out)
         if list(map(_fingerprint_or_none, own_fields[:2])) != list(map(pack, fields[:2])) or keys != list(inner or ()):
-            raise _Differs(f"is a {item_name(node)} of another shape, or with other settings, than the message's")
+            raise Misfit(f"is a {item_name(node)} of another shape, or with other settings, than the message's")
         for key, item in zip(keys, items, strict=True):
             try:
                 self._place(item, getattr(out, key), depth + 1)
-            except _Differs as problem:
+            except PathError as problem:
                 problem.steps.append(step(WRAPPER, key))
                 raise
         return [PLAIN, out]
@@ -229,75 +208,54 @@ class Matcher:
     def _array(self, node: list[Any], out: Any, depth: int) -> Any:
         """An array of `out` is filled if it fits. One that does not is a leaf like any other, and is replaced."""
         _, _, (dtype, shape, fortran, _), _, children, _ = open_node(node, depth)
-        if not (children and out.flags.writeable) or out.dtype.hasobject or min(out.strides, default=0) < 0:
+        if not children:  # It holds Python objects.
             return node
-        try:
-            own_dtype, own_shape, *_ = ARRAY.open(out)[0]
-        except Unsendable:
-            return node
-        index, view = children[0][1], view_array(out.T if fortran else out)
-        spec = self._specs[index]
-        fits = (fingerprint(own_dtype), own_shape, view.dtype) == (pack(dtype), shape[1], spec.dtype)
-        if not fits or view.shape != spec.shape or overlaps_itself(view):
-            return node
-        earlier = self._claim(view, index)
-        if earlier is None and self._targets.tensors[index] is None:
-            self._targets.tensors[index] = view
-        elif earlier is None:
-            self._targets._copies.append((view, [TENSOR, index]))
-        return [PLAIN, out] if earlier in (None, index) else node
+        index = children[0][1]
+        view = fit.view_to_fill(out, dtype, shape[1], fortran, self._specs[index])
+        return [PLAIN, out] if view is not None and self._claim(view, index, view) else node
 
     def _check_fit(self, out: Any, spec: Spec, shape: tuple[int, ...], layout: torch.layout) -> None:
-        if type(out) is not Tensor or out.is_nested:
-            if not isinstance(out, Tensor):
-                raise _differs(out, describe_tensor(spec.dtype, shape, layout))
-            try:
-                if type(out) is not torch.nn.Parameter:
-                    refuse_special(out)
-            except Unsendable as problem:
-                raise _Differs(f"cannot be filled: {problem}") from None
-        if out.dtype is not spec.dtype or out.layout is not layout or out.shape != shape:
-            raise _differs(out, describe_tensor(spec.dtype, shape, layout))
-        if layout is torch.strided and not out.is_meta and lacks_memory(out):
-            raise _Differs("cannot be filled: it has no memory. Pass torch.empty_like of it")
+        fit.check_tensor(out, spec.dtype, shape, layout, _SOURCE)
         held = self._placement.holds(out)
         if held == spec.on_device and (held or out.is_cpu):
             return
-        if not (out.is_cpu and spec.on_device and self._has_no_device()):
-            here = "the device" if held else "the CPU" if out.is_cpu else out.device
-            there = "the device" if spec.on_device else "the CPU"
-            raise _Differs(f"is {describe(out)} on {here}, but the message has it on {there}")
+        # On a rank with no device, device tensors arrive on the CPU.
+        if out.is_cpu and spec.on_device and not self._placement.holds(self._placement.empty((1,), torch.uint8)):
+            return
+        here = "the CPU" if out.is_cpu else out.device
+        raise fit.misplaced(out, "the device" if held else here, "the device" if spec.on_device else "the CPU", _SOURCE)
 
-    def _has_no_device(self) -> bool:
-        """Then device tensors arrive on the CPU."""
-        return not self._placement.holds(self._placement.empty((1,), torch.uint8))
+    def _claim(self, out: Tensor, index: int, target: Tensor | None) -> bool:
+        """Have `out` take tensor `index`, directly if it has a `target`. False if one tied to it takes another."""
+        if self._specs[index].nbytes:
+            claim = (out, index)
+            earlier = self._claims.setdefault(out.data_ptr(), claim)
+            if earlier is not claim and identity(earlier[0]) != identity(out):
+                earlier = self._claims.setdefault(identity(out), claim)
+            if earlier is not claim:
+                return earlier[1] == index
+        if target is not None and self._tensors[index] is None:
+            self._tensors[index] = target
+        else:
+            self._copies.append((out, [TENSOR, index]))
+        return True
 
-    def _claim(self, out: Tensor, index: int) -> int | None:
-        """Note that `out` takes tensor `index`. If a tensor tied to `out` came earlier, return what that one takes."""
-        claim = (out, index)
-        earlier = self._claims.setdefault(out.data_ptr(), claim)
-        if earlier is not claim and identity(earlier[0]) != identity(out):
-            earlier = self._claims.setdefault(identity(out), claim)
-        return None if earlier is claim else int(earlier[1])
 
-
-def _differs(out: Any, expected: str) -> _Differs:
-    return _Differs(f"is {'missing' if out is _NOTHING else describe(out)}, but the message has {expected} there")
-
-
-def _only_content(children: Children) -> bool:
-    return type(children) is dict and len(children) == 1 and CONTENT in children
+def _paths_in_out(skeleton: bytes, indices: list[int]) -> Iterator[str]:
+    """A generator, since only an error needs them."""
+    paths = {index: path for path, index, _ in leaves_of(parse(skeleton)[1], "out")}
+    yield from (paths[index] for index in indices)
 
 
 def _pair(keys: list[Any] | None, count: int, others: Any) -> tuple[Sequence[Any], dict[Any, Any]]:
     """out's child for each of the message's children, and by key those that the message lacks."""
     if keys is None:
-        return others[:count] + [_NOTHING] * (count - len(others)), dict(enumerate(others[count:], count))
+        return others[:count] + [MISSING] * (count - len(others)), dict(enumerate(others[count:], count))
     unpaired = dict(others)
     if list not in map(type, keys):  # all keys stand for themselves
-        return [unpaired.pop(key, _NOTHING) for key in keys], unpaired
+        return [unpaired.pop(key, MISSING) for key in keys], unpaired
     by_fingerprint = {_fingerprint_or_none(key): key for key in others}
-    return [unpaired.pop(by_fingerprint.get(pack(key), _NOTHING), _NOTHING) for key in keys], unpaired
+    return [unpaired.pop(by_fingerprint.get(pack(key), MISSING), MISSING) for key in keys], unpaired
 
 
 def _fingerprint_or_none(value: Any) -> bytes | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dualplane.codec.kinds import BY_TAG
-from dualplane.codec.kinds.containers import DICT, LIST
+from dualplane.codec.kinds.containers import DICT
 from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.names import qualified_name
@@ -40,12 +40,9 @@ def leaves_of(item: Any, path: str = "value", depth: int = 1) -> Iterator[tuple[
 
 
 def _plain_leaves(value: Any, path: str) -> Iterator[tuple[str, None, int]]:
-    if type(value) is dict and value:
-        for key, child in value.items():
-            yield from _plain_leaves(child, path + step(DICT, key))
-    elif type(value) is list and value:
-        for index, child in enumerate(value):
-            yield from _plain_leaves(child, path + step(LIST, index))
+    if type(value) in (dict, list) and value:
+        for key, child in value.items() if type(value) is dict else enumerate(value):
+            yield from _plain_leaves(child, path + step(DICT, key))  # A list's steps are written alike.
     else:
         yield path, None, len(pack(value))
 

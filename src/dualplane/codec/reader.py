@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dualplane.codec.errors import PathError, raise_damaged
 from dualplane.codec.kinds import BY_TAG
 from dualplane.codec.kinds.custom import PICKLED, PYTREE, REGISTERED
 from dualplane.codec.kinds.kind import Kind
@@ -17,16 +18,12 @@ from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
 from dualplane.errors import DecodeError, raise_if_interruption
 
 
-class _Unbuildable(Exception):
-    """A well-formed node stands for something that this process cannot make."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.steps: list[str] = []
+class _Unbuildable(PathError):
+    """A well-formed node that stands for something which this process cannot make."""
 
 
 class Reader:
-    """Decodes one value."""
+    """The decoder of one value."""
 
     def __init__(self, tensors: Sequence[Tensor], allow_pickle: bool) -> None:
         self._tensors = tensors
@@ -39,17 +36,16 @@ class Reader:
         try:
             return self._values([item], 0)[0]
         except _Unbuildable as problem:
-            path = "value" + "".join(reversed(problem.steps))
-            raise DecodeError(f"{path} cannot be rebuilt: {problem}") from problem.__cause__
+            raise DecodeError(f"{problem.path('value')} cannot be rebuilt: {problem}") from problem.__cause__
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
 
     @functools.cached_property
     def _pool(self) -> PoolReader:
         return PoolReader(self._tensors[-1])
 
     def _values(self, items: list[Any], depth: int, kind: Kind | None = None, keys: Any = None) -> list[Any]:
+        """The value of each item. Children come with their parent's `kind` and `keys`, which name one that fails."""
         values: list[Any] = []
         tensors = self._tensors
         try:
@@ -80,7 +76,8 @@ class Reader:
         if fields:
             fields = self._values(fields, depth)
             for field, expected in zip(fields, kind.fields, strict=True):
-                if expected is not object and type(field) not in (expected if type(expected) is tuple else (expected,)):
+                allowed = expected if type(expected) is tuple else (expected,)
+                if expected is not object and type(field) not in allowed:
                     raise ValueError(f"a field of node {kind.tag} is a {type(field).__name__}")
         children: Any = None
         if keys is not None:
@@ -131,16 +128,10 @@ def open_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, A
         raise ValueError(f"it holds a kind of value ({tag!r:.20}) that this release of dualplane does not know")
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    if (
-        type(fields) is not list
-        or len(fields) != len(kind.fields)
-        or (children is not None if kind.children is None else type(children) is not list)
-        or (keys is not None if kind.children is not dict else type(keys) is not list or len(keys) != len(children))
+    if not (
+        (type(fields) is list and len(fields) == len(kind.fields))
+        and (type(children) is list if kind.children else children is None)
+        and (type(keys) is list and len(keys) == len(children) if kind.children is dict else keys is None)
     ):
         raise ValueError(f"node {tag} is malformed")
     return kind, name, fields, keys, children, serial
-
-
-def damaged(error: Exception) -> DecodeError:
-    """The public error for bytes that no sender wrote."""
-    return DecodeError(f"the description of a value is damaged: {type(error).__name__}: {error!s:.300}")

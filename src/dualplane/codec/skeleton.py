@@ -21,7 +21,11 @@ MAX_DEPTH = 250  # two msgpack levels and two Python frames for each, which is i
 LARGE = 1 << 16  # from this length on, str and bytes travel as tensors
 PLAIN_LEVELS = 4  # how far down `is_plain` looks; it is asked again at each level, so this bounds the repeated work
 
-TENSOR, PLAIN, POOLED = 0, 1, 2
+# The tags of the nodes that are no kind's.
+TENSOR = 0
+PLAIN = 1
+POOLED = 2
+LONE_TENSOR: bytes = msgpack.packb((TENSOR, 0))  # the packed tree of a value that is one dense tensor
 
 MARK = b"\xc1"  # the one byte that starts no msgpack value
 _VERSION = 2  # which only a skeleton with a pool or with a kind of that format needs
@@ -74,9 +78,9 @@ def unpack(data: bytes) -> Any:
     """The inverse of `pack`."""
     if len(data) > _SHORT:
         # msgpack allocates each list at its declared length. A dry run shows that the items are really there.
-        scout = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
-        scout.feed(data)
-        scout.skip()
+        dry_run = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
+        dry_run.feed(data)
+        dry_run.skip()
     return msgpack.unpackb(
         data, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=_refuse_extension, max_ext_len=0
     )
@@ -99,7 +103,7 @@ def format_of(skeleton: bytes) -> int:
 
 def unseal(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
     """The specs and the packed tree of a skeleton that starts with `MARK`."""
-    return _recall_skeleton(skeleton) if len(skeleton) < _SHORT else _read_skeleton(skeleton)
+    return _cached_skeleton(skeleton) if len(skeleton) < _SHORT else _read_skeleton(skeleton)
 
 
 def _read_skeleton(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
@@ -110,7 +114,8 @@ def _read_skeleton(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
         raise ValueError("its checksum is wrong")
     tree_start = _TABLE_START + _TABLE_SIZE.unpack_from(skeleton, _HEADER.size)[0]
     table = skeleton[_TABLE_START:tree_start]
-    return _recall_table(table) if len(table) < 1 << 18 else _read_table(table), skeleton[tree_start:]
+    read_table = _cached_table if len(table) < 1 << 18 else _read_table
+    return read_table(table), skeleton[tree_start:]
 
 
 def _read_table(table: bytes) -> tuple[Spec, ...]:
@@ -120,8 +125,8 @@ def _read_table(table: bytes) -> tuple[Spec, ...]:
 
 
 # A loop sends the same tensors at every step, often in the very same skeleton.
-_recall_skeleton = functools.lru_cache(maxsize=256)(_read_skeleton)
-_recall_table = functools.lru_cache(maxsize=32)(_read_table)
+_cached_skeleton = functools.lru_cache(maxsize=256)(_read_skeleton)
+_cached_table = functools.lru_cache(maxsize=32)(_read_table)
 
 
 def parse(skeleton: bytes) -> tuple[tuple[Spec, ...], Any]:

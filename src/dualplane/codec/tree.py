@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dualplane.codec.errors import Unsendable, as_unsendable, raise_encode_error
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.containers import DICT_LIKE
-from dualplane.codec.kinds.kind import Kind, NoneType, Unsendable
+from dualplane.codec.kinds.kind import Kind, NoneType
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step
 from dualplane.codec.skeleton import pack
-from dualplane.codec.writer import as_unsendable, descend, encode_error, fingerprint
-from dualplane.errors import raise_if_interruption
+from dualplane.codec.writer import descend, fingerprint
 
 _USUAL_LEAVES = frozenset({Tensor, int, float, bool, str, NoneType})
 _ONLY_STR = frozenset({str})
@@ -33,7 +33,7 @@ class _Branch(NamedTuple):
 
 
 class Tree:
-    """The `leaves` of a value, in an order that is the same on every rank whose `key` is the same."""
+    """A flattened value. Ranks with the same `key` have the same structure, and their `leaves` in the same order."""
 
     __slots__ = ("_root", "key", "leaves")
 
@@ -48,9 +48,9 @@ class Tree:
             raise ValueError(f"the structure has {len(self.leaves)} leaves, got {len(new_leaves)}")
         return new_leaves[0] if self._root is None else _rebuild(self._root, iter(new_leaves))
 
-    def paths(self) -> list[str]:
+    def paths(self, root: str = "value") -> list[str]:
         """The path of each leaf, such as `value['a'][0]`."""
-        return [path for path, branch in _places(self._root, "value") if branch is None]
+        return [path for path, branch in _places(self._root, root) if branch is None]
 
     def containers(self) -> list[tuple[str, str]]:
         """The path and the type of each container, which tell apart structures whose leaves have equal paths."""
@@ -73,9 +73,7 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
     try:
         root = _flatten(value, leaves, marks, set(), is_leaf)
     except Exception as error:
-        raise_if_interruption(error)
-        problem = as_unsendable(error)
-        raise encode_error(problem) from problem.__cause__
+        raise_encode_error(error)
     return Tree(leaves, _LEAF_KEY if root is None else pack(marks), root)
 
 
@@ -93,14 +91,15 @@ def _flatten(
     keys: Sequence[Any]
     if isinstance(children, dict):
         own_keys = list(children)
-        keys, layout = _canonical(own_keys)
+        keys, comparable = _canonical(own_keys)
         values = list(map(children.__getitem__, keys))
     else:
         values = children or []
-        own_keys, keys, layout = None, range(len(values)), len(values)
-    alike = kind in DICT_LIKE and len(values) == 1  # an OrderedDict on one rank matches a dict on another
-    if not alike:
-        marks += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), layout
+        own_keys = None
+        keys = range(len(values))
+        comparable = len(values)
+    if not (kind in DICT_LIKE and len(values) == 1):  # An OrderedDict on one rank matches a dict on another.
+        marks += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), comparable
     branches: list[_Branch | None] | None = None
     if _USUAL_LEAVES.issuperset(map(type, values)):
         leaves += values
@@ -111,7 +110,6 @@ def _flatten(
             try:
                 branches.append(_flatten(child, leaves, marks, ancestors, is_leaf))
             except Exception as error:
-                raise_if_interruption(error)
                 problem = as_unsendable(error)
                 problem.steps.append(step(kind, key))
                 raise problem from problem.__cause__

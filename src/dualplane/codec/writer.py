@@ -10,34 +10,32 @@ import torch
 from torch import Tensor
 
 from dualplane import _torch
+from dualplane.codec.errors import Unsendable, as_unsendable
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.custom import PICKLED, REGISTERED
-from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts, Unsendable
+from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts
 from dualplane.codec.kinds.tensors import given_memory, refuse_special
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
 from dualplane.codec.placement import Placement
 from dualplane.codec.pool import FEW_TENSORS, POOLABLE, Pool, can_pool
-from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
+from dualplane.codec.skeleton import LONE_TENSOR, MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
 from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
-from dualplane.errors import EncodeError, raise_if_interruption
 from dualplane.memory.strides import lacks_memory
+from dualplane.system.collector import uncollected
 
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
-_REMEDIES = (
-    "Say how to send it with dp.register_type(cls, to_plain, from_plain), "
-    "or open the context with allow_pickle=True if you trust every rank."
-)
+_NO_DEVICE = Placement(torch.device("cpu"))
 
 
 class Writer:
-    """Encodes one value, and collects its distinct tensors with their specs."""
+    """The encoder of one value. It collects the value's distinct tensors, and their specs."""
 
     def __init__(self, placement: Placement, allow_pickle: bool, pool: Pool | None = None) -> None:
-        self.format = 1
-        self._pool = pool
         self.tensors: list[Tensor] = []
         self.specs: list[Spec] = []
+        self._format = 1
+        self._pool = pool
         self._placement = placement
         self._allow_pickle = allow_pickle
         self._rows: dict[tuple[Any, ...], tuple[int, Spec, tuple[Any, ...]]] = {}  # number, spec, row of the table
@@ -47,22 +45,18 @@ class Writer:
         self._shared: dict[int, tuple[Any, Any]] = {}  # node and object by id; holding the object keeps its id taken
         self._names: dict[type, str] = {}
 
-    def write(self, value: Any) -> Any:
-        """The root item for `value`. Raises EncodeError."""
-        try:
-            root = self._items((value,))[0]
-        except Unsendable as problem:
-            raise encode_error(problem) from problem.__cause__
+    @uncollected
+    def write(self, value: Any) -> bytes:
+        """The skeleton of `value`. Raises Unsendable."""
+        tree = pack(self._items((value,))[0])
         if self._pool:
-            self.format = 2
+            self._format = 2
             self._dense(self._pool.as_tensor(), borrowed=True)
-        return root
-
-    def table(self) -> bytes:
-        """The packed table of specs: the distinct ones, and which of them each tensor has."""
-        return pack(([row for _, _, row in self._rows.values()], self._row_of_tensor))
+        rows = [row for _, _, row in self._rows.values()]
+        return seal(pack((rows, self._row_of_tensor)), tree, self._format)
 
     def _items(self, values: Collection[Any], step_at: Callable[[int], str] | None = None) -> list[Any]:
+        """The item for each value. `step_at(position)` names a value that fails."""
         items: list[Any] = []
         try:
             for value in values:
@@ -78,7 +72,6 @@ class Writer:
                 else:
                     items.append(self._node(value))
         except Exception as error:
-            raise_if_interruption(error)
             problem = as_unsendable(error)
             if step_at is not None:
                 problem.steps.append(step_at(len(items)))
@@ -96,15 +89,16 @@ class Writer:
         return self._pool.add(value)
 
     def _node(self, value: Any) -> Any:
-        cls, address = type(value), id(value)
+        cls = type(value)
+        address = id(value)
         if (cls is dict or cls is list) and is_plain((value,), min(PLAIN_LEVELS, MAX_DEPTH - len(self._ancestors))):
             return PLAIN, value
         if address in self._shared:
             return self._shared[address][0]
         descend(self._ancestors, value)
         kind, name, (fields, children) = self._open(value)
-        if kind.format > self.format:
-            self.format = kind.format
+        if kind.format > self._format:
+            self._format = kind.format
         keys = items = None
         if isinstance(children, dict):
             names = list(children)
@@ -112,7 +106,8 @@ class Writer:
             items = self._items(children.values(), lambda index: step(kind, names[index]))
         elif children is not None:
             items = self._items(children, lambda index: step(kind, index))
-        node = [kind.tag, name, self._items(fields, lambda _: "<inside>") if fields else (), keys, items, None]
+        fields = self._items(fields, lambda _: "<inside>") if fields else ()
+        node = [kind.tag, name, fields, keys, items, None]
         if kind.shared:
             node[-1] = len(self._shared)
             self._shared[address] = node, value
@@ -120,6 +115,7 @@ class Writer:
         return node
 
     def _open(self, value: Any) -> tuple[Kind, str | None, Parts]:
+        """Its kind, its class's name if that travels, and its parts. Pickle is the last resort."""
         cls = type(value)
         try:
             kind = kind_of(cls)
@@ -187,21 +183,27 @@ def _spec_and_row(key: tuple[Any, ...]) -> tuple[Spec, tuple[Any, ...]]:
     return spec_of_row(*row), row
 
 
-def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, Spec] | None:
-    """A shortcut to the skeleton and the spec of the commonest value, one dense tensor. None for any other tensor."""
+def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, list[Tensor], list[Spec]] | None:
+    """`Codec.split` with no Writer, for the commonest value: one dense tensor. None for any other tensor."""
     is_ordinary = tensor.layout is torch.strided and not _torch.is_under_transform(tensor)
     key = _row_key(tensor, placement.holds(tensor)) if is_ordinary else None
-    return None if key is None or lacks_memory(tensor) else _lone_skeleton(key)
+    if key is None or lacks_memory(tensor):
+        return None
+    skeleton, spec = _lone_skeleton(key)
+    return skeleton, [tensor], [spec]
 
 
 @functools.lru_cache(maxsize=1024)
 def _lone_skeleton(key: tuple[Any, ...]) -> tuple[bytes, Spec]:
     spec, row = _spec_and_row(key)
-    return seal(pack(([row], [0])), pack((TENSOR, 0))), spec
+    return seal(pack(([row], [0])), LONE_TENSOR), spec
 
 
 class _Fingerprinter(Writer):
-    """Encodes values only to compare them, so nobody has to find their classes."""
+    """A writer whose bytes are only compared, so nobody has to find their classes."""
+
+    def fingerprint(self, value: Any) -> bytes:
+        return pack(self._items((value,))[0])
 
     def _name(self, kind: Kind, cls: type) -> str:
         return name_of(cls)
@@ -214,10 +216,7 @@ def fingerprint(value: Any) -> bytes:
     """Bytes that are equal for equal keys in any process: those of the key's item. Raises Unsendable."""
     if is_plain((value,), 0):
         return pack(value)
-    return pack(_Fingerprinter(_NO_DEVICE, allow_pickle=False)._items((value,))[0])
-
-
-_NO_DEVICE = Placement(torch.device("cpu"))
+    return _Fingerprinter(_NO_DEVICE, allow_pickle=False).fingerprint(value)
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
@@ -233,21 +232,3 @@ def descend(ancestors: set[int], value: Any) -> None:
     if len(ancestors) >= MAX_DEPTH:
         raise Unsendable(f"it is nested more than {MAX_DEPTH} levels deep", "Send a flatter value.")
     ancestors.add(id(value))
-
-
-def as_unsendable(error: Exception) -> Unsendable:
-    """`error`, or an Unsendable that it caused."""
-    if isinstance(error, Unsendable):
-        return error
-    problem = Unsendable(f"reading it raised {type(error).__name__}: {error}", "")
-    problem.__cause__ = error
-    return problem
-
-
-def encode_error(problem: Unsendable) -> EncodeError:
-    """The public error, with the path and the remedy."""
-    steps = [step for step in reversed(problem.steps) if step]
-    if len(steps) > 24:
-        steps[12:-8] = [" ... "]
-    remedy = _REMEDIES if problem.remedy is None else problem.remedy
-    return EncodeError(f"value{''.join(steps)} cannot be sent: {problem}. {remedy}".rstrip())

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Unsendable, atom
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, atom
 from dualplane.codec.skeleton import LARGE
 from dualplane.codec.specs import checked_shape
 
@@ -20,17 +21,17 @@ _TYPE_CODE = re.compile(r"[<>|](?:[biufcSUV]\d+|[mM]8(?:\[\w+\])?|[OqQT])")
 _SCALARS = tuple({np.dtype(code).type for code in np.typecodes["All"]} - {np.object_})
 
 
-def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
     """A type code, `[base, shape]` for a subarray, or a dict for a structure."""
     if dtype.metadata is not None or dtype.type is np.record:
         raise Unsendable(f"the numpy dtype {dtype} has metadata or a record class")
     if dtype.subdtype is not None:
-        return [_describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
+        return [describe_dtype(dtype.subdtype[0]), list(dtype.subdtype[1])]
     if dtype.names is not None and dtype.fields is not None:
         fields: list[Any] = [dtype.fields[name] for name in dtype.names]
         return {
             "names": list(dtype.names),
-            "formats": [_describe_dtype(field[0]) for field in fields],
+            "formats": [describe_dtype(field[0]) for field in fields],
             "offsets": [field[1] for field in fields],
             "titles": [field[2] if len(field) > 2 else None for field in fields],
             "itemsize": dtype.itemsize,
@@ -87,7 +88,7 @@ def _memory_of(tensor: torch.Tensor) -> NDArray[Any]:
 
 def _open_array(array: NDArray[Any]) -> Parts:
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
-    fields = [_describe_dtype(array.dtype), list(array.shape), fortran]
+    fields = [describe_dtype(array.dtype), list(array.shape), fortran]
     rows = array.T if fortran else array
     if array.dtype.hasobject:
         if array.dtype.names is not None:
@@ -121,7 +122,7 @@ def _take_scalar(scalar: Any) -> list[Any]:
         return [None, str.__str__(scalar) if isinstance(scalar, str) else bytes(memoryview(scalar))]
     if scalar.dtype.hasobject:
         raise Unsendable("it is a structured numpy scalar with Python objects in its fields")
-    return [_describe_dtype(scalar.dtype), scalar.tobytes()]
+    return [describe_dtype(scalar.dtype), scalar.tobytes()]
 
 
 def _make_scalar(described: Any, data: Any) -> Any:
@@ -162,7 +163,7 @@ _DTYPES = tuple(cls for cls in vars(np.dtypes).values() if isinstance(cls, type)
 KINDS = (
     ARRAY,
     atom(51, _SCALARS, (object, (bytes, str)), _take_scalar, _make_scalar),
-    atom(52, _DTYPES, (object,), lambda dtype: [_describe_dtype(dtype)], _make_dtype),
+    atom(52, _DTYPES, (object,), lambda dtype: [describe_dtype(dtype)], _make_dtype),
     Kind(53, _open_buffer, _build_buffer, children=dict, types=(bytes,), opaque=True),
     Kind(54, _open_buffer, _build_buffer, children=dict, types=(bytearray,), opaque=True),
     Kind(55, _open_buffer, _build_buffer, children=dict, types=(str,), opaque=True),

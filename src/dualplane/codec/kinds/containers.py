@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts, Unsendable
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts
 from dualplane.codec.kinds.objects import build_object, open_object
 
 _BUILTINS = (bool, int, float, complex, str, bytes, bytearray, list, tuple, set, frozenset, dict)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from dualplane import _torch
-from dualplane.codec.kinds.kind import CONTENT, Kind, Parts, Unsendable
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Kind, Parts
 from dualplane.codec.names import name_of, qualified_name
 from dualplane.errors import raise_if_interruption
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dualplane.codec.kinds.kind import Kind, Parts, Unsendable
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import Kind, Parts
 from dualplane.codec.kinds.objects import get_attributes, is_native, set_attributes
 
 _MEMBERS = {ImportError: ("name", "path"), AttributeError: ("name",), NameError: ("name",)}  # not made from `args`

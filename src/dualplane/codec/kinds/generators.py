@@ -10,7 +10,8 @@ import torch
 from numpy.random import MT19937, PCG64, PCG64DXSM, SFC64, Generator, Philox, RandomState, SeedSequence
 
 from dualplane import accelerator
-from dualplane.codec.kinds.kind import NoneType, Unsendable, atom
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import NoneType, atom
 
 _BIT_GENERATORS = {cls.__name__: cls for cls in (MT19937, PCG64, PCG64DXSM, Philox, SFC64)}
 _MAX_POOL = 1024

@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABCMeta
 from typing import Any
 
-from dualplane.codec.kinds.kind import Kind, Unsendable, atom
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import Kind, atom
 from dualplane.codec.kinds.objects import build_object, open_object
 from dualplane.codec.names import find_class, inherits, name_of
 

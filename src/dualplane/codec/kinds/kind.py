@@ -72,12 +72,3 @@ class Dense(NamedTuple):
 
     tensor: torch.Tensor
     borrowed: bool = False  # it views the host memory of something that is no tensor
-
-
-class Unsendable(Exception):
-    """A value cannot be sent. With no `remedy` of its own, `register_type` and `allow_pickle` are the remedies."""
-
-    def __init__(self, reason: str, remedy: str | None = None) -> None:
-        super().__init__(reason)
-        self.remedy = remedy
-        self.steps: list[str] = []  # its path, innermost step first, filled in as the exception rises

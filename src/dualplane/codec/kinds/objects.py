@@ -7,8 +7,9 @@ from collections import OrderedDict, UserDict
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from dualplane.codec.errors import Unsendable
 from dualplane.codec.kinds.defaults import Default, defaults_of, is_attrs, is_dataclass, pydantic_defaults
-from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts, Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts
 from dualplane.codec.names import inherits
 
 # Besides dataclasses, these classes and their subclasses keep all of their state in attributes.

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from dualplane.codec.kinds.kind import Kind, NoneType, Parts, Unsendable, atom
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import Kind, NoneType, Parts, atom
 
 _PATHS = {
     cls.__name__: cls

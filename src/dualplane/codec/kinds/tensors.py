@@ -9,7 +9,8 @@ from torch.nn import Parameter
 from torch.torch_version import TorchVersion
 
 from dualplane import _torch
-from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, Unsendable, atom
+from dualplane.codec.errors import Unsendable
+from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, atom
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
 from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
