@@ -9,7 +9,7 @@ import msgpack
 import torch
 
 from dualplane import DecodeError, MismatchError
-from dualplane.codec.skeleton import MARK, pack, seal, unpack, unseal
+from dualplane.codec.skeleton import MAGIC, pack, pack_skeleton, unpack, unpack_skeleton
 from dualplane.codec.specs import DTYPE_NAMES, MEMORY_FORMATS
 from tests.codec.samples import SAMPLES
 from tests.codec.wire import CODEC, carry, send
@@ -19,13 +19,13 @@ def taken_apart(value):
     """The table, the tree and the received tensors of `value`, as data to tamper with."""
     skeleton, tensors, specs = CODEC.split(value)
     rows = [[DTYPE_NAMES[s.dtype], s.on_device, MEMORY_FORMATS.index(s.memory_format), *s.shape] for s in specs]
-    tree = unpack(unseal(skeleton)[1]) if skeleton[:1] == MARK else [1, value]
+    tree = unpack(unpack_skeleton(skeleton)[1]) if skeleton[:1] == MAGIC else [1, value]
     return [rows, list(range(len(rows)))], copy.deepcopy(tree), carry(tensors, specs)
 
 
-def sealed(table, tree):
+def skeleton_of(table, tree):
     """A skeleton with a right checksum, so that the damage gets past it."""
-    return seal(pack(table), pack(tree))
+    return pack_skeleton(pack(table), pack(tree))
 
 
 def places(holder):
@@ -64,7 +64,7 @@ def decode_mutant(choose):
         else:
             pool = _NODES if how == 3 else _NASTY
             holder[key] = copy.deepcopy(pool[choose(len(pool))])
-    decode(sealed(*in_table, *in_tree), tensors, _OUTS[number])
+    decode(skeleton_of(*in_table, *in_tree), tensors, _OUTS[number])
 
 
 def decode(skeleton, tensors=(), out=None):
@@ -100,7 +100,7 @@ def _fitting(spec, tensors, index):
 
 
 def decode_bytes(data):
-    """Decode arbitrary bytes as a skeleton, and as the table and the tree of a sealed one."""
+    """Decode arbitrary bytes as a skeleton, and as the table and the tree of a skeleton_of one."""
     decode(data)
-    decode(seal(data, msgpack.packb([0, 0])))
-    decode(seal(msgpack.packb([[["int64", False, 0, 2]], [0]]), data))
+    decode(pack_skeleton(data, msgpack.packb([0, 0])))
+    decode(pack_skeleton(msgpack.packb([[["int64", False, 0, 2]], [0]]), data))

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from dualplane import DecodeError
 from dualplane.codec.kinds import KINDS
-from dualplane.codec.skeleton import seal
-from tests.codec.damage import decode_bytes, decode_mutant, places, sealed, taken_apart
+from dualplane.codec.skeleton import pack_skeleton
+from tests.codec.damage import decode_bytes, decode_mutant, places, skeleton_of, taken_apart
 from tests.codec.samples import SAMPLES, Rollout
 from tests.codec.wire import CODEC
 
@@ -67,7 +67,7 @@ def test_a_missing_tensor_is_noticed():
 )
 def test_an_impossible_spec_is_refused(row):
     with pytest.raises(DecodeError):
-        CODEC.specs(sealed([[row], [0]], [0, 0]))
+        CODEC.specs(skeleton_of([[row], [0]], [0, 0]))
 
 
 BYTES = {"keys": [""], "children": [[0, 0]]}
@@ -95,7 +95,7 @@ BYTES = {"keys": [""], "children": [[0, 0]]}
 )
 def test_a_node_that_would_crash_or_exhaust_the_receiver_is_refused(tree):
     with pytest.raises(DecodeError) as caught:
-        CODEC.join(sealed([[["uint8", False, 0, 8]], [0]], tree), [torch.ones(8, dtype=torch.uint8)])
+        CODEC.join(skeleton_of([[["uint8", False, 0, 8]], [0]], tree), [torch.ones(8, dtype=torch.uint8)])
     assert "MemoryError" not in str(caught.value)
 
 
@@ -119,7 +119,7 @@ def test_msgpack_extensions_never_reach_the_user(extension):
 def test_too_deep_a_tree_is_refused():
     tree = b"\x96\x0b\xc0\x90\xc0\x91" * 300 + b"\x01" + b"\xc0" * 300
     with pytest.raises(DecodeError, match="levels deep"):
-        CODEC.join(seal(msgpack.packb(NO_TENSORS), tree), [])
+        CODEC.join(pack_skeleton(msgpack.packb(NO_TENSORS), tree), [])
 
 
 @pytest.mark.parametrize(("bits", "position"), [(np.random.MT19937, "pos"), (np.random.Philox, "buffer_pos")])
@@ -129,7 +129,7 @@ def test_a_generator_cannot_point_outside_its_state(bits, position, value):
     [state] = [h[k] for h, k in places([tree]) if type(h[k]) is list and h[k][:1] == [12] and position in h[k][3]]
     state[4][state[3].index(position)] = value
     with pytest.raises(DecodeError, match=r"outside its state|malformed"):
-        CODEC.join(sealed(table, tree), tensors)
+        CODEC.join(skeleton_of(table, tree), tensors)
 
 
 @pytest.mark.parametrize("name", ["coo", "uncoalesced", "csr", "csc", "bsr", "bsc", "batched csr"])
@@ -141,7 +141,7 @@ def test_sparse_indices_outside_the_shape_are_refused(name):
             for bad in (-1, 5, 2**40):
                 indices.view(-1)[position] = bad
                 with pytest.raises(DecodeError, match="value cannot be rebuilt"):
-                    CODEC.join(sealed(table, tree), tensors)
+                    CODEC.join(skeleton_of(table, tree), tensors)
             indices.view(-1)[position] = good
 
 
@@ -149,7 +149,7 @@ def test_a_false_claim_to_be_coalesced_is_refused():
     table, tree, tensors = taken_apart(SAMPLES["uncoalesced"])
     tree[2][2] = True
     with pytest.raises(DecodeError, match="coalesced"):
-        CODEC.join(sealed(table, tree), tensors)
+        CODEC.join(skeleton_of(table, tree), tensors)
 
 
 def test_looking_for_a_class_imports_nothing_and_runs_nothing(tmp_path, monkeypatch):
@@ -189,14 +189,14 @@ def test_looking_for_a_class_imports_nothing_and_runs_nothing(tmp_path, monkeypa
                 keys, children = ([] if kind.children is dict else None), ([] if kind.children else None)
                 tree = node(kind.tag, *[None] * len(kind.fields), name=name, keys=keys, children=children)
                 with pytest.raises(DecodeError, match=r"no class|not registered|another kind"):
-                    CODEC.join(sealed(NO_TENSORS, tree), [])
+                    CODEC.join(skeleton_of(NO_TENSORS, tree), [])
     assert calls == []
 
 
 def test_an_unknown_time_zone_starts_no_search_through_packages(monkeypatch):
     monkeypatch.delitem(sys.modules, "tzdata", raising=False)
     with pytest.raises(DecodeError, match="no time zone 'Mars/Olympus'"):
-        CODEC.join(sealed(NO_TENSORS, node(31, "Mars/Olympus")), [])
+        CODEC.join(skeleton_of(NO_TENSORS, node(31, "Mars/Olympus")), [])
     assert "tzdata" not in sys.modules
 
 

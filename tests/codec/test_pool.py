@@ -6,7 +6,7 @@ import torch
 
 import dualplane as dp
 from dualplane.codec import Codec, Placement, format_of, pool
-from dualplane.codec.skeleton import POOLED, pack, seal
+from dualplane.codec.skeleton import POOLED, pack, pack_skeleton
 
 CODEC = Codec(Placement(torch.device("cpu")))
 POOLABLE = [
@@ -49,7 +49,7 @@ def test_a_value_with_few_leaves_keeps_the_first_format():
     ("form", "offset"), [("<f4 3", 0), ("<f4", -1), ("|O8", 0), ("float32 -1", 0), ("x", 0), (1, 0)]
 )
 def test_a_damaged_leaf_is_refused(form, offset):
-    skeleton = seal(pack(([["uint8", False, 0, 8]], [0])), pack((POOLED, form, offset)), 2)
+    skeleton = pack_skeleton(pack(([["uint8", False, 0, 8]], [0])), pack((POOLED, form, offset)), 2)
     with pytest.raises(dp.DecodeError):
         CODEC.join(skeleton, [torch.zeros(8, dtype=torch.uint8)])
 

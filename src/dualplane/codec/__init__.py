@@ -1,7 +1,20 @@
-"""Turns a value into a small skeleton and its tensors, and back. Knows nothing of ranks."""
+"""Turns a value into a small skeleton and its dense tensors, and back. It knows nothing of ranks.
+
+    value --Writer--> tree of items --msgpack--> skeleton --msgpack--> tree of items --Reader--> value
+             `------> tensors, not copied, each with its Spec: the caller moves these ----^
+
+Start at `Codec`, in codec.py. Four walks go over a value, and all ask the table in kinds/ how to take a type apart:
+
+    writer.py, reader.py   `split` and `join`. skeleton.py has their bytes, and pool.py packs many tiny tensors into one
+    matching.py            `match`: pairs a skeleton with an `out=` value, by the rules in fit.py
+    tree.py                `flatten`: the leaves of a value, for reductions
+
+outline.py lists a skeleton's leaves without building them. paths.py and errors.py word what goes wrong, and names.py
+finds classes. To add a type, see kinds/__init__.py. A new torch dtype needs nothing: specs.py finds them all in torch.
+"""
 
 from dualplane.codec.codec import Codec
-from dualplane.codec.kinds import register_type
+from dualplane.codec.kinds.custom import register_type
 from dualplane.codec.kinds.objects import get_attributes
 from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets

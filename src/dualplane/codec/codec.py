@@ -11,21 +11,11 @@ from dualplane.codec.errors import raise_damaged, raise_encode_error
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
 from dualplane.codec.placement import Placement
-from dualplane.codec.pool import Pool
+from dualplane.codec.pool import PoolWriter
 from dualplane.codec.reader import Reader
-from dualplane.codec.skeleton import (
-    LONE_TENSOR,
-    MARK,
-    PLAIN_LEVELS,
-    is_plain,
-    pack,
-    parse,
-    unpack,
-    unseal,
-)
+from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, is_plain, pack, parse, unpack, unpack_skeleton
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import Writer, split_lone_tensor
-from dualplane.errors import DecodeError, MismatchError
 from dualplane.system.collector import uncollected
 
 
@@ -47,35 +37,33 @@ class Codec:
                     return lone
             elif is_plain((value,), PLAIN_LEVELS):
                 return pack(value), [], []
-            writer = Writer(self.placement, self.allow_pickle, Pool() if pool else None)
+            writer = Writer(self.placement, self.allow_pickle, PoolWriter() if pool else None)
             return writer.write(value), writer.tensors, writer.specs
         except Exception as error:  # Memory may also run out, or another thread change the value.
             raise_encode_error(error)
 
     def specs(self, skeleton: bytes) -> list[Spec]:
         """The specs of the tensors that `join` needs. Raises DecodeError."""
-        if skeleton[:1] != MARK:
+        if skeleton[:1] != MAGIC:
             return []
         try:
-            return list(unseal(bytes(skeleton))[0])
+            return list(unpack_skeleton(bytes(skeleton))[0])
         except Exception as error:
             raise_damaged(error)
 
     def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
         """The value, in which `tensors` themselves stand, or the objects of a matched `out`. Raises DecodeError."""
         try:
-            if skeleton[:1] != MARK:
+            if skeleton[:1] != MAGIC:
                 return unpack(skeleton)
             if out is not None:
                 return out.finish(tensors, Reader(tensors, self.allow_pickle))
-            specs, tree = unseal(bytes(skeleton))
+            specs, tree = unpack_skeleton(bytes(skeleton))
             if len(specs) != len(tensors):
                 raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
             if tree == LONE_TENSOR:
                 return tensors[0]
             return _value_of(Reader(tensors, self.allow_pickle), tree)
-        except DecodeError:
-            raise
         except Exception as error:
             raise_damaged(error)
 
@@ -85,8 +73,6 @@ class Codec:
         try:
             specs, root = parse(bytes(skeleton))
             return Matcher(specs, self.placement, self.allow_pickle).match(root, out)
-        except MismatchError:
-            raise
         except Exception as error:
             raise_damaged(error)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from dualplane.errors import DecodeError, EncodeError, raise_if_interruption
+from dualplane.errors import DecodeError, EncodeError, MismatchError, is_interruption, raise_if_interruption
 
 _REMEDIES = (
     "Say how to send it with dp.register_type(cls, to_plain, from_plain), "
@@ -53,6 +53,7 @@ def raise_encode_error(error: Exception) -> NoReturn:
 
 
 def raise_damaged(error: Exception) -> NoReturn:
-    """Raise the public error for bytes that no sender wrote."""
-    raise_if_interruption(error)
+    """Raise the public error for bytes that no sender wrote, unless `error` is public already."""
+    if isinstance(error, DecodeError | MismatchError) or is_interruption(error):
+        raise error
     raise DecodeError(f"the description of a value is damaged: {type(error).__name__}: {error!s:.300}") from error

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dualplane.codec.errors import PathError, Unsendable
 from dualplane.codec.kinds.arrays import describe_dtype, view_array
-from dualplane.codec.kinds.tensors import refuse_special
+from dualplane.codec.kinds.tensors import require_own_data
 from dualplane.codec.paths import describe, describe_tensor
 from dualplane.codec.skeleton import pack
 from dualplane.codec.specs import DTYPE_NAMES, Spec
@@ -48,7 +48,7 @@ def misplaced(out: Tensor, here: object, there: object, source: str) -> Misfit:
 def check_tensor(out: Any, dtype: torch.dtype, shape: tuple[int, ...], layout: torch.layout, source: str) -> None:
     """Raise a PathError unless `out` is such a tensor, with a place of its own for each element, on any device."""
     if isinstance(out, Tensor) and (type(out) not in _ORDINARY or out.is_nested):
-        refuse_special(out)
+        require_own_data(out)
     if not isinstance(out, Tensor) or out.dtype is not dtype or out.layout is not layout or out.shape != shape:
         raise differs(out, describe_tensor(dtype, shape, layout), source)
     if layout is torch.strided and not out.is_meta:

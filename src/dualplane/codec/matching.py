@@ -22,7 +22,7 @@ from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
 from dualplane.codec.paths import step
 from dualplane.codec.placement import Placement
-from dualplane.codec.reader import Reader, open_node
+from dualplane.codec.reader import Reader, unpack_node
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
 from dualplane.codec.specs import Spec
 from dualplane.codec.writer import descend, fingerprint, identity
@@ -94,7 +94,7 @@ class Matcher:
         if tag == TENSOR:
             return self._dense(item[1], out)
         if tag in _TENSOR_TAGS:
-            kind, _, fields, keys, children, _ = open_node(item, depth)
+            kind, _, fields, keys, children, _ = unpack_node(item, depth)
             if kind is SPARSE:
                 return self._sparse(item, fields, children[keys.index("values")][1], out)
             return self._place(children[0], out, depth + 1)
@@ -108,8 +108,8 @@ class Matcher:
         return item
 
     def _container(self, node: list[Any], out: Any, depth: int) -> Any:
-        kind, _, fields, keys, items, _ = open_node(node, depth)
-        out_kind, out_fields, others = self._open(out)
+        kind, _, fields, keys, items, _ = unpack_node(node, depth)
+        out_kind, out_fields, others = self._flatten(out)
         if out_kind is not kind:  # Either side may merely wrap its content, as an OrderedDict does a dict.
             if keys == [CONTENT] and kind.attributes:
                 items[0] = self._place(items[0], out, depth + 1)
@@ -132,14 +132,14 @@ class Matcher:
             self._check_children(out_kind, unpaired)
         return node
 
-    def _open(self, out: Any) -> tuple[Kind | None, Sequence[Any], Any]:
+    def _flatten(self, out: Any) -> tuple[Kind | None, Sequence[Any], Any]:
         """The kind, fields and children of a container in `out`."""
         kind = kind_of(type(out))
         if (kind is not None and not kind.is_container) or out is MISSING or is_plain((out,), 0):
             return None, (), None
         for candidate in filter(None, (kind, PICKLED if self._allow_pickle else None)):
             try:
-                return candidate, *candidate.open(out)
+                return candidate, *candidate.flatten(out)
             except Unsendable:  # out need not be sendable: only its tensors have to fit
                 continue
             except Exception as error:
@@ -152,7 +152,7 @@ class Matcher:
             raise fit.differs(out, "nothing" if item is MISSING else item_name(item), _SOURCE)
         if is_plain((out,), PLAIN_LEVELS):
             return
-        kind, _, children = self._open(out)
+        kind, _, children = self._flatten(out)
         if kind is not None:
             descend(self._ancestors, out)
             self._check_children(kind, children if type(children) is dict else dict(enumerate(children)))
@@ -191,10 +191,10 @@ class Matcher:
 
     def _wrapper(self, node: list[Any], out: Any, depth: int) -> Any:
         """A tensor that is made of others is filled through them."""
-        _, name, fields, keys, items, _ = open_node(node, depth)
+        _, name, fields, keys, items, _ = unpack_node(node, depth)
         if name_of(type(out)) != name:
             raise fit.differs(out, f"a {item_name(node)}", _SOURCE)
-        own_fields, inner = WRAPPER.open(out)
+        own_fields, inner = WRAPPER.flatten(out)
         if list(map(_fingerprint_or_none, own_fields[:2])) != list(map(pack, fields[:2])) or keys != list(inner or ()):
             raise Misfit(f"is a {item_name(node)} of another shape, or with other settings, than the message's")
         for key, item in zip(keys, items, strict=True):
@@ -207,7 +207,7 @@ class Matcher:
 
     def _array(self, node: list[Any], out: Any, depth: int) -> Any:
         """An array of `out` is filled if it fits. One that does not is a leaf like any other, and is replaced."""
-        _, _, (dtype, shape, fortran, _), _, children, _ = open_node(node, depth)
+        _, _, (dtype, shape, fortran, _), _, children, _ = unpack_node(node, depth)
         if not children:  # It holds Python objects.
             return node
         index = children[0][1]
@@ -223,7 +223,8 @@ class Matcher:
         if out.is_cpu and spec.on_device and not self._placement.holds(self._placement.empty((1,), torch.uint8)):
             return
         here = "the CPU" if out.is_cpu else out.device
-        raise fit.misplaced(out, "the device" if held else here, "the device" if spec.on_device else "the CPU", _SOURCE)
+        there = "the device" if spec.on_device else "the CPU"
+        raise fit.misplaced(out, "the device" if held else here, there, _SOURCE)
 
     def _claim(self, out: Tensor, index: int, target: Tensor | None) -> bool:
         """Have `out` take tensor `index`, directly if it has a `target`. False if one tied to it takes another."""

@@ -11,7 +11,7 @@ from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.names import qualified_name
 from dualplane.codec.paths import step
-from dualplane.codec.reader import Reader, open_node
+from dualplane.codec.reader import Reader, unpack_node
 from dualplane.codec.skeleton import PLAIN, POOLED, TENSOR, pack
 from dualplane.errors import DecodeError
 
@@ -24,10 +24,13 @@ def leaves_of(item: Any, path: str = "value", depth: int = 1) -> Iterator[tuple[
         yield path, item[1], 0
     elif item[0] == POOLED:
         yield path, None, 0
+    elif item[0] == PLAIN and type(item[1]) in (dict, list) and item[1]:
+        for key, child in item[1].items() if type(item[1]) is dict else enumerate(item[1]):
+            yield from leaves_of([PLAIN, child], path + step(DICT, key))  # A list's steps are written alike.
     elif item[0] == PLAIN:
-        yield from _plain_leaves(item[1], path)
+        yield path, None, len(pack(item[1]))
     else:
-        kind, _, fields, keys, children, _ = open_node(item, depth)
+        kind, _, fields, keys, children, _ = unpack_node(item, depth)
         for part in (*fields, *(keys or ())):  # these are no places, but may hold tensors
             if type(part) is list and part[0] != PLAIN:
                 yield from (leaf for leaf in leaves_of(part, path, depth + 1) if leaf[1] is not None)
@@ -37,14 +40,6 @@ def leaves_of(item: Any, path: str = "value", depth: int = 1) -> Iterator[tuple[
             yield path, None, len(pack(item))
         for position, child in enumerate(children or ()):
             yield from leaves_of(child, path + item_step(kind, position if keys is None else keys[position]), depth + 1)
-
-
-def _plain_leaves(value: Any, path: str) -> Iterator[tuple[str, None, int]]:
-    if type(value) in (dict, list) and value:
-        for key, child in value.items() if type(value) is dict else enumerate(value):
-            yield from _plain_leaves(child, path + step(DICT, key))  # A list's steps are written alike.
-    else:
-        yield path, None, len(pack(value))
 
 
 def item_step(kind: Kind, key: Any) -> str:

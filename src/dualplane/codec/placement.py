@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 
 
 class Placement:
-    """Where this rank's device tensors live. A rank whose device is the CPU has none."""
+    """The home of this rank's device tensors. A rank whose device is the CPU has none."""
 
     def __init__(self, device: torch.device) -> None:
         if accelerator.is_gpu(device) and device.index is None:

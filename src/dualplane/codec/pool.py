@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec.skeleton import LARGE, POOLED
-from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
+from dualplane.codec.specs import DTYPE_NAMES, checked_shape, dtype_named
 from dualplane.memory.strides import lacks_memory
 
 FEW_TENSORS = 4096  # So many keep a tensor of their own, and with it their name in a checkpoint.
@@ -25,7 +25,7 @@ POOLABLE = (np.ndarray, Tensor)
 _NUMBERS = "biufc"
 
 
-class Pool:
+class PoolWriter:
     """The writer's side of a pool. It is false while it is empty."""
 
     def __init__(self) -> None:
@@ -94,6 +94,6 @@ def _form_of(dtype: Any, shape: tuple[int, ...]) -> str | None:
 def _parse(form: str) -> tuple[Any, tuple[int, ...], int]:
     name, *sizes = form.split()
     is_array = name[0] in "<>|" and name[1] in _NUMBERS and name[2:].isdigit()
-    dtype: Any = np.dtype(name) if is_array else DTYPES[name]
+    dtype: Any = np.dtype(name) if is_array else dtype_named(name)
     shape = checked_shape(list(map(int, sizes)))
     return dtype, shape, math.prod(shape) * dtype.itemsize

@@ -18,10 +18,6 @@ from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
 from dualplane.errors import DecodeError, raise_if_interruption
 
 
-class _Unbuildable(PathError):
-    """A well-formed node that stands for something which this process cannot make."""
-
-
 class Reader:
     """The decoder of one value."""
 
@@ -35,7 +31,7 @@ class Reader:
         """The value that `item` stands for. Raises DecodeError."""
         try:
             return self._values([item], 0)[0]
-        except _Unbuildable as problem:
+        except PathError as problem:  # The node is well-formed, but this process cannot make what it stands for.
             raise DecodeError(f"{problem.path('value')} cannot be rebuilt: {problem}") from problem.__cause__
         except Exception as error:
             raise_damaged(error)
@@ -60,18 +56,18 @@ class Reader:
                     values.append(self._pool.take(item[1], item[2]))
                 else:
                     values.append(self._node(item, depth + 1))
-        except _Unbuildable as problem:
+        except PathError as problem:
             if kind is not None:
                 problem.steps.append(step(kind, len(values) if keys is None else keys[len(values)]))
             raise
         return values
 
     def _node(self, node: list[Any], depth: int) -> Any:
-        kind, name, fields, keys, items, serial = open_node(node, depth)
+        kind, name, fields, keys, items, serial = unpack_node(node, depth)
         if serial in self._shared:
             return self._shared[serial]
         if kind is PICKLED and not self._allow_pickle:
-            raise _Unbuildable("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
+            raise PathError("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
         cls = self._class(kind, name)
         if fields:
             fields = self._values(fields, depth)
@@ -84,15 +80,15 @@ class Reader:
             keys = self._values(keys, depth) if list in map(type, keys) else keys
             children = dict(zip(keys, self._values(items, depth, kind, keys), strict=True))
             if len(children) != len(keys):
-                raise _Unbuildable("keys that differed on the sender are equal here.")
+                raise PathError("keys that differed on the sender are equal here.")
         elif items is not None:
             children = self._values(items, depth, kind)
         try:
-            value = kind.build(cls, children, *fields)
+            value = kind.unflatten(cls, children, *fields)
         except Exception as error:
             raise_if_interruption(error)
             what = "unpickling it" if cls is None else f"making a {cls.__qualname__}"
-            raise _Unbuildable(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
+            raise PathError(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
         if kind.shared and serial is not None:
             self._shared[serial] = value
         return value
@@ -104,9 +100,9 @@ class Reader:
         if cls is None:
             cls = kind.find(name)
             if cls is None:
-                raise _Unbuildable(_missing_class(kind, name))
+                raise PathError(_missing_class(kind, name))
             if not kind.accepts(cls):
-                raise _Unbuildable(f"{name.replace(':', '.')} is another kind of class here than on the sender.")
+                raise PathError(f"{name.replace(':', '.')} is another kind of class here than on the sender.")
             self._classes[kind.tag, name] = cls
         return cls
 
@@ -120,7 +116,7 @@ def _missing_class(kind: Kind, name: str) -> str:
     return f"there is no class {qualified} in a loaded module {module}. Decoding imports nothing: import it first."
 
 
-def open_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:
+def unpack_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:
     """The kind, class name, fields, keys, children and serial of a node, once they are seen to fit each other."""
     tag, name, fields, keys, children, serial = node
     kind = BY_TAG.get(tag)

@@ -27,9 +27,9 @@ PLAIN = 1
 POOLED = 2
 LONE_TENSOR: bytes = msgpack.packb((TENSOR, 0))  # the packed tree of a value that is one dense tensor
 
-MARK = b"\xc1"  # the one byte that starts no msgpack value
+MAGIC = b"\xc1"  # the one byte that starts no msgpack value
 _VERSION = 2  # which only a skeleton with a pool or with a kind of that format needs
-_HEADER = struct.Struct("<cBQ")  # mark, version, checksum of the rest
+_HEADER = struct.Struct("<cBQ")  # magic byte, version, checksum of the rest
 _TABLE_SIZE = struct.Struct("<Q")
 _TABLE_START = _HEADER.size + _TABLE_SIZE.size
 _SHORT = 1 << 10
@@ -90,19 +90,19 @@ def _refuse_extension(code: int, data: bytes) -> NoReturn:
     raise ValueError(f"msgpack extension {code} has no place in a skeleton")
 
 
-def seal(table: bytes, tree: bytes, version: int = 1) -> bytes:
+def pack_skeleton(table: bytes, tree: bytes, version: int = 1) -> bytes:
     """The skeleton with this packed table of specs and this packed tree."""
     body = b"".join((_TABLE_SIZE.pack(len(table)), table, tree))
-    return _HEADER.pack(MARK, version, xxh3_64_intdigest(body)) + body
+    return _HEADER.pack(MAGIC, version, xxh3_64_intdigest(body)) + body
 
 
 def format_of(skeleton: bytes) -> int:
     """The oldest format that has all that a skeleton uses. Its first two bytes are enough to tell."""
-    return skeleton[1] if skeleton[:1] == MARK else 1
+    return skeleton[1] if skeleton[:1] == MAGIC else 1
 
 
-def unseal(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
-    """The specs and the packed tree of a skeleton that starts with `MARK`."""
+def unpack_skeleton(skeleton: bytes) -> tuple[tuple[Spec, ...], bytes]:
+    """The specs and the packed tree of a skeleton that starts with `MAGIC`."""
     return _cached_skeleton(skeleton) if len(skeleton) < _SHORT else _read_skeleton(skeleton)
 
 
@@ -131,7 +131,7 @@ _cached_table = functools.lru_cache(maxsize=32)(_read_table)
 
 def parse(skeleton: bytes) -> tuple[tuple[Spec, ...], Any]:
     """The specs and the root item of any skeleton."""
-    if skeleton[:1] != MARK:
+    if skeleton[:1] != MAGIC:
         return (), [PLAIN, unpack(skeleton)]
-    specs, tree = unseal(skeleton)
+    specs, tree = unpack_skeleton(skeleton)
     return specs, unpack(tree)

@@ -10,7 +10,7 @@ import torch
 
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 # By their number in a skeleton: each memory format, and the order in which it lays out the dimensions.
 MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -18,7 +18,7 @@ _DIMENSION_ORDER = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (
 
 
 class Spec(NamedTuple):
-    """One dense tensor on the wire."""
+    """The description of one dense tensor in a message."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -27,17 +27,37 @@ class Spec(NamedTuple):
     nbytes: int
 
     def row_major(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view of `tensor` whose row-major order is the order on the wire."""
+        """A view of `tensor` whose row-major order is the order in which its elements are sent."""
         if self.memory_format is torch.contiguous_format:
             return tensor
         return tensor.permute(_DIMENSION_ORDER[self.memory_format])
 
 
-def memory_format_of(tensor: torch.Tensor) -> int:
-    """The number of the memory format in which a tensor that is not contiguous arrives."""
-    if tensor.is_contiguous(memory_format=torch.channels_last):
-        return 1
-    return 2 if tensor.is_contiguous(memory_format=torch.channels_last_3d) else 0
+def row_key(tensor: torch.Tensor, on_device: bool) -> tuple[Any, ...] | None:
+    """What the spec of a strided tensor depends on. None if no plane carries the tensor."""
+    if not (on_device or tensor.is_cpu) or tensor.is_nested or tensor.is_quantized:
+        return None
+    if tensor.is_contiguous():
+        format_number = 0
+    elif tensor.is_contiguous(memory_format=torch.channels_last):
+        format_number = 1
+    else:
+        format_number = 2 if tensor.is_contiguous(memory_format=torch.channels_last_3d) else 0
+    return tensor.dtype, tensor.shape, on_device, format_number
+
+
+@functools.lru_cache(maxsize=8192)
+def spec_and_row(key: tuple[Any, ...]) -> tuple[Spec, tuple[Any, ...]]:
+    """The spec, and the row of a skeleton's table, for a `row_key`."""
+    dtype, shape, on_device, format_number = key
+    row = (DTYPE_NAMES[dtype], bool(on_device), format_number, *shape)
+    return spec_of_row(*row), row
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r:.40}")
+    return _DTYPES[name]
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
@@ -52,8 +72,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=8192, typed=True)
 def spec_of_row(dtype_name: str, on_device: bool, format_number: int, *sizes: int) -> Spec:
     """The spec that a row of a skeleton's table stands for. Raises ValueError if there can be none."""
-    dtype = DTYPES.get(dtype_name)
-    if dtype is None or dtype in _QUANTIZED:
+    dtype = dtype_named(dtype_name)
+    if dtype in _QUANTIZED:
         raise ValueError(f"torch {torch.__version__} has no ordinary tensors of dtype {dtype_name!r:.40}")
     shape = checked_shape(sizes)
     if (format_number, len(shape)) not in ((0, len(shape)), (1, 4), (2, 5)) or type(on_device) is not bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -32,15 +33,13 @@ class _Branch(NamedTuple):
     branches: list[_Branch | None] | None  # for each key, None for a leaf; or None if all are leaves
 
 
+@dataclass(slots=True, eq=False)
 class Tree:
     """A flattened value. Ranks with the same `key` have the same structure, and their `leaves` in the same order."""
 
-    __slots__ = ("_root", "key", "leaves")
-
-    def __init__(self, leaves: list[Any], key: bytes, root: _Branch | None) -> None:
-        self.leaves = leaves
-        self.key = key
-        self._root = root
+    leaves: list[Any]
+    key: bytes
+    _root: _Branch | None
 
     def rebuild(self, new_leaves: Sequence[Any]) -> Any:
         """The same structure, with the same types and this rank's dict order, around other leaves."""
@@ -69,25 +68,25 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
     if type(value) in _USUAL_LEAVES:
         return Tree([value], _LEAF_KEY, None)
     leaves: list[Any] = []
-    marks: list[Any] = []
+    structure: list[Any] = []
     try:
-        root = _flatten(value, leaves, marks, set(), is_leaf)
+        root = _flatten(value, leaves, structure, set(), is_leaf)
     except Exception as error:
         raise_encode_error(error)
-    return Tree(leaves, _LEAF_KEY if root is None else pack(marks), root)
+    return Tree(leaves, _LEAF_KEY if root is None else pack(structure), root)
 
 
 def _flatten(
-    value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int], is_leaf: Callable[[Any], bool] | None
+    value: Any, leaves: list[Any], structure: list[Any], ancestors: set[int], is_leaf: Callable[[Any], bool] | None
 ) -> _Branch | None:
-    """Append the leaves of `value`, and `marks` that spell out its structure."""
+    """Append the leaves of `value`, and a few words of `structure` for each container and leaf."""
     cls = type(value)
     kind = kind_of(cls)
     if kind is None or not kind.is_container or (is_leaf and is_leaf(value)):
         leaves.append(value)
         return None
     descend(ancestors, value)
-    fields, children = kind.open(value)
+    fields, children = kind.flatten(value)
     keys: Sequence[Any]
     if isinstance(children, dict):
         own_keys = list(children)
@@ -99,22 +98,22 @@ def _flatten(
         keys = range(len(values))
         comparable = len(values)
     if not (kind in DICT_LIKE and len(values) == 1):  # An OrderedDict on one rank matches a dict on another.
-        marks += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), comparable
+        structure += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), comparable
     branches: list[_Branch | None] | None = None
     if _USUAL_LEAVES.issuperset(map(type, values)):
         leaves += values
-        marks += [None] * len(values)
+        structure += [None] * len(values)
     else:
         branches = []
         for key, child in zip(keys, values, strict=True):
             try:
-                branches.append(_flatten(child, leaves, marks, ancestors, is_leaf))
+                branches.append(_flatten(child, leaves, structure, ancestors, is_leaf))
             except Exception as error:
                 problem = as_unsendable(error)
                 problem.steps.append(step(kind, key))
                 raise problem from problem.__cause__
             if branches[-1] is None:
-                marks.append(None)
+                structure.append(None)
     ancestors.remove(id(value))
     return _Branch(kind, cls, fields, own_keys, keys, branches)
 
@@ -128,7 +127,7 @@ def _canonical(keys: list[Any]) -> tuple[list[Any], Any]:
     if len(by_fingerprint) != len(keys):
         raise Unsendable("ranks cannot pair up keys that differ only by identity", "Key it by name.")
     fingerprints = sorted(by_fingerprint)
-    return [by_fingerprint[mark] for mark in fingerprints], fingerprints
+    return [by_fingerprint[each] for each in fingerprints], fingerprints
 
 
 def _rebuild(branch: _Branch, leaves: Iterator[Any]) -> Any:
@@ -138,10 +137,10 @@ def _rebuild(branch: _Branch, leaves: Iterator[Any]) -> Any:
         values = [next(leaves) if child is None else _rebuild(child, leaves) for child in branches]
     # Each zip stops at the last key, before it takes another leaf.
     if own_keys is None:
-        return kind.build(cls, [value for _, value in zip(keys, values, strict=False)], *fields)
+        return kind.unflatten(cls, [value for _, value in zip(keys, values, strict=False)], *fields)
     children = dict.fromkeys(own_keys)
     children.update(zip(keys, values, strict=False))
-    return kind.build(cls, children, *fields)
+    return kind.unflatten(cls, children, *fields)
 
 
 def _places(branch: _Branch | None, path: str) -> Iterator[tuple[str, _Branch | None]]:

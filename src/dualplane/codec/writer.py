@@ -14,13 +14,13 @@ from dualplane.codec.errors import Unsendable, as_unsendable
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.custom import PICKLED, REGISTERED
 from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts
-from dualplane.codec.kinds.tensors import given_memory, refuse_special
+from dualplane.codec.kinds.tensors import materialize, require_own_data
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
 from dualplane.codec.placement import Placement
-from dualplane.codec.pool import FEW_TENSORS, POOLABLE, Pool, can_pool
-from dualplane.codec.skeleton import LONE_TENSOR, MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, seal
-from dualplane.codec.specs import DTYPE_NAMES, Spec, memory_format_of, spec_of_row
+from dualplane.codec.pool import FEW_TENSORS, POOLABLE, PoolWriter, can_pool
+from dualplane.codec.skeleton import LONE_TENSOR, MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, pack_skeleton
+from dualplane.codec.specs import Spec, row_key, spec_and_row
 from dualplane.memory.strides import lacks_memory
 from dualplane.system.collector import uncollected
 
@@ -31,7 +31,7 @@ _NO_DEVICE = Placement(torch.device("cpu"))
 class Writer:
     """The encoder of one value. It collects the value's distinct tensors, and their specs."""
 
-    def __init__(self, placement: Placement, allow_pickle: bool, pool: Pool | None = None) -> None:
+    def __init__(self, placement: Placement, allow_pickle: bool, pool: PoolWriter | None = None) -> None:
         self.tensors: list[Tensor] = []
         self.specs: list[Spec] = []
         self._format = 1
@@ -53,7 +53,7 @@ class Writer:
             self._format = 2
             self._dense(self._pool.as_tensor(), borrowed=True)
         rows = [row for _, _, row in self._rows.values()]
-        return seal(pack((rows, self._row_of_tensor)), tree, self._format)
+        return pack_skeleton(pack((rows, self._row_of_tensor)), tree, self._format)
 
     def _items(self, values: Collection[Any], step_at: Callable[[int], str] | None = None) -> list[Any]:
         """The item for each value. `step_at(position)` names a value that fails."""
@@ -96,7 +96,7 @@ class Writer:
         if address in self._shared:
             return self._shared[address][0]
         descend(self._ancestors, value)
-        kind, name, (fields, children) = self._open(value)
+        kind, name, (fields, children) = self._flatten(value)
         if kind.format > self._format:
             self._format = kind.format
         keys = items = None
@@ -114,19 +114,19 @@ class Writer:
         self._ancestors.remove(address)
         return node
 
-    def _open(self, value: Any) -> tuple[Kind, str | None, Parts]:
+    def _flatten(self, value: Any) -> tuple[Kind, str | None, Parts]:
         """Its kind, its class's name if that travels, and its parts. Pickle is the last resort."""
         cls = type(value)
         try:
             kind = kind_of(cls)
             if kind is None:
                 raise Unsendable(f"it is of type {type_name(cls)}, which dualplane does not know")
-            parts = kind.open(value)
+            parts = kind.flatten(value)
             return kind, None if kind.accepts is None else self._name(kind, cls), parts
         except Unsendable as problem:
             if not self._allow_pickle or problem.remedy is not None:
                 raise
-        return PICKLED, None, PICKLED.open(value)
+        return PICKLED, None, PICKLED.flatten(value)
 
     def _name(self, kind: Kind, cls: type) -> str:
         if cls not in self._names:
@@ -144,18 +144,19 @@ class Writer:
         return self._names[cls]
 
     def _dense(self, tensor: Tensor, borrowed: bool = False) -> tuple[int, int]:
-        key = _row_key(tensor, not borrowed and self._placement.holds(tensor))
+        """The item for a strided tensor, which is collected unless one that it is tied to came before."""
+        key = row_key(tensor, not borrowed and self._placement.holds(tensor))
         if key is None:
-            refuse_special(tensor)
+            require_own_data(tensor)
             raise Unsendable(
                 f"it is on {tensor.device}, and this context's device is {self._placement.device}",
                 "Move it with `tensor.to(ctx.device)` or `tensor.cpu()`.",
             )
         if lacks_memory(tensor):
-            return self._dense(given_memory(tensor), borrowed)
+            return self._dense(materialize(tensor), borrowed)
         entry = self._rows.get(key)
         if entry is None:
-            entry = self._rows[key] = len(self._rows), *_spec_and_row(key)
+            entry = self._rows[key] = (len(self._rows), *spec_and_row(key))
         number, spec, _ = entry
         index = fresh = len(self.tensors)
         if spec.nbytes and not borrowed:
@@ -169,24 +170,10 @@ class Writer:
         return TENSOR, index
 
 
-def _row_key(tensor: Tensor, on_device: bool) -> tuple[Any, ...] | None:
-    """What the spec of a strided tensor depends on. None if no plane carries the tensor."""
-    if not (on_device or tensor.is_cpu) or tensor.is_nested or tensor.is_quantized:
-        return None
-    return tensor.dtype, tensor.shape, on_device, 0 if tensor.is_contiguous() else memory_format_of(tensor)
-
-
-@functools.lru_cache(maxsize=8192)
-def _spec_and_row(key: tuple[Any, ...]) -> tuple[Spec, tuple[Any, ...]]:
-    dtype, shape, on_device, format_number = key
-    row = (DTYPE_NAMES[dtype], bool(on_device), format_number, *shape)
-    return spec_of_row(*row), row
-
-
 def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, list[Tensor], list[Spec]] | None:
     """`Codec.split` with no Writer, for the commonest value: one dense tensor. None for any other tensor."""
     is_ordinary = tensor.layout is torch.strided and not _torch.is_under_transform(tensor)
-    key = _row_key(tensor, placement.holds(tensor)) if is_ordinary else None
+    key = row_key(tensor, placement.holds(tensor)) if is_ordinary else None
     if key is None or lacks_memory(tensor):
         return None
     skeleton, spec = _lone_skeleton(key)
@@ -195,8 +182,8 @@ def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, list
 
 @functools.lru_cache(maxsize=1024)
 def _lone_skeleton(key: tuple[Any, ...]) -> tuple[bytes, Spec]:
-    spec, row = _spec_and_row(key)
-    return seal(pack(([row], [0])), LONE_TENSOR), spec
+    spec, row = spec_and_row(key)
+    return pack_skeleton(pack(([row], [0])), LONE_TENSOR), spec
 
 
 class _Fingerprinter(Writer):

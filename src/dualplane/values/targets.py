@@ -60,7 +60,7 @@ def _check_tensor(operands: Operands, leaf: Tensor, target: Any) -> None:
     layout = torch.strided if _is_dense(target) else leaf.layout
     fit.check_tensor(target, operands.recipe(leaf.dtype, wraps).result, leaf.shape, layout, _SOURCE)
     if type(target) not in ORDINARY:
-        raise fit.Misfit(f"is a {type(target).__qualname__}. Pass an ordinary tensor")
+        raise fit.Misfit(f"is of the subclass {type(target).__qualname__}. Pass an ordinary tensor")
     if target.device != leaf.device:
         raise fit.misplaced(target, target.device, leaf.device, _SOURCE)
     if layout is not torch.strided and sparse.format_of(target) != sparse.format_of(leaf):

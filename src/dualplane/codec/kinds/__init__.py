@@ -1,17 +1,20 @@
-"""The table of types, which splitting, joining, flattening and matching all go by."""
+"""The table of types, which splitting, joining, flattening and matching all go by. Its rows are `Kind`s.
+
+To add a type:
+
+1. Add a row to the `KINDS` of the module where it belongs, with a tag that was never used and the newest `format`.
+   Use `leaf` for a class with no tensors inside (see standard.py), `record` for one that is only its attributes (see
+   objects.py), or a whole `Kind`. Give another package's class by its name (see pillow.py): never import it.
+2. Treat what the row decodes as hostile. The types of its fields are checked for you; sizes and contents are not.
+3. Add awkward instances to `SAMPLES` in tests/codec/samples.py, and the type to the table in docs/values.md.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import torch
 
 from dualplane.codec.kinds import (
     arrays,
     containers,
     custom,
-    exceptions,
     generators,
     huggingface,
     links,
@@ -22,14 +25,11 @@ from dualplane.codec.kinds import (
     standard,
     tensors,
 )
-from dualplane.codec.kinds.kind import Kind, NoneType
-from dualplane.errors import UsageError
-
-T = TypeVar("T")
+from dualplane.codec.kinds.kind import Kind
 
 # A class that fits several families belongs to the first: a dataclass keeps all of its attributes, even if it is also
 # registered with torch's pytree. An attrs class goes by its registration.
-_MODULES = (containers, standard, arrays, tensors, sparse, generators, exceptions, objects, huggingface, custom)
+_MODULES = (containers, standard, arrays, tensors, sparse, generators, objects, huggingface, custom)
 KINDS = (
     *(kind for module in _MODULES for kind in module.KINDS),
     objects.ATTRS,
@@ -40,10 +40,7 @@ KINDS = (
 BY_TAG = {kind.tag: kind for kind in KINDS}
 _BY_TYPE = {cls: kind for kind in KINDS for cls in kind.types}
 _MOST_REMEMBERED = 4096
-_remembered: dict[type, Kind] = {}
-
-# What every other type is converted to in the end.
-_ELEMENTARY = (NoneType, bool, int, float, str, bytes, list, dict, torch.Tensor)
+_remembered: dict[type, Kind] = {}  # No miss is kept, since torch's pytree may learn of the class later.
 
 
 def kind_of(cls: type) -> Kind | None:
@@ -58,19 +55,3 @@ def kind_of(cls: type) -> Kind | None:
                 _remembered.clear()
             _remembered[cls] = kind
     return kind
-
-
-def register_type(cls: type[T], to_plain: Callable[[T], Any], from_plain: Callable[[Any], T]) -> None:
-    """Send each instance of exactly `cls` as `to_plain(instance)`, and rebuild it with `from_plain`.
-
-    `to_plain` may return any value that can be sent; tensors in it take their plane. Call this on every rank. It
-    takes precedence over the built-in handling of `cls`, and over an earlier registration.
-    """
-    if not isinstance(cls, type):
-        raise UsageError(f"register_type: cls must be a class, got {cls!r}")
-    if cls in _ELEMENTARY:
-        raise UsageError(f"register_type: {cls.__name__} is already plain. Wrap it in a class, and register that.")
-    for name, function in (("to_plain", to_plain), ("from_plain", from_plain)):
-        if not callable(function):
-            raise UsageError(f"register_type: {name} must be a function of one argument, got {function!r}")
-    custom.conversions[cls] = (to_plain, from_plain)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from dualplane.codec.errors import Unsendable
-from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, atom
+from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, content_of, leaf, tensor_leaf
 from dualplane.codec.skeleton import LARGE
 from dualplane.codec.specs import checked_shape
 
@@ -37,28 +37,30 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
             "itemsize": dtype.itemsize,
             "aligned": dtype.isalignedstruct,
         }
-    code = "|T" if dtype.char == "T" else dtype.str[0] + dtype.char if dtype.char in "qQ" else dtype.str
+    code = dtype.str
+    if dtype.char in "qQT":  # `str` does not tell long long from long, and is no code for variable-length strings.
+        code = "|T" if dtype.char == "T" else code[0] + dtype.char
     if not _TYPE_CODE.fullmatch(code) or np.dtype(code) != dtype:
         raise Unsendable(f"the numpy dtype {dtype} is not one of numpy's own")
     return code
 
 
-def _make_dtype(described: Any) -> np.dtype[Any]:
+def _decode_dtype(described: Any) -> np.dtype[Any]:
     if type(described) is list:
         base, shape = described
-        return np.dtype((_make_dtype(base), checked_shape(shape)))
+        return np.dtype((_decode_dtype(base), checked_shape(shape)))
     if type(described) is dict:
         columns: Any = {name: list.copy(described[name]) for name in ("names", "formats", "offsets", "titles")}
-        columns["formats"] = list(map(_make_dtype, columns["formats"]))
+        columns["formats"] = list(map(_decode_dtype, columns["formats"]))
         return np.dtype({**columns, "itemsize": described["itemsize"]}, align=described["aligned"] is True)  # type: ignore[call-overload,no-any-return]
     if not _TYPE_CODE.fullmatch(described):
         raise ValueError(f"{described!r:.40} is no numpy type code")
     return np.dtype(described)  # type: ignore[no-any-return]
 
 
-def _make_raw_dtype(described: Any) -> np.dtype[Any]:
+def _decode_raw_dtype(described: Any) -> np.dtype[Any]:
     """A dtype under which any bytes are safe to read."""
-    dtype = _make_dtype(described)
+    dtype = _decode_dtype(described)
     if dtype.hasobject or dtype.subdtype is not None:
         raise ValueError(f"raw bytes cannot have the numpy dtype {dtype}")
     return dtype
@@ -69,24 +71,19 @@ def view_array(array: NDArray[Any]) -> torch.Tensor:
 
     Where torch lacks the dtype, the tensor holds each element's bytes along one more dimension.
     """
-    shape, strides, code = array.shape, array.strides, array.dtype.str
-    if array.dtype not in _TORCH_HAS or not array.flags.aligned or any(step % array.itemsize for step in strides):
-        shape, strides, code = (*shape, array.itemsize), (*strides, 1), "|u1"
+    interface: dict[str, Any]
+    if array.dtype not in _TORCH_HAS or not array.flags.aligned or any(step % array.itemsize for step in array.strides):
+        interface = {"shape": (*array.shape, array.itemsize), "strides": (*array.strides, 1), "typestr": "|u1"}
     elif array.flags.writeable and array.dtype.char not in "qQ":
         return torch.from_numpy(array)
+    else:
+        interface = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
     # Declared writable, since torch has no read-only tensors and warns of such arrays. Senders only read.
-    interface = {"version": 3, "data": (array.ctypes.data, False), "shape": shape, "strides": strides, "typestr": code}
+    interface |= {"version": 3, "data": (array.ctypes.data, False)}
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
 
-def _memory_of(tensor: torch.Tensor) -> NDArray[Any]:
-    """The elements of a received tensor, as one contiguous buffer."""
-    if type(tensor) is not torch.Tensor:
-        raise ValueError("its bytes are missing")
-    return tensor.contiguous().numpy()
-
-
-def _open_array(array: NDArray[Any]) -> Parts:
+def _flatten_array(array: NDArray[Any]) -> Parts:
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
     fields = [describe_dtype(array.dtype), list(array.shape), fortran]
     rows = array.T if fortran else array
@@ -99,7 +96,7 @@ def _open_array(array: NDArray[Any]) -> Parts:
     return [*fields, None], {CONTENT: Dense(view_array(rows), borrowed=True)}
 
 
-def _build_array(
+def _unflatten_array(
     _cls: type, children: dict[str, Any], described: Any, sizes: list[int], fortran: bool, objects: list[Any] | None
 ) -> NDArray[Any]:
     shape = checked_shape(sizes)
@@ -111,13 +108,14 @@ def _build_array(
         for index, item in enumerate(objects):
             flat[index] = item
         return flat.reshape(shape, order=order)
-    dtype, memory = _make_raw_dtype(described), _memory_of(children[CONTENT])
+    dtype = _decode_raw_dtype(described)
+    memory = content_of(children).contiguous().numpy()
     if memory.nbytes != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{memory.nbytes} bytes do not make a {dtype} array of shape {shape}")
     return np.ndarray(shape, dtype, memory, order=order)
 
 
-def _take_scalar(scalar: Any) -> list[Any]:
+def _encode_scalar(scalar: Any) -> list[Any]:
     if isinstance(scalar, str | bytes):  # as arrays, these would lose their trailing NULs
         return [None, str.__str__(scalar) if isinstance(scalar, str) else bytes(memoryview(scalar))]
     if scalar.dtype.hasobject:
@@ -125,16 +123,16 @@ def _take_scalar(scalar: Any) -> list[Any]:
     return [describe_dtype(scalar.dtype), scalar.tobytes()]
 
 
-def _make_scalar(described: Any, data: Any) -> Any:
+def _decode_scalar(described: Any, data: Any) -> Any:
     if described is None:
         return np.str_(data) if type(data) is str else np.bytes_(data)
-    dtype = _make_raw_dtype(described)
+    dtype = _decode_raw_dtype(described)
     if len(data) != dtype.itemsize:
         raise ValueError(f"{len(data)} bytes do not make a {dtype}")
     return np.ndarray((), dtype, bytearray(data))[()]
 
 
-def _open_buffer(data: Any) -> Parts:
+def _flatten_buffer(data: Any) -> Parts:
     if type(data) is str:
         data = data.encode("utf-8", "surrogatepass")
     if len(data) < LARGE:
@@ -142,29 +140,20 @@ def _open_buffer(data: Any) -> Parts:
     return (), {CONTENT: Dense(view_array(np.frombuffer(data, np.uint8)), borrowed=True)}
 
 
-def _build_buffer(cls: type, children: dict[str, Any]) -> Any:
+def _unflatten_buffer(cls: type, children: dict[str, Any]) -> Any:
     content = children[CONTENT]
-    memory = content if type(content) is bytes else _memory_of(content).data
+    memory = content if type(content) is bytes else content_of(children).contiguous().numpy().data
     return str(memory, "utf-8", "surrogatepass") if cls is str else cls(memory)
 
 
-ARRAY = Kind(
-    50,
-    _open_array,
-    _build_array,
-    (object, list, bool, (list, NoneType)),
-    dict,
-    types=(np.ndarray,),
-    opaque=True,
-    shared=True,
-)
+ARRAY = tensor_leaf(50, _flatten_array, _unflatten_array, (object, list, bool, (list, NoneType)), types=(np.ndarray,))
 _DTYPES = tuple(cls for cls in vars(np.dtypes).values() if isinstance(cls, type) and issubclass(cls, np.dtype))
 
 KINDS = (
     ARRAY,
-    atom(51, _SCALARS, (object, (bytes, str)), _take_scalar, _make_scalar),
-    atom(52, _DTYPES, (object,), lambda dtype: [describe_dtype(dtype)], _make_dtype),
-    Kind(53, _open_buffer, _build_buffer, children=dict, types=(bytes,), opaque=True),
-    Kind(54, _open_buffer, _build_buffer, children=dict, types=(bytearray,), opaque=True),
-    Kind(55, _open_buffer, _build_buffer, children=dict, types=(str,), opaque=True),
+    leaf(51, _SCALARS, (object, (bytes, str)), _encode_scalar, _decode_scalar),
+    leaf(52, _DTYPES, (object,), lambda dtype: [describe_dtype(dtype)], _decode_dtype),
+    Kind(53, _flatten_buffer, _unflatten_buffer, children=dict, types=(bytes,), opaque=True),
+    Kind(54, _flatten_buffer, _unflatten_buffer, children=dict, types=(bytearray,), opaque=True),
+    Kind(55, _flatten_buffer, _unflatten_buffer, children=dict, types=(str,), opaque=True),
 )

@@ -5,18 +5,44 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from dualplane import _torch
 from dualplane.codec.errors import Unsendable
-from dualplane.codec.kinds.kind import CONTENT, Kind, Parts
+from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts
 from dualplane.codec.names import name_of, qualified_name
-from dualplane.errors import raise_if_interruption
+from dualplane.errors import UsageError, raise_if_interruption
 
+T = TypeVar("T")
+
+_ELEMENTARY = (NoneType, bool, int, float, str, bytes, list, dict, torch.Tensor)  # what all else is converted to
 conversions: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
+
+
+def register_type(cls: type[T], to_plain: Callable[[T], Any], from_plain: Callable[[Any], T]) -> None:
+    """Say how to send the instances of a class. Call this on every rank.
+
+    It takes precedence over the built-in handling of `cls`, and over an earlier registration.
+
+    Args:
+        cls: The exact class. Its subclasses are not covered.
+        to_plain: Turns an instance into any value that can be sent. Tensors in that value take their plane.
+        from_plain: Rebuilds the instance from that value.
+
+    Raises:
+        UsageError: `cls` is no class or is already plain, such as `dict` or `Tensor`, or a conversion is not callable.
+    """
+    if not isinstance(cls, type):
+        raise UsageError(f"register_type: cls must be a class, got {cls!r}")
+    if cls in _ELEMENTARY:
+        raise UsageError(f"register_type: {cls.__name__} is already plain. Wrap it in a class, and register that.")
+    for name, function in (("to_plain", to_plain), ("from_plain", from_plain)):
+        if not callable(function):
+            raise UsageError(f"register_type: {name} must be a function of one argument, got {function!r}")
+    conversions[cls] = (to_plain, from_plain)
 
 
 def _latest_named(name: str, classes: Iterable[Any]) -> type | None:
@@ -27,13 +53,13 @@ def _latest_named(name: str, classes: Iterable[Any]) -> type | None:
     )
 
 
-def _open_pytree(value: Any) -> Parts:
+def _flatten_pytree(value: Any) -> Parts:
     children, context = _torch.pytree_nodes()[type(value)].flatten_fn(value)
     return [context], list(children)
 
 
 class _Pickler(pickle.Pickler):
-    """Leaves out, as `children`, the tensors, the arrays and the values of registered types."""
+    """A pickler that leaves out, as `children`, the tensors, the arrays and the values of registered types."""
 
     def __init__(self, file: io.BytesIO, root: object) -> None:
         super().__init__(file, protocol=5)
@@ -53,6 +79,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that puts those children back."""
+
     def __init__(self, data: bytes, children: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._children = children
@@ -61,7 +89,7 @@ class _Unpickler(pickle.Unpickler):
         return self._children[place]
 
 
-def _open_pickled(value: Any) -> Parts:
+def _flatten_pickled(value: Any) -> Parts:
     file = io.BytesIO()
     pickler = _Pickler(file, value)
     try:
@@ -85,7 +113,7 @@ REGISTERED = Kind(
 )
 PYTREE = Kind(
     81,
-    _open_pytree,
+    _flatten_pytree,
     lambda cls, children, context: _torch.pytree_nodes()[cls].unflatten_fn(children, context),
     (object,),
     list,
@@ -93,6 +121,6 @@ PYTREE = Kind(
     find=lambda name: _latest_named(name, _torch.pytree_nodes()),
     structural=True,
 )
-PICKLED = Kind(82, _open_pickled, lambda _cls, children, data: _Unpickler(data, children).load(), (bytes,), list)
+PICKLED = Kind(82, _flatten_pickled, lambda _cls, children, data: _Unpickler(data, children).load(), (bytes,), list)
 
 KINDS = (REGISTERED, PYTREE, PICKLED)

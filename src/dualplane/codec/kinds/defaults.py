@@ -41,7 +41,8 @@ def _dataclass_default(field: Any, _instance: Any) -> Any:
 
 
 def _attrs_default(attribute: Any, instance: Any) -> Any:
-    value, converter = attribute.default, attribute.converter
+    value = attribute.default
+    converter = attribute.converter
     if isinstance(value, sys.modules[type(attribute).__module__].Factory):
         value = value.factory(instance) if value.takes_self else value.factory()
     if hasattr(converter, "takes_field"):  # an attrs.Converter

@@ -6,10 +6,11 @@ from abc import ABCMeta
 from typing import Any
 
 from dualplane.codec.errors import Unsendable
-from dualplane.codec.kinds.kind import Kind, atom
-from dualplane.codec.kinds.objects import build_object, open_object
+from dualplane.codec.kinds.kind import leaf, subclasses
+from dualplane.codec.kinds.objects import record
 from dualplane.codec.names import find_class, inherits, name_of
 
+_ENCODING = "tokenizers:Encoding"
 _CACHE_LAYERS = ("transformers.cache_utils:CacheLayerMixin", "transformers.cache_utils:LinearAttentionCacheLayerMixin")
 _RECORDS = (
     *_CACHE_LAYERS,
@@ -19,20 +20,21 @@ _RECORDS = (
 )
 
 
-def _build_encoding(cls: Any, _children: None, json: bytes) -> Any:
+def _decode_encoding(json: bytes) -> Any:
+    cls: Any = find_class(_ENCODING)
     encoding = cls()
     encoding.__setstate__(json)
     return encoding
 
 
-def _take_layer_class(cls: type) -> list[str]:
+def _encode_layer_class(cls: type) -> list[str]:
     """A cache that grows holds the class of its next layer. No other class is a value."""
     if not inherits(cls, *_CACHE_LAYERS):
         raise Unsendable(f"it is the class {cls.__qualname__} itself, not an instance")
     return [name_of(cls)]
 
 
-def _make_layer_class(name: str) -> type:
+def _decode_layer_class(name: str) -> type:
     cls = find_class(name)
     if cls is None or not inherits(cls, *_CACHE_LAYERS):
         raise ValueError(f"{name!r:.200} is not a loaded class of cache layers")
@@ -40,13 +42,7 @@ def _make_layer_class(name: str) -> type:
 
 
 KINDS = (
-    Kind(90, open_object, build_object, (dict, list), dict, accepts=lambda cls: inherits(cls, *_RECORDS)),
-    Kind(
-        91,
-        lambda encoding: ([encoding.__getstate__()], None),
-        _build_encoding,
-        (bytes,),
-        accepts=lambda cls: cls is find_class("tokenizers:Encoding"),
-    ),
-    atom(92, ABCMeta, (str,), _take_layer_class, _make_layer_class),
+    record(90, accepts=subclasses(*_RECORDS)),
+    leaf(91, _ENCODING, (bytes,), lambda encoding: [encoding.__getstate__()], _decode_encoding),
+    leaf(92, ABCMeta, (str,), _encode_layer_class, _decode_layer_class),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from dualplane.codec.kinds.kind import Kind, atom
+from dualplane.codec.kinds.kind import Kind, leaf
 
 
 class Link(NamedTuple):
@@ -23,16 +23,16 @@ class Instance(NamedTuple):
     attributes: dict[str, Any]
 
 
-def _take_link(link: Link) -> list[Any]:
+def _encode_link(link: Link) -> list[Any]:
     return [link.item, link.path is not None, link.is_member, list(link.path or ())]
 
 
-def _make_link(item: str, has_path: bool, is_member: bool, path: list[Any]) -> Link:
+def _decode_link(item: str, has_path: bool, is_member: bool, path: list[Any]) -> Link:
     return Link(item, tuple(path) if has_path else None, is_member)
 
 
 KINDS = (
-    atom(100, Link, (str, bool, bool, list), _take_link, _make_link, format=2),
+    leaf(100, Link, (str, bool, bool, list), _encode_link, _decode_link, format=2),
     Kind(
         101,
         lambda one: ([one.cls], {"": one.items, "attributes": one.attributes}),

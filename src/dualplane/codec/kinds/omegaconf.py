@@ -27,7 +27,7 @@ def _nodes(config: Any, content: Any) -> Iterator[tuple[Any, Any]]:
             yield from _nodes(config._get_node(key), content[key])
 
 
-def _open(config: Any) -> Parts:
+def _flatten(config: Any) -> Parts:
     """An interpolation may refer to the configs above this one, which then come along."""
     library = sys.modules["omegaconf"].OmegaConf
     content = library.to_container(config, resolve=False)
@@ -43,7 +43,7 @@ def _open(config: Any) -> Parts:
     return [content, flags, schemas, dict(library.get_cache(config)), config._key(), parent], None
 
 
-def _build(
+def _unflatten(
     cls: Any, _children: None, content: Any, flags: list[Any], schemas: list[Any], cache: Any, key: Any, parent: Any
 ) -> Any:
     config = cls(content, key=key, flags={"allow_objects": True})
@@ -60,4 +60,4 @@ def _build(
 
 _CONTENT = (dict, list, tuple, str, NoneType)
 
-KINDS = (Kind(96, _open, _build, (_CONTENT, list, list, dict, object, object), accepts=_is_config, format=2),)
+KINDS = (Kind(96, _flatten, _unflatten, (_CONTENT, list, list, dict, object, object), accepts=_is_config, format=2),)

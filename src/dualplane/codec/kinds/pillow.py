@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
-from dualplane.codec.kinds.kind import Kind
-from dualplane.codec.names import find_class, inherits
+from dualplane.codec.kinds.kind import Kind, leaf, subclasses
+
+_IMAGES = subclasses("PIL.Image:Image")
 
 
-def _build_image(cls: Any, _children: None, state: list[Any]) -> Any:
+def _unflatten_image(cls: Any, _children: None, state: list[Any]) -> Any:
     _, _, (width, height), _, pixels, *_ = state
     if type(pixels) is not bytes or not all(type(size) is int for size in (width, height)):
         raise ValueError("its pixels are malformed")
@@ -19,30 +21,13 @@ def _build_image(cls: Any, _children: None, state: list[Any]) -> Any:
     return image
 
 
+def _encode_text(text: Any) -> list[Any]:
+    return [str.__str__(text), text.lang, text.tkey]
+
+
 KINDS = (
-    Kind(
-        93,
-        lambda image: ([image.__getstate__()], None),
-        _build_image,
-        (list,),
-        accepts=lambda cls: inherits(cls, "PIL.Image:Image"),
-        format=2,
-    ),
+    Kind(93, lambda image: ([image.__getstate__()], None), _unflatten_image, (list,), accepts=_IMAGES, format=2),
     # These two stand in the `info` of an image that was read from a file.
-    Kind(
-        94,
-        lambda ratio: ([ratio.numerator, ratio.denominator], None),
-        lambda cls, _children, *terms: cls(*terms),
-        ((int, float),) * 2,
-        accepts=lambda cls: cls is find_class("PIL.TiffImagePlugin:IFDRational"),
-        format=2,
-    ),
-    Kind(
-        95,
-        lambda text: ([str.__str__(text), text.lang, text.tkey], None),
-        lambda cls, _children, *parts: cls(*parts),
-        (str, object, object),
-        accepts=lambda cls: cls is find_class("PIL.PngImagePlugin:iTXt"),
-        format=2,
-    ),
+    leaf(94, "PIL.TiffImagePlugin:IFDRational", ((int, float),) * 2, attrgetter("numerator", "denominator"), format=2),
+    leaf(95, "PIL.PngImagePlugin:iTXt", (str, object, object), _encode_text, format=2),
 )

@@ -7,40 +7,36 @@ from typing import Any
 import torch
 
 from dualplane import _torch
-from dualplane.codec.kinds.kind import Kind, Parts
-from dualplane.codec.kinds.tensors import refuse_special
+from dualplane.codec.kinds.kind import Parts, tensor_leaf
+from dualplane.codec.kinds.tensors import require_own_data
 from dualplane.codec.specs import checked_shape
 
-LAYOUTS = {
-    "coo": torch.sparse_coo,
-    "csr": torch.sparse_csr,
-    "csc": torch.sparse_csc,
-    "bsr": torch.sparse_bsr,
-    "bsc": torch.sparse_bsc,
-}
+LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 _LAYOUT_NAMES = {layout: name for name, layout in LAYOUTS.items()}
 _BY_ROW = ("csr", "bsr")
 _BLOCKED = ("bsr", "bsc")
 
 
-def _open(tensor: torch.Tensor) -> Parts:
-    refuse_special(tensor)
-    tensor, layout = tensor.detach(), _LAYOUT_NAMES[tensor.layout]
+def _flatten(tensor: torch.Tensor) -> Parts:
+    require_own_data(tensor)
+    tensor = tensor.detach()
+    layout = _LAYOUT_NAMES[tensor.layout]
     if layout == "coo":
         indices, values = _torch.coo_parts(tensor)
         return [layout, list(tensor.shape), tensor.is_coalesced()], {"indices": indices, "values": values}
     if layout in _BY_ROW:
-        offsets, indices = tensor.crow_indices(), tensor.col_indices()
+        parts = {"offsets": tensor.crow_indices(), "indices": tensor.col_indices()}
     else:
-        offsets, indices = tensor.ccol_indices(), tensor.row_indices()
-    return [layout, list(tensor.shape), False], {"offsets": offsets, "indices": indices, "values": tensor.values()}
+        parts = {"offsets": tensor.ccol_indices(), "indices": tensor.row_indices()}
+    return [layout, list(tensor.shape), False], {**parts, "values": tensor.values()}
 
 
-def _build(_cls: type, parts: dict[str, Any], layout: str, sizes: list[int], coalesced: bool) -> torch.Tensor:
+def _unflatten(_cls: type, parts: dict[str, Any], layout: str, sizes: list[int], coalesced: bool) -> torch.Tensor:
     shape = checked_shape(sizes)
     if not all(type(part) is torch.Tensor and part.layout is torch.strided for part in parts.values()):
         raise ValueError("its components are not dense tensors")
-    indices, values = parts["indices"], parts["values"]
+    indices = parts["indices"]
+    values = parts["values"]
     if layout == "coo":
         dimensions, count = indices.shape
         if indices.dtype is not torch.int64 or (coalesced and count > 1 and not dimensions):
@@ -62,7 +58,8 @@ def _check_compressed(
     rows, columns, *dense = shape[len(batch) :]
     block = values.shape[len(batch) + 1 : len(batch) + 3] if layout in _BLOCKED else ()
     height, width = block or (1, 1)
-    major, minor = (rows // height, columns // width) if layout in _BY_ROW else (columns // width, rows // height)
+    grid = (rows // height, columns // width)
+    major, minor = grid if layout in _BY_ROW else reversed(grid)
     if (
         (rows % height, columns % width, shape[: len(batch)]) != (0, 0, tuple(batch))
         or offsets.shape != (*batch, major + 1)
@@ -76,6 +73,6 @@ def _check_compressed(
         raise ValueError(f"its indices lie outside the shape {shape}")
 
 
-SPARSE = Kind(62, _open, _build, (str, list, bool), dict, types=(torch.Tensor,), opaque=True, shared=True)
+SPARSE = tensor_leaf(62, _flatten, _unflatten, (str, list, bool), types=(torch.Tensor,))
 
 KINDS = (SPARSE,)

@@ -10,10 +10,10 @@ from torch.torch_version import TorchVersion
 
 from dualplane import _torch
 from dualplane.codec.errors import Unsendable
-from dualplane.codec.kinds.kind import CONTENT, Dense, Kind, NoneType, Parts, atom
+from dualplane.codec.kinds.kind import CONTENT, Dense, NoneType, Parts, content_of, leaf, subclasses, tensor_leaf
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
-from dualplane.codec.specs import DTYPE_NAMES, DTYPES, checked_shape
+from dualplane.codec.specs import DTYPE_NAMES, checked_shape, dtype_named
 from dualplane.memory.strides import wraps_others
 
 
@@ -21,7 +21,7 @@ def is_dtensor(cls: type) -> bool:
     return inherits(cls, "torch.distributed.tensor:DTensor")
 
 
-def refuse_special(tensor: torch.Tensor) -> None:
+def require_own_data(tensor: torch.Tensor) -> None:
     """Raise if `tensor` is of a sort that has no elements of its own to send."""
     _refuse_unless_whole(tensor)
     if wraps_others(type(tensor)):
@@ -48,47 +48,44 @@ def _refuse_unless_whole(tensor: torch.Tensor) -> None:
         raise Unsendable("it is an MKL-DNN tensor", "Send `tensor.to_dense()`.")
 
 
-def unwrapped(leaf: Any) -> Any:
-    """The ordinary tensor that a replicated DTensor, or a functional collective's result, stands for. Else `leaf`."""
-    tensor: Any = leaf
-    if type(leaf) in (torch.Tensor, Parameter) or not isinstance(leaf, torch.Tensor):
-        return leaf
-    if is_dtensor(type(leaf)):
+def unwrapped(value: Any) -> Any:
+    """The ordinary tensor that a replicated DTensor, or a functional collective's result, stands for. Else `value`."""
+    if type(value) in (torch.Tensor, Parameter) or not isinstance(value, torch.Tensor):
+        return value
+    tensor: Any = value
+    if is_dtensor(type(tensor)):
         sizes = tensor.device_mesh.shape
         if all(place.is_replicate() or size == 1 for place, size in zip(tensor.placements, sizes, strict=True)):
             tensor = tensor.to_local()
     return _torch.awaited(tensor)
 
 
-def given_memory(tensor: torch.Tensor) -> torch.Tensor:
+def materialize(tensor: torch.Tensor) -> torch.Tensor:
     """The elements of a tensor that lacks memory, if it has any."""
     if not _torch.is_symbolic_zero(tensor):
         raise Unsendable("its storage has been freed, as FSDP does between uses", "Use it while it holds its data.")
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _content(children: dict[str, Any]) -> torch.Tensor:
-    content = children[CONTENT]
-    if type(content) is not torch.Tensor:
-        raise ValueError("its data is missing")
-    return content
-
-
-def _open_parameter(parameter: Parameter) -> Parts:
+def _flatten_parameter(parameter: Parameter) -> Parts:
     content = Dense(parameter) if parameter.layout is torch.strided else parameter.detach()
     return [parameter.requires_grad], {CONTENT: content}
 
 
-def _open_subclass(tensor: torch.Tensor) -> Parts:
-    refuse_special(tensor)
+def _unflatten_parameter(_cls: type, children: dict[str, Any], requires_grad: bool) -> Parameter:
+    return Parameter(content_of(children), requires_grad)
+
+
+def _flatten_subclass(tensor: torch.Tensor) -> Parts:
+    require_own_data(tensor)
     requires_grad = tensor.requires_grad and Parameter in type(tensor).__mro__
     return [requires_grad, get_attributes(tensor)], {CONTENT: torch.Tensor.as_subclass(tensor, torch.Tensor)}
 
 
-def _build_subclass(cls: Any, children: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]) -> Any:
+def _unflatten_subclass(cls: Any, children: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]) -> Any:
     if wraps_others(cls):
         raise ValueError("it keeps its data elsewhere here")
-    tensor = _content(children).detach().as_subclass(cls)
+    tensor = content_of(children).detach().as_subclass(cls)
     if requires_grad:
         torch.Tensor.requires_grad_(tensor)
     return set_attributes(tensor, attributes)
@@ -100,7 +97,7 @@ def _is_wrapper(cls: type) -> bool:
     return torch.Tensor in cls.__mro__ and wraps_others(cls) and all(hasattr(cls, name) for name in protocol)
 
 
-def _open_wrapper(tensor: Any) -> Parts:
+def _flatten_wrapper(tensor: Any) -> Parts:
     _refuse_unless_whole(tensor)
     _torch.awaited(tensor)
     names, context = tensor.__tensor_flatten__()
@@ -109,7 +106,7 @@ def _open_wrapper(tensor: Any) -> Parts:
     return fields, {name: getattr(tensor, name) for name in names}
 
 
-def _build_wrapper(
+def _unflatten_wrapper(
     cls: Any, inner: dict[str, Any], context: Any, shape: list[int], strides: list[int], requires_grad: bool | None
 ) -> Any:
     tensor = cls.__tensor_unflatten__(inner, context, torch.Size(checked_shape(shape)), checked_shape(strides))
@@ -118,50 +115,18 @@ def _build_wrapper(
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _make_dtype(name: str) -> torch.dtype:
-    if name not in DTYPES:
-        raise ValueError(f"torch {torch.__version__} has no dtype {name!r:.40}")
-    return DTYPES[name]
-
-
-PARAMETER = Kind(
-    60,
-    _open_parameter,
-    lambda _cls, children, requires_grad: Parameter(_content(children), requires_grad),
-    (bool,),
-    dict,
-    types=(Parameter,),
-    opaque=True,
-    shared=True,
-)
-SUBCLASS = Kind(
-    61,
-    _open_subclass,
-    _build_subclass,
-    (bool, dict),
-    dict,
-    accepts=lambda cls: torch.Tensor in cls.__mro__,
-    opaque=True,
-    shared=True,
-)
-WRAPPER = Kind(
-    67,
-    _open_wrapper,
-    _build_wrapper,
-    (object, list, list, (bool, NoneType)),
-    dict,
-    accepts=_is_wrapper,
-    opaque=True,
-    shared=True,
-    format=2,
+PARAMETER = tensor_leaf(60, _flatten_parameter, _unflatten_parameter, (bool,), types=(Parameter,))
+SUBCLASS = tensor_leaf(61, _flatten_subclass, _unflatten_subclass, (bool, dict), accepts=subclasses(torch.Tensor))
+WRAPPER = tensor_leaf(
+    67, _flatten_wrapper, _unflatten_wrapper, (object, list, list, (bool, NoneType)), accepts=_is_wrapper, format=2
 )
 
 KINDS = (
     PARAMETER,
     WRAPPER,
     SUBCLASS,
-    atom(63, torch.dtype, (str,), lambda dtype: [DTYPE_NAMES[dtype]], _make_dtype),
-    atom(64, torch.device, (str, (int, NoneType)), lambda device: [device.type, device.index], torch.device),
-    atom(65, torch.Size, (list,), lambda size: [list(size)], torch.Size),
-    atom(66, TorchVersion, (str,), lambda version: [str.__str__(version)], TorchVersion),
+    leaf(63, torch.dtype, (str,), lambda dtype: [DTYPE_NAMES[dtype]], dtype_named),
+    leaf(64, torch.device, (str, (int, NoneType)), lambda device: [device.type, device.index]),
+    leaf(65, torch.Size, (list,), lambda size: [list(size)]),
+    leaf(66, TorchVersion, (str,), lambda version: [str.__str__(version)]),
 )

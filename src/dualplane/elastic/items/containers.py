@@ -153,8 +153,8 @@ def copy_of(value: Any, is_shared: Callable[[Any], bool] = is_parameter) -> Any:
             ancestors.remove(id(child))
             return made_like(child, contents)
         if isinstance(child, Tensor) and kind_of(type(child)) is tensors.WRAPPER and not is_dtensor(child):
-            fields, inner = tensors.WRAPPER.open(child)  # It may not know how to clone itself.
-            return tensors.WRAPPER.build(type(child), visit(inner), *fields)
+            fields, inner = tensors.WRAPPER.flatten(child)  # It may not know how to clone itself.
+            return tensors.WRAPPER.unflatten(type(child), visit(inner), *fields)
         if isinstance(child, Tensor):
             return child.detach().clone()
         if isinstance(child, GENERATORS):

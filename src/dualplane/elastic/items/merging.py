@@ -154,8 +154,8 @@ class Merger:
 
     def _overwrite_inner(self, home: Any, saved: Any) -> bool:
         """A subclass's own `copy_` may round what it is given, as a quantised one's does."""
-        own_fields, own = tensors.WRAPPER.open(home)
-        fields, inner = tensors.WRAPPER.open(saved)
+        own_fields, own = tensors.WRAPPER.flatten(home)
+        fields, inner = tensors.WRAPPER.flatten(saved)
         assert isinstance(own, dict) and isinstance(inner, dict)
         if repr(own_fields) != repr(fields) or own.keys() != inner.keys():
             return False
