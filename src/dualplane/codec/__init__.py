@@ -18,7 +18,7 @@ from dualplane.codec.kinds.custom import register_type
 from dualplane.codec.kinds.objects import get_attributes
 from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets
-from dualplane.codec.names import is_the_programs
+from dualplane.codec.names import is_user_module
 from dualplane.codec.paths import describe
 from dualplane.codec.placement import Placement
 from dualplane.codec.skeleton import format_of
@@ -35,7 +35,7 @@ __all__ = [
     "flatten",
     "format_of",
     "get_attributes",
-    "is_the_programs",
+    "is_user_module",
     "register_type",
     "unwrapped",
 ]

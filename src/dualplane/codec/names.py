@@ -55,7 +55,7 @@ def _namespace(holder: object) -> Mapping[str, Any]:
     return {}
 
 
-def is_the_programs(module: ModuleType | None) -> bool:
+def is_user_module(module: ModuleType | None) -> bool:
     """Whether it is the script or a file of its project, and no installed library."""
     if type(module) is not ModuleType:
         return False

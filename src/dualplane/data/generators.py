@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dualplane.codec import get_attributes, is_the_programs
+from dualplane.codec import get_attributes, is_user_module
 from dualplane.data.plan import hash_words
 
 _LONGEST = 1024  # A longer container holds samples, not transforms.
@@ -127,7 +127,7 @@ def _parts(thing: Any, classes: set[type]) -> Iterator[tuple[object, Any]]:
     elif cls in (staticmethod, classmethod):
         yield "function", thing.__func__
     elif issubclass(cls, type):
-        yield from vars(thing).items() if is_the_programs(sys.modules.get(thing.__module__)) else ()
+        yield from vars(thing).items() if is_user_module(sys.modules.get(thing.__module__)) else ()
     elif cls is partial:
         yield from enumerate([thing.func, thing.args, thing.keywords])
     else:
@@ -161,12 +161,12 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     names = list(_names(function.__code__))
     for name in names:
         value = function.__globals__.get(name)
-        if type(value) is ModuleType and is_the_programs(value):
+        if type(value) is ModuleType and is_user_module(value):
             yield from ((f"{name}.{member}", vars(value).get(member)) for member in names)
         elif (
             type(value) is not FunctionType
             or value.__globals__ is function.__globals__
-            or is_the_programs(sys.modules.get(value.__module__))
+            or is_user_module(sys.modules.get(value.__module__))
         ):
             yield name, value
 

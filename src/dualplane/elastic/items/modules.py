@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from dualplane import _torch
-from dualplane.codec import Placement, describe, is_the_programs
+from dualplane.codec import Placement, describe, is_user_module
 from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.attributes import Attributes
@@ -291,7 +291,7 @@ class ModuleItem(Item):
         """Those of the program's own. A library sets its hooks again when it needs them."""
         hooks = _torch.hooks_of(self._tree.owners.values(), self._tree.parameters.values())
         inner = (getattr(hook, "func", hook) for hook in hooks)
-        return sum(is_the_programs(sys.modules.get(getattr(hook, "__module__", ""))) for hook in inner)
+        return sum(is_user_module(sys.modules.get(getattr(hook, "__module__", ""))) for hook in inner)
 
     def _return_to_lazy(self, state: Mapping[str, Any]) -> None:
         unsaved = {key.rpartition(".")[0] for key in self._lazy_keys - state.keys()}
