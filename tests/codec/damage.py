@@ -11,8 +11,8 @@ import torch
 from dualplane import DecodeError, MismatchError
 from dualplane.codec.skeleton import MAGIC, pack, pack_skeleton, unpack, unpack_skeleton
 from dualplane.codec.specs import DTYPE_NAMES, MEMORY_FORMATS
+from tests.codec.roundtrip import CODEC, carry, send
 from tests.codec.samples import SAMPLES
-from tests.codec.wire import CODEC, carry, send
 
 
 def taken_apart(value):
@@ -100,7 +100,7 @@ def _fitting(spec, tensors, index):
 
 
 def decode_bytes(data):
-    """Decode arbitrary bytes as a skeleton, and as the table and the tree of a skeleton_of one."""
+    """Decode arbitrary bytes as a skeleton, and as the table and the tree of one with a right checksum."""
     decode(data)
     decode(pack_skeleton(data, msgpack.packb([0, 0])))
     decode(pack_skeleton(msgpack.packb([[["int64", False, 0, 2]], [0]]), data))

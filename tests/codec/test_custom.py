@@ -15,8 +15,8 @@ import torch
 from dualplane import DecodeError, EncodeError, register_type
 from dualplane.codec import flatten
 from dualplane.codec.kinds.custom import conversions
+from tests.codec.roundtrip import CODEC, PICKLING, picture, send, send_into
 from tests.codec.samples import Celsius, Opaque, Rollout
-from tests.codec.wire import CODEC, PICKLING, picture, send, send_into
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,8 @@ from dualplane import DecodeError
 from dualplane.codec.kinds import KINDS
 from dualplane.codec.skeleton import pack_skeleton
 from tests.codec.damage import decode_bytes, decode_mutant, places, skeleton_of, taken_apart
+from tests.codec.roundtrip import CODEC
 from tests.codec.samples import SAMPLES, Rollout
-from tests.codec.wire import CODEC
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 NO_TENSORS = [[], []]

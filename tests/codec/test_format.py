@@ -13,8 +13,8 @@ import torch
 
 from dualplane import DecodeError
 from dualplane.codec import format_of
+from tests.codec.roundtrip import CODEC, carry, picture
 from tests.codec.samples import SAMPLES, Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
-from tests.codec.wire import CODEC, carry, picture
 
 VALUE = [
     noted(OrderedDict(w=torch.nn.Parameter(torch.ones(2)), s=torch.eye(2).to_sparse()), _metadata={}),

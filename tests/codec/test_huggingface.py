@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dualplane.codec import flatten
-from tests.codec.wire import picture, send, send_into
+from tests.codec.roundtrip import picture, send, send_into
 
 
 @pytest.fixture(scope="module")

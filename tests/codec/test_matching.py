@@ -11,8 +11,8 @@ from torch.nn import Parameter
 
 from dualplane import MismatchError
 from dualplane.codec import Codec, flatten
+from tests.codec.roundtrip import CODEC, DoublesOnDevice, carry, picture, send, send_into
 from tests.codec.samples import SAMPLES, Celsius, Colour, Image, Keyed, Rollout
-from tests.codec.wire import CODEC, DoublesOnDevice, carry, picture, send, send_into
 
 
 def tensors_of(value):

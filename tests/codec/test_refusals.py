@@ -14,8 +14,8 @@ import torch
 from dualplane import EncodeError
 from dualplane.codec import flatten
 from dualplane.codec.skeleton import MAX_DEPTH
+from tests.codec.roundtrip import CODEC, PICKLING, send, send_into
 from tests.codec.samples import Opaque, Rollout, noted
-from tests.codec.wire import CODEC, PICKLING, send, send_into
 
 
 @dataclasses.dataclass

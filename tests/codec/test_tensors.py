@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-import dualplane as dp
 from dualplane import EncodeError
 from dualplane.codec import Codec, Placement
 from dualplane.codec.writer import Writer
+from tests.codec.roundtrip import CODEC, DoublesOnDevice, bits, picture, send, send_into
 from tests.codec.samples import SAMPLES, Rollout
-from tests.codec.wire import CODEC, DoublesOnDevice, bits, picture, send, send_into
+from tests.support.setups import on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -53,7 +53,7 @@ def test_the_shortcut_for_one_tensor_writes_what_the_writer_would():
 @pytest.mark.parametrize(
     ("shape", "memory_format"), [((2, 3, 2, 4), torch.channels_last), ((2, 3, 2, 2, 2), torch.channels_last_3d)]
 )
-def test_channels_last_is_kept_and_is_the_order_on_the_wire(shape, memory_format):
+def test_channels_last_is_kept_and_is_the_order_of_sending(shape, memory_format):
     tensor = GRID.view(shape).contiguous(memory_format=memory_format)
     [spec] = CODEC.split(tensor)[2]
     assert spec.row_major(tensor).is_contiguous()
@@ -159,9 +159,9 @@ def splits_gpu_tensors(ctx):
         CODEC.split(value)
 
 
-@pytest.mark.gpu
-def test_gpu_tensors_take_the_data_plane_and_a_foreign_one_is_refused():
-    dp.testing.spawn(splits_gpu_tensors, 1, data_backend="gloo")
+@on("nccl-1")
+def test_gpu_tensors_take_the_data_plane_and_a_foreign_one_is_refused(ranks):
+    ranks(splits_gpu_tensors)
 
 
 @pytest.mark.gpu(real_only="only the default generator is simulated")

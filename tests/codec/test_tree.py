@@ -10,8 +10,8 @@ import torch
 
 from dualplane import EncodeError
 from dualplane.codec import describe, flatten
+from tests.codec.roundtrip import CODEC, PICKLING, picture
 from tests.codec.samples import SAMPLES, Celsius, Colour, Keyed, Opaque, Pair, Point, Rollout
-from tests.codec.wire import CODEC, PICKLING, picture
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -19,8 +19,8 @@ from hypothesis.extra import numpy as hnp
 from dualplane import codec
 from dualplane.codec import kinds
 from dualplane.codec.skeleton import LARGE
+from tests.codec.roundtrip import CODEC, picture, send
 from tests.codec.samples import SAMPLES, Celsius, Colour, Frozen, Rollout, Settings
-from tests.codec.wire import CODEC, picture, send
 
 
 @pytest.mark.filterwarnings("error", "ignore:Sparse")

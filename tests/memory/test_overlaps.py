@@ -9,8 +9,8 @@ import torch
 
 from dualplane import MismatchError
 from dualplane.memory.overlaps import overlapping
+from tests.codec.roundtrip import send_into
 from tests.codec.samples import Scaled
-from tests.codec.wire import send_into
 
 
 def test_overlaps_are_exact():

@@ -8,7 +8,9 @@ asynchronous, and finishes in an order that SIMULATED_GPU_SEED picks. Each rule 
     kernels.py   torch's operators, as launches on the current stream
     tensors.py   tensors that say they are on the GPU
     runtime.py   the functions of `torch.cuda`, and CUDA graphs
-    nccl.py      ProcessGroupNCCL and its watchdog, over the mail of post.py
+    nccl.py      ProcessGroupNCCL, which c10d.py puts behind torch's groups
+    watchdog.py  its watchdog
+    network.py   its kernels, and the data that they exchange through sockets.py
     faults.py    the log through which any process fails the test that is running
 
 It patches torch for good, so it is installed only in processes that a test starts.
@@ -80,11 +82,11 @@ def no_host_wait():
 
 @functools.cache
 def simulate():
-    from tests.support.gpu import kernels, nccl, runtime, tensors
+    from tests.support.gpu import c10d, kernels, runtime, tensors
 
     runtime.install()
     tensors.install()
-    nccl.install()
+    c10d.install()
     kernels.install()
 
 

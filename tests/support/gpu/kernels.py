@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.gpu import memory, nccl, streams
+from tests.support.gpu import c10d, memory, streams
 from tests.support.gpu.memory import Region, block_of
 from tests.support.gpu.streams import device, unseen
 
@@ -142,7 +142,7 @@ class Launcher(TorchDispatchMode):
         if op is aten.record_stream.default:
             return None
         call = Call(op, traits, dict(zip(traits.names, args, strict=False)) | kwargs)
-        return nccl.dispatch(call) if op.namespace == "c10d" else call.dispatch()
+        return c10d.dispatch(call) if op.namespace == "c10d" else call.dispatch()
 
 
 class Call:

@@ -66,7 +66,7 @@ def install():
 
 
 def properties(place=None):
-    """With SIMULATED_GPU_MIG set, the devices are slices of one card."""
+    """With SIMULATED_GPU_MIG set, the devices are slices of one GPU."""
     index = place.index if isinstance(place, torch.device) and place.index is not None else device.index
     bus = 0 if os.environ.get("SIMULATED_GPU_MIG") else index
     place = {"uuid": f"simulated-{index}", "pci_domain_id": 0, "pci_bus_id": bus, "pci_device_id": 0}

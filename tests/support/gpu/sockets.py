@@ -1,4 +1,4 @@
-"""Mail between the processes of a test, over Unix sockets: the simulated NCCL's network."""
+"""Messages between the processes of a test, over Unix sockets."""
 
 import contextlib
 import queue
@@ -7,8 +7,8 @@ import threading
 from multiprocessing.connection import Client, Listener
 
 
-class Post:
-    """Hands each letter to the receiver's `deliver`, in order. `departed` has the senders whose processes are gone."""
+class SocketMesh:
+    """One process's end. Messages reach its `deliver` in order. `departed` has the senders whose processes are gone."""
 
     def __init__(self, deliver):
         self.address = f"\0simulated-nccl-{secrets.token_hex(8)}"
@@ -18,30 +18,30 @@ class Post:
         _start(self._accept)
         _start(self._send)
 
-    def send(self, address, letter, when_sent=lambda: None):
-        self._outbox.put((address, letter, when_sent))
+    def send(self, address, message, when_sent=lambda: None):
+        self._outbox.put((address, message, when_sent))
 
     def _send(self):
-        lines = {}
+        connections = {}
         while True:
-            address, letter, when_sent = self._outbox.get()
+            address, message, when_sent = self._outbox.get()
             with contextlib.suppress(OSError):
-                if address not in lines:
-                    lines[address] = Client(address)
-                    lines[address].send(self.address)
-                lines[address].send(letter)
+                if address not in connections:
+                    connections[address] = Client(address)
+                    connections[address].send(self.address)
+                connections[address].send(message)
             when_sent()
 
     def _accept(self):
         while True:
             _start(self._read, self._listener.accept())
 
-    def _read(self, line):
+    def _read(self, connection):
         sender = None
         with contextlib.suppress(EOFError, OSError):
-            sender = line.recv()
+            sender = connection.recv()
             while True:
-                self._deliver(*line.recv())
+                self._deliver(*connection.recv())
         self.departed.add(sender)
 
 
