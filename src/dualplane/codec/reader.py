@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dualplane.codec.errors import PathError, raise_damaged
 from dualplane.codec.kinds import BY_TAG
 from dualplane.codec.kinds.custom import PICKLED, PYTREE, REGISTERED
 from dualplane.codec.kinds.kind import Kind
@@ -17,16 +18,8 @@ from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
 from dualplane.errors import DecodeError, raise_if_interruption
 
 
-class _Unbuildable(Exception):
-    """A well-formed node stands for something that this process cannot make."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.steps: list[str] = []
-
-
 class Reader:
-    """Decodes one value."""
+    """The decoder of one value."""
 
     def __init__(self, tensors: Sequence[Tensor], allow_pickle: bool) -> None:
         self._tensors = tensors
@@ -38,18 +31,17 @@ class Reader:
         """The value that `item` stands for. Raises DecodeError."""
         try:
             return self._values([item], 0)[0]
-        except _Unbuildable as problem:
-            path = "value" + "".join(reversed(problem.steps))
-            raise DecodeError(f"{path} cannot be rebuilt: {problem}") from problem.__cause__
+        except PathError as problem:  # The node is well-formed, but this process cannot make what it stands for.
+            raise DecodeError(f"{problem.path('value')} cannot be rebuilt: {problem}") from problem.__cause__
         except Exception as error:
-            raise_if_interruption(error)
-            raise damaged(error) from error
+            raise_damaged(error)
 
     @functools.cached_property
     def _pool(self) -> PoolReader:
         return PoolReader(self._tensors[-1])
 
     def _values(self, items: list[Any], depth: int, kind: Kind | None = None, keys: Any = None) -> list[Any]:
+        """The value of each item. Children come with their parent's `kind` and `keys`, which name one that fails."""
         values: list[Any] = []
         tensors = self._tensors
         try:
@@ -64,38 +56,39 @@ class Reader:
                     values.append(self._pool.take(item[1], item[2]))
                 else:
                     values.append(self._node(item, depth + 1))
-        except _Unbuildable as problem:
+        except PathError as problem:
             if kind is not None:
                 problem.steps.append(step(kind, len(values) if keys is None else keys[len(values)]))
             raise
         return values
 
     def _node(self, node: list[Any], depth: int) -> Any:
-        kind, name, fields, keys, items, serial = open_node(node, depth)
+        kind, name, fields, keys, items, serial = unpack_node(node, depth)
         if serial in self._shared:
             return self._shared[serial]
         if kind is PICKLED and not self._allow_pickle:
-            raise _Unbuildable("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
+            raise PathError("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
         cls = self._class(kind, name)
         if fields:
             fields = self._values(fields, depth)
             for field, expected in zip(fields, kind.fields, strict=True):
-                if expected is not object and type(field) not in (expected if type(expected) is tuple else (expected,)):
+                allowed = expected if type(expected) is tuple else (expected,)
+                if expected is not object and type(field) not in allowed:
                     raise ValueError(f"a field of node {kind.tag} is a {type(field).__name__}")
         children: Any = None
         if keys is not None:
             keys = self._values(keys, depth) if list in map(type, keys) else keys
             children = dict(zip(keys, self._values(items, depth, kind, keys), strict=True))
             if len(children) != len(keys):
-                raise _Unbuildable("keys that differed on the sender are equal here.")
+                raise PathError("keys that differed on the sender are equal here.")
         elif items is not None:
             children = self._values(items, depth, kind)
         try:
-            value = kind.build(cls, children, *fields)
+            value = kind.unflatten(cls, children, *fields)
         except Exception as error:
             raise_if_interruption(error)
             what = "unpickling it" if cls is None else f"making a {cls.__qualname__}"
-            raise _Unbuildable(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
+            raise PathError(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
         if kind.shared and serial is not None:
             self._shared[serial] = value
         return value
@@ -107,9 +100,9 @@ class Reader:
         if cls is None:
             cls = kind.find(name)
             if cls is None:
-                raise _Unbuildable(_missing_class(kind, name))
+                raise PathError(_missing_class(kind, name))
             if not kind.accepts(cls):
-                raise _Unbuildable(f"{name.replace(':', '.')} is another kind of class here than on the sender.")
+                raise PathError(f"{name.replace(':', '.')} is another kind of class here than on the sender.")
             self._classes[kind.tag, name] = cls
         return cls
 
@@ -123,7 +116,7 @@ def _missing_class(kind: Kind, name: str) -> str:
     return f"there is no class {qualified} in a loaded module {module}. Decoding imports nothing: import it first."
 
 
-def open_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:
+def unpack_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:
     """The kind, class name, fields, keys, children and serial of a node, once they are seen to fit each other."""
     tag, name, fields, keys, children, serial = node
     kind = BY_TAG.get(tag)
@@ -131,16 +124,10 @@ def open_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, A
         raise ValueError(f"it holds a kind of value ({tag!r:.20}) that this release of dualplane does not know")
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    if (
-        type(fields) is not list
-        or len(fields) != len(kind.fields)
-        or (children is not None if kind.children is None else type(children) is not list)
-        or (keys is not None if kind.children is not dict else type(keys) is not list or len(keys) != len(children))
+    if not (
+        (type(fields) is list and len(fields) == len(kind.fields))
+        and (type(children) is list if kind.children else children is None)
+        and (type(keys) is list and len(keys) == len(children) if kind.children is dict else keys is None)
     ):
         raise ValueError(f"node {tag} is malformed")
     return kind, name, fields, keys, children, serial
-
-
-def damaged(error: Exception) -> DecodeError:
-    """The public error for bytes that no sender wrote."""
-    return DecodeError(f"the description of a value is damaged: {type(error).__name__}: {error!s:.300}")

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dualplane.codec.errors import Unsendable, as_unsendable, raise_encode_error
 from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.containers import DICT_LIKE
-from dualplane.codec.kinds.kind import Kind, NoneType, Unsendable
+from dualplane.codec.kinds.kind import Kind, NoneType
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step
 from dualplane.codec.skeleton import pack
-from dualplane.codec.writer import as_unsendable, descend, encode_error, fingerprint
-from dualplane.errors import raise_if_interruption
+from dualplane.codec.writer import descend, fingerprint
 
 _USUAL_LEAVES = frozenset({Tensor, int, float, bool, str, NoneType})
 _ONLY_STR = frozenset({str})
@@ -32,15 +33,13 @@ class _Branch(NamedTuple):
     branches: list[_Branch | None] | None  # for each key, None for a leaf; or None if all are leaves
 
 
+@dataclass(slots=True, eq=False)
 class Tree:
-    """The `leaves` of a value, in an order that is the same on every rank whose `key` is the same."""
+    """A flattened value. Ranks with the same `key` have the same structure, and their `leaves` in the same order."""
 
-    __slots__ = ("_root", "key", "leaves")
-
-    def __init__(self, leaves: list[Any], key: bytes, root: _Branch | None) -> None:
-        self.leaves = leaves
-        self.key = key
-        self._root = root
+    leaves: list[Any]
+    key: bytes
+    _root: _Branch | None
 
     def rebuild(self, new_leaves: Sequence[Any]) -> Any:
         """The same structure, with the same types and this rank's dict order, around other leaves."""
@@ -48,9 +47,9 @@ class Tree:
             raise ValueError(f"the structure has {len(self.leaves)} leaves, got {len(new_leaves)}")
         return new_leaves[0] if self._root is None else _rebuild(self._root, iter(new_leaves))
 
-    def paths(self) -> list[str]:
+    def paths(self, root: str = "value") -> list[str]:
         """The path of each leaf, such as `value['a'][0]`."""
-        return [path for path, branch in _places(self._root, "value") if branch is None]
+        return [path for path, branch in _places(self._root, root) if branch is None]
 
     def containers(self) -> list[tuple[str, str]]:
         """The path and the type of each container, which tell apart structures whose leaves have equal paths."""
@@ -69,54 +68,52 @@ def flatten(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
     if type(value) in _USUAL_LEAVES:
         return Tree([value], _LEAF_KEY, None)
     leaves: list[Any] = []
-    marks: list[Any] = []
+    structure: list[Any] = []
     try:
-        root = _flatten(value, leaves, marks, set(), is_leaf)
+        root = _flatten(value, leaves, structure, set(), is_leaf)
     except Exception as error:
-        raise_if_interruption(error)
-        problem = as_unsendable(error)
-        raise encode_error(problem) from problem.__cause__
-    return Tree(leaves, _LEAF_KEY if root is None else pack(marks), root)
+        raise_encode_error(error)
+    return Tree(leaves, _LEAF_KEY if root is None else pack(structure), root)
 
 
 def _flatten(
-    value: Any, leaves: list[Any], marks: list[Any], ancestors: set[int], is_leaf: Callable[[Any], bool] | None
+    value: Any, leaves: list[Any], structure: list[Any], ancestors: set[int], is_leaf: Callable[[Any], bool] | None
 ) -> _Branch | None:
-    """Append the leaves of `value`, and `marks` that spell out its structure."""
+    """Append the leaves of `value`, and a few words of `structure` for each container and leaf."""
     cls = type(value)
     kind = kind_of(cls)
     if kind is None or not kind.is_container or (is_leaf and is_leaf(value)):
         leaves.append(value)
         return None
     descend(ancestors, value)
-    fields, children = kind.open(value)
+    fields, children = kind.flatten(value)
     keys: Sequence[Any]
     if isinstance(children, dict):
         own_keys = list(children)
-        keys, layout = _canonical(own_keys)
+        keys, comparable = _canonical(own_keys)
         values = list(map(children.__getitem__, keys))
     else:
         values = children or []
-        own_keys, keys, layout = None, range(len(values)), len(values)
-    alike = kind in DICT_LIKE and len(values) == 1  # an OrderedDict on one rank matches a dict on another
-    if not alike:
-        marks += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), layout
+        own_keys = None
+        keys = range(len(values))
+        comparable = len(values)
+    if not (kind in DICT_LIKE and len(values) == 1):  # An OrderedDict on one rank matches a dict on another.
+        structure += kind.tag, kind.accepts and name_of(cls), kind.structural and fingerprint(fields), comparable
     branches: list[_Branch | None] | None = None
     if _USUAL_LEAVES.issuperset(map(type, values)):
         leaves += values
-        marks += [None] * len(values)
+        structure += [None] * len(values)
     else:
         branches = []
         for key, child in zip(keys, values, strict=True):
             try:
-                branches.append(_flatten(child, leaves, marks, ancestors, is_leaf))
+                branches.append(_flatten(child, leaves, structure, ancestors, is_leaf))
             except Exception as error:
-                raise_if_interruption(error)
                 problem = as_unsendable(error)
                 problem.steps.append(step(kind, key))
                 raise problem from problem.__cause__
             if branches[-1] is None:
-                marks.append(None)
+                structure.append(None)
     ancestors.remove(id(value))
     return _Branch(kind, cls, fields, own_keys, keys, branches)
 
@@ -130,7 +127,7 @@ def _canonical(keys: list[Any]) -> tuple[list[Any], Any]:
     if len(by_fingerprint) != len(keys):
         raise Unsendable("ranks cannot pair up keys that differ only by identity", "Key it by name.")
     fingerprints = sorted(by_fingerprint)
-    return [by_fingerprint[mark] for mark in fingerprints], fingerprints
+    return [by_fingerprint[each] for each in fingerprints], fingerprints
 
 
 def _rebuild(branch: _Branch, leaves: Iterator[Any]) -> Any:
@@ -140,10 +137,10 @@ def _rebuild(branch: _Branch, leaves: Iterator[Any]) -> Any:
         values = [next(leaves) if child is None else _rebuild(child, leaves) for child in branches]
     # Each zip stops at the last key, before it takes another leaf.
     if own_keys is None:
-        return kind.build(cls, [value for _, value in zip(keys, values, strict=False)], *fields)
+        return kind.unflatten(cls, [value for _, value in zip(keys, values, strict=False)], *fields)
     children = dict.fromkeys(own_keys)
     children.update(zip(keys, values, strict=False))
-    return kind.build(cls, children, *fields)
+    return kind.unflatten(cls, children, *fields)
 
 
 def _places(branch: _Branch | None, path: str) -> Iterator[tuple[str, _Branch | None]]:
