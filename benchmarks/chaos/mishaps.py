@@ -52,15 +52,15 @@ class MishapDealer:
 
     def _try(self, kind: str, pid: int, gap: float) -> str | None:
         job = self._job
-        keeper = _parent_of(pid)
+        subreaper = _parent_of(pid)
         workers = set(job.workers().values())
         self._last_strike = len(job.events)
         unharmed = max(event.step for event in job.events) + 5  # a step that a struck worker cannot reach
         dealt_at = time.monotonic()
         signal_all(workers if kind == "kill all" else [pid], _SIGNALS.get(kind, signal.SIGKILL))
-        if kind == "kill twice" and keeper is not None:
+        if kind == "kill twice" and subreaper is not None:
             time.sleep(gap)
-            signal_all(_newest_child(keeper), signal.SIGKILL)
+            signal_all(_newest_child(subreaper), signal.SIGKILL)
         # Another rank's first event may still be to come, so only a new worker of this rank shows a restart.
         last = next(event for event in reversed(job.events) if event.pid == pid and event.time <= dealt_at)
         after = job.next_event(

@@ -12,8 +12,9 @@ import torch
 
 import dualplane as dp
 from dualplane.cli import doctor as cli_doctor
-from dualplane.cli import gpu_checks, main, measuring
-from dualplane.cli.diagnosis import Facts, diagnose
+from dualplane.cli import main
+from dualplane.cli.doctor import gpu_checks, speeds
+from dualplane.cli.doctor.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp._gradients import Gradients
 from dualplane.elastic.commit import soundness
@@ -120,7 +121,7 @@ def test_faults_of_gpu_hosts(changes, expected):
 
 
 def doctor_with_small_transfers():
-    measuring._ELEMENTS = 1 << 19
+    speeds._ELEMENTS = 1 << 19
     return doctor("--json")
 
 

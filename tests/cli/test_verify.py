@@ -9,9 +9,9 @@ import pytest
 
 import dualplane as dp
 from dualplane.cli import main
-from dualplane.cli.comparison import Comparison
+from dualplane.cli.verify.comparison import RunComparison
+from dualplane.cli.verify.local_job import CommitFingerprints, ValueLocation
 from dualplane.elastic.commit import rescue
-from dualplane.launch.rehearsal import Place, Snapshot
 from dualplane.system import lifetime
 from tests.cli import scripts
 from tests.support.torchrun import Job
@@ -102,10 +102,11 @@ def test_bad_arguments_are_named(words, code, message, capsys):
 def commits(steps, state=0, **generators):
     """A run whose one item has these values. Each keyword gives a global generator's."""
     return [
-        Snapshot(
+        CommitFingerprints(
             ("0", state),
             number,
-            {Place("step", "", 0): step} | {Place("_random", key, 0): one[number] for key, one in generators.items()},
+            {ValueLocation("step", "", 0): step}
+            | {ValueLocation("_random", key, 0): one[number] for key, one in generators.items()},
         )
         for number, step in enumerate(steps)
     ]
@@ -141,19 +142,19 @@ def commits(steps, state=0, **generators):
     ],
 )
 def test_the_first_difference_is_found(reference, run, expected):
-    comparison = Comparison(reference, has_ended=True)
+    comparison = RunComparison(reference, has_ended=True)
     difference = next(filter(None, map(comparison.take, run)), None) or comparison.end()
     assert difference is None if expected is None else expected in difference.text
 
 
 def test_each_commit_of_the_reference_is_resumed_from_even_if_nothing_changes():
-    comparison = Comparison(commits("aaab"), has_ended=False)
+    comparison = RunComparison(commits("aaab"), has_ended=False)
     for commit in commits("aaab"):
         assert not comparison.is_complete and comparison.take(commit) is None and comparison.has_advanced
     assert comparison.is_complete
 
 
 def test_a_run_that_starts_from_a_repeated_save_completes():
-    comparison = Comparison(commits("ab"), has_ended=False)
+    comparison = RunComparison(commits("ab"), has_ended=False)
     assert [comparison.take(commit) for commit in commits("_ab")[1:]] == [None, None]
     assert comparison.is_complete

@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 
 import dualplane as dp
-from dualplane.launch import linux, pool
+from dualplane.launch.common import linux
+from dualplane.launch.supervisor import spares
 from dualplane.testing._processes import run_ranks
 
 
 def skip_warm_imports() -> None:
     """Halves a launch's start-up, for functions that need no optimizer."""
-    pool.WARM_IMPORTS = tuple(name for name in pool.WARM_IMPORTS if name.startswith("dualplane"))
+    spares.WARM_IMPORTS = tuple(name for name in spares.WARM_IMPORTS if name.startswith("dualplane"))
 
 
 def supervise(fn, world_size, *args, **options):

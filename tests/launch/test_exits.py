@@ -11,7 +11,7 @@ import time
 import pytest
 
 import dualplane as dp
-from dualplane.launch import linux
+from dualplane.launch.common import linux
 from tests.launch.support import supervise
 from tests.support.torchrun import Job
 

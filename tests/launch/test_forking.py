@@ -1,4 +1,4 @@
-"""Only a process that can be forked safely serves as a template."""
+"""Only a process that can be forked safely serves as a fork server."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.long
 
 PROBE = """
 import os, sys
-from dualplane.launch.forking import find_hazard
+from dualplane.launch.common.forking import find_hazard
 {code}
 print(find_hazard(-1), end="", flush=True)
 os._exit(0)

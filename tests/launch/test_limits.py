@@ -1,4 +1,4 @@
-"""`run_elastic` with many descriptors open, with a stopped keeper, and in a job that its scheduler suspends."""
+"""`run_elastic` with many descriptors open, with a stopped subreaper, and in a job that its scheduler suspends."""
 
 import os
 import resource
@@ -10,7 +10,7 @@ import time
 import pytest
 
 import dualplane as dp
-from dualplane.launch import linux
+from dualplane.launch.common import linux
 from dualplane.testing._processes import run_ranks
 from tests.launch.support import skip_warm_imports, supervise
 from tests.support.torchrun import Job, signal_all
@@ -37,8 +37,8 @@ def test_over_1024_descriptors(journal):
     assert [outcome.result for outcome in run_ranks(supervise_with_many_descriptors, 2, journal)] == [2, 2]
 
 
-def stop_keeper(ctx, journal):
-    """The keeper is stopped under a worker that then dies, runs on, or returns."""
+def stop_subreaper(ctx, journal):
+    """The subreaper is stopped under a worker that then dies, runs on, or returns."""
     attempt = journal.begin(ctx)
     journal.write(pid=os.getppid())
     journal.write(pid=subprocess.Popen(["sleep", "100"], start_new_session=True).pid)
@@ -50,8 +50,8 @@ def stop_keeper(ctx, journal):
     return attempt
 
 
-def test_a_stopped_keeper_is_replaced_and_leaves_nothing_behind(journal):
-    [outcome] = supervise(stop_keeper, 1, journal, timeout=0.5)
+def test_a_stopped_subreaper_is_replaced_and_leaves_nothing_behind(journal):
+    [outcome] = supervise(stop_subreaper, 1, journal, timeout=0.5)
     assert outcome.result == 2
     assert journal.survivors() == []
 

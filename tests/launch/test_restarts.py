@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
-from dualplane.launch import linux
+from dualplane.launch.common import linux
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.launch.support import skip_warm_imports, supervise
@@ -92,7 +92,7 @@ def test_every_kind_of_fault_in_quick_succession(journal):
 
 
 def stop_then_lose_helpers(ctx, journal):
-    attempt, keeper = journal.begin(ctx), os.getppid()
+    attempt, subreaper = journal.begin(ctx), os.getppid()
     if attempt == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
     elif attempt == 1:
@@ -100,12 +100,12 @@ def stop_then_lose_helpers(ctx, journal):
         die()
     elif attempt == 2:
         journal.write(pid=subprocess.Popen(["sleep", "100"]).pid)
-        os.kill(keeper, signal.SIGKILL)
+        os.kill(subreaper, signal.SIGKILL)
         time.sleep(100)
     return attempt
 
 
-def test_a_world_of_one_outlives_a_stop_and_the_loss_of_its_template_and_keeper(journal):
+def test_a_world_of_one_outlives_a_stop_and_the_loss_of_its_fork_server_and_subreaper(journal):
     [outcome] = supervise(stop_then_lose_helpers, 1, journal, timeout=0.5)
     assert outcome.result == 3
     assert journal.read(attempt=1)[0]["cause"].startswith("rank 0 stalled")

@@ -67,7 +67,7 @@ def handle_a_limit(ctx):
     return heard
 
 
-def test_a_limit_signal_to_the_keeper_and_the_supervisor_lets_the_worker_finish():
+def test_a_limit_signal_to_the_subreaper_and_the_supervisor_lets_the_worker_finish():
     [outcome] = supervise(handle_a_limit, 1)
     assert outcome.result == [signal.SIGXCPU]
 

@@ -2,9 +2,9 @@
 
 The process that calls `run_elastic` becomes its rank's supervisor, and runs none of the user's function:
 
-    supervisor    takes the referee's orders; the referee lives in rank 0's supervisor
-      keeper      the parent of the processes below: reports their exits, and kills them when the supervisor is gone
-        template  has imported torch and the user's module, and forks spares
+    supervisor    takes the coordinator's orders; the coordinator lives in rank 0's supervisor
+      subreaper      the parent of the processes below: reports their exits, and kills them when the supervisor is gone
+        fork server  has imported torch and the user's module, and forks spares
         spare     waits to become the next worker
         worker    runs the function once
 """
@@ -29,7 +29,9 @@ def run_elastic(fn: Callable[..., _T], *args: Any, max_retries: int = 3, **conte
     `max_retries` counts restarts in a row with no new commit. After that the first cause is raised.
     `context_options` go to `CommContext`.
     """
-    from dualplane.launch.session import run  # The keeper imports this package, and must stay clear of torch.
+    from dualplane.launch.supervisor.entry import (
+        run,  # The subreaper imports this package, and must stay clear of torch.
+    )
 
     result: _T = run(fn, args, max_retries, context_options)
     return result

@@ -32,7 +32,7 @@ PRELOAD = ["dualplane.testing"]  # what the fork server imports, once for all ra
 _GRACE_SECONDS = 10.0  # how long the other ranks may go on after one has failed
 
 
-class Outcome(NamedTuple):
+class RankOutcome(NamedTuple):
     result: Any = None
     error: BaseException | None = None
     exitcode: int | None = None
@@ -73,7 +73,7 @@ def _main_file_or_none() -> Iterator[None]:
         main.update(hidden)
 
 
-def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Outcome]:
+def run_ranks(fn: Callable[..., Any], world_size: int, *args: Any) -> list[RankOutcome]:
     """Run `fn(*args)` in processes that have a launcher's variables. Failures and deaths are reported, not raised."""
     if not isinstance(world_size, int) or world_size < 1:
         raise UsageError(f"world_size={world_size!r} is not valid: it is a number of processes, 1 or more.")
@@ -120,14 +120,14 @@ def _environment(rank: int, world_size: int, port: int, launch: str) -> dict[str
     return env
 
 
-def _collect(ranks: list[tuple[Any, Connection]]) -> list[Outcome]:
+def _collect(ranks: list[tuple[Any, Connection]]) -> list[RankOutcome]:
     for _, pipe in ranks:  # start together, so that a short timeout is not spent on a peer's imports
         with ignoring(EOFError, OSError):
             pipe.recv_bytes()
     for _, pipe in ranks:
         with ignoring(OSError):
             pipe.send_bytes(b"go")
-    outcomes = [Outcome()] * len(ranks)
+    outcomes = [RankOutcome()] * len(ranks)
     running, deadline = dict(enumerate(ranks)), None
     while running and (deadline is None or time.monotonic() < deadline):
         multiprocessing.connection.wait([end for p, pipe in running.values() for end in (pipe, p.sentinel)], 0.5)
@@ -140,7 +140,7 @@ def _collect(ranks: list[tuple[Any, Connection]]) -> list[Outcome]:
     return outcomes
 
 
-def _read_outcome(rank: int, process: Any, pipe: Connection) -> Outcome:
+def _read_outcome(rank: int, process: Any, pipe: Connection) -> RankOutcome:
     try:
         result, error, trace = pickle.loads(pipe.recv_bytes()) if pipe.poll() else (None, None, None)
     except (EOFError, ConnectionError):
@@ -148,7 +148,7 @@ def _read_outcome(rank: int, process: Any, pipe: Connection) -> Outcome:
     if error is not None:
         error.__cause__ = RankTraceback(f"on rank {rank}:\n{trace}")
     process.join(_GRACE_SECONDS)
-    return Outcome(result, error, process.exitcode)
+    return RankOutcome(result, error, process.exitcode)
 
 
 def _end(process: Any, pipe: Connection) -> None:

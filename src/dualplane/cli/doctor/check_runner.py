@@ -12,8 +12,8 @@ from typing import Literal, NoReturn
 
 import pydantic
 
-from dualplane.cli import gpu_checks
-from dualplane.cli.diagnosis import Finding, planes_of
+from dualplane.cli.doctor import gpu_checks
+from dualplane.cli.doctor.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
 from dualplane.elastic.commit import rescue
 from dualplane.system import lifetime
@@ -27,7 +27,7 @@ _FIX = (
 _log = logging.getLogger("dualplane")
 
 
-class Outcome(pydantic.BaseModel):
+class CheckOutcome(pydantic.BaseModel):
     """How one check went on one rank."""
 
     seconds: float
@@ -35,14 +35,14 @@ class Outcome(pydantic.BaseModel):
     blamed: list[int] = []
 
 
-class Outcomes(pydantic.BaseModel):
+class RankChecks(pydantic.BaseModel):
     """All that one rank has to tell the others. A check that it did not come to is left out."""
 
     planes: dict[str, str] | None = None
-    checks: dict[str, Outcome] = {}
+    checks: dict[str, CheckOutcome] = {}
 
 
-class Check(pydantic.BaseModel):
+class CheckVerdict(pydantic.BaseModel):
     """How one check went in the whole job."""
 
     name: str
@@ -51,7 +51,7 @@ class Check(pydantic.BaseModel):
     ranks: list[int]  # those to blame
 
 
-class Checkup:
+class CheckRunner:
     """One rank's run through the checks. It goes on after a wrong result, and ends at the first exception.
 
     Args:
@@ -61,7 +61,7 @@ class Checkup:
     """
 
     def __init__(self, rank: int, seconds: float, token: str) -> None:
-        self.outcomes = Outcomes()
+        self.outcomes = RankChecks()
         self.deadline = time.monotonic() + seconds
         self._rank = rank
         self._seconds = seconds
@@ -115,7 +115,7 @@ class Checkup:
             self._record(problem, blamed)
 
     def _record(self, problem: str | None, blamed: Sequence[int] = ()) -> None:
-        outcome = Outcome(seconds=round(time.monotonic() - self._start, 3))
+        outcome = CheckOutcome(seconds=round(time.monotonic() - self._start, 3))
         if problem is not None:
             outcome.problem = problem[:_LONGEST_PROBLEM]
             outcome.blamed = list(blamed) or [self._rank]
@@ -127,7 +127,7 @@ class Checkup:
             give_up()
 
 
-def judge(ranks: Sequence[Outcomes]) -> tuple[list[Check], list[Finding]]:
+def judge(ranks: Sequence[RankChecks]) -> tuple[list[CheckVerdict], list[Finding]]:
     """Each check's verdict, and a finding for each that has failed, in the words of the lowest rank that saw it."""
     checks = []
     findings = []
@@ -135,7 +135,7 @@ def judge(ranks: Sequence[Outcomes]) -> tuple[list[Check], list[Finding]]:
         outcomes = [rank.checks[name] for rank in ranks if name in rank.checks]
         blamed = sorted({rank for outcome in outcomes for rank in outcome.blamed})
         seconds = max((outcome.seconds for outcome in outcomes), default=0.0)
-        check = Check(name=name, status="passed", seconds=seconds, ranks=blamed)
+        check = CheckVerdict(name=name, status="passed", seconds=seconds, ranks=blamed)
         if problem := next((outcome.problem for outcome in outcomes if outcome.problem), None):
             check.status = "failed"
             text = f"The check `{name}` failed: {problem}"

@@ -20,7 +20,7 @@ from typing import IO, Any
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _UNUSABLE = (OSError, ValueError, RuntimeError, AttributeError)  # closed, detached, in mid-write, or with no descriptor
 
-inherited: list[int] = []  # the supervisor's descriptors, in the keeper and its copies
+inherited: list[int] = []  # the supervisor's descriptors, in the subreaper and its copies
 _frozen: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
 
@@ -47,7 +47,7 @@ def hand_down() -> list[int]:
 
 
 def inherit(descriptors: list[int]) -> None:
-    """In the keeper: take what `hand_down` gave."""
+    """In the subreaper: take what `hand_down` gave."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     inherited.extend(descriptors)

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dualplane.cli.verify.local_job import CommitFingerprints, ValueLocation
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.formatting import name_ranks
-from dualplane.launch.rehearsal import Place, Snapshot
 
 _MOST_ITEMS = 8
 _MOST_REPEATS = 100  # in a row, beyond which a run is getting nowhere
 _GENERATORS = {"python": "Python's", "numpy": "numpy's", "torch": "torch's", "cuda": "CUDA's"}
 
 
-class Difference(NamedTuple):
+class Divergence(NamedTuple):
     """The first point at which a run departs from the undisturbed one."""
 
     text: str
@@ -23,17 +23,17 @@ class Difference(NamedTuple):
     items: tuple[str, ...] = ()
 
 
-class Comparison:
+class RunComparison:
     """Follows a run along the `reference` commits. `has_ended` says that the script ended after those.
 
     A commit that only repeats the one before it need not be in both runs: after a resume, a script may rightly save
     again what it had just saved, or skip that.
     """
 
-    def __init__(self, reference: Sequence[Snapshot], has_ended: bool) -> None:
+    def __init__(self, reference: Sequence[CommitFingerprints], has_ended: bool) -> None:
         self.has_advanced = False  # Whether the last commit that was taken is a new one of the reference's.
         self._has_ended = has_ended
-        self._expected: dict[object, list[Snapshot]] = {}  # By State, with no repeats.
+        self._expected: dict[object, list[CommitFingerprints]] = {}  # By State, with no repeats.
         self._ahead: defaultdict[object, dict[int, int]] = defaultdict(dict)  # Its positions at the numbers to come.
         for commit in reference:
             earlier = self._expected.setdefault(commit.state, [])
@@ -44,7 +44,7 @@ class Comparison:
         self._matched = dict.fromkeys(self._expected, 0)  # How many of each State's commits the run has made.
         self._positions: dict[tuple[object, int], int] = {}  # The same, as of each State's commit of each number.
         self._repeats = 0
-        self._first_repeat: Difference | None = None  # of those that the reference lacks
+        self._first_repeat: Divergence | None = None  # of those that the reference lacks
 
     @property
     def remaining(self) -> int:
@@ -56,13 +56,13 @@ class Comparison:
         """Whether the run has nothing more to show. One that should end must do so."""
         return not (self.remaining or self._has_ended)
 
-    def take(self, commit: Snapshot) -> Difference | None:
+    def take(self, commit: CommitFingerprints) -> Divergence | None:
         """Note the run's next commit."""
         self.has_advanced = False
         self._repeats += 1
         state = commit.state
         if state not in self._expected:
-            return Difference(f"{_title(commit)} began anew, where the undisturbed run had no such State.", True)
+            return Divergence(f"{_title(commit)} began anew, where the undisturbed run had no such State.", True)
         expected = self._expected[state]
         position = self._positions.get((state, commit.number - 1), 0)  # A commit that a kill cut short comes again.
         due = expected[position] if position < len(expected) else None
@@ -84,45 +84,45 @@ class Comparison:
             self._repeats = 0
         return None
 
-    def end(self) -> Difference | None:
+    def end(self) -> Divergence | None:
         """Note that the script has ended."""
         for state, commits in self._expected.items():
             if missing := commits[self._matched[state] :]:
-                return Difference(f"The script ended before {self._name(missing[0])}, which the undisturbed run made.")
+                return Divergence(f"The script ended before {self._name(missing[0])}, which the undisturbed run made.")
         return None
 
-    def _differing(self, due: Snapshot, commit: Snapshot) -> list[Place]:
+    def _differing(self, due: CommitFingerprints, commit: CommitFingerprints) -> list[ValueLocation]:
         idle = self._idle[due.state]
         places = due.values | commit.values
         return [place for place in places if due.values.get(place) != commit.values.get(place) and place not in idle]
 
-    def _describe(self, due: Snapshot | None, commit: Snapshot) -> Difference:
+    def _describe(self, due: CommitFingerprints | None, commit: CommitFingerprints) -> Divergence:
         if due is None:
-            return Difference(f"The script went on to {self._name(commit)}, where the undisturbed run had ended.")
-        by_item: defaultdict[str, list[Place]] = defaultdict(list)
+            return Divergence(f"The script went on to {self._name(commit)}, where the undisturbed run had ended.")
+        by_item: defaultdict[str, list[ValueLocation]] = defaultdict(list)
         for place in self._differing(due, commit):
             by_item[place.item].append(place)
         items = sorted(by_item, key=lambda item: item == GLOBAL_GENERATORS)
         lines = [f"The first difference is in {self._name(due)}:"]
         lines += [_describe_item(by_item[item], due, commit) for item in items[:_MOST_ITEMS]]
         lines += [f"and {len(items) - _MOST_ITEMS} more items"] * (len(items) > _MOST_ITEMS)
-        return Difference("\n  ".join(lines), items=tuple(items))
+        return Divergence("\n  ".join(lines), items=tuple(items))
 
-    def _name(self, commit: Snapshot) -> str:
+    def _name(self, commit: CommitFingerprints) -> str:
         name = f"commit {commit.number}"
         if len(self._expected) == 1:
             return name
         return f"{name} of {_title(commit)}, State {list(self._expected).index(commit.state) + 1} of the script"
 
 
-def _idle_generators(commits: Sequence[Snapshot]) -> set[Place]:
+def _idle_generators(commits: Sequence[CommitFingerprints]) -> set[ValueLocation]:
     """The global generators that nothing draws from. Each process seeds them anew, which then does no harm."""
     first = commits[0].values
     generators = (place for place in first if place.item == GLOBAL_GENERATORS)
     return {place for place in generators if all(commit.values.get(place) == first[place] for commit in commits)}
 
 
-def _describe_item(places: Sequence[Place], due: Snapshot, commit: Snapshot) -> str:
+def _describe_item(places: Sequence[ValueLocation], due: CommitFingerprints, commit: CommitFingerprints) -> str:
     first = places[0]
     keys = list(dict.fromkeys(place.key for place in places))
     ranks = name_ranks([place.rank for place in places if place.key == first.key])
@@ -134,6 +134,6 @@ def _describe_item(places: Sequence[Place], due: Snapshot, commit: Snapshot) -> 
     return f"item {first.item!r}{key}, on {ranks}: {now} instead of {was}{more}"
 
 
-def _title(commit: Snapshot) -> str:
+def _title(commit: CommitFingerprints) -> str:
     names = {place.item for place in commit.values if place.item.isidentifier()} - {GLOBAL_GENERATORS}
     return f"State({', '.join(sorted(names))})"

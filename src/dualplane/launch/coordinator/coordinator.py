@@ -1,4 +1,4 @@
-"""The referee, in rank 0's supervisor: decides for all ranks when to start, to start again and to give up."""
+"""The coordinator, in rank 0's supervisor: decides for all ranks when to start, to start again and to give up."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Sequence
 
 from dualplane.elastic.progress import Progress
-from dualplane.launch.causes import Cause, Kind, first_cause
-from dualplane.launch.links import Link, Message
+from dualplane.launch.coordinator.causes import Cause, FailureKind, first_cause
+from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
 
 _FAREWELL_SECONDS = 2.0
 
@@ -19,51 +19,53 @@ class _Departure(Exception):
         self.cause = cause
 
 
-class Referee:
+class Coordinator:
     """`links` lead to the supervisors, by rank. `progress` tells whether an attempt has got anywhere."""
 
-    def __init__(self, links: Sequence[Link], max_retries: int, progress: Progress) -> None:
+    def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: Progress) -> None:
         self._links = links
         self._max_retries = max_retries
         self._progress = progress
-        self._inbox: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
+        self._inbox: asyncio.Queue[tuple[int, CoordinatorMessage]] = asyncio.Queue()
 
     async def run(self) -> None:
         listeners = [asyncio.create_task(self._listen(rank, link)) for rank, link in enumerate(self._links)]
         try:
             self._tell_all(await self._judge())
         except _Departure as departure:
-            self._tell_all(Message(word="quit", cause=departure.cause))
+            self._tell_all(CoordinatorMessage(kind="quit", cause=departure.cause))
         # Supervisors hang up first: closing a socket with unread bytes in it would reset it, verdict and all.
         await asyncio.wait(listeners, timeout=_FAREWELL_SECONDS)
         for link in self._links:
             link.close()
 
-    async def _judge(self) -> Message:
+    async def _judge(self) -> CoordinatorMessage:
         """Run attempts until there is a verdict."""
         streak: list[Cause] = []  # the failures since the last new commit
-        start = Message(word="start")
+        start = CoordinatorMessage(kind="start")
         await self._gather_causes()
         while True:
             self._tell_all(start)
             if (failure := await self._watch_attempt()) is None:
-                return Message(word="finish")
+                return CoordinatorMessage(kind="finish")
             if self._progress.has_advanced():
                 streak.clear()
             is_last = failure.fatal or len(streak) >= self._max_retries
-            self._tell_all(Message(word="report" if is_last else "restart"))
+            self._tell_all(CoordinatorMessage(kind="report" if is_last else "restart"))
             streak.append(first_cause([failure, *await self._gather_causes()]))
             if failure.fatal:
-                return Message(word="quit", cause=failure)
+                return CoordinatorMessage(kind="quit", cause=failure)
             if is_last:
-                return Message(word="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
-            start = Message(word="start", cause=streak[-1], note=f"restart {len(streak)} of {self._max_retries}")
+                return CoordinatorMessage(kind="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
+            start = CoordinatorMessage(
+                kind="start", cause=streak[-1], note=f"restart {len(streak)} of {self._max_retries}"
+            )
 
     async def _watch_attempt(self) -> Cause | None:
         """Wait until every rank is done, or one has failed."""
         for _ in self._links:
             _, message = await self._receive()
-            if message.word == "failed":
+            if message.kind == "failed":
                 return message.cause
         return None
 
@@ -74,22 +76,24 @@ class Referee:
             rank, message = await self._receive()
             if message.cause is not None:
                 causes.append(message.cause)
-            if message.word == "ready":
+            if message.kind == "ready":
                 waiting.discard(rank)
         return causes
 
-    async def _receive(self) -> tuple[int, Message]:
+    async def _receive(self) -> tuple[int, CoordinatorMessage]:
         rank, message = await self._inbox.get()
-        if message.word == "leaving" and message.cause is not None:
+        if message.kind == "leaving" and message.cause is not None:
             raise _Departure(message.cause)
         return rank, message
 
-    async def _listen(self, rank: int, link: Link) -> None:
+    async def _listen(self, rank: int, link: CoordinatorLink) -> None:
         while (message := await link.receive()) is not None:
             self._inbox.put_nowait((rank, message))
-        self._inbox.put_nowait((rank, Message(word="leaving", cause=Cause.of_rank(Kind.LOST, rank, link.loss))))
+        self._inbox.put_nowait(
+            (rank, CoordinatorMessage(kind="leaving", cause=Cause.of_rank(FailureKind.LOST, rank, link.loss)))
+        )
 
-    def _tell_all(self, message: Message) -> None:
+    def _tell_all(self, message: CoordinatorMessage) -> None:
         for link in self._links:
             link.send(message)
 

@@ -12,14 +12,14 @@ import time
 import warnings
 from pathlib import Path
 
-from dualplane.launch import files, linux
+from dualplane.launch.common import files, linux
 
 # The thread of pyarrow's allocator, which copes with a fork; and NVML's, since initialised CUDA is ruled out first.
 _HARMLESS_THREADS = ("jemalloc_bg_thd", "cuda")
 
 
-def fork_for(keeper: int) -> bool:
-    """Fork a child of the keeper in a session of its own, so that no process but the keeper matters to it.
+def fork_for(subreaper: int) -> bool:
+    """Fork a child of the subreaper in a session of its own, so that no process but the subreaper matters to it.
 
     Returns True in the copy.
     """
@@ -34,7 +34,7 @@ def fork_for(keeper: int) -> bool:
     while os.getppid() == middle:
         time.sleep(0.001)
     linux.die_with_parent()
-    if os.getppid() != keeper:
+    if os.getppid() != subreaper:
         os._exit(1)
     return True
 
@@ -47,7 +47,7 @@ def flush_output() -> None:
 
 def find_hazard(own_descriptor: int) -> str | None:
     """Say why copies of this process would not behave as fresh processes do, or None if they would."""
-    from dualplane import accelerator  # It imports torch, which the keeper does without.
+    from dualplane import accelerator  # It imports torch, which the subreaper does without.
 
     if accelerator.is_driver_initialised():
         return "initialises CUDA"

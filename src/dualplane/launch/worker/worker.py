@@ -12,10 +12,11 @@ import traceback
 from typing import TYPE_CHECKING
 
 from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, UsageError
-from dualplane.launch import files, linux, unwinding
-from dualplane.launch.channel import Channel, Exited, Raised, Returned, Run
-from dualplane.launch.forking import flush_output
-from dualplane.launch.program import Call, dumps
+from dualplane.launch.common import files, linux
+from dualplane.launch.common.forking import flush_output
+from dualplane.launch.common.messages import BlockingPipe, Exited, Raised, Returned, RunRequest
+from dualplane.launch.worker import unwinding
+from dualplane.launch.worker.program import UserCall, dumps
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -30,21 +31,21 @@ def warm_up() -> None:
     Launcher.model_rebuild()
 
 
-def work(call: Call, order: Run, channel: Channel) -> None:
+def work(call: UserCall, order: RunRequest, pipe: BlockingPipe) -> None:
     """Run the call, and report once it has unwound and its files are flushed: a restart may then kill this process.
 
     Only the first report counts, so a failure is sent before its context tells the peers.
     """
     from dualplane.context import CommContext
 
-    _forward_logs(channel)
+    _forward_logs(pipe)
     worker = os.getpid()
 
     def report(outcome: Returned | Exited | Raised) -> None:
         if os.getpid() == worker:  # A process that the function forked may come back through here.
             flush_output()
             files.flush_all()
-            channel.send(outcome)
+            pipe.send(outcome)
 
     try:
         with unwinding.interruptible():
@@ -64,7 +65,7 @@ def work(call: Call, order: Run, channel: Channel) -> None:
         report(outcome)
     finally:
         if os.getpid() == worker:
-            _await_dismissal(channel)
+            _await_dismissal(pipe)
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
@@ -75,10 +76,10 @@ def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
         ctx.barrier(timeout=2 * linux.KILL_SECONDS)
 
 
-def _await_dismissal(channel: Channel) -> None:
+def _await_dismissal(pipe: BlockingPipe) -> None:
     """Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one."""
     with contextlib.suppress(KeyboardInterrupt):
-        channel.receive()
+        pipe.receive()
 
 
 def describe(error: BaseException, *, fatal: bool = False) -> Exited | Raised:
@@ -98,7 +99,7 @@ class _ResultError(UsageError):
     """The function has ended well, but its result cannot be handed back."""
 
 
-def _call(call: Call, ctx: object) -> Returned | Exited:
+def _call(call: UserCall, ctx: object) -> Returned | Exited:
     try:
         with unwinding.interruptible():
             result = call.fn(ctx, *call.args)
@@ -115,22 +116,22 @@ def _call(call: Call, ctx: object) -> Returned | Exited:
 
 
 class _Forwarder(logging.handlers.QueueHandler):
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, pipe: BlockingPipe) -> None:
         logging.Handler.__init__(self)
-        self._channel = channel
+        self._pipe = pipe
 
     def enqueue(self, record: logging.LogRecord) -> None:
         plain = {name: value for name, value in vars(record).items() if isinstance(value, str | int | float | None)}
-        self._channel.send(logging.makeLogRecord(plain))
+        self._pipe.send(logging.makeLogRecord(plain))
 
 
-def _forward_logs(channel: Channel) -> None:
+def _forward_logs(pipe: BlockingPipe) -> None:
     """Pass the records that find no handler here to the supervisor's handlers, which the main block may have set up."""
-    own, stock = _Forwarder(channel), logging.lastResort
+    own, stock = _Forwarder(pipe), logging.lastResort
 
-    def forget_channel() -> None:
+    def forget_pipe() -> None:
         logging.lastResort = stock
-        channel.socket.close()
+        pipe.socket.close()
 
     logging.lastResort = own
-    os.register_at_fork(after_in_child=forget_channel)
+    os.register_at_fork(after_in_child=forget_pipe)

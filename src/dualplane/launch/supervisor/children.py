@@ -1,4 +1,4 @@
-"""The supervisor's handles on its keeper, and on the processes that the keeper keeps."""
+"""The supervisor's handles on its subreaper, and on the processes that the subreaper keeps."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ import subprocess
 import sys
 from multiprocessing import util
 
-from dualplane.launch import files, linux
-from dualplane.launch.channel import AsyncChannel, Born, Changed, Fork
-from dualplane.launch.waiting import first_of, sleep
+from dualplane.launch.common import files, linux
+from dualplane.launch.common.messages import AsyncPipe, ForkRequest, Started, StatusChange
+from dualplane.launch.supervisor.waiting import first_of, sleep
 
 logger = logging.getLogger("dualplane")
 
-_KEEPER_POLL_SECONDS = 0.2
+_SUBREAPER_POLL_SECONDS = 0.2
 
 
-class Process:
-    """A template, a spare or a worker. One that stays stopped for `patience` seconds is killed."""
+class ChildProcess:
+    """A fork server, a spare or a worker. One that stays stopped for `patience` seconds is killed."""
 
-    def __init__(self, pid: int, channel: AsyncChannel, patience: float) -> None:
+    def __init__(self, pid: int, pipe: AsyncPipe, patience: float) -> None:
         self.pid = pid
-        self.channel = channel
+        self.pipe = pipe
         self.exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # negative for a signal
         self.stalled = False
         self._patience = patience
@@ -36,7 +36,7 @@ class Process:
 
     async def ask(self, request: object) -> object:
         """Send a request, and wait for the reply. None if the process ends instead."""
-        await self.channel.send(request)
+        await self.pipe.send(request)
         reply = await self._replies.get()
         if reply is None:
             await first_of(self.exit_code)
@@ -55,14 +55,14 @@ class Process:
     async def end(self, grace: float | None = 0) -> None:
         """Give it `grace` seconds to exit (None: as long as it takes), then kill it, and wait until it is gone."""
         if grace != 0:
-            self.channel.hang_up()
+            self.pipe.hang_up()
             await first_of(self.exit_code, timeout=grace)
         self.kill()
         await first_of(self.exit_code, timeout=linux.KILL_SECONDS)
         await first_of(self._reader, timeout=0.1)
 
     def note(self, status: int) -> None:
-        """Take in a change that the keeper has seen."""
+        """Take in a change that the subreaper has seen."""
         if self._stall_timer is not None:
             self._stall_timer.cancel()
         if os.WIFSTOPPED(status):
@@ -71,7 +71,7 @@ class Process:
             self.kill()
             self.exit_code.set_result(os.waitstatus_to_exitcode(status))
             with contextlib.suppress(OSError):  # What it sent can still be read; a child may hold its end open.
-                self.channel.socket.shutdown(socket.SHUT_RD)
+                self.pipe.socket.shutdown(socket.SHUT_RD)
 
     async def _end_stall(self) -> None:
         await sleep(self._patience)
@@ -79,8 +79,8 @@ class Process:
         self.kill()
 
     async def _read(self) -> None:
-        with self.channel.socket:
-            while (message := await self.channel.receive()) is not None:
+        with self.pipe.socket:
+            while (message := await self.pipe.receive()) is not None:
                 if isinstance(message, logging.LogRecord):
                     logging.getLogger(message.name).handle(message)
                 else:
@@ -89,24 +89,24 @@ class Process:
             await first_of(self.exit_code)
 
 
-class Keeper:
-    """A keeper, and what it says of its processes. One that stays stopped for `patience` seconds is ended."""
+class Subreaper:
+    """A subreaper, and what it says of its processes. One that stays stopped for `patience` seconds is ended."""
 
     def __init__(self, environment: dict[str, str], patience: float) -> None:
         ours, theirs = socket.socketpair()
-        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__package__}.keeper as keeper"
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__package__}.subreaper as subreaper"
         flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
         outputs = files.hand_down()
         # The script's own arguments come last, so that `ps` shows which job these processes belong to.
-        command = [sys.executable, *flags, "-c", f"{code}; keeper.main({theirs.fileno()}, {outputs})", *sys.argv]
+        command = [sys.executable, *flags, "-c", f"{code}; subreaper.main({theirs.fileno()}, {outputs})", *sys.argv]
         with theirs:
             passed = [theirs.fileno(), *outputs]
             self._child = subprocess.Popen(command, env=environment, pass_fds=passed, start_new_session=True)
-        self._channel = AsyncChannel(ours)
+        self._pipe = AsyncPipe(ours)
         self._patience = patience
         self._is_closing = False
-        self._processes: dict[int, Process] = {}
-        self._unclaimed: list[Changed] | None = None  # news of processes that may be about to introduce themselves
+        self._processes: dict[int, ChildProcess] = {}
+        self._unclaimed: list[StatusChange] | None = None  # news of processes that may be about to introduce themselves
         self._reader = asyncio.create_task(self._read())
         self._watcher = asyncio.create_task(self._end_if_stopped())
 
@@ -114,52 +114,54 @@ class Keeper:
     def is_alive(self) -> bool:
         return not self._is_closing and not self._reader.done()
 
-    async def fork(self, parent: Process | None) -> Process | None:
-        """A copy of `parent`, or of the keeper itself. None if that has died."""
+    async def fork(self, parent: ChildProcess | None) -> ChildProcess | None:
+        """A copy of `parent`, or of the subreaper itself. None if that has died."""
         ours, theirs = socket.socketpair()
-        channel, self._unclaimed = AsyncChannel(ours), []
+        pipe, self._unclaimed = AsyncPipe(ours), []
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
             with theirs:
-                await (parent.channel if parent else self._channel).send(Fork(), [theirs.fileno()])
-            born = await channel.receive()
-            if not isinstance(born, Born) or not self.is_alive:
+                await (parent.pipe if parent else self._pipe).send(ForkRequest(), [theirs.fileno()])
+            started = await pipe.receive()
+            if not isinstance(started, Started) or not self.is_alive:
                 return None
             on_failure.pop_all()
-        process = self._processes[born.pid] = Process(born.pid, channel, self._patience)
+        process = self._processes[started.pid] = ChildProcess(started.pid, pipe, self._patience)
         changes, self._unclaimed = self._unclaimed, None
         for change in changes:
             self._note(change)
         return process
 
     async def close(self) -> None:
-        """End the keeper, which ends all the rest."""
+        """End the subreaper, which ends all the rest."""
         self._is_closing = True
-        self._channel.hang_up()
+        self._pipe.hang_up()
         self._child.send_signal(signal.SIGCONT)
         await first_of(self._reader, timeout=linux.KILL_SECONDS)
         self._child.kill()
         self._child.wait()
 
     async def _end_if_stopped(self) -> None:
-        """A stopped keeper reports no exit. It is polled, since SIGCHLD belongs to the caller's program."""
+        """A stopped subreaper reports no exit. It is polled, since SIGCHLD belongs to the caller's program."""
         stopped_for = 0.0
         while stopped_for <= self._patience:
-            if await first_of(self._reader, timeout=_KEEPER_POLL_SECONDS):
+            if await first_of(self._reader, timeout=_SUBREAPER_POLL_SECONDS):
                 return
-            stopped_for = stopped_for + _KEEPER_POLL_SECONDS if linux.is_stopped(self._child.pid) else 0.0
-        logger.warning("The keeper (pid %d) was stopped beyond the timeout, and ends with its worker.", self._child.pid)
+            stopped_for = stopped_for + _SUBREAPER_POLL_SECONDS if linux.is_stopped(self._child.pid) else 0.0
+        logger.warning(
+            "The subreaper (pid %d) was stopped beyond the timeout, and ends with its worker.", self._child.pid
+        )
         await self.close()
 
     async def _read(self) -> None:
-        with self._channel.socket:
-            while isinstance(change := await self._channel.receive(), Changed):
+        with self._pipe.socket:
+            while isinstance(change := await self._pipe.receive(), StatusChange):
                 if not self._is_closing:  # News of one exit would start a restart, with a spare that is about to die.
                     self._note(change)
-        for pid in list(self._processes):  # They die with their keeper.
-            self._note(Changed(pid, signal.SIGKILL))
+        for pid in list(self._processes):  # They die with their subreaper.
+            self._note(StatusChange(pid, signal.SIGKILL))
 
-    def _note(self, change: Changed) -> None:
+    def _note(self, change: StatusChange) -> None:
         if (process := self._processes.get(change.pid)) is not None:
             process.note(change.status)
             if process.exit_code.done():

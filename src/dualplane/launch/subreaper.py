@@ -1,6 +1,6 @@
-"""The keeper: a bare interpreter that is the parent of all of a supervisor's other processes.
+"""The subreaper: a bare interpreter that is the parent of all of a supervisor's other processes.
 
-It reports their exits, and kills every one of them, with all that they started, when its channel closes. So nothing
+It reports their exits, and kills every one of them, with all that they started, when its pipe closes. So nothing
 is orphaned, however the supervisor ends.
 """
 
@@ -14,9 +14,9 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from dualplane.launch import files, linux
-from dualplane.launch.channel import Changed, Channel
-from dualplane.launch.forking import fork_for
+from dualplane.launch.common import files, linux
+from dualplane.launch.common.forking import fork_for
+from dualplane.launch.common.messages import BlockingPipe, StatusChange
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # These end a process too, but the caller may have a use of its own for them.
@@ -30,31 +30,31 @@ def main(descriptor: int, output_files: list[int]) -> None:
         sys.stdout.reconfigure(line_buffering=True)  # A worker that is killed must not take its output with it.
     linux.adopt_orphans()
     files.inherit(output_files)
-    keeper, channel = os.getpid(), Channel(descriptor)
-    with channel.socket, _signals_as_input() as signals:
-        copy = _keep(channel, signals)
+    subreaper, pipe = os.getpid(), BlockingPipe(descriptor)
+    with pipe.socket, _signals_as_input() as signals:
+        copy = _keep(pipe, signals)
         if copy is None:
             _kill_descendants()
             os._exit(0)
 
-    from dualplane.launch.template import serve
+    from dualplane.launch.worker.fork_server import serve
 
-    serve(copy, keeper)
+    serve(copy, subreaper)
 
 
-def _keep(channel: Channel, signals: int) -> int | None:
-    """Returns None when the supervisor is gone, and in a forked copy, the descriptor of its channel."""
+def _keep(pipe: BlockingPipe, signals: int) -> int | None:
+    """Returns None when the supervisor is gone, and in a forked copy, the descriptor of its pipe."""
     # select() stops at descriptor 1023, and copies would share an epoll.
     with contextlib.suppress(ConnectionError), selectors.PollSelector() as selector:
-        selector.register(channel.socket, selectors.EVENT_READ)
+        selector.register(pipe.socket, selectors.EVENT_READ)
         selector.register(signals, selectors.EVENT_READ)
         while True:
             if any(key.fd == signals for key, _ in selector.select()):
                 os.read(signals, 4096)
                 for change in _changes():
-                    channel.send(change)
+                    pipe.send(change)
                 continue
-            request, descriptors = channel.receive()
+            request, descriptors = pipe.receive()
             if request is None:
                 break
             if fork_for(os.getpid()):
@@ -78,9 +78,9 @@ def _signals_as_input() -> Iterator[int]:
     os.close(writable)
 
 
-def _changes() -> Iterator[Changed]:
+def _changes() -> Iterator[StatusChange]:
     with contextlib.suppress(ChildProcessError):
-        while (change := Changed(*os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))).pid:
+        while (change := StatusChange(*os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))).pid:
             yield change
 
 

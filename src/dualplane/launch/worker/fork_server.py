@@ -12,44 +12,53 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dualplane.launch import files, unwinding, worker
-from dualplane.launch.channel import Born, Channel, Fork, Import, Load, Prepared, Run
-from dualplane.launch.forking import find_hazard, flush_output, fork_for
-from dualplane.launch.script import Script
+from dualplane.launch.common import files
+from dualplane.launch.common.forking import find_hazard, flush_output, fork_for
+from dualplane.launch.common.messages import (
+    BlockingPipe,
+    ForkRequest,
+    ImportRequest,
+    LoadRequest,
+    Prepared,
+    RunRequest,
+    Started,
+)
+from dualplane.launch.worker import unwinding, worker
+from dualplane.launch.worker.script import Script
 
 
-def serve(descriptor: int, keeper: int) -> None:
+def serve(descriptor: int, subreaper: int) -> None:
     """Answer requests. Returns only in a worker whose function has ended, so that it exits as any program does."""
-    channel = _announce(descriptor)
+    pipe = _announce(descriptor)
     seeds = None
     unwinding.ignore()
     atexit.register(files.flush_all)  # It runs after the handlers that the user's code registers.
     while True:
-        request, descriptors = channel.receive()
-        if isinstance(request, Fork):
+        request, descriptors = pipe.receive()
+        if isinstance(request, ForkRequest):
             python_seed = random.getstate()  # `random` reseeds itself in a forked child.
-            if fork_for(keeper):
+            if fork_for(subreaper):
                 random.setstate(python_seed)
-                channel.socket.close()
-                channel = _announce(descriptors[0])
+                pipe.socket.close()
+                pipe = _announce(descriptors[0])
             else:
                 os.close(descriptors[0])
-        elif isinstance(request, Import):
-            with _preparing(channel):
+        elif isinstance(request, ImportRequest):
+            with _preparing(pipe):
                 for name in request.modules:
                     importlib.import_module(name)
                 worker.warm_up()
-        elif isinstance(request, Load):
-            with _preparing(channel):
+        elif isinstance(request, LoadRequest):
+            with _preparing(pipe):
                 seeds = _Seeds()
                 with files.reopening_as_inherited():
                     call = request.program.load()
                 seeds.find_unused()
-        elif isinstance(request, Run) and seeds is not None:
+        elif isinstance(request, RunRequest) and seeds is not None:
             os.environ.update(request.environment)
             seeds.renew_unused()
             atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised.
-            return call.run() if isinstance(call, Script) else worker.work(call, request, channel)
+            return call.run() if isinstance(call, Script) else worker.work(call, request, pipe)
         else:
             os._exit(0)
 
@@ -77,29 +86,29 @@ class _Seeds:
             renew()
 
 
-def _announce(descriptor: int) -> Channel:
-    channel = Channel(descriptor)
+def _announce(descriptor: int) -> BlockingPipe:
+    pipe = BlockingPipe(descriptor)
     try:
-        channel.send(Born(os.getpid()))
+        pipe.send(Started(os.getpid()))
     except ConnectionError:
         os._exit(0)
-    return channel
+    return pipe
 
 
 @contextlib.contextmanager
-def _preparing(channel: Channel) -> Iterator[None]:
+def _preparing(pipe: BlockingPipe) -> Iterator[None]:
     """Report how a block of imports went."""
     try:
         with _driver_left_alone():
             yield
     except BaseException as error:
         flush_output()
-        channel.send(worker.describe(error, fatal=True))
+        pipe.send(worker.describe(error, fatal=True))
         os._exit(1)
     files.flush_all()  # Each copy would write the buffers again.
     files.remember_all()
     gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of these modules.
-    channel.send(Prepared(find_hazard(channel.socket.fileno())))
+    pipe.send(Prepared(find_hazard(pipe.socket.fileno())))
 
 
 @contextlib.contextmanager

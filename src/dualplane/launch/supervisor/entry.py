@@ -20,15 +20,15 @@ from dualplane.config import Options
 from dualplane.context import CommContext
 from dualplane.elastic.progress import Progress
 from dualplane.errors import StateError, UsageError
-from dualplane.launch import linux
-from dualplane.launch.holding import MemoryHold
-from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS
-from dualplane.launch.links import Link
-from dualplane.launch.meeting import Connections, meet
-from dualplane.launch.pool import Pool
-from dualplane.launch.program import Call, Program, loads
-from dualplane.launch.referee import Referee
-from dualplane.launch.supervisor import Ending, Supervisor
+from dualplane.launch.common import linux
+from dualplane.launch.coordinator.connecting import CoordinatorSockets, meet
+from dualplane.launch.coordinator.coordinator import Coordinator
+from dualplane.launch.coordinator.links import CoordinatorLink
+from dualplane.launch.subreaper import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS
+from dualplane.launch.supervisor.memory_hold import MemoryHold
+from dualplane.launch.supervisor.spares import SparePool
+from dualplane.launch.supervisor.supervisor import Ending, Supervisor
+from dualplane.launch.worker.program import Program, UserCall, loads
 from dualplane.system import lifetime
 from dualplane.world.launcher import Launcher, read_launcher
 
@@ -54,7 +54,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     if isinstance(max_retries, bool) or not isinstance(max_retries, int) or max_retries < 0:
         raise UsageError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}.")
     timeout = _check_options(context_options).timeout
-    program = Program.capture(Call(fn, args, context_options))
+    program = Program.capture(UserCall(fn, args, context_options))
     session = _Session(program, max_retries, timeout, read_launcher(), lifetime.current_launch())
     connections = meet(session.launcher, timeout, max_retries, _silence(timeout))
     numbers = _signals_to_take()
@@ -98,19 +98,19 @@ def _silence(timeout: float) -> float:
     raise UsageError(f"DUALPLANE_HOST_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
-async def _supervise(session: _Session, connections: Connections, signals: asyncio.Queue[int]) -> Ending:
-    ours = await Link.open(connections.to_referee, connections.silence)
-    referees = [await Link.open(connection, connections.silence) for connection in connections.to_ranks]
-    pool = Pool(session.program, _worker_environment(session), session.timeout)
+async def _supervise(session: _Session, connections: CoordinatorSockets, signals: asyncio.Queue[int]) -> Ending:
+    ours = await CoordinatorLink.open(connections.to_coordinator, connections.silence)
+    coordinators = [await CoordinatorLink.open(connection, connections.silence) for connection in connections.to_ranks]
+    pool = SparePool(session.program, _worker_environment(session), session.timeout)
     rank = session.launcher.rank if session.launcher else 0
     jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, session.launch, session.agent).run()]
-    if referees:
-        jobs.append(Referee(referees, session.max_retries, Progress(session.launch)).run())
+    if coordinators:
+        jobs.append(Coordinator(coordinators, session.max_retries, Progress(session.launch)).run())
     try:
         ending: Ending = (await asyncio.gather(*jobs))[0]
         return ending
     finally:
-        for link in (ours, *referees):
+        for link in (ours, *coordinators):
             link.close()
         await pool.close()
 

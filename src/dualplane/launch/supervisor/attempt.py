@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import signal
 
-from dualplane.launch import linux, unwinding
-from dualplane.launch.causes import Cause, Kind
-from dualplane.launch.channel import Exited, Raised, Returned, Run
-from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
-from dualplane.launch.process import Process
-from dualplane.launch.waiting import first_of
+from dualplane.launch.common import linux
+from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.coordinator.causes import Cause, FailureKind
+from dualplane.launch.subreaper import ENDING_SIGNALS, LIMIT_SIGNALS
+from dualplane.launch.supervisor.children import ChildProcess
+from dualplane.launch.supervisor.waiting import first_of
+from dualplane.launch.worker import unwinding
 from dualplane.system.stopwatch import Stopwatch
 
 _DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
@@ -21,8 +22,8 @@ _INTERRUPT_SECONDS = 0.05  # A signal can come too early, reach another thread, 
 class Attempt:
     """Puts a spare to work. Where there is none, the reason for that is the attempt's outcome."""
 
-    def __init__(self, spare: Process | Raised | Exited, rank: int, order: Run) -> None:
-        self.worker = spare if isinstance(spare, Process) else None
+    def __init__(self, spare: ChildProcess | Raised | Exited, rank: int, order: RunRequest) -> None:
+        self.worker = spare if isinstance(spare, ChildProcess) else None
         self.result: bytes | None = None
         self.error: bytes | None = None  # the pickle of what the worker raised
         self.failure: Cause | None = None
@@ -67,11 +68,13 @@ class Attempt:
             await self.worker.end(grace)
         await first_of(self.ended, timeout=0.1)
 
-    async def _watch(self, spare: Process | Raised | Exited, rank: int, order: Run) -> None:
-        report = await spare.ask(order) if isinstance(spare, Process) else spare
+    async def _watch(self, spare: ChildProcess | Raised | Exited, rank: int, order: RunRequest) -> None:
+        report = await spare.ask(order) if isinstance(spare, ChildProcess) else spare
         if report is None and self.worker is not None:
             if self.worker.stalled:
-                self.failure = Cause.of_rank(Kind.STALLED, rank, "stalled: its process was stopped beyond the timeout")
+                self.failure = Cause.of_rank(
+                    FailureKind.STALLED, rank, "stalled: its process was stopped beyond the timeout"
+                )
                 return
             report = Exited(self.worker.exit_code.result())
         if isinstance(report, Returned):

@@ -14,23 +14,23 @@ from typing import Any, NamedTuple
 _LENGTH = struct.Struct("!Q")
 
 
-class Fork(NamedTuple):
+class ForkRequest(NamedTuple):
     """Request: fork, and let the copy answer on the socket that comes with this message."""
 
 
-class Import(NamedTuple):
+class ImportRequest(NamedTuple):
     """Request: import these modules."""
 
     modules: tuple[str, ...]
 
 
-class Load(NamedTuple):
+class LoadRequest(NamedTuple):
     """Request: load this `Program` or `Script`."""
 
     program: Any
 
 
-class Run(NamedTuple):
+class RunRequest(NamedTuple):
     """Request: become the worker, with these variables added to the environment."""
 
     environment: dict[str, str]
@@ -38,20 +38,20 @@ class Run(NamedTuple):
     predecessor: int | None = None  # the pid of this rank's last worker, if it is killed but may not be gone yet
 
 
-class Born(NamedTuple):
+class Started(NamedTuple):
     """The first message of a new process."""
 
     pid: int
 
 
 class Prepared(NamedTuple):
-    """An `Import` or a `Load` is done. `hazard` is why the process can no longer fork safely, if it cannot."""
+    """An `ImportRequest` or a `LoadRequest` is done. `hazard` is why the process can no longer fork safely, if it cannot."""
 
     hazard: str | None
 
 
-class Changed(NamedTuple):
-    """From the keeper: a process has stopped, continued or ended. `status` is as `os.waitpid` gives it."""
+class StatusChange(NamedTuple):
+    """From the subreaper: a process has stopped, continued or ended. `status` is as `os.waitpid` gives it."""
 
     pid: int
     status: int
@@ -80,7 +80,7 @@ class Raised(NamedTuple):
     fatal: bool  # no restart can help
 
 
-class Channel:
+class BlockingPipe:
     """The process's end, which blocks."""
 
     def __init__(self, descriptor: int) -> None:
@@ -110,7 +110,7 @@ class Channel:
         return data
 
 
-class AsyncChannel:
+class AsyncPipe:
     """The supervisor's end, which a stopped or dead process can never block."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -14,10 +14,10 @@ import pydantic
 from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError
 from dualplane.formatting import name_ranks
 from dualplane.health.faults import write_error_file
-from dualplane.launch.channel import Raised
+from dualplane.launch.common.messages import Raised
 
 
-class Kind(enum.IntEnum):
+class FailureKind(enum.IntEnum):
     """Kinds of failure. Those further down are often the effect of those further up."""
 
     LEFT = enum.auto()  # a supervisor was told to end
@@ -29,7 +29,7 @@ class Kind(enum.IntEnum):
 
 
 class Cause(pydantic.BaseModel, frozen=True):
-    kind: Kind
+    kind: FailureKind
     rank: int  # where it was seen
     blamed: tuple[int, ...]
     summary: str  # one line
@@ -39,19 +39,19 @@ class Cause(pydantic.BaseModel, frozen=True):
     time: float = pydantic.Field(default_factory=time.time)
 
     @classmethod
-    def of_rank(cls, kind: Kind, rank: int, what: str, exit_code: int | None = None) -> Cause:
+    def of_rank(cls, kind: FailureKind, rank: int, what: str, exit_code: int | None = None) -> Cause:
         return cls(kind=kind, rank=rank, blamed=(rank,), summary=f"rank {rank} {what}", exit_code=exit_code)
 
     @classmethod
     def of_exit(cls, rank: int, code: int) -> Cause:
         """From an exit code, which is negative for a signal."""
         if code < 0:
-            return cls.of_rank(Kind.DIED, rank, f"was killed by {name_signal(-code)}", 128 - code)
-        return cls.of_rank(Kind.DIED, rank, f"exited with code {code}", code)
+            return cls.of_rank(FailureKind.DIED, rank, f"was killed by {name_signal(-code)}", 128 - code)
+        return cls.of_rank(FailureKind.DIED, rank, f"exited with code {code}", code)
 
     @classmethod
     def of_error(cls, rank: int, report: Raised) -> Cause:
-        kind = Kind.STALLED if report.timed_out else Kind.BLAMED if report.blamed else Kind.RAISED
+        kind = FailureKind.STALLED if report.timed_out else FailureKind.BLAMED if report.blamed else FailureKind.RAISED
         stalled = f"{name_ranks(report.blamed)} stalled: " if report.timed_out and report.blamed else ""
         return cls(
             kind=kind,
@@ -90,7 +90,7 @@ def to_error(cause: Cause, note: str, pickled: bytes | None) -> BaseException:
         error = WorkerExit(text, cause.blamed)
         error.code = cause.exit_code
         return error
-    kind = {Kind.RAISED: RemoteError, Kind.STALLED: CommTimeoutError}.get(cause.kind, PeerLostError)
+    kind = {FailureKind.RAISED: RemoteError, FailureKind.STALLED: CommTimeoutError}.get(cause.kind, PeerLostError)
     return kind(text, cause.blamed)
 
 

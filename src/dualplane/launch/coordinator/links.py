@@ -1,4 +1,4 @@
-"""The connections from every supervisor to the referee, and the messages on them. They carry orders, never data."""
+"""The connections from every supervisor to the coordinator, and the messages on them. They carry orders, never data."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Literal
 
 import pydantic
 
-from dualplane.launch.causes import Cause
+from dualplane.launch.coordinator.causes import Cause
 
 _LONGEST_MESSAGE = 1 << 20
 _BEATS_PER_SILENCE = 5
 
 
-class Message(pydantic.BaseModel, frozen=True):
+class CoordinatorMessage(pydantic.BaseModel, frozen=True):
     """One line of the conversation.
 
     A supervisor says: `ready` (no worker runs and a spare waits; with why its worker ended, if it did so by itself),
     `done`, `failed`, or `leaving`.
-    The referee says: `start`, `restart` (kill the worker, then say `ready`), `report` (say `ready` at once, and leave
+    The coordinator says: `start`, `restart` (kill the worker, then say `ready`), `report` (say `ready` at once, and leave
     the worker alone), `finish`, or `quit`.
     """
 
@@ -29,7 +29,7 @@ class Message(pydantic.BaseModel, frozen=True):
     note: str = ""
 
 
-class Link:
+class CoordinatorLink:
     """One end of a connection. The other end counts as lost when it closes, or is silent for `silence` seconds."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, silence: float) -> None:
@@ -38,20 +38,20 @@ class Link:
         self._beat()
 
     @classmethod
-    async def open(cls, connection: socket.socket, silence: float) -> Link:
+    async def open(cls, connection: socket.socket, silence: float) -> CoordinatorLink:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return cls(*await asyncio.open_connection(sock=connection, limit=_LONGEST_MESSAGE), silence)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: CoordinatorMessage) -> None:
         self._write(message.model_dump_json().encode())
 
-    async def receive(self) -> Message | None:
+    async def receive(self) -> CoordinatorMessage | None:
         """The next message, or None once the other end is lost. `loss` then says how."""
         with contextlib.suppress(OSError, ValueError):
             while line := await self._read_line():
                 if line != b"\n":
-                    return Message.model_validate_json(line)
+                    return CoordinatorMessage.model_validate_json(line)
         return None
 
     def close(self) -> None:

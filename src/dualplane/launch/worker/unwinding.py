@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from dualplane.launch import files
+from dualplane.launch.common import files
 
 SIGNAL = signal.SIGRTMIN + 7  # It means nothing to State, to a scheduler or to a training script.
 

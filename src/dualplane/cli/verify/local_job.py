@@ -15,20 +15,20 @@ from typing import NamedTuple
 
 from dualplane.elastic import probe
 from dualplane.elastic.commit import memory, rescue
-from dualplane.launch import linux
-from dualplane.launch.causes import Cause
-from dualplane.launch.channel import Raised, Run
-from dualplane.launch.pool import Pool
-from dualplane.launch.process import Process
-from dualplane.launch.script import Script
-from dualplane.launch.waiting import first_of
+from dualplane.launch.common import linux
+from dualplane.launch.common.messages import Raised, RunRequest
+from dualplane.launch.coordinator.causes import Cause
+from dualplane.launch.supervisor.children import ChildProcess
+from dualplane.launch.supervisor.spares import SparePool
+from dualplane.launch.supervisor.waiting import first_of
+from dualplane.launch.worker.script import Script
 from dualplane.system import lifetime
 
 _TAIL_BYTES = 8000
 _TAIL_LINES = 25
 
 
-class Place(NamedTuple):
+class ValueLocation(NamedTuple):
     """Where a value lies in a commit."""
 
     item: str
@@ -36,26 +36,26 @@ class Place(NamedTuple):
     rank: int
 
 
-class Snapshot(NamedTuple):
+class CommitFingerprints(NamedTuple):
     """The fingerprints of one commit, from all its ranks."""
 
     state: tuple[str, int]  # The State's lowest rank, and its place among that rank's. Directories may change by run.
     number: int
-    values: dict[Place, str]
+    values: dict[ValueLocation, str]
 
 
 class ScriptError(Exception):
     """A rank has failed of its own accord. The message ends with the rank's last output."""
 
 
-class _Waiter(NamedTuple):
+class _WaitingRank(NamedTuple):
     """A rank that has reported a commit, and waits until its connection closes."""
 
     report: probe.Report
     connection: asyncio.StreamWriter
 
 
-class Rehearsal:
+class LocalJob:
     """Runs of a script on this host, in place of torchrun. Leaving it frees its processes, memory and checkpoints.
 
     The folder of the script's logs also serves as the probe's scratch folder.
@@ -66,16 +66,16 @@ class Rehearsal:
         self.world_size = world_size
         self._scratch = script.logs
         self._launch = f"{lifetime.launch_name(os.getpid())}-verify"
-        self._pools: list[Pool] = []  # This run's, then the next one's. Each hashes strings differently.
-        self._ranks: list[Process] = []
+        self._pools: list[SparePool] = []  # This run's, then the next one's. Each hashes strings differently.
+        self._ranks: list[ChildProcess] = []
         self._launches = 0
         self._may_give_up = False  # Whether the script's own run_elastic has yet to recover from a kill.
         self._states: defaultdict[str, list[str]] = defaultdict(list)  # The names of their memory, by lowest rank.
-        self._arriving: defaultdict[str, list[_Waiter]] = defaultdict(list)  # By commit id.
-        self._arrived: asyncio.Queue[list[_Waiter]] = asyncio.Queue()
-        self._waiting: list[_Waiter] = []  # At the commit that `next_commit` gave last.
+        self._arriving: defaultdict[str, list[_WaitingRank]] = defaultdict(list)  # By commit id.
+        self._arrived: asyncio.Queue[list[_WaitingRank]] = asyncio.Queue()
+        self._waiting: list[_WaitingRank] = []  # At the commit that `next_commit` gave last.
 
-    async def __aenter__(self) -> Rehearsal:
+    async def __aenter__(self) -> LocalJob:
         with probe.socket_address(self._scratch) as address:
             self._server = await asyncio.start_unix_server(self._receive, address, backlog=socket.SOMAXCONN)
         self._pools = [self._new_pool(), self._new_pool()]
@@ -94,7 +94,7 @@ class Rehearsal:
         await self._discard_run()
         self._pools = self._pools[1:] or [self._new_pool()]
 
-    async def next_commit(self) -> Snapshot | None:
+    async def next_commit(self) -> CommitFingerprints | None:
         """Run until all ranks wait to make a commit. None if the script ends instead. Raises ScriptError."""
         self._release()
         arrival = asyncio.create_task(self._arrived.get())
@@ -147,21 +147,21 @@ class Rehearsal:
             lines = log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
         return "\n  | ".join([f"The last output of rank {rank}:", *lines]) if lines else f"Rank {rank} printed nothing."
 
-    def _new_pool(self) -> Pool:
+    def _new_pool(self) -> SparePool:
         """The script's temporary files go in the scratch folder too, since a killed process removes none."""
         environment = {**os.environ, probe.VARIABLE: str(self._scratch), "TMPDIR": str(self._scratch)}
-        return Pool(self._script, environment, math.inf)
+        return SparePool(self._script, environment, math.inf)
 
     async def _start(self) -> None:
         shared = self._job_variables()
         self._launches += 1
         for rank in range(self.world_size):
             spare = await self._pools[0].ready()
-            if not isinstance(spare, Process):
+            if not isinstance(spare, ChildProcess):
                 raise ScriptError(spare.traceback if isinstance(spare, Raised) else "no worker could be started")
             self._pools[0].replace()
             self._ranks.append(spare)
-            await spare.channel.send(Run(shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))))
+            await spare.pipe.send(RunRequest(shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))))
 
     def _job_variables(self) -> dict[str, str]:
         """What torchrun tells all workers of a job on one host."""
@@ -227,16 +227,16 @@ class Rehearsal:
         except (EOFError, ConnectionError, pickle.UnpicklingError):  # The rank was killed in mid-report.
             return writer.close()
         waiters = self._arriving[report.commit.id]
-        waiters.append(_Waiter(report, writer))
+        waiters.append(_WaitingRank(report, writer))
         if len(waiters) == report.commit.world_size:
             del self._arriving[report.commit.id]
             self._arrived.put_nowait(sorted(waiters, key=lambda waiter: waiter.report.rank))
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> CommitFingerprints:
         reports = [waiter.report for waiter in self._waiting]
         lowest = reports[0]
         known = self._states[lowest.job_rank]
         if lowest.memory not in known:
             known.append(lowest.memory)
-        values = {Place(*where, one.rank): text for one in reports for where, text in one.fingerprints.items()}
-        return Snapshot((lowest.job_rank, known.index(lowest.memory)), lowest.commit.number, values)
+        values = {ValueLocation(*where, one.rank): text for one in reports for where, text in one.fingerprints.items()}
+        return CommitFingerprints((lowest.job_rank, known.index(lowest.memory)), lowest.commit.number, values)

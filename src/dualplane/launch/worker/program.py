@@ -19,7 +19,7 @@ _MAIN_ALIAS = "__mp_main__"  # multiprocessing's name for a main module that is 
 _is_loaded_here = False
 
 
-class Call(NamedTuple):
+class UserCall(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     context_options: dict[str, Any]
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A serialised `Call`, and what is needed to make sense of it."""
+    """A serialised `UserCall`, and what is needed to make sense of it."""
 
     call: bytes
     main_file: str | None
@@ -36,7 +36,7 @@ class Program:
     log_levels: dict[str, int]
 
     @classmethod
-    def capture(cls, call: Call) -> Program:
+    def capture(cls, call: UserCall) -> Program:
         if _is_loaded_here:
             raise UsageError(
                 "run_elastic was called inside one of its own workers. Each worker imports the main module again, so "
@@ -55,7 +55,7 @@ class Program:
         levels = {name: logging.getLogger(name).level for name in ("", "dualplane")}
         return cls(serialised, main_file, main_module, sys.argv, levels)
 
-    def load(self) -> Call:
+    def load(self) -> UserCall:
         """Import the user's code into this process."""
         global _is_loaded_here
         _is_loaded_here = True
@@ -64,7 +64,7 @@ class Program:
             logging.getLogger(name).setLevel(level)
         if self.main_file is not None:
             _import_main(self.main_file, self.main_module)
-        call: Call = loads(self.call)
+        call: UserCall = loads(self.call)
         return call
 
 

@@ -1,4 +1,4 @@
-"""The supervisor: runs this rank's attempts as the referee orders, until there is a verdict or a signal."""
+"""The supervisor: runs this rank's attempts as the coordinator orders, until there is a verdict or a signal."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import os
 import signal
 
 from dualplane import accelerator
-from dualplane.launch import linux
-from dualplane.launch.attempt import Attempt
-from dualplane.launch.causes import Cause, Kind, name_signal, tell_torchrun, to_error
-from dualplane.launch.channel import Run
-from dualplane.launch.keeper import ENDING_SIGNALS, LIMIT_SIGNALS
-from dualplane.launch.links import Link, Message
-from dualplane.launch.pool import Pool
-from dualplane.launch.waiting import first_of, sleep
+from dualplane.launch.common import linux
+from dualplane.launch.common.messages import RunRequest
+from dualplane.launch.coordinator.causes import Cause, FailureKind, name_signal, tell_torchrun, to_error
+from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
+from dualplane.launch.subreaper import ENDING_SIGNALS, LIMIT_SIGNALS
+from dualplane.launch.supervisor.attempt import Attempt
+from dualplane.launch.supervisor.spares import SparePool
+from dualplane.launch.supervisor.waiting import first_of, sleep
 
 logger = logging.getLogger("dualplane")
 
@@ -42,14 +42,20 @@ class Supervisor:
     """`launch` names the commit memory. `agent` is the process id of torchrun's agent, if there is one."""
 
     def __init__(
-        self, rank: int, link: Link, pool: Pool, signals: asyncio.Queue[int], launch: str, agent: int | None
+        self,
+        rank: int,
+        link: CoordinatorLink,
+        pool: SparePool,
+        signals: asyncio.Queue[int],
+        launch: str,
+        agent: int | None,
     ) -> None:
         self._rank, self._link, self._pool, self._signals = rank, link, pool, signals
         self._launch, self._agent = launch, agent
         self._attempt: Attempt | None = None
         self._has_gpu = accelerator.device_count() > 0
         self._errors: dict[Cause, bytes | None] = {}  # what this rank's workers have raised
-        self._orders: asyncio.Queue[Message] = asyncio.Queue()
+        self._orders: asyncio.Queue[CoordinatorMessage] = asyncio.Queue()
         self._signalled: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Ending:
@@ -71,60 +77,60 @@ class Supervisor:
         was_terminated = self._signalled.done() and self._signalled.result() == signal.SIGTERM
         return dataclasses.replace(ending, was_terminated=was_terminated)
 
-    async def _listen(self) -> Message:
-        """Queue the referee's orders, and return its verdict."""
+    async def _listen(self) -> CoordinatorMessage:
+        """Queue the coordinator's orders, and return its verdict."""
         while (message := await self._link.receive()) is not None:
-            if message.word in ("finish", "quit"):
+            if message.kind in ("finish", "quit"):
                 return message
             self._orders.put_nowait(message)
-        return Message(word="quit", cause=Cause.of_rank(Kind.LOST, 0, self._link.loss))
+        return CoordinatorMessage(kind="quit", cause=Cause.of_rank(FailureKind.LOST, 0, self._link.loss))
 
     async def _run_attempts(self) -> None:
         failure = None
         predecessor = None
         while True:
             await self._pool.ready()
-            self._link.send(Message(word="ready", cause=failure))
+            self._link.send(CoordinatorMessage(kind="ready", cause=failure))
             attempt = await self._start(await self._orders.get(), predecessor)
             order = await self._watch(attempt)
             if (failure := await attempt.own_failure()) is not None:
                 self._errors[failure] = attempt.error
-            if order.word == "report":
-                return self._link.send(Message(word="ready", cause=failure))
+            if order.kind == "report":
+                return self._link.send(CoordinatorMessage(kind="ready", cause=failure))
             await attempt.unwind()
             self._attempt = None
             if self._has_gpu:
                 await attempt.end()  # The next worker needs the GPU even to open its context.
             predecessor = attempt.abandon()
 
-    async def _start(self, order: Message, predecessor: int | None) -> Attempt:
+    async def _start(self, order: CoordinatorMessage, predecessor: int | None) -> Attempt:
         environment = {}
         if order.cause is not None:
             environment = {
                 "DUALPLANE_RESTART_CAUSE": order.cause.summary,
                 "DUALPLANE_RESTART_TIME": str(order.cause.time),
             }
-        run = Run(environment, is_restart=order.cause is not None, predecessor=predecessor)
+        run = RunRequest(environment, is_restart=order.cause is not None, predecessor=predecessor)
         self._attempt = Attempt(await self._pool.ready(), self._rank, run)
         self._pool.replace()
         if order.cause is not None and order.cause.rank == self._rank:
             logger.warning("Starting again (%s): %s", order.note, order.cause)
         return self._attempt
 
-    async def _watch(self, attempt: Attempt) -> Message:
-        """Tell the referee how the attempt ends, and return the next order, which may come sooner."""
+    async def _watch(self, attempt: Attempt) -> CoordinatorMessage:
+        """Tell the coordinator how the attempt ends, and return the next order, which may come sooner."""
         order = asyncio.create_task(self._orders.get())
         await first_of(attempt.ended, order)
         if not order.done():
-            self._link.send(Message(word="failed" if attempt.failure else "done", cause=attempt.failure))
+            self._link.send(CoordinatorMessage(kind="failed" if attempt.failure else "done", cause=attempt.failure))
         return await order
 
-    async def _conclude(self, verdict: Message) -> Ending:
+    async def _conclude(self, verdict: CoordinatorMessage) -> Ending:
         if verdict.cause is None:
             await self._end_worker(grace=None)
             return Ending(result=self._attempt.result if self._attempt else None, is_finished=True)
         tell_torchrun(verdict.cause, verdict.note, self._rank)
-        if verdict.cause.kind is Kind.LEFT:
+        if verdict.cause.kind is FailureKind.LEFT:
             return await self._follow_departure(verdict.cause)
         if self._attempt is not None:
             await self._attempt.unwind()
@@ -157,15 +163,15 @@ class Supervisor:
     async def _leave(self) -> Ending:
         """A signal has been passed on: wait for the worker as a shell would, and end as it does."""
         number = self._signalled.result()
-        cause = Cause.of_rank(Kind.LEFT, self._rank, f"was told to end by {name_signal(number)}")
-        self._link.send(Message(word="leaving", cause=cause))
+        cause = Cause.of_rank(FailureKind.LEFT, self._rank, f"was told to end by {name_signal(number)}")
+        self._link.send(CoordinatorMessage(kind="leaving", cause=cause))
         await self._end_worker(grace=None)
         if (attempt := self._attempt) is not None and attempt.was_interrupted:
             if attempt.result is not None:
                 return Ending(result=attempt.result)
             if attempt.exit_code is not None:
                 return Ending(error=SystemExit(attempt.exit_code))
-            if attempt.failure is not None and attempt.failure.kind is Kind.RAISED:
+            if attempt.failure is not None and attempt.failure.kind is FailureKind.RAISED:
                 logger.warning("%s", attempt.failure)  # After Ctrl-C, this shows where the function was.
         return Ending(signal=number)
 
@@ -196,8 +202,8 @@ class Supervisor:
         await self._end_worker(grace=0)
 
 
-def _is_departure(verdict: Message) -> bool:
-    return verdict.cause is not None and verdict.cause.kind is Kind.LEFT
+def _is_departure(verdict: CoordinatorMessage) -> bool:
+    return verdict.cause is not None and verdict.cause.kind is FailureKind.LEFT
 
 
 def _suspend(worker: int | None) -> None:

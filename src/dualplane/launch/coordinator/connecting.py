@@ -1,4 +1,4 @@
-"""Connect every rank's supervisor to the referee."""
+"""Connect every rank's supervisor to the coordinator."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _SETUP_SECONDS = 30.0  # Ranks finish their imports at different times, however 
 _REMEDY = "Set GLOO_SOCKET_IFNAME on every host to the interface that joins them; `dualplane doctor` helps."
 
 
-class Connections(NamedTuple):
-    to_referee: socket.socket
-    to_ranks: list[socket.socket]  # the referee's own ends, by rank: only rank 0 has any
+class CoordinatorSockets(NamedTuple):
+    to_coordinator: socket.socket
+    to_ranks: list[socket.socket]  # the coordinator's own ends, by rank: only rank 0 has any
     silence: float  # the longest that any rank asks for
 
 
-def meet(launcher: Launcher | None, timeout: float, max_retries: int, silence: float) -> Connections:
+def meet(launcher: Launcher | None, timeout: float, max_retries: int, silence: float) -> CoordinatorSockets:
     if launcher is None or launcher.world_size == 1:
-        ours, referees = socket.socketpair()
-        return Connections(ours, [referees], silence)
+        ours, coordinators = socket.socketpair()
+        return CoordinatorSockets(ours, [coordinators], silence)
     rank, size, timeout = launcher.rank, launcher.world_size, max(timeout, _SETUP_SECONDS)
     store = dist.PrefixStore("run_elastic", open_store(launcher, timeout))
     meeting = Rendezvous(store, rank, size, timeout, lambda: None)
@@ -45,10 +45,10 @@ def meet(launcher: Launcher | None, timeout: float, max_retries: int, silence: f
             raise CommTimeoutError(text, error.ranks) from None
         silence = max(card["silence"] for card in cards)
         if rank != 0:
-            return Connections(_call(tuple(cards[0]["address"]), meeting.prefix, rank), [], silence)
+            return CoordinatorSockets(_call(tuple(cards[0]["address"]), meeting.prefix, rank), [], silence)
         others = _take_calls(listener, meeting.prefix, size)
-    ours, referees = socket.socketpair()
-    return Connections(ours, [referees, *others], silence)
+    ours, coordinators = socket.socketpair()
+    return CoordinatorSockets(ours, [coordinators, *others], silence)
 
 
 def _call(address: tuple[str, int], secret: str, rank: int) -> socket.socket:

@@ -15,12 +15,12 @@ from pathlib import Path
 from torch.distributed import run as torchrun
 
 from dualplane.cli import run as launcher
-from dualplane.cli.comparison import Comparison, Difference
+from dualplane.cli.verify.comparison import Divergence, RunComparison
+from dualplane.cli.verify.local_job import CommitFingerprints, LocalJob, ScriptError
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
-from dualplane.launch.keeper import ENDING_SIGNALS
-from dualplane.launch.rehearsal import Rehearsal, ScriptError, Snapshot
-from dualplane.launch.script import Script
+from dualplane.launch.subreaper import ENDING_SIGNALS
+from dualplane.launch.worker.script import Script
 
 add_arguments = launcher.add_arguments
 
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory(prefix="dp-verify-") as scratch:
         script = _script(settings, Path(scratch).resolve())
-        return asyncio.run(_until_signalled(_Verifier(Rehearsal(script, world_size), settings.commits)))
+        return asyncio.run(_until_signalled(_Verifier(LocalJob(script, world_size), settings.commits)))
 
 
 async def _until_signalled(verifier: _Verifier) -> int:
@@ -84,10 +84,10 @@ async def _until_signalled(verifier: _Verifier) -> int:
 class _Verifier:
     """The runs of one `dualplane verify`, and its verdict."""
 
-    def __init__(self, job: Rehearsal, count: int) -> None:
+    def __init__(self, job: LocalJob, count: int) -> None:
         self._job = job
         self._count = count
-        self._reference: list[Snapshot] = []
+        self._reference: list[CommitFingerprints] = []
         self._has_ended = False  # Whether the undisturbed script ended after those commits.
         self._kills = 0  # in the present run
         self._has_used_disk = False
@@ -135,7 +135,7 @@ class _Verifier:
         self._has_ended = count < self._count
         return count
 
-    async def _replay(self, *, kills_after: Container[int]) -> Difference | None:
+    async def _replay(self, *, kills_after: Container[int]) -> Divergence | None:
         """Each kill comes as late as it can: when the next commit is due, so that a whole step is lost.
 
         Args:
@@ -143,7 +143,7 @@ class _Verifier:
         """
         await self._job.start_over()
         self._kills = 0
-        comparison = Comparison(self._reference, self._has_ended)
+        comparison = RunComparison(self._reference, self._has_ended)
         halfway = (comparison.remaining - 1) // 2
         is_doomed = False
         made = 0
@@ -162,7 +162,7 @@ class _Verifier:
                 is_doomed = comparison.has_advanced and made in kills_after
         return None
 
-    async def _next_commit(self) -> Snapshot | None:
+    async def _next_commit(self) -> CommitFingerprints | None:
         """The script's output is hidden, so show where it is if it takes long."""
         notice = asyncio.get_running_loop().call_later(
             _QUIET_SECONDS, lambda: _say(f"No commit for {_QUIET_SECONDS} s; still waiting. {self._job.last_output(0)}")
@@ -173,7 +173,7 @@ class _Verifier:
             notice.cancel()
 
 
-def _explain(difference: Difference) -> str:
+def _explain(difference: Divergence) -> str:
     if difference.is_fresh_start:
         return _NO_RESUME
     return _UNDECLARED + _EXTRA_DRAW * (GLOBAL_GENERATORS in difference.items)

@@ -11,9 +11,9 @@ from typing import NoReturn
 import pydantic
 import torch.distributed as dist
 
-from dualplane.cli.checkup import Check, Checkup, Outcomes, gaps, judge
-from dualplane.cli.diagnosis import Facts, Finding, diagnose, gather_facts, planes_of, require_gpus
-from dualplane.cli.measuring import Speeds, measure, measure_with_a_partner
+from dualplane.cli.doctor.check_runner import CheckRunner, CheckVerdict, RankChecks, gaps, judge
+from dualplane.cli.doctor.diagnosis import Facts, Finding, diagnose, gather_facts, planes_of, require_gpus
+from dualplane.cli.doctor.speeds import Speeds, measure, measure_with_a_partner
 from dualplane.context import CommContext
 from dualplane.errors import DualplaneError
 from dualplane.formatting import name_ranks
@@ -23,10 +23,10 @@ from dualplane.world.rendezvous import Rendezvous
 _REPORT_SECONDS = 5.0  # after the limit of the GPU checks, for each step of trading their outcomes
 
 
-class Report(pydantic.BaseModel):
+class DoctorReport(pydantic.BaseModel):
     ranks: list[Facts] = []
     speeds: Speeds | None = None
-    checks: list[Check] = []
+    checks: list[CheckVerdict] = []
     not_covered: list[str] = []
     findings: list[Finding] = []
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report, meeting, rank = Report(), None, 0
+    report, meeting, rank = DoctorReport(), None, 0
     try:
         launcher = read_launcher()
         rank = launcher.rank if launcher else 0
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     return _conclude(report, meeting, rank, args.json)
 
 
-def _conclude(report: Report, meeting: Rendezvous | None, rank: int, as_json: bool) -> int:
+def _conclude(report: DoctorReport, meeting: Rendezvous | None, rank: int, as_json: bool) -> int:
     if rank == 0:
         print(_render(report, as_json), flush=True)
     if meeting is not None:
@@ -85,7 +85,7 @@ def _conclude(report: Report, meeting: Rendezvous | None, rank: int, as_json: bo
     return 0 if report.ok else 1
 
 
-def _try_context(report: Report, meeting: Rendezvous | None, rank: int, timeout: float) -> None:
+def _try_context(report: DoctorReport, meeting: Rendezvous | None, rank: int, timeout: float) -> None:
     """Open a real context and measure it. Every rank learns of every rank's failure."""
     failures = []
     try:
@@ -105,32 +105,32 @@ def _try_context(report: Report, meeting: Rendezvous | None, rank: int, timeout:
     report.findings += map(Finding.model_validate, {failure["problem"]: failure for failure in failures}.values())
 
 
-def _check_gpus(report: Report, meeting: Rendezvous | None, rank: int, args: argparse.Namespace) -> None:
-    checkup = Checkup(rank, args.timeout, token=meeting.prefix.rpartition("/")[2] if meeting else str(os.getpid()))
+def _check_gpus(report: DoctorReport, meeting: Rendezvous | None, rank: int, args: argparse.Namespace) -> None:
+    runner = CheckRunner(rank, args.timeout, token=meeting.prefix.rpartition("/")[2] if meeting else str(os.getpid()))
 
     def report_and_exit() -> NoReturn:
         try:
-            _add_checks(report, meeting, rank, checkup)
-            checkup.free_commits()
+            _add_checks(report, meeting, rank, runner)
+            runner.free_commits()
             _conclude(report, meeting, rank, args.json)
         finally:
             os._exit(1)  # An orderly exit would wait for the thread that is stuck.
 
     try:
-        checkup.run(give_up=report_and_exit)
-        _add_checks(report, meeting, rank, checkup)
+        runner.run(give_up=report_and_exit)
+        _add_checks(report, meeting, rank, runner)
     finally:
-        checkup.free_commits()
+        runner.free_commits()
 
 
-def _add_checks(report: Report, meeting: Rendezvous | None, rank: int, checkup: Checkup) -> None:
+def _add_checks(report: DoctorReport, meeting: Rendezvous | None, rank: int, runner: CheckRunner) -> None:
     """Trade outcomes over the store, which works whatever has become of the contexts."""
-    outcomes = [Outcomes()] * len(report.ranks)
-    outcomes[rank] = checkup.outcomes
+    outcomes = [RankChecks()] * len(report.ranks)
+    outcomes[rank] = runner.outcomes
     if meeting is not None:
-        meeting.timeout = max(checkup.deadline - time.monotonic(), 0) + _REPORT_SECONDS
+        meeting.timeout = max(runner.deadline - time.monotonic(), 0) + _REPORT_SECONDS
         try:
-            outcomes = list(map(Outcomes.model_validate, meeting.share("checks", checkup.outcomes.model_dump())))
+            outcomes = list(map(RankChecks.model_validate, meeting.share("checks", runner.outcomes.model_dump())))
         except DualplaneError as error:
             problem = "These ranks did not report on their checks: they have died, or are stopped or cut off."
             fix = "Read their output, and their hosts' logs."
@@ -143,7 +143,7 @@ def _add_checks(report: Report, meeting: Rendezvous | None, rank: int, checkup: 
         facts.planes = theirs.planes
     report.checks, findings = judge(outcomes)
     report.findings += findings
-    report.not_covered = gaps(len(report.ranks), checkup.outcomes.planes)
+    report.not_covered = gaps(len(report.ranks), runner.outcomes.planes)
 
 
 def _await_rank_zero(meeting: Rendezvous, rank: int) -> None:
@@ -165,7 +165,7 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _render(report: Report, as_json: bool) -> str:
+def _render(report: DoctorReport, as_json: bool) -> str:
     if as_json:
         return report.model_dump_json(indent=2)
     parts = [_table(report.ranks)] if report.ranks else []
@@ -184,7 +184,7 @@ def _render(report: Report, as_json: bool) -> str:
     return "\n\n".join([*parts, "A job can run here." if report.ok else "A job could not run here."])
 
 
-def _check_line(check: Check) -> str:
+def _check_line(check: CheckVerdict) -> str:
     if check.status == "not run":
         return f"  {check.name:19}not run"
     blame = f"  {name_ranks(check.ranks)}" if check.ranks else ""

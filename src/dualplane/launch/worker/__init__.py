@@ -1,0 +1,1 @@
+"""What runs in the subreaper's children: fork servers, spares and workers. Start reading at `fork_server`."""
