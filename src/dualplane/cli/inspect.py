@@ -16,6 +16,7 @@ from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
 from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
 from dualplane.errors import DualplaneError, StateError
+from dualplane.formatting import table
 
 _SHOWN = 8
 
@@ -35,15 +36,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         newest = next((report for report in reports if report["ok"]), None)
         for report in reports:
-            print(*_lines(report, None if args.all else _SHOWN if report is newest else 0), sep="\n")
+            most = _SHOWN if report is newest else 0
+            print(*_lines(report, None if args.all else most), sep="\n")
     return 0 if ok else 1
 
 
 def _find(path: Path) -> list[Path]:
+    if not path.exists():
+        raise StateError(f"{path} does not exist")
     if not path.is_dir():
-        raise StateError(
-            f"{path} is not a checkpoint's folder or a directory of them" if path.exists() else f"{path} does not exist"
-        )
+        raise StateError(f"{path} is not a checkpoint's folder or a directory of them")
     if directory.is_checkpoint(path):
         return [path]
     found = [*directory.rotating(path).values(), *directory.named(path)]
@@ -73,12 +75,15 @@ def _report(folder: Path) -> dict[str, Any]:
 def _item(record: Record) -> dict[str, Any]:
     entry = record.entry
     sharded = {saved.path: saved for saved in entry.sharded}
-    tensors, seen = [], set()
+    tensors = []
+    seen = set()
     for path, index in HOST_CODEC.outline(entry.skeleton):
         if index is not None:
-            dtype, shape = record.specs[index].dtype, record.specs[index].shape
+            dtype = record.specs[index].dtype
+            shape = record.specs[index].shape
         elif path in sharded:
-            dtype, shape = dtype_named(sharded[path].dtype), sharded[path].shape
+            dtype = dtype_named(sharded[path].dtype)
+            shape = sharded[path].shape
         else:
             continue
         tensors.append(
@@ -104,14 +109,15 @@ def _lines(report: dict[str, Any], most: int | None) -> Iterator[str]:
         f"{format_bytes(report['bytes'])}, {report['time']}, checksums ok"
     )
     for item in report["items"] if most != 0 else ():
-        tensors, owner = item["tensors"], "" if item["rank"] is None else f" of rank {item['rank']}"
+        tensors = item["tensors"]
+        owner = "" if item["rank"] is None else f" of rank {item['rank']}"
         count = f", {len(tensors)} tensor{'s' * (len(tensors) > 1)}" if tensors else ""
         yield f"  {item['name']}{owner}: {item['kind']}{count}, {format_bytes(item['bytes'])}"
-        width = max((len(tensor["name"]) for tensor in tensors[:most]), default=0)
-        for tensor in tensors[:most]:
-            yield (
-                f"    {tensor['name']:{width}}  {tensor['dtype']}{tensor['shape']}  {format_bytes(tensor['bytes'])}"
-                + "  sharded" * tensor["sharded"]
-            )
+        yield from table([_row(tensor) for tensor in tensors[:most]])
         if most is not None and len(tensors) > most:
             yield f"    and {len(tensors) - most} more (--all lists them)"
+
+
+def _row(tensor: dict[str, Any]) -> tuple[str, str]:
+    note = "  sharded" if tensor["sharded"] else ""
+    return f"    {tensor['name']}", f"{tensor['dtype']}{tensor['shape']}  {format_bytes(tensor['bytes'])}{note}"

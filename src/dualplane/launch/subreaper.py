@@ -16,23 +16,21 @@ from collections.abc import Iterator
 
 from dualplane.launch.common import files, linux
 from dualplane.launch.common.forking import fork_for
-from dualplane.launch.common.messages import BlockingPipe, StatusChange
-
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-# These end a process too, but the caller may have a use of its own for them.
-LIMIT_SIGNALS = (signal.SIGXCPU, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGPWR, signal.SIGIO)
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+from dualplane.launch.common.messages import StatusChange
+from dualplane.launch.common.pipes import BlockingPipe
+from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS, handling_signals
 
 
 def main(descriptor: int, output_files: list[int]) -> None:
-    """Keep processes until the supervisor is gone. Forked copies come back here too, and go on to their own work."""
+    """Fork and reap until the supervisor is gone. Forked copies come back here too, and go on to their own work."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker that is killed must not take its output with it.
     linux.adopt_orphans()
     files.inherit(output_files)
-    subreaper, pipe = os.getpid(), BlockingPipe(descriptor)
+    subreaper = os.getpid()
+    pipe = BlockingPipe(descriptor)
     with pipe.socket, _signals_as_input() as signals:
-        copy = _keep(pipe, signals)
+        copy = _serve_supervisor(pipe, signals)
         if copy is None:
             _kill_descendants()
             os._exit(0)
@@ -42,8 +40,8 @@ def main(descriptor: int, output_files: list[int]) -> None:
     serve(copy, subreaper)
 
 
-def _keep(pipe: BlockingPipe, signals: int) -> int | None:
-    """Returns None when the supervisor is gone, and in a forked copy, the descriptor of its pipe."""
+def _serve_supervisor(pipe: BlockingPipe, signals: int) -> int | None:
+    """Returns None when the supervisor is gone. A forked copy gets the descriptor of its pipe."""
     # select() stops at descriptor 1023, and copies would share an epoll.
     with contextlib.suppress(ConnectionError), selectors.PollSelector() as selector:
         selector.register(pipe.socket, selectors.EVENT_READ)
@@ -67,13 +65,10 @@ def _keep(pipe: BlockingPipe, signals: int) -> int | None:
 def _signals_as_input() -> Iterator[int]:
     """Turn SIGCHLD into a readable pipe, and outlive the signals that a scheduler sends to a whole job."""
     readable, writable = os.pipe2(os.O_NONBLOCK)
-    numbers = (signal.SIGCHLD, *ENDING_SIGNALS, *LIMIT_SIGNALS, *USER_SIGNALS)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-    yield readable
-    signal.set_wakeup_fd(-1)
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    with handling_signals((signal.SIGCHLD, *ENDING_SIGNALS, *LIMIT_SIGNALS, *USER_SIGNALS), lambda *_: None):
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        yield readable
+        signal.set_wakeup_fd(-1)
     os.close(readable)
     os.close(writable)
 

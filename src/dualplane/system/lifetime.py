@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import xxhash
 
 from dualplane.errors import UsageError, ignoring, raise_if_interruption
@@ -46,9 +47,22 @@ class Launch(NamedTuple):
         return not _is_locked(self.folder) and (not has_agent or idle_seconds(self.folder) > RESTART_SECONDS)
 
 
+class ProcessStat(NamedTuple):
+    """The part of /proc/<pid>/stat that psutil lacks: it has no flags, and its start time moves with the clock."""
+
+    state: str
+    flags: int
+    start_ticks: str
+
+
+def read_stat(pid: int) -> ProcessStat:
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()  # The name may hold spaces.
+    return ProcessStat(fields[0], int(fields[6]), fields[19])
+
+
 def launch_name(pid: int) -> str:
     """Name a launch after a running process. The start time tells it from a later process with the same pid."""
-    return f"{pid}-{_status(pid)[19]}"
+    return f"{pid}-{read_stat(pid).start_ticks}"
 
 
 def current_launch() -> str:
@@ -57,14 +71,14 @@ def current_launch() -> str:
         if not _LAUNCH.fullmatch(given):
             raise UsageError(f"DUALPLANE_LAUNCH must read <pid>-<start time>[-<suffix>], not {given!r}. Unset it.")
         return given
-    with ignoring(OSError):
-        for pid in _ancestors():
+    with ignoring(OSError, psutil.Error):
+        for process in _ancestors():
             if "TORCHELASTIC_RUN_ID" in os.environ:
-                if not _started_as_worker(pid):
+                if not _started_as_worker(process):
                     # One process can be the agent of several runs in turn.
-                    return f"{launch_name(pid)}-{xxhash.xxh32_hexdigest(os.environb[b'TORCHELASTIC_RUN_ID'])}"
-            elif "SLURM_STEP_ID" in os.environ and Path(f"/proc/{pid}/comm").read_text().strip() == "slurmstepd":
-                return launch_name(pid)
+                    return f"{launch_name(process.pid)}-{xxhash.xxh32_hexdigest(os.environb[b'TORCHELASTIC_RUN_ID'])}"
+            elif "SLURM_STEP_ID" in os.environ and process.name() == "slurmstepd":
+                return launch_name(process.pid)
     return launch_name(os.getpid())
 
 
@@ -120,13 +134,13 @@ def has_ended(name: str) -> bool:
     """Whether the process that a launch is named after is gone."""
     pid, start, *_ = name.split("-")
     try:
-        status = _status(int(pid))
+        status = read_stat(int(pid))
     except (FileNotFoundError, ProcessLookupError):
         return True
     except OSError as error:
         raise_if_interruption(error)
         return False
-    return status[0] == "Z" or status[19] != start
+    return status.state == "Z" or status.start_ticks != start
 
 
 def idle_seconds(folder: Path) -> float:
@@ -185,24 +199,19 @@ def _is_locked(folder: Path) -> bool:
     return False
 
 
-def _status(pid: int) -> list[str]:
-    """The fields of /proc/<pid>/stat that follow the command's name, which may itself hold spaces."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-
-
-def _ancestors() -> Iterator[int]:
+def _ancestors() -> Iterator[psutil.Process]:
+    """From the parent upwards. Lazily, since those further up may be hidden from this user."""
     pid = os.getppid()
     while pid > 0:
-        yield pid
-        pid = int(_status(pid)[1])
+        process = psutil.Process(pid)
+        yield process
+        pid = process.ppid()
 
 
-def _started_as_worker(pid: int) -> bool:
+def _started_as_worker(process: psutil.Process) -> bool:
     """Whether a process was started with this worker's torchrun variables, as a wrapper script is."""
-    variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-    return all(
-        os.fsencode(f"{name}={os.environ[name]}") in variables for name in _WORKER_VARIABLES if name in os.environ
-    )
+    variables = process.environ()
+    return all(variables.get(name) == os.environ[name] for name in _WORKER_VARIABLES if name in os.environ)
 
 
 def _pid_namespace() -> int:

@@ -19,8 +19,21 @@ _T = TypeVar("_T")
 def spawn(fn: Callable[..., _T], world_size: int, *args: Any, **context_options: Any) -> list[_T]:
     """Run `fn(ctx, *args)` in `world_size` local processes, and return the results by rank.
 
-    `fn` must be importable, and `args` and the results picklable. If ranks fail, this raises the error of the one
-    that failed first, with its traceback as the cause. No process outlives the call.
+    If ranks fail, this raises the error of the one that failed first, with its traceback as the cause. No process
+    outlives the call.
+
+    Args:
+        fn: An importable function, with a picklable result.
+        world_size: The number of ranks.
+        *args: Picklable arguments for `fn`, after the context.
+        **context_options: The options of each rank's `CommContext`.
+
+    Returns:
+        What `fn` returned on each rank.
+
+    Raises:
+        UsageError: `world_size` is not valid, or the call cannot be sent to another process.
+        PeerLostError: A rank ended with neither a result nor an exception.
     """
     outcomes = _processes.run_ranks(_with_context, world_size, fn, args, context_options)
     errors = [outcome.error for outcome in outcomes if outcome.error is not None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,19 +14,20 @@ import socket
 import sys
 import threading
 import time
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
 from dualplane.elastic.commit import rescue
 from dualplane.errors import DualplaneError, UsageError, ignoring, raise_if_interruption
+from dualplane.launch.common.forking import read_generators
+from dualplane.launch.common.messages import Raised
+from dualplane.launch.worker.program import find_main_file
 from dualplane.system import lifetime
 
 PRELOAD = ["dualplane.testing"]  # what the fork server imports, once for all ranks
@@ -33,13 +35,11 @@ _GRACE_SECONDS = 10.0  # how long the other ranks may go on after one has failed
 
 
 class RankOutcome(NamedTuple):
+    """The way in which a rank ended. One that was still running when it was given up has no exit code."""
+
     result: Any = None
     error: BaseException | None = None
     exitcode: int | None = None
-
-
-class RankTraceback(Exception):
-    """Where an error was raised, in the process that raised it."""
 
 
 class _TaskPickler(pickle.Pickler):
@@ -47,7 +47,7 @@ class _TaskPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
-            file = _main_file()
+            file = find_main_file()
             if file is None or os.path.basename(file) == "__main__.py":  # multiprocessing does not import that again
                 where = "in a package's __main__.py" if file else "in a notebook, at a prompt or with `python -c`"
                 raise UsageError(
@@ -57,16 +57,11 @@ class _TaskPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _main_file() -> str | None:
-    file = getattr(sys.modules["__main__"], "__file__", None)
-    return file if file is not None and os.path.isfile(file) else None
-
-
 @contextlib.contextmanager
 def _main_file_or_none() -> Iterator[None]:
     """multiprocessing has each child run the main module's `__file__`, even if that is "<stdin>"."""
     main = vars(sys.modules["__main__"])
-    hidden = {"__file__": main.pop("__file__")} if "__file__" in main and _main_file() is None else {}
+    hidden = {"__file__": main.pop("__file__")} if "__file__" in main and find_main_file() is None else {}
     try:
         yield
     finally:
@@ -114,9 +109,8 @@ def _environment(rank: int, world_size: int, port: int, launch: str) -> dict[str
     env |= {"LOCAL_WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "DUALPLANE_LAUNCH": launch}
     if 0 < accelerator.device_count() < world_size:
-        env["NCCL_HOSTID"] = (
-            f"{launch}-{rank}"  # NCCL lets ranks share a GPU only if they seem to be on different hosts
-        )
+        # NCCL lets ranks share a GPU only if they seem to be on different hosts.
+        env["NCCL_HOSTID"] = f"{launch}-{rank}"
     return env
 
 
@@ -128,25 +122,26 @@ def _collect(ranks: list[tuple[Any, Connection]]) -> list[RankOutcome]:
         with ignoring(OSError):
             pipe.send_bytes(b"go")
     outcomes = [RankOutcome()] * len(ranks)
-    running, deadline = dict(enumerate(ranks)), None
-    while running and (deadline is None or time.monotonic() < deadline):
+    running = dict(enumerate(ranks))
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
         multiprocessing.connection.wait([end for p, pipe in running.values() for end in (pipe, p.sentinel)], 0.5)
         for rank, (process, pipe) in list(running.items()):
             if not process.is_alive() or pipe.poll():
                 outcomes[rank] = _read_outcome(rank, process, pipe)
                 del running[rank]
                 if outcomes[rank].exitcode != 0 or outcomes[rank].error:
-                    deadline = deadline or time.monotonic() + _GRACE_SECONDS
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     return outcomes
 
 
 def _read_outcome(rank: int, process: Any, pipe: Connection) -> RankOutcome:
-    try:
-        result, error, trace = pickle.loads(pipe.recv_bytes()) if pipe.poll() else (None, None, None)
-    except (EOFError, ConnectionError):
-        result = error = trace = None
-    if error is not None:
-        error.__cause__ = RankTraceback(f"on rank {rank}:\n{trace}")
+    result = raised = error = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        if pipe.poll():
+            result, raised = pickle.loads(pipe.recv_bytes())
+    if raised is not None:
+        error = raised.rebuild(f"on rank {rank}:\n{raised.traceback}", fallback=DualplaneError(raised.text))
     process.join(_GRACE_SECONDS)
     return RankOutcome(result, error, process.exitcode)
 
@@ -163,7 +158,8 @@ def _run_rank(task: bytes, env: dict[str, str], pipe: Connection) -> None:
     os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(int(env.get("OMP_NUM_THREADS", "1")))
-    _reseed()
+    for reseed in read_generators():  # or all ranks would draw the same numbers
+        reseed()
     try:
         try:
             fn, args = pickle.loads(task)
@@ -171,30 +167,15 @@ def _run_rank(task: bytes, env: dict[str, str], pipe: Connection) -> None:
             pipe.send_bytes(b"ready")
             pipe.recv_bytes()
         threading.Thread(target=_die_with_parent, args=(pipe,), name="dualplane-parent", daemon=True).start()
-        report = pickle.dumps((fn(*args), None, None))
+        report = pickle.dumps((fn(*args), None))
     except SystemExit:
         raise
     except BaseException as error:
-        report = pickle.dumps((None, _portable(error), traceback.format_exc()))
+        report = pickle.dumps((None, Raised.capture(error)))
     pipe.send_bytes(report)
-
-
-def _reseed() -> None:
-    """Forked ranks would all draw the same numbers, which separately started ones do not."""
-    np.random.seed()
-    torch.default_generator.seed()
 
 
 def _die_with_parent(pipe: Connection) -> None:
     with ignoring(EOFError, OSError):
         pipe.recv_bytes()
     os._exit(1)
-
-
-def _portable(error: BaseException) -> BaseException:
-    """The error, or if it does not survive pickling, one with its text."""
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return DualplaneError(f"{type(error).__name__}: {error}")
-    return error

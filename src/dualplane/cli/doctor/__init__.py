@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import math
 import os
 import time
@@ -16,7 +18,7 @@ from dualplane.cli.doctor.diagnosis import Facts, Finding, diagnose, gather_fact
 from dualplane.cli.doctor.speeds import Speeds, measure, measure_with_a_partner
 from dualplane.context import CommContext
 from dualplane.errors import DualplaneError
-from dualplane.formatting import name_ranks
+from dualplane.formatting import name_ranks, table
 from dualplane.world.launcher import open_store, read_launcher
 from dualplane.world.rendezvous import Rendezvous
 
@@ -24,6 +26,8 @@ _REPORT_SECONDS = 5.0  # after the limit of the GPU checks, for each step of tra
 
 
 class DoctorReport(pydantic.BaseModel):
+    """All that the command prints. These are also the fields of `--json`."""
+
     ranks: list[Facts] = []
     speeds: Speeds | None = None
     checks: list[CheckVerdict] = []
@@ -53,16 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report, meeting, rank = DoctorReport(), None, 0
+    report = DoctorReport()
+    rank = 0
     try:
         launcher = read_launcher()
         rank = launcher.rank if launcher else 0
-        report.ranks = [gather_facts(rank, (launcher.local_rank or 0) if launcher else 0)]
-        if launcher is not None and launcher.world_size > 1:
-            # Over the store, since these are just the faults that keep a context from opening.
-            store = dist.PrefixStore("doctor", open_store(launcher, args.timeout))
-            meeting = Rendezvous(store, rank, launcher.world_size, args.timeout, lambda: None)
-            report.ranks = [Facts.model_validate(card) for card in meeting.open({}, report.ranks[0].model_dump())]
+        local_rank = launcher.local_rank if launcher else None
+        report.ranks = [gather_facts(rank, local_rank or 0)]
+        # Ranks talk over the store, which works where no context opens, and whatever has become of one that did.
+        size = launcher.world_size if launcher else 1
+        store = open_store(launcher, args.timeout) if launcher and size > 1 else dist.HashStore()
+        rendezvous = Rendezvous(dist.PrefixStore("doctor", store), rank, size, args.timeout, lambda: None)
+        report.ranks = list(map(Facts.model_validate, rendezvous.open({}, report.ranks[0].model_dump())))
     except DualplaneError as error:
         report.findings = [*diagnose(report.ranks), _failure("launch", error, rank)]
         print(_render(report, args.json))  # This rank has met no other that could speak for it.
@@ -70,93 +76,90 @@ def run(args: argparse.Namespace) -> int:
     report.findings = diagnose(report.ranks)
     if args.gpu:
         report.findings += require_gpus(report.ranks)
+    doctor = _Doctor(report, rendezvous, rank, args)
     if report.ok and args.gpu:
-        _check_gpus(report, meeting, rank, args)
+        doctor.check_gpus()
     elif report.ok:
-        _try_context(report, meeting, rank, args.timeout)
-    return _conclude(report, meeting, rank, args.json)
-
-
-def _conclude(report: DoctorReport, meeting: Rendezvous | None, rank: int, as_json: bool) -> int:
-    if rank == 0:
-        print(_render(report, as_json), flush=True)
-    if meeting is not None:
-        _await_rank_zero(meeting, rank)
+        doctor.try_context()
+    doctor.print_report()
     return 0 if report.ok else 1
 
 
-def _try_context(report: DoctorReport, meeting: Rendezvous | None, rank: int, timeout: float) -> None:
-    """Open a real context and measure it. Every rank learns of every rank's failure."""
-    failures = []
-    try:
-        with CommContext(timeout=timeout) as ctx:
-            for facts, planes in zip(report.ranks, ctx.all_gather(planes_of(ctx)), strict=True):
-                facts.planes = planes
-            report.speeds = measure(ctx) if meeting else None
-        report.speeds = report.speeds or measure_with_a_partner(timeout)
-    except (RuntimeError, OSError) as error:
-        failures = [_failure("connection", error, rank).model_dump()]
-    if meeting is not None:
-        meeting.timeout = 2 * timeout + 30  # Some ranks fail at once, and others only when their wait is over.
+@dataclasses.dataclass
+class _Doctor:
+    """One rank's part in filling in the report, once all ranks have met. Each method is collective."""
+
+    report: DoctorReport
+    rendezvous: Rendezvous
+    rank: int
+    args: argparse.Namespace
+
+    def try_context(self) -> None:
+        """Open a real context and measure it. Every rank learns of every rank's failure."""
+        report = self.report
+        failures = []
         try:
-            failures = [failure for theirs in meeting.share("failures", failures) for failure in theirs]
+            with CommContext(timeout=self.args.timeout) as ctx:
+                for facts, planes in zip(report.ranks, ctx.all_gather(planes_of(ctx)), strict=True):
+                    facts.planes = planes
+                report.speeds = measure(ctx) if len(report.ranks) > 1 else None
+            report.speeds = report.speeds or measure_with_a_partner(self.args.timeout)
+        except (RuntimeError, OSError) as error:
+            failures = [vars(_failure("connection", error, self.rank))]
+        self.rendezvous.timeout = 2 * self.args.timeout + 30  # Some ranks fail at once, and others at their timeout.
+        try:
+            failures = [failure for theirs in self.rendezvous.share("failures", failures) for failure in theirs]
         except DualplaneError as error:
-            failures.append(_failure("connection", error, rank).model_dump())
-    report.findings += map(Finding.model_validate, {failure["problem"]: failure for failure in failures}.values())
+            failures.append(vars(_failure("connection", error, self.rank)))
+        report.findings += {failure["problem"]: Finding(**failure) for failure in failures}.values()
 
+    def check_gpus(self) -> None:
+        runner = CheckRunner(self.rank, self.args.timeout, token=self.rendezvous.prefix.rpartition("/")[2])
 
-def _check_gpus(report: DoctorReport, meeting: Rendezvous | None, rank: int, args: argparse.Namespace) -> None:
-    runner = CheckRunner(rank, args.timeout, token=meeting.prefix.rpartition("/")[2] if meeting else str(os.getpid()))
+        def report_and_exit() -> NoReturn:
+            try:
+                self._add_checks(runner)
+                runner.free_commits()
+                self.print_report()
+            finally:
+                os._exit(1)  # An orderly exit would wait for the thread that is stuck.
 
-    def report_and_exit() -> NoReturn:
         try:
-            _add_checks(report, meeting, rank, runner)
-            runner.free_commits()
-            _conclude(report, meeting, rank, args.json)
+            runner.run(give_up=report_and_exit)
+            self._add_checks(runner)
         finally:
-            os._exit(1)  # An orderly exit would wait for the thread that is stuck.
+            runner.free_commits()
 
-    try:
-        runner.run(give_up=report_and_exit)
-        _add_checks(report, meeting, rank, runner)
-    finally:
-        runner.free_commits()
+    def print_report(self) -> None:
+        """torchrun ends every rank when one fails, so none may leave before the report is out."""
+        if self.rank == 0:
+            print(_render(self.report, self.args.json), flush=True)
+        with contextlib.suppress(DualplaneError):  # Rank 0 has left, and its store with it.
+            self.rendezvous.share("printed", self.rank)
 
-
-def _add_checks(report: DoctorReport, meeting: Rendezvous | None, rank: int, runner: CheckRunner) -> None:
-    """Trade outcomes over the store, which works whatever has become of the contexts."""
-    outcomes = [RankChecks()] * len(report.ranks)
-    outcomes[rank] = runner.outcomes
-    if meeting is not None:
-        meeting.timeout = max(runner.deadline - time.monotonic(), 0) + _REPORT_SECONDS
+    def _add_checks(self, runner: CheckRunner) -> None:
+        report = self.report
+        outcomes = [RankChecks()] * len(report.ranks)
+        outcomes[self.rank] = runner.outcomes
+        self.rendezvous.timeout = max(runner.deadline - time.monotonic(), 0) + _REPORT_SECONDS
         try:
-            outcomes = list(map(RankChecks.model_validate, meeting.share("checks", runner.outcomes.model_dump())))
+            shared = self.rendezvous.share("checks", runner.outcomes.model_dump())
+            outcomes = list(map(RankChecks.model_validate, shared))
         except DualplaneError as error:
             problem = "These ranks did not report on their checks: they have died, or are stopped or cut off."
             fix = "Read their output, and their hosts' logs."
-            silent = list(error.ranks)
-            report.findings.append(
-                Finding(severity="error", check="connection", ranks=silent, problem=problem, fix=fix)
-            )
-        meeting.timeout = _REPORT_SECONDS
-    for facts, theirs in zip(report.ranks, outcomes, strict=True):
-        facts.planes = theirs.planes
-    report.checks, findings = judge(outcomes)
-    report.findings += findings
-    report.not_covered = gaps(len(report.ranks), runner.outcomes.planes)
-
-
-def _await_rank_zero(meeting: Rendezvous, rank: int) -> None:
-    """torchrun ends every rank when one fails, so none may leave before the report is out."""
-    try:
-        meeting.share("printed", rank)
-    except DualplaneError:
-        return  # Rank 0 has left, and its store with it.
+            report.findings.append(Finding("error", "connection", list(error.ranks), problem, fix))
+        self.rendezvous.timeout = _REPORT_SECONDS
+        for facts, theirs in zip(report.ranks, outcomes, strict=True):
+            facts.planes = theirs.planes
+        report.checks, findings = judge(outcomes)
+        report.findings += findings
+        report.not_covered = gaps(len(report.ranks), runner.outcomes.planes)
 
 
 def _failure(check: str, error: Exception, rank: int) -> Finding:
     ranks = list(getattr(error, "ranks", ())) or [rank]
-    return Finding(severity="error", check=check, ranks=ranks, problem=str(error))
+    return Finding("error", check, ranks, str(error))
 
 
 def _seconds(text: str) -> float:
@@ -168,13 +171,12 @@ def _seconds(text: str) -> float:
 def _render(report: DoctorReport, as_json: bool) -> str:
     if as_json:
         return report.model_dump_json(indent=2)
-    parts = [_table(report.ranks)] if report.ranks else []
+    parts = [_rank_table(report.ranks)] if report.ranks else []
     if (speeds := report.speeds) is not None:
         who = f"{speeds.ranks} ranks" if len(report.ranks) > 1 else "two processes of this host"
         lines = [f"Between {who}:", f"  {'latency':16}{speeds.latency_us:8.0f} us"]
-        parts.append(
-            "\n".join([*lines, *(f"  {name:16}{rate:8.2f} GB/s" for name, rate in speeds.bandwidth_gb_s.items())])
-        )
+        lines += [f"  {name:16}{rate:8.2f} GB/s" for name, rate in speeds.bandwidth_gb_s.items()]
+        parts.append("\n".join(lines))
     if report.checks:
         parts.append("\n".join(["On the GPU, against the CPU's results:", *map(_check_line, report.checks)]))
     parts += [f"Not covered: {gap}" for gap in report.not_covered]
@@ -191,15 +193,13 @@ def _check_line(check: CheckVerdict) -> str:
     return f"  {check.name:19}{check.status}{check.seconds:7.2f} s{blame}"
 
 
-def _table(ranks: list[Facts]) -> str:
+def _rank_table(ranks: list[Facts]) -> str:
     rows = [["rank", "host", "address", "device", "control", "data", "/dev/shm", "versions"]]
     for facts in ranks:
         planes = facts.planes or {}
         device = f"{facts.device} ({facts.gpu})" if facts.gpu else facts.device
         versions = ", ".join(f"{name} {version}" for name, version in facts.versions.items() if version)
         where = [str(facts.rank), facts.host, facts.address or "-", device]
-        rows.append(
-            [*where, planes.get("control", "-"), planes.get("data", "-"), f"{facts.shm_free / 2**30:.1f} GiB", versions]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        shm = f"{facts.shm_free / 2**30:.1f} GiB"
+        rows.append([*where, planes.get("control", "-"), planes.get("data", "-"), shm, versions])
+    return "\n".join(table(rows))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from dualplane.cli.doctor import gpu_checks
 from dualplane.cli.doctor.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
 from dualplane.elastic.commit import rescue
+from dualplane.launch.common.linux import setting_variable
 from dualplane.system import lifetime
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")
@@ -28,7 +28,7 @@ _log = logging.getLogger("dualplane")
 
 
 class CheckOutcome(pydantic.BaseModel):
-    """How one check went on one rank."""
+    """The outcome of one check on one rank."""
 
     seconds: float
     problem: str | None = None
@@ -43,7 +43,7 @@ class RankChecks(pydantic.BaseModel):
 
 
 class CheckVerdict(pydantic.BaseModel):
-    """How one check went in the whole job."""
+    """The outcome of one check in the whole job."""
 
     name: str
     status: Literal["passed", "failed", "incomplete", "not run"]  # incomplete: only some ranks are known to have passed
@@ -77,7 +77,7 @@ class CheckRunner:
         timer.start()
         try:
             # torchrun would take the abort's fault, in its error file, for the cause of any later failure.
-            with _variable("DUALPLANE_LAUNCH", self._launch), _variable("TORCHELASTIC_ERROR_FILE", ""):
+            with setting_variable("DUALPLANE_LAUNCH", self._launch), setting_variable("TORCHELASTIC_ERROR_FILE", ""):
                 self._run_checks()
         except Exception as error:
             headline = str(error).partition("\n")[0]
@@ -139,7 +139,7 @@ def judge(ranks: Sequence[RankChecks]) -> tuple[list[CheckVerdict], list[Finding
         if problem := next((outcome.problem for outcome in outcomes if outcome.problem), None):
             check.status = "failed"
             text = f"The check `{name}` failed: {problem}"
-            findings.append(Finding(severity="error", check=name, ranks=blamed, problem=text, fix=_FIX))
+            findings.append(Finding("error", name, blamed, text, _FIX))
         elif len(outcomes) < len(ranks):
             check.status = "incomplete" if outcomes else "not run"
         checks.append(check)
@@ -157,19 +157,6 @@ def gaps(world_size: int, planes: dict[str, str] | None) -> list[str]:
     if planes is not None and planes["data"] == "gloo":
         found.append("NCCL and its abort. The data backend is gloo, so GPU tensors were staged through the CPU.")
     return found
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    old = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if old is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = old
 
 
 @contextlib.contextmanager

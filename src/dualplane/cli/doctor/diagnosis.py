@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import ipaddress
 import os
 import platform
 import shutil
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import pydantic
 import torch
@@ -19,13 +20,12 @@ from dualplane import accelerator
 from dualplane._version import __version__
 from dualplane.config import Options
 from dualplane.context import CommContext, communicator_of
-from dualplane.formatting import name_ranks
+from dualplane.formatting import name_ranks, ranks_by_value
 from dualplane.health import liveness
 from dualplane.memory import kernels
 from dualplane.system import lifetime
 from dualplane.world import devices
 
-_T = TypeVar("_T")
 _ENOUGH_SHM = 1 << 30
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
@@ -51,7 +51,10 @@ class Facts(pydantic.BaseModel):
     planes: dict[str, str] | None = None  # known once a context has opened
 
 
-class Finding(pydantic.BaseModel):
+@dataclasses.dataclass
+class Finding:
+    """A fault of some ranks, and its remedy."""
+
     severity: Literal["error", "warning"]  # with an error, the job cannot run
     check: str
     ranks: list[int]
@@ -75,19 +78,18 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
         facts.address = listener.getsockname()[0]
     with _noting_errors(facts):
         device = devices.choose_device(None, local_rank, None)
-        facts.device, facts.nccl_identity = str(device), devices.nccl_identity(device)
+        facts.device = str(device)
+        facts.nccl_identity = devices.nccl_identity(device)
         facts.gpu = accelerator.name_of(device) if accelerator.is_gpu(device) else None
     return facts
 
 
 def planes_of(ctx: CommContext) -> dict[str, str]:
-    is_alone = ctx.world_size == 1
-    shares = (
-        communicator_of(ctx).options.shared_memory
-        if is_alone
-        else any(ctx.rank in host and host[1:] for host in communicator_of(ctx).hosts)
-    )
-    control = "gloo" if not shares else "shm" if len(communicator_of(ctx).hosts) == 1 else "shm+gloo"
+    comm = communicator_of(ctx)
+    has_local_peers = any(comm.rank in host and len(host) > 1 for host in comm.hosts)
+    control = "gloo"
+    if has_local_peers or (comm.size == 1 and comm.options.shared_memory):
+        control = "shm" if len(comm.hosts) == 1 else "shm+gloo"
     return {"control": control, "data": "gloo" if ctx.data_group is ctx.control_group else "nccl"}
 
 
@@ -103,7 +105,7 @@ def require_gpus(ranks: Sequence[Facts]) -> Iterator[Finding]:
             "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits the driver. "
             "For a job on CPUs, leave --gpu out."
         )
-        yield Finding(severity="error", check="gpu", ranks=lacking, problem=problem, fix=fix)
+        yield Finding("error", "gpu", lacking, problem, fix)
 
 
 def _check_settings(ranks: Sequence[Facts]) -> Iterator[Finding]:
@@ -111,51 +113,41 @@ def _check_settings(ranks: Sequence[Facts]) -> Iterator[Finding]:
         blamed = [facts.rank for facts in ranks if error in facts.errors]
         if "GLOO_SOCKET_IFNAME" in error:
             fix = "Set GLOO_SOCKET_IFNAME to the interface that joins the hosts."
-            yield Finding(severity="error", check="interface", ranks=blamed, problem=error, fix=fix)
+            yield Finding("error", "interface", blamed, error, fix)
         else:
-            yield Finding(severity="error", check="settings", ranks=blamed, problem=error)
+            yield Finding("error", "settings", blamed, error)
 
 
 def _check_versions(ranks: Sequence[Facts]) -> Iterator[Finding]:
     for name in ("dualplane", "nccl", "torch", "python"):
-        sides = _group(ranks, lambda facts: facts.versions.get(name))  # noqa: B023 - called at once
+        sides = ranks_by_value(facts.versions.get(name) for facts in ranks)
         sides.pop(None, None)
         if len(sides) > 1:
-            yield Finding(
-                severity="error" if name in ("dualplane", "nccl") else "warning",
-                check="versions",
-                ranks=sorted(rank for side in sides.values() for rank in side),
-                problem=f"Mixed {name} versions: {'; '.join(f'{v} on {name_ranks(r)}' for v, r in sides.items())}.",
-                fix=f"Install the same {'torch' if name == 'nccl' else name} on every host.",
-            )
+            blamed = sorted(rank for side in sides.values() for rank in side)
+            problem = f"Mixed {name} versions: {'; '.join(f'{v} on {name_ranks(r)}' for v, r in sides.items())}."
+            fix = f"Install the same {'torch' if name == 'nccl' else name} on every host."
+            yield Finding("error" if name in ("dualplane", "nccl") else "warning", "versions", blamed, problem, fix)
 
 
 def _check_interfaces(ranks: Sequence[Facts]) -> Iterator[Finding]:
     hidden = [facts for facts in ranks if facts.address and ipaddress.ip_address(facts.address).is_loopback]
     if hidden and len({facts.network or facts.host for facts in ranks}) > 1:
         choices = ", ".join(name for name in hidden[0].interfaces if name != "lo")
-        yield Finding(
-            severity="error",
-            check="interface",
-            ranks=[facts.rank for facts in hidden],
-            problem=f"gloo would listen on loopback ({hidden[0].address}), where no other host can reach it.",
-            fix=f"Set GLOO_SOCKET_IFNAME to the interface that joins the hosts ({hidden[0].host} has: {choices}).",
-        )
+        problem = f"gloo would listen on loopback ({hidden[0].address}), where no other host can reach it."
+        fix = f"Set GLOO_SOCKET_IFNAME to the interface that joins the hosts ({hidden[0].host} has: {choices})."
+        yield Finding("error", "interface", [facts.rank for facts in hidden], problem, fix)
     if lost := [facts for facts in ranks if facts.nccl_identity and not _has_nccl_interface(facts)]:
-        yield Finding(
-            severity="error",
-            check="interface",
-            ranks=[facts.rank for facts in lost],
-            problem=f"NCCL_SOCKET_IFNAME={lost[0].nccl_interfaces} matches no interface.",
-            fix=f"Set it to the one that joins the hosts ({lost[0].host} has: {', '.join(lost[0].interfaces)}).",
-        )
+        problem = f"NCCL_SOCKET_IFNAME={lost[0].nccl_interfaces} matches no interface."
+        fix = f"Set it to the one that joins the hosts ({lost[0].host} has: {', '.join(lost[0].interfaces)})."
+        yield Finding("error", "interface", [facts.rank for facts in lost], problem, fix)
 
 
 def _has_nccl_interface(facts: Facts) -> bool:
     """NCCL takes a list of prefixes; after `=` they are whole names, and after `^` they are left out."""
     if not (setting := facts.nccl_interfaces):
         return True
-    excludes, names = setting.startswith("^"), setting.removeprefix("^")
+    excludes = setting.startswith("^")
+    names = setting.removeprefix("^")
     matches = str.__eq__ if names.startswith("=") else str.startswith
     patterns = names.removeprefix("=").split(",")
     return any(any(matches(name, pattern) for pattern in patterns) != excludes for name in facts.interfaces)
@@ -167,36 +159,36 @@ def _check_nccl(ranks: Sequence[Facts]) -> Iterator[Finding]:
         return
     severity: Literal["error", "warning"] = "error" if "nccl" in wanted else "warning"
     effect = "" if "nccl" in wanted else " GPU tensors go through the CPU and gloo, which is slower."
-    users = _group(ranks, lambda facts: facts.nccl_identity)
-    lacking = users.pop(None, [])
+    lacking = [facts.rank for facts in ranks if facts.nccl_identity is None]
     if lacking and ("nccl" in wanted or any(facts.gpu or facts.has_driver for facts in ranks)):
         problem = f"NCCL cannot be used: torch finds no GPU, or was built without NCCL.{effect}"
         fix = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
-        yield Finding(severity=severity, check="nccl", ranks=lacking, problem=problem, fix=fix)
-    if sharing := sorted(rank for side in users.values() if len(side) > 1 for rank in side):
+        yield Finding(severity, "nccl", lacking, problem, fix)
+    users = ranks_by_value(facts.nccl_identity for facts in ranks)
+    if sharing := sorted(rank for gpu, side in users.items() if gpu and len(side) > 1 for rank in side):
         problem = f"Several ranks use one GPU, which NCCL does not allow.{effect}"
         fix = "Start one rank for each GPU (--nproc-per-node=gpu), and check CUDA_VISIBLE_DEVICES."
-        yield Finding(severity=severity, check="gpu", ranks=sharing, problem=problem, fix=fix)
+        yield Finding(severity, "gpu", sharing, problem, fix)
 
 
 def _check_shm(ranks: Sequence[Facts]) -> Iterator[Finding]:
     if short := [facts for facts in ranks if facts.shm_free < _ENOUGH_SHM]:
-        yield Finding(
-            severity="warning",
-            check="shm",
-            ranks=[facts.rank for facts in short],
-            problem=f"/dev/shm has only {min(facts.shm_free for facts in short) >> 20} MiB free. A State needs twice "
-            "its size there to outlive its workers, and DataLoader workers and NCCL use it too.",
-            fix="Enlarge it: `docker run --shm-size=8g`, an emptyDir with `medium: Memory` in Kubernetes, or "
-            "`mount -o remount,size=8g /dev/shm`.",
+        problem = (
+            f"/dev/shm has only {min(facts.shm_free for facts in short) >> 20} MiB free. A State needs twice its size "
+            "there to outlive its workers, and DataLoader workers and NCCL use it too."
         )
+        fix = (
+            "Enlarge it: `docker run --shm-size=8g`, an emptyDir with `medium: Memory` in Kubernetes, or "
+            "`mount -o remount,size=8g /dev/shm`."
+        )
+        yield Finding("warning", "shm", [facts.rank for facts in short], problem, fix)
 
 
 def _check_extension(ranks: Sequence[Facts]) -> Iterator[Finding]:
     if lacking := [facts.rank for facts in ranks if not facts.has_extension]:
         problem = "dualplane's C extension is not built, so large copies within a host take up to twice as long."
         fix = "Install a C compiler and Python's headers (gcc, python3-dev), and then install dualplane again."
-        yield Finding(severity="warning", check="extension", ranks=lacking, problem=problem, fix=fix)
+        yield Finding("warning", "extension", lacking, problem, fix)
 
 
 def _versions() -> dict[str, str | None]:
@@ -208,13 +200,6 @@ def _versions() -> dict[str, str | None]:
         "cuda": accelerator.cuda_version(),
         "nccl": ".".join(map(str, nccl)) if nccl else None,
     }
-
-
-def _group(ranks: Sequence[Facts], key: Callable[[Facts], _T]) -> dict[_T, list[int]]:
-    sides: dict[_T, list[int]] = {}
-    for facts in ranks:
-        sides.setdefault(key(facts), []).append(facts.rank)
-    return sides
 
 
 @contextlib.contextmanager

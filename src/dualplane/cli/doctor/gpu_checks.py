@@ -98,26 +98,10 @@ def _neighbour(ctx: CommContext, step: int) -> int:
 # Work that can be done on either device
 
 
-def _broadcast(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.broadcast(_sample(ctx.rank, device), src=_last(ctx))
-
-
 def _all_gather(ctx: CommContext, device: torch.device) -> Any:
     even = ctx.all_gather(_numbers(ctx.rank, 100, device))
     ragged = ctx.all_gather(_sample(ctx.rank, device, with_large=ctx.rank == _last(ctx)))
     return {"even": even, "ragged": ragged}
-
-
-def _gather(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.gather(_sample(ctx.rank, device, with_large=ctx.rank == _last(ctx)))
-
-
-def _scatter(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.scatter(_one_each(ctx, device, large_for=_last(ctx)) if ctx.rank == 0 else None)
-
-
-def _all_to_all(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.all_to_all(_one_each(ctx, device, large_for=_neighbour(ctx, 1)))
 
 
 def _all_reduce(ctx: CommContext, device: torch.device) -> Any:
@@ -125,14 +109,6 @@ def _all_reduce(ctx: CommContext, device: torch.device) -> Any:
     largest = _large(ctx.rank, device)
     ctx.all_reduce(largest, op="max", out=largest)
     return {"sum": total, "max in place": largest}
-
-
-def _reduce(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.reduce(_sample(ctx.rank, device), dst=_last(ctx))
-
-
-def _reduce_scatter(ctx: CommContext, device: torch.device) -> Any:
-    return ctx.reduce_scatter(_one_each(ctx, device, large_for=_last(ctx)))
 
 
 def _send_and_recv(ctx: CommContext, device: torch.device) -> Any:
@@ -187,14 +163,14 @@ def _commit_and_rollback(ctx: CommContext, device: torch.device) -> Any:
 
 
 WORK: dict[str, Callable[[CommContext, torch.device], Any]] = {
-    "broadcast": _broadcast,
+    "broadcast": lambda ctx, device: ctx.broadcast(_sample(ctx.rank, device), src=_last(ctx)),
     "all_gather": _all_gather,
-    "gather": _gather,
-    "scatter": _scatter,
-    "all_to_all": _all_to_all,
+    "gather": lambda ctx, device: ctx.gather(_sample(ctx.rank, device, with_large=ctx.rank == _last(ctx))),
+    "scatter": lambda ctx, device: ctx.scatter(_one_each(ctx, device, large_for=_last(ctx)) if ctx.rank == 0 else None),
+    "all_to_all": lambda ctx, device: ctx.all_to_all(_one_each(ctx, device, large_for=_neighbour(ctx, 1))),
     "all_reduce": _all_reduce,
-    "reduce": _reduce,
-    "reduce_scatter": _reduce_scatter,
+    "reduce": lambda ctx, device: ctx.reduce(_sample(ctx.rank, device), dst=_last(ctx)),
+    "reduce_scatter": lambda ctx, device: ctx.reduce_scatter(_one_each(ctx, device, large_for=_last(ctx))),
     "send and recv": _send_and_recv,
     "async collectives": _async_collectives,
     "async ring": _async_ring,

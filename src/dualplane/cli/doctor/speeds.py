@@ -20,6 +20,8 @@ _ELEMENTS = 8 << 20  # 32 MiB of float32
 
 
 class Speeds(pydantic.BaseModel):
+    """The measurements of one job."""
+
     ranks: int
     latency_us: float  # of a small all_gather
     bandwidth_gb_s: dict[str, float]  # by device and call: a tensor's size over the slowest rank's time
@@ -65,7 +67,8 @@ def _measure_pair(path: str, rank: int, timeout: float) -> Speeds:
 
 def _time_transfers(ctx: CommContext, device: torch.device) -> dict[str, float]:
     own = torch.full((_ELEMENTS,), ctx.rank + 1.0, device=device)
-    copy, largest = own.clone(), torch.zeros_like(own)
+    copy = own.clone()
+    largest = torch.zeros_like(own)
     seconds = {
         "broadcast": _time(ctx, lambda: ctx.broadcast(copy, out=copy)[0].item(), repeats=3),
         "all_reduce": _time(ctx, lambda: ctx.all_reduce(own, op="max", out=largest)[0].item(), repeats=3),

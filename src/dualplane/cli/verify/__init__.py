@@ -14,15 +14,15 @@ from pathlib import Path
 
 from torch.distributed import run as torchrun
 
-from dualplane.cli import run as launcher
+from dualplane.cli import run as run_command
 from dualplane.cli.verify.comparison import Divergence, RunComparison
 from dualplane.cli.verify.local_job import CommitFingerprints, LocalJob, ScriptError
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
-from dualplane.launch.subreaper import ENDING_SIGNALS
-from dualplane.launch.worker.script import Script
+from dualplane.launch.common.signals import ENDING_SIGNALS
+from dualplane.launch.worker.program import Script
 
-add_arguments = launcher.add_arguments
+add_arguments = run_command.add_arguments
 
 _QUIET_SECONDS = 120
 _EARLY_COMMITS = 2  # That of sync(), and the first step's. A resume from there may go wrong only much later.
@@ -52,11 +52,11 @@ def run(args: argparse.Namespace) -> int:
     parser.prog = "dualplane verify"
     parser.description = "Check that a script resumes with the same bits. The other arguments are `dualplane run`'s."
     parser.add_argument("--commits", type=_count, default=10, metavar="N", help="how many commits to compare (10)")
-    settings = launcher.parse(args.words, parser)
+    settings = run_command.parse(args.words, parser)
     world_size = _world_size(settings.nproc_per_node)
     if torchrun.parse_min_max_nnodes(settings.nnodes) != (1, 1):
         _say(f"Only this host takes part, so the world size is {world_size}.")
-    for name, value in (launcher.ENVIRONMENT | ({"OMP_NUM_THREADS": "1"} if world_size > 1 else {})).items():
+    for name, value in (run_command.ENVIRONMENT | ({"OMP_NUM_THREADS": "1"} if world_size > 1 else {})).items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory(prefix="dp-verify-") as scratch:
         script = _script(settings, Path(scratch).resolve())
@@ -110,21 +110,21 @@ class _Verifier:
         if self._has_ended:
             _say(f"The script ended after {_plural(count, 'commit')}.")
         _say("Running again, with a kill and a resume after each commit.")
-        difference = await self._replay(kills_after=range(1, sys.maxsize))
+        divergence = await self._replay(kills_after=range(1, sys.maxsize))
         kills = self._kills
-        if difference is None and count > _EARLY_COMMITS:
+        if divergence is None and count > _EARLY_COMMITS:
             _say("Running again, with one early kill, and from there to the end.")
-            difference = await self._replay(kills_after=[_EARLY_COMMITS])
-        if difference is None:
+            divergence = await self._replay(kills_after=[_EARLY_COMMITS])
+        if divergence is None:
             resumes = _plural(kills, "resume") + (", one of them from disk" if self._has_used_disk else "")
             _say(f"OK. {_plural(count, 'commit')} had the same bits on every rank, through {resumes}.")
             return None
         if not self._kills:
-            return f"{difference.text}\n{_NOT_DETERMINISTIC}"
+            return f"{divergence.text}\n{_NOT_DETERMINISTIC}"
         _say("That run differs. Running undisturbed once more, to find the cause.")
         if (drift := await self._replay(kills_after=())) is not None:
             return f"{drift.text}\n{_NOT_DETERMINISTIC}"
-        return f"{difference.text}\n{_explain(difference)}"
+        return f"{divergence.text}\n{_explain(divergence)}"
 
     async def _record(self) -> int:
         """Run undisturbed. Returns the number of commits, less each State's first, which is usually that of sync()."""
@@ -145,21 +145,21 @@ class _Verifier:
         self._kills = 0
         comparison = RunComparison(self._reference, self._has_ended)
         halfway = (comparison.remaining - 1) // 2
-        is_doomed = False
+        is_kill_due = False
         made = 0
         while not comparison.is_complete:
             if (commit := await self._next_commit()) is None:
                 return comparison.end()
-            if is_doomed:
+            if is_kill_due:
                 is_disks_turn = comparison.remaining <= halfway and not self._has_used_disk
                 self._has_used_disk |= await self._job.kill(to_disk=is_disks_turn)
                 self._kills += 1
-                is_doomed = False
-            elif (difference := comparison.take(commit)) is not None:
-                return difference
+                is_kill_due = False
+            elif (divergence := comparison.take(commit)) is not None:
+                return divergence
             else:
                 made += comparison.has_advanced
-                is_doomed = comparison.has_advanced and made in kills_after
+                is_kill_due = comparison.has_advanced and made in kills_after
         return None
 
     async def _next_commit(self) -> CommitFingerprints | None:
@@ -173,10 +173,10 @@ class _Verifier:
             notice.cancel()
 
 
-def _explain(difference: Divergence) -> str:
-    if difference.is_fresh_start:
+def _explain(divergence: Divergence) -> str:
+    if divergence.is_fresh_start:
         return _NO_RESUME
-    return _UNDECLARED + _EXTRA_DRAW * (GLOBAL_GENERATORS in difference.items)
+    return _UNDECLARED + _EXTRA_DRAW * (GLOBAL_GENERATORS in divergence.items)
 
 
 def _script(settings: argparse.Namespace, scratch: Path) -> Script:

@@ -24,7 +24,7 @@ class Divergence(NamedTuple):
 
 
 class RunComparison:
-    """Follows a run along the `reference` commits. `has_ended` says that the script ended after those.
+    """A run's progress along the `reference` commits. `has_ended` says that the script ended after those.
 
     A commit that only repeats the one before it need not be in both runs: after a resume, a script may rightly save
     again what it had just saved, or skip that.

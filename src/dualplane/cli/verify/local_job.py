@@ -21,7 +21,7 @@ from dualplane.launch.coordinator.causes import Cause
 from dualplane.launch.supervisor.children import ChildProcess
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker.script import Script
+from dualplane.launch.worker.program import Script
 from dualplane.system import lifetime
 
 _TAIL_BYTES = 8000
@@ -29,7 +29,7 @@ _TAIL_LINES = 25
 
 
 class ValueLocation(NamedTuple):
-    """Where a value lies in a commit."""
+    """The place of a value in a commit."""
 
     item: str
     key: str
@@ -45,7 +45,7 @@ class CommitFingerprints(NamedTuple):
 
 
 class ScriptError(Exception):
-    """A rank has failed of its own accord. The message ends with the rank's last output."""
+    """The failure of a rank that was not killed on purpose. The message ends with the rank's last output."""
 
 
 class _WaitingRank(NamedTuple):
@@ -56,7 +56,7 @@ class _WaitingRank(NamedTuple):
 
 
 class LocalJob:
-    """Runs of a script on this host, in place of torchrun. Leaving it frees its processes, memory and checkpoints.
+    """A stand-in for torchrun, on this host. Leaving it frees its processes, memory and checkpoints.
 
     The folder of the script's logs also serves as the probe's scratch folder.
     """

@@ -13,6 +13,7 @@ import gc
 import io
 import os
 import stat
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import IO, Any
@@ -26,9 +27,11 @@ _frozen: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
 def flush_all() -> None:
     """Flush every file that is open for writing. Python's own exit misses those that a thread or a cycle holds."""
-    for file in _open_files():
-        with contextlib.suppress(*_UNUSABLE):
-            file.flush()
+    _flush(*_open_files())
+
+
+def flush_output() -> None:
+    _flush(sys.stdout, sys.stderr)
 
 
 def remember_all() -> None:
@@ -82,6 +85,12 @@ def reopening_as_inherited() -> Iterator[None]:
                 os.dup2(original, opened.fileno(), inheritable=False)
         while inherited:
             os.close(inherited.pop())
+
+
+def _flush(*streams: IO[Any]) -> None:
+    for stream in streams:
+        with contextlib.suppress(*_UNUSABLE):
+            stream.flush()
 
 
 def _open_files() -> list[IO[Any]]:

@@ -1,16 +1,20 @@
-"""Fork a warm process, and tell when that would not be safe."""
+"""Fork a warm process so that the copy behaves as a fresh one, and tell when it would not."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import pickle
+import random
 import stat
-import sys
 import threading
 import time
 import warnings
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
+
+import psutil
 
 from dualplane.launch.common import files, linux
 
@@ -23,7 +27,7 @@ def fork_for(subreaper: int) -> bool:
 
     Returns True in the copy.
     """
-    flush_output()
+    files.flush_output()
     if middle := _fork():
         _reap(middle)
         return False
@@ -39,10 +43,16 @@ def fork_for(subreaper: int) -> bool:
     return True
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+def read_generators() -> dict[Callable[[], object], Any]:
+    """The state of each global random generator, under the function that seeds it as a fresh process would."""
+    import numpy as np
+    import torch
+
+    return {
+        random.seed: random.getstate(),
+        np.random.seed: pickle.dumps(np.random.get_state()),
+        torch.default_generator.seed: torch.get_rng_state().tolist(),
+    }
 
 
 def find_hazard(own_descriptor: int) -> str | None:
@@ -54,7 +64,7 @@ def find_hazard(own_descriptor: int) -> str | None:
     if threads := {thread.name for thread in threading.enumerate()[1:]} or _native_threads():
         return f"starts threads ({', '.join(sorted(threads))})"
     expected = {0, 1, 2, own_descriptor, *files.inherited}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # psutil lists no pipes
         if descriptor not in expected and _would_be_shared(descriptor):
             return f"keeps {os.readlink(f'/proc/self/fd/{descriptor}')} open"
     return None
@@ -73,17 +83,18 @@ def _native_threads() -> set[str]:
 
 def _other_threads() -> set[str]:
     names = set()
-    for thread in Path("/proc/self/task").iterdir():
-        if int(thread.name) != os.getpid():
-            with contextlib.suppress(OSError):
-                names.add((thread / "comm").read_text(errors="replace").strip())
+    for thread in psutil.Process().threads():
+        if thread.id != os.getpid():
+            with contextlib.suppress(psutil.Error):
+                names.add(psutil.Process(thread.id).name())
     return {name for name in names if not name.startswith(_HARMLESS_THREADS)}
 
 
 def _would_be_shared(descriptor: int) -> bool:
     """Whether one worker could disturb the next through a descriptor. Logs and devices are harmless."""
     try:
-        mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        mode = os.fstat(descriptor).st_mode
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     except OSError:
         return False  # the listing's own
     return not stat.S_ISCHR(mode) and flags & os.O_ACCMODE != os.O_WRONLY

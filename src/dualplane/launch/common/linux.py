@@ -1,4 +1,4 @@
-"""What the launcher needs from Linux beyond the standard library."""
+"""What the launcher needs from Linux beyond the standard library and psutil."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import ctypes
 import os
 import signal
 import time
-from pathlib import Path
+from collections.abc import Iterator
+
+import psutil
+
+from dualplane.system.lifetime import read_stat
 
 KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
 
@@ -27,26 +31,30 @@ def die_with_parent() -> None:
 
 def children() -> list[int]:
     """This process's children, adopted and dead ones included."""
-    own = str(os.getpid())
-    return [int(name) for name in os.listdir("/proc") if name.isdigit() and _stat(int(name))[1:2] == [own]]
+    # psutil's own children() raises where /proc hides other users' processes.
+    return [process.pid for process in psutil.process_iter(["ppid"]) if process.info["ppid"] == os.getpid()]
 
 
 def is_ending(pid: int) -> bool:
     """Whether a process has begun to exit. Its sockets close well before its parent hears of it."""
-    fields = _stat(pid)
-    return not fields or fields[0] in "ZX" or bool(int(fields[6]) & _PF_EXITING)
+    with contextlib.suppress(OSError):
+        status = read_stat(pid)
+        return status.state in "ZX" or bool(status.flags & _PF_EXITING)
+    return True
 
 
 def await_reaping(pid: int) -> None:
     """Wait until a killed process is gone, with all its threads, or for `KILL_SECONDS`."""
     deadline = time.monotonic() + KILL_SECONDS
-    while _stat(pid) and time.monotonic() < deadline:
+    while psutil.pid_exists(pid) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 def is_stopped(pid: int) -> bool:
     """Whether a signal or a debugger has stopped a process."""
-    return _stat(pid)[:1] in (["T"], ["t"])
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def signal_group(leader: int, number: int) -> None:
@@ -54,12 +62,18 @@ def signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def _stat(pid: int) -> list[str]:
-    """The fields of /proc/<pid>/stat from the state on; none for a process that is gone."""
+@contextlib.contextmanager
+def setting_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for a block."""
+    old = os.environ.get(name)
+    os.environ[name] = value
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
+        yield
+    finally:
+        if old is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = old
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,37 +1,33 @@
-"""The private socket between a supervisor and each of its processes, and the messages on it."""
+"""The messages between a supervisor and its processes: first the requests, then the replies."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import pickle
-import socket
-import struct
-import threading
-from collections.abc import Sequence
+import traceback
 from typing import Any, NamedTuple
 
-_LENGTH = struct.Struct("!Q")
+from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError
 
 
 class ForkRequest(NamedTuple):
-    """Request: fork, and let the copy answer on the socket that comes with this message."""
+    """A request to fork, and let the copy answer on the socket that comes with this message."""
 
 
 class ImportRequest(NamedTuple):
-    """Request: import these modules."""
+    """A request to import these modules."""
 
     modules: tuple[str, ...]
 
 
 class LoadRequest(NamedTuple):
-    """Request: load this `Program` or `Script`."""
+    """A request to load this `Program` or `Script`."""
 
     program: Any
 
 
 class RunRequest(NamedTuple):
-    """Request: become the worker, with these variables added to the environment."""
+    """A request to become the worker, with these variables added to the environment."""
 
     environment: dict[str, str]
     is_restart: bool = False
@@ -45,13 +41,13 @@ class Started(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """An `ImportRequest` or a `LoadRequest` is done. `hazard` is why the process can no longer fork safely, if it cannot."""
+    """The reply to an import or a load. `hazard` is why the process can no longer fork safely, if it cannot."""
 
     hazard: str | None
 
 
 class StatusChange(NamedTuple):
-    """From the subreaper: a process has stopped, continued or ended. `status` is as `os.waitpid` gives it."""
+    """The subreaper's news that a process has stopped, continued or ended. `status` is as `os.waitpid` gives it."""
 
     pid: int
     status: int
@@ -64,88 +60,40 @@ class Returned(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The function called `sys.exit`."""
+    """The end of a worker that has neither returned nor raised. The code is negative for a signal."""
 
     code: int
 
 
 class Raised(NamedTuple):
-    """An exception. `error` is its pickle, if it has one."""
+    """An exception, in a form that can always be sent to another process."""
 
-    summary: str
+    text: str  # its type and its message
     traceback: str
-    error: bytes | None
+    pickled: bytes
     blamed: tuple[int, ...]  # the other ranks that it holds responsible
     timed_out: bool
     fatal: bool  # no restart can help
 
+    @classmethod
+    def capture(cls, error: BaseException, *, fatal: bool = False) -> Raised:
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        trace = "".join(traceback.format_exception(error))
+        blamed = error.ranks if isinstance(error, PeerLostError | RemoteError | CommTimeoutError) else ()
+        timed_out = isinstance(error, CommTimeoutError)
+        return cls(f"{type(error).__name__}: {error}", trace, pickled, blamed, timed_out, fatal)
 
-class BlockingPipe:
-    """The process's end, which blocks."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.socket = socket.socket(fileno=descriptor)
-        self.socket.set_inheritable(False)
-        self._sending = threading.RLock()
-
-    def send(self, message: object) -> None:
-        with self._sending:
-            self.socket.sendall(_frame(message))
-
-    def receive(self) -> tuple[object, list[int]]:
-        """The next request and the descriptors that came with it; None once the supervisor is gone."""
-        with contextlib.suppress(ConnectionError, EOFError):
-            header, descriptors, _, _ = socket.recv_fds(self.socket, _LENGTH.size, 1)
-            (length,) = _LENGTH.unpack(header + self._read(_LENGTH.size - len(header)))
-            return pickle.loads(self._read(length)), descriptors
-        return None, []
-
-    def _read(self, length: int) -> bytearray:
-        data = bytearray(length)
-        view = memoryview(data)
-        while view:
-            if not (count := self.socket.recv_into(view)):
-                raise EOFError
-            view = view[count:]
-        return data
+    def rebuild(self, origin: str, fallback: BaseException | None = None) -> BaseException | None:
+        """The exception, with the text `origin` as its cause. `fallback` stands in if it did not survive pickling."""
+        error = fallback
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self.pickled)
+        if error is not None:
+            error.__cause__ = WorkerTraceback(origin)
+        return error
 
 
-class AsyncPipe:
-    """The supervisor's end, which a stopped or dead process can never block."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        connection.setblocking(False)
-
-    async def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """Send a request. If the process is dead, it is `receive` that says so."""
-        frame = memoryview(_frame(message))
-        with contextlib.suppress(OSError):
-            sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
-            await asyncio.get_running_loop().sock_sendall(self.socket, frame[sent:])
-
-    def hang_up(self) -> None:
-        """Tell the process that no more requests will come, upon which it exits. It can still be heard."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
-
-    async def receive(self) -> object:
-        """The next message; None once the process has closed its end."""
-        with contextlib.suppress(ConnectionError, EOFError):
-            (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
-            return pickle.loads(await self._read(length))
-        return None
-
-    async def _read(self, length: int) -> bytearray:
-        data = bytearray(length)
-        view = memoryview(data)
-        while view:
-            if not (count := await asyncio.get_running_loop().sock_recv_into(self.socket, view)):
-                raise EOFError
-            view = view[count:]
-        return data
-
-
-def _frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data
+class WorkerTraceback(Exception):
+    """The cause of an exception from another process, which shows where it was raised."""

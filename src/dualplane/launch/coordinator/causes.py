@@ -1,13 +1,10 @@
-"""Why an attempt failed: which of the ranks' stories came first, and how it reaches the user."""
+"""Why an attempt failed: which of the ranks' reports came first, and how it reaches the user."""
 
 from __future__ import annotations
 
-import contextlib
 import enum
-import pickle
 import signal
 import time
-from collections.abc import Iterable
 
 import pydantic
 
@@ -29,6 +26,8 @@ class FailureKind(enum.IntEnum):
 
 
 class Cause(pydantic.BaseModel, frozen=True):
+    """One rank's report of a failure."""
+
     kind: FailureKind
     rank: int  # where it was seen
     blamed: tuple[int, ...]
@@ -51,13 +50,14 @@ class Cause(pydantic.BaseModel, frozen=True):
 
     @classmethod
     def of_error(cls, rank: int, report: Raised) -> Cause:
-        kind = FailureKind.STALLED if report.timed_out else FailureKind.BLAMED if report.blamed else FailureKind.RAISED
+        kind = FailureKind.BLAMED if report.blamed else FailureKind.RAISED
+        headline = report.text.strip().splitlines()[0].removesuffix(":")
         stalled = f"{name_ranks(report.blamed)} stalled: " if report.timed_out and report.blamed else ""
         return cls(
-            kind=kind,
+            kind=FailureKind.STALLED if report.timed_out else kind,
             rank=rank,
             blamed=report.blamed or (rank,),
-            summary=_printable(f"{stalled}rank {rank} raised {report.summary}"[:300]),
+            summary=_printable(f"{stalled}rank {rank} raised {headline}"[:300]),
             traceback=_printable(report.traceback[-30_000:]),
             fatal=report.fatal,
         )
@@ -67,25 +67,14 @@ class Cause(pydantic.BaseModel, frozen=True):
 
 
 class WorkerExit(PeerLostError, SystemExit):
-    """A worker died for good. Left uncaught, this ends the process with the worker's exit code."""
+    """The error for a worker that has died for good. Left uncaught, it ends the process with the worker's code."""
 
 
-class WorkerTraceback(Exception):
-    """Stands as the cause of an exception from a worker, to show where it was raised."""
-
-
-def first_cause(causes: Iterable[Cause]) -> Cause:
-    return min(causes, key=lambda cause: (cause.kind, cause.time))
-
-
-def to_error(cause: Cause, note: str, pickled: bytes | None) -> BaseException:
-    """The exception for `run_elastic` to raise: on the rank that raised `pickled`, that very exception."""
+def to_error(cause: Cause, note: str, raised: Raised | None) -> BaseException:
+    """The exception for `run_elastic` to raise: on the rank that has `raised` one, that very exception."""
     text = f"{cause}\n{note}".strip()
-    if pickled is not None:
-        with contextlib.suppress(Exception):  # Not every exception can be rebuilt from its pickle.
-            error: BaseException = pickle.loads(pickled)
-            error.__cause__ = WorkerTraceback(text)
-            return error
+    if raised is not None and (error := raised.rebuild(text)) is not None:
+        return error
     if cause.exit_code is not None:
         error = WorkerExit(text, cause.blamed)
         error.code = cause.exit_code

@@ -22,36 +22,39 @@ _REMEDY = "Set GLOO_SOCKET_IFNAME on every host to the interface that joins them
 
 
 class CoordinatorSockets(NamedTuple):
+    """One supervisor's sockets, before its event loop makes links of them."""
+
     to_coordinator: socket.socket
     to_ranks: list[socket.socket]  # the coordinator's own ends, by rank: only rank 0 has any
     silence: float  # the longest that any rank asks for
 
 
-def meet(launcher: Launcher | None, timeout: float, max_retries: int, silence: float) -> CoordinatorSockets:
-    if launcher is None or launcher.world_size == 1:
-        ours, coordinators = socket.socketpair()
-        return CoordinatorSockets(ours, [coordinators], silence)
-    rank, size, timeout = launcher.rank, launcher.world_size, max(timeout, _SETUP_SECONDS)
-    store = dist.PrefixStore("run_elastic", open_store(launcher, timeout))
-    meeting = Rendezvous(store, rank, size, timeout, lambda: None)
-    with liveness.listen() as listener:
-        card = {"address": listener.getsockname()[:2], "silence": silence}
-        try:
-            cards = meeting.open({"dualplane version": __version__, "max_retries": max_retries}, card)
-        except CommTimeoutError as error:
-            text = (
-                f"{name_ranks(error.ranks)} of {size} did not call run_elastic within {timeout:g} s. Every rank must."
-            )
-            raise CommTimeoutError(text, error.ranks) from None
-        silence = max(card["silence"] for card in cards)
-        if rank != 0:
-            return CoordinatorSockets(_call(tuple(cards[0]["address"]), meeting.prefix, rank), [], silence)
-        others = _take_calls(listener, meeting.prefix, size)
+def connect(launcher: Launcher | None, timeout: float, max_retries: int, silence: float) -> CoordinatorSockets:
+    others = []
+    if launcher is not None and launcher.world_size > 1:
+        rank = launcher.rank
+        size = launcher.world_size
+        timeout = max(timeout, _SETUP_SECONDS)
+        store = dist.PrefixStore("run_elastic", open_store(launcher, timeout))
+        rendezvous = Rendezvous(store, rank, size, timeout, lambda: None)
+        with liveness.listen() as listener:
+            info = {"address": listener.getsockname()[:2], "silence": silence}
+            try:
+                peers = rendezvous.open({"dualplane version": __version__, "max_retries": max_retries}, info)
+            except CommTimeoutError as error:
+                text = f"{name_ranks(error.ranks)} of {size} did not call run_elastic within {timeout:g} s."
+                raise CommTimeoutError(f"{text} Every rank must.", error.ranks) from None
+            silence = max(peer["silence"] for peer in peers)
+            if rank != 0:
+                return CoordinatorSockets(
+                    _connect_to_rank_zero(tuple(peers[0]["address"]), rendezvous.prefix, rank), [], silence
+                )
+            others = _accept_ranks(listener, rendezvous.prefix, size)
     ours, coordinators = socket.socketpair()
     return CoordinatorSockets(ours, [coordinators, *others], silence)
 
 
-def _call(address: tuple[str, int], secret: str, rank: int) -> socket.socket:
+def _connect_to_rank_zero(address: tuple[str, int], secret: str, rank: int) -> socket.socket:
     try:
         connection = socket.create_connection(address, _SETUP_SECONDS)
         sockets.greet(connection, secret, rank)
@@ -60,7 +63,7 @@ def _call(address: tuple[str, int], secret: str, rank: int) -> socket.socket:
     return connection
 
 
-def _take_calls(listener: socket.socket, secret: str, size: int) -> list[socket.socket]:
+def _accept_ranks(listener: socket.socket, secret: str, size: int) -> list[socket.socket]:
     arrived: dict[int, socket.socket] = {}
     stopwatch = Stopwatch()
 

@@ -6,21 +6,18 @@ import asyncio
 from collections.abc import Sequence
 
 from dualplane.elastic.progress import Progress
-from dualplane.launch.coordinator.causes import Cause, FailureKind, first_cause
+from dualplane.launch.coordinator.causes import Cause, FailureKind
 from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
 
-_FAREWELL_SECONDS = 2.0
+_HANG_UP_SECONDS = 2.0
 
 
-class _Departure(Exception):
-    """A supervisor is gone, and only the launcher can bring it back."""
-
-    def __init__(self, cause: Cause) -> None:
-        self.cause = cause
+class _SupervisorGoneError(Exception):
+    """The loss of a supervisor, which only the launcher can bring back. Its argument is the `Cause`."""
 
 
 class Coordinator:
-    """`links` lead to the supervisors, by rank. `progress` tells whether an attempt has got anywhere."""
+    """The restart policy of a job. `links` lead to the supervisors, by rank."""
 
     def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: Progress) -> None:
         self._links = links
@@ -31,16 +28,16 @@ class Coordinator:
     async def run(self) -> None:
         listeners = [asyncio.create_task(self._listen(rank, link)) for rank, link in enumerate(self._links)]
         try:
-            self._tell_all(await self._judge())
-        except _Departure as departure:
-            self._tell_all(CoordinatorMessage(kind="quit", cause=departure.cause))
-        # Supervisors hang up first: closing a socket with unread bytes in it would reset it, verdict and all.
-        await asyncio.wait(listeners, timeout=_FAREWELL_SECONDS)
+            self._tell_all(await self._run_attempts())
+        except _SupervisorGoneError as error:
+            self._tell_all(CoordinatorMessage(kind="quit", cause=error.args[0]))
+        # Supervisors hang up first: closing a socket with unread bytes in it would reset it, and lose that command.
+        await asyncio.wait(listeners, timeout=_HANG_UP_SECONDS)
         for link in self._links:
             link.close()
 
-    async def _judge(self) -> CoordinatorMessage:
-        """Run attempts until there is a verdict."""
+    async def _run_attempts(self) -> CoordinatorMessage:
+        """Start and restart the ranks, and return the last command: `finish` or `quit`."""
         streak: list[Cause] = []  # the failures since the last new commit
         start = CoordinatorMessage(kind="start")
         await self._gather_causes()
@@ -52,14 +49,14 @@ class Coordinator:
                 streak.clear()
             is_last = failure.fatal or len(streak) >= self._max_retries
             self._tell_all(CoordinatorMessage(kind="report" if is_last else "restart"))
-            streak.append(first_cause([failure, *await self._gather_causes()]))
+            causes = [failure, *await self._gather_causes()]
+            streak.append(min(causes, key=lambda cause: (cause.kind, cause.time)))
             if failure.fatal:
                 return CoordinatorMessage(kind="quit", cause=failure)
             if is_last:
                 return CoordinatorMessage(kind="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
-            start = CoordinatorMessage(
-                kind="start", cause=streak[-1], note=f"restart {len(streak)} of {self._max_retries}"
-            )
+            note = f"restart {len(streak)} of {self._max_retries}"
+            start = CoordinatorMessage(kind="start", cause=streak[-1], note=note)
 
     async def _watch_attempt(self) -> Cause | None:
         """Wait until every rank is done, or one has failed."""
@@ -71,7 +68,8 @@ class Coordinator:
 
     async def _gather_causes(self) -> list[Cause]:
         """Wait until every rank is ready."""
-        causes, waiting = [], set(range(len(self._links)))
+        causes = []
+        waiting = set(range(len(self._links)))
         while waiting:
             rank, message = await self._receive()
             if message.cause is not None:
@@ -83,15 +81,14 @@ class Coordinator:
     async def _receive(self) -> tuple[int, CoordinatorMessage]:
         rank, message = await self._inbox.get()
         if message.kind == "leaving" and message.cause is not None:
-            raise _Departure(message.cause)
+            raise _SupervisorGoneError(message.cause)
         return rank, message
 
     async def _listen(self, rank: int, link: CoordinatorLink) -> None:
         while (message := await link.receive()) is not None:
             self._inbox.put_nowait((rank, message))
-        self._inbox.put_nowait(
-            (rank, CoordinatorMessage(kind="leaving", cause=Cause.of_rank(FailureKind.LOST, rank, link.loss)))
-        )
+        cause = Cause.of_rank(FailureKind.LOST, rank, link.loss)
+        self._inbox.put_nowait((rank, CoordinatorMessage(kind="leaving", cause=cause)))
 
     def _tell_all(self, message: CoordinatorMessage) -> None:
         for link in self._links:

@@ -1,4 +1,4 @@
-"""The connections from every supervisor to the coordinator, and the messages on them. They carry orders, never data."""
+"""The connections from every supervisor to the coordinator, and the messages on them. They carry no user data."""
 
 from __future__ import annotations
 
@@ -12,19 +12,18 @@ import pydantic
 from dualplane.launch.coordinator.causes import Cause
 
 _LONGEST_MESSAGE = 1 << 20
-_BEATS_PER_SILENCE = 5
+_HEARTBEATS_PER_SILENCE = 5
 
 
 class CoordinatorMessage(pydantic.BaseModel, frozen=True):
-    """One line of the conversation.
+    """A supervisor's report to the coordinator, or the coordinator's command to all supervisors.
 
-    A supervisor says: `ready` (no worker runs and a spare waits; with why its worker ended, if it did so by itself),
-    `done`, `failed`, or `leaving`.
-    The coordinator says: `start`, `restart` (kill the worker, then say `ready`), `report` (say `ready` at once, and leave
-    the worker alone), `finish`, or `quit`.
+    Reports: `ready` (no worker runs and a spare waits; with why its worker ended, if it did so by itself), `done`,
+    `failed`, or `leaving`. Commands: `start`, `restart` (kill the worker, then send `ready`), `report` (send `ready` at
+    once, and leave the worker alone), `finish`, or `quit`.
     """
 
-    word: Literal["ready", "done", "failed", "leaving", "start", "restart", "report", "finish", "quit"]
+    kind: Literal["ready", "done", "failed", "leaving", "start", "restart", "report", "finish", "quit"]
     cause: Cause | None = None
     note: str = ""
 
@@ -33,9 +32,11 @@ class CoordinatorLink:
     """One end of a connection. The other end counts as lost when it closes, or is silent for `silence` seconds."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, silence: float) -> None:
-        self._reader, self._writer, self._silence = reader, writer, silence
+        self._reader = reader
+        self._writer = writer
+        self._silence = silence
         self.loss = "has lost its supervisor"
-        self._beat()
+        self._send_heartbeat()
 
     @classmethod
     async def open(cls, connection: socket.socket, silence: float) -> CoordinatorLink:
@@ -58,17 +59,17 @@ class CoordinatorLink:
         self._writer.close()
 
     async def _read_line(self) -> bytes:
-        # Silence is counted in beats, so that time for which this process was itself suspended counts only once.
-        for _ in range(_BEATS_PER_SILENCE):
+        # Silence is counted in heartbeats, so that time for which this process was itself suspended counts only once.
+        for _ in range(_HEARTBEATS_PER_SILENCE):
             with contextlib.suppress(asyncio.TimeoutError):
-                return await asyncio.wait_for(self._reader.readline(), self._silence / _BEATS_PER_SILENCE)
+                return await asyncio.wait_for(self._reader.readline(), self._silence / _HEARTBEATS_PER_SILENCE)
         self.loss = f"has been silent for {self._silence:g} s: its host is down, frozen or cut off"
         return b""
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         if not self._writer.is_closing():
             self._write(b"")
-            asyncio.get_running_loop().call_later(self._silence / _BEATS_PER_SILENCE, self._beat)
+            asyncio.get_running_loop().call_later(self._silence / _HEARTBEATS_PER_SILENCE, self._send_heartbeat)
 
     def _write(self, line: bytes) -> None:
         if not self._writer.is_closing():

@@ -7,8 +7,8 @@ import signal
 
 from dualplane.launch.common import linux
 from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.coordinator.causes import Cause, FailureKind
-from dualplane.launch.subreaper import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.supervisor.children import ChildProcess
 from dualplane.launch.supervisor.waiting import first_of
 from dualplane.launch.worker import unwinding
@@ -20,17 +20,24 @@ _INTERRUPT_SECONDS = 0.05  # A signal can come too early, reach another thread, 
 
 
 class Attempt:
-    """Puts a spare to work. Where there is none, the reason for that is the attempt's outcome."""
+    """A worker's run of the function, and its outcome. Until `start` it has no worker, and counts as ended."""
 
-    def __init__(self, spare: ChildProcess | Raised | Exited, rank: int, order: RunRequest) -> None:
-        self.worker = spare if isinstance(spare, ChildProcess) else None
+    def __init__(self, rank: int) -> None:
+        self.worker: ChildProcess | None = None
         self.result: bytes | None = None
-        self.error: bytes | None = None  # the pickle of what the worker raised
+        self.raised: Raised | None = None
         self.failure: Cause | None = None
         self.exit_code: int | None = None  # if the worker chose one
-        self.ended = asyncio.create_task(self._watch(spare, rank, order))
         self.was_interrupted = False  # by a signal, while the function still ran
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ended.set_result(None)
+        self._rank = rank
         self._is_terminated = False
+
+    def start(self, spare: ChildProcess | Raised | Exited, request: RunRequest) -> None:
+        """Put a spare to work. Where there is none, the reason for that is the outcome."""
+        self.worker = spare if isinstance(spare, ChildProcess) else None
+        self.ended = asyncio.create_task(self._watch(spare, request))
 
     async def own_failure(self) -> Cause | None:
         """How the worker has failed, if it has. Peers hear of a death sooner than its own supervisor does."""
@@ -68,19 +75,19 @@ class Attempt:
             await self.worker.end(grace)
         await first_of(self.ended, timeout=0.1)
 
-    async def _watch(self, spare: ChildProcess | Raised | Exited, rank: int, order: RunRequest) -> None:
-        report = await spare.ask(order) if isinstance(spare, ChildProcess) else spare
+    async def _watch(self, spare: ChildProcess | Raised | Exited, request: RunRequest) -> None:
+        report = await spare.ask(request) if isinstance(spare, ChildProcess) else spare
         if report is None and self.worker is not None:
             if self.worker.stalled:
-                self.failure = Cause.of_rank(
-                    FailureKind.STALLED, rank, "stalled: its process was stopped beyond the timeout"
-                )
+                what = "stalled: its process was stopped beyond the timeout"
+                self.failure = Cause.of_rank(FailureKind.STALLED, self._rank, what)
                 return
             report = Exited(self.worker.exit_code.result())
         if isinstance(report, Returned):
             self.result = report.result
         elif isinstance(report, Raised):
-            self.failure, self.error = Cause.of_error(rank, report), report.error
+            self.raised = report
+            self.failure = Cause.of_error(self._rank, report)
         elif isinstance(report, Exited):
             self.exit_code = report.code if report.code >= 0 else None
-            self.failure = Cause.of_exit(rank, report.code) if report.code else None
+            self.failure = Cause.of_exit(self._rank, report.code) if report.code else None

@@ -1,4 +1,4 @@
-"""The supervisor's handles on its subreaper, and on the processes that the subreaper keeps."""
+"""The supervisor's handles on its subreaper, and on the subreaper's children."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import signal
 import socket
 import subprocess
 import sys
-from multiprocessing import util
+from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]  # It has no public name.
 
 from dualplane.launch.common import files, linux
-from dualplane.launch.common.messages import AsyncPipe, ForkRequest, Started, StatusChange
+from dualplane.launch.common.messages import ForkRequest, Started, StatusChange
+from dualplane.launch.common.pipes import AsyncPipe
 from dualplane.launch.supervisor.waiting import first_of, sleep
 
 logger = logging.getLogger("dualplane")
@@ -22,14 +23,14 @@ _SUBREAPER_POLL_SECONDS = 0.2
 
 
 class ChildProcess:
-    """A fork server, a spare or a worker. One that stays stopped for `patience` seconds is killed."""
+    """A fork server, a spare or a worker. One that stays stopped for `timeout` seconds is killed."""
 
-    def __init__(self, pid: int, pipe: AsyncPipe, patience: float) -> None:
+    def __init__(self, pid: int, pipe: AsyncPipe, timeout: float) -> None:
         self.pid = pid
         self.pipe = pipe
         self.exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # negative for a signal
         self.stalled = False
-        self._patience = patience
+        self._timeout = timeout
         self._stall_timer: asyncio.Task[None] | None = None
         self._replies: asyncio.Queue[object] = asyncio.Queue()
         self._reader = asyncio.create_task(self._read())
@@ -74,7 +75,7 @@ class ChildProcess:
                 self.pipe.socket.shutdown(socket.SHUT_RD)
 
     async def _end_stall(self) -> None:
-        await sleep(self._patience)
+        await sleep(self._timeout)
         self.stalled = True
         self.kill()
 
@@ -90,12 +91,12 @@ class ChildProcess:
 
 
 class Subreaper:
-    """A subreaper, and what it says of its processes. One that stays stopped for `patience` seconds is ended."""
+    """A subreaper, and what it says of its processes. One that stays stopped for `timeout` seconds is ended."""
 
-    def __init__(self, environment: dict[str, str], patience: float) -> None:
+    def __init__(self, environment: dict[str, str], timeout: float) -> None:
         ours, theirs = socket.socketpair()
-        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__package__}.subreaper as subreaper"
-        flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from dualplane.launch import subreaper"
+        flags = _args_from_interpreter_flags()
         outputs = files.hand_down()
         # The script's own arguments come last, so that `ps` shows which job these processes belong to.
         command = [sys.executable, *flags, "-c", f"{code}; subreaper.main({theirs.fileno()}, {outputs})", *sys.argv]
@@ -103,7 +104,7 @@ class Subreaper:
             passed = [theirs.fileno(), *outputs]
             self._child = subprocess.Popen(command, env=environment, pass_fds=passed, start_new_session=True)
         self._pipe = AsyncPipe(ours)
-        self._patience = patience
+        self._timeout = timeout
         self._is_closing = False
         self._processes: dict[int, ChildProcess] = {}
         self._unclaimed: list[StatusChange] | None = None  # news of processes that may be about to introduce themselves
@@ -117,7 +118,8 @@ class Subreaper:
     async def fork(self, parent: ChildProcess | None) -> ChildProcess | None:
         """A copy of `parent`, or of the subreaper itself. None if that has died."""
         ours, theirs = socket.socketpair()
-        pipe, self._unclaimed = AsyncPipe(ours), []
+        pipe = AsyncPipe(ours)
+        self._unclaimed = []
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
             with theirs:
@@ -126,8 +128,9 @@ class Subreaper:
             if not isinstance(started, Started) or not self.is_alive:
                 return None
             on_failure.pop_all()
-        process = self._processes[started.pid] = ChildProcess(started.pid, pipe, self._patience)
-        changes, self._unclaimed = self._unclaimed, None
+        process = self._processes[started.pid] = ChildProcess(started.pid, pipe, self._timeout)
+        changes = self._unclaimed
+        self._unclaimed = None
         for change in changes:
             self._note(change)
         return process
@@ -144,13 +147,11 @@ class Subreaper:
     async def _end_if_stopped(self) -> None:
         """A stopped subreaper reports no exit. It is polled, since SIGCHLD belongs to the caller's program."""
         stopped_for = 0.0
-        while stopped_for <= self._patience:
+        while stopped_for <= self._timeout:
             if await first_of(self._reader, timeout=_SUBREAPER_POLL_SECONDS):
                 return
             stopped_for = stopped_for + _SUBREAPER_POLL_SECONDS if linux.is_stopped(self._child.pid) else 0.0
-        logger.warning(
-            "The subreaper (pid %d) was stopped beyond the timeout, and ends with its worker.", self._child.pid
-        )
+        logger.warning("The subreaper (pid %d) was stopped beyond the timeout: its worker ends too.", self._child.pid)
         await self.close()
 
     async def _read(self) -> None:

@@ -1,11 +1,10 @@
-"""One call of `run_elastic`, from the caller's thread: check, meet the other ranks, supervise, and hand back."""
+"""One call of `run_elastic`, from the caller's thread: check, connect to the coordinator, supervise, and hand back."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import contextlib
-import dataclasses
 import functools
 import inspect
 import logging
@@ -21,33 +20,18 @@ from dualplane.context import CommContext
 from dualplane.elastic.progress import Progress
 from dualplane.errors import StateError, UsageError
 from dualplane.launch.common import linux
-from dualplane.launch.coordinator.connecting import CoordinatorSockets, meet
+from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS, handling_signals
+from dualplane.launch.coordinator.connecting import CoordinatorSockets, connect
 from dualplane.launch.coordinator.coordinator import Coordinator
 from dualplane.launch.coordinator.links import CoordinatorLink
-from dualplane.launch.subreaper import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS
 from dualplane.launch.supervisor.memory_hold import MemoryHold
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.supervisor import Ending, Supervisor
 from dualplane.launch.worker.program import Program, UserCall, loads
 from dualplane.system import lifetime
-from dualplane.world.launcher import Launcher, read_launcher
+from dualplane.world.launcher import read_launcher
 
 _LEAST_SILENCE_SECONDS = 5.0
-
-
-@dataclasses.dataclass(frozen=True)
-class _Session:
-    program: Program
-    max_retries: int
-    timeout: float
-    launcher: Launcher | None
-    launch: str  # names the commit memory
-
-    @property
-    def agent(self) -> int | None:
-        """The process id of torchrun's agent, after which the launch is named."""
-        pid = int(self.launch.partition("-")[0])
-        return pid if "TORCHELASTIC_RUN_ID" in os.environ and pid != os.getpid() else None
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context_options: dict[str, Any]) -> Any:
@@ -55,12 +39,12 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
         raise UsageError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}.")
     timeout = _check_options(context_options).timeout
     program = Program.capture(UserCall(fn, args, context_options))
-    session = _Session(program, max_retries, timeout, read_launcher(), lifetime.current_launch())
-    connections = meet(session.launcher, timeout, max_retries, _silence(timeout))
+    local = _LocalRank(program, max_retries, timeout)
+    sockets = connect(local.launcher, timeout, max_retries, _silence(timeout))
     numbers = _signals_to_take()
-    with _putting_signals_off(numbers), contextlib.closing(MemoryHold(session.launch)) as hold:
-        ending = _run_in_thread(functools.partial(_supervise, session, connections), numbers)
-        hold.is_wanted = _may_come_back(session, ending)
+    with _deferring_signals(numbers), contextlib.closing(MemoryHold(local.launch)) as hold:
+        ending = _run_in_thread(functools.partial(local.supervise, sockets), numbers)
+        hold.is_wanted = local.may_come_back(ending)
     if hold.failures and ending.is_finished:
         raise StateError(hold.failures[0])
     for failure in hold.failures:
@@ -71,6 +55,49 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     if ending.result is not None:
         return loads(ending.result)
     raise ending.error or SystemExit(0)
+
+
+class _LocalRank:
+    """This rank's place in the job, from which its supervisor and its workers are set up."""
+
+    def __init__(self, program: Program, max_retries: int, timeout: float) -> None:
+        self.launcher = read_launcher()
+        self.launch = lifetime.current_launch()  # names the commit memory
+        self._program = program
+        self._max_retries = max_retries
+        self._timeout = timeout
+        pid = int(self.launch.partition("-")[0])  # Under torchrun, a launch is named after the agent.
+        self._agent = pid if "TORCHELASTIC_RUN_ID" in os.environ and pid != os.getpid() else None
+
+    async def supervise(self, sockets: CoordinatorSockets, signals: asyncio.Queue[int]) -> Ending:
+        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
+        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
+        pool = SparePool(self._program, self._worker_environment(), self._timeout)
+        rank = self.launcher.rank if self.launcher else 0
+        jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, self._agent).run()]
+        if to_ranks:
+            jobs.append(Coordinator(to_ranks, self._max_retries, Progress(self.launch)).run())
+        try:
+            ending: Ending = (await asyncio.gather(*jobs))[0]
+            return ending
+        finally:
+            for link in (ours, *to_ranks):
+                link.close()
+            await pool.close()
+
+    def may_come_back(self, ending: Ending) -> bool:
+        """Whether torchrun may start this rank again, and so find a use for the commits in memory."""
+        if ending.is_finished or self._agent is None or linux.is_ending(self._agent):
+            return False
+        has_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+        return ending.was_terminated or (has_restarts and ending.signal is None)  # SIGTERM is also how it resizes.
+
+    def _worker_environment(self) -> dict[str, str]:
+        environment = {**os.environ, "DUALPLANE_LAUNCH": self.launch, "DUALPLANE_SUPERVISED": "1"}
+        environment.pop("TORCHELASTIC_ERROR_FILE", None)  # A failure that a restart has mended is not torchrun's.
+        if self.launcher is not None and self.launcher.world_size > 1:
+            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # The store outlives workers, so none hosts it.
+        return environment
 
 
 def _check_options(options: dict[str, Any]) -> Options:
@@ -98,51 +125,14 @@ def _silence(timeout: float) -> float:
     raise UsageError(f"DUALPLANE_HOST_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
-async def _supervise(session: _Session, connections: CoordinatorSockets, signals: asyncio.Queue[int]) -> Ending:
-    ours = await CoordinatorLink.open(connections.to_coordinator, connections.silence)
-    coordinators = [await CoordinatorLink.open(connection, connections.silence) for connection in connections.to_ranks]
-    pool = SparePool(session.program, _worker_environment(session), session.timeout)
-    rank = session.launcher.rank if session.launcher else 0
-    jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, session.launch, session.agent).run()]
-    if coordinators:
-        jobs.append(Coordinator(coordinators, session.max_retries, Progress(session.launch)).run())
-    try:
-        ending: Ending = (await asyncio.gather(*jobs))[0]
-        return ending
-    finally:
-        for link in (ours, *coordinators):
-            link.close()
-        await pool.close()
-
-
-def _worker_environment(session: _Session) -> dict[str, str]:
-    environment = {**os.environ, "DUALPLANE_LAUNCH": session.launch}
-    environment["DUALPLANE_SUPERVISED"] = "1"
-    environment.pop(
-        "TORCHELASTIC_ERROR_FILE", None
-    )  # A failure that a restart has mended is none of torchrun's business.
-    if session.launcher is not None and session.launcher.world_size > 1:
-        environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # The store outlives workers, so none of them hosts it.
-    return environment
-
-
-def _may_come_back(session: _Session, ending: Ending) -> bool:
-    """Whether torchrun may start this rank again, and so find a use for the commits in memory."""
-    if ending.is_finished or session.agent is None or linux.is_ending(session.agent):
-        return False
-    has_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
-    return ending.was_terminated or (has_restarts and ending.signal is None)  # SIGTERM is also how it resizes.
-
-
-def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any], numbers: list[int]) -> Ending:
+def _run_in_thread(main: Callable[[asyncio.Queue[int]], Awaitable[Ending]], numbers: list[int]) -> Ending:
     """Run an event loop beside the caller, who may have one too, and queue this process's signals for it."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
 
     async def start() -> Ending:
         started.set_result(asyncio.get_running_loop())
-        ending: Ending = await main(signals)
-        return ending
+        return await main(signals)
 
     def queue(number: int, _: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has just ended.
@@ -151,7 +141,7 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Any], numbers: list[int]
     with concurrent.futures.ThreadPoolExecutor(1, "dualplane-supervisor") as thread:
         ending = thread.submit(asyncio.run, start())
         loop = started.result()
-        with _handling_signals(numbers, queue):
+        with handling_signals(numbers, queue):
             while not concurrent.futures.wait([ending], timeout=0.25).done:
                 pass  # A handler runs only when this thread wakes, and the kernel may give a signal to another.
     return ending.result()
@@ -167,24 +157,16 @@ def _signals_to_take() -> list[int]:
 
 
 @contextlib.contextmanager
-def _putting_signals_off(numbers: list[int]) -> Iterator[None]:
+def _deferring_signals(numbers: list[int]) -> Iterator[None]:
     """Once one supervisor has exited, torchrun ends the others, of which the last is writing the host's commits."""
     late: list[int] = []
 
-    def put_off(number: int, _: object) -> None:
+    def defer(number: int, _: object) -> None:
         if number == signal.SIGINT:
             raise KeyboardInterrupt
         late.append(number)
 
-    with _handling_signals(numbers, put_off):
+    with handling_signals(numbers, defer):
         yield
     for number in late:
         signal.raise_signal(number)
-
-
-@contextlib.contextmanager
-def _handling_signals(numbers: list[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        for number in numbers:
-            restore.callback(signal.signal, number, signal.signal(number, handler))
-        yield

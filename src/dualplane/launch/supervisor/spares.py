@@ -9,8 +9,7 @@ from dualplane import _torch
 from dualplane.launch.common.messages import Exited, ImportRequest, LoadRequest, Prepared, Raised
 from dualplane.launch.supervisor.children import ChildProcess, Subreaper
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker.program import Program
-from dualplane.launch.worker.script import Script
+from dualplane.launch.worker.program import Program, Script
 
 logger = logging.getLogger("dualplane")
 
@@ -31,16 +30,16 @@ _QUIET_SECONDS = 0.5  # After a start, the new worker has the CPU to itself for 
 
 
 class SparePool:
-    """Makes spares in steps: first the libraries are imported, then the user's code.
+    """The source of spares, which it makes in steps: first the libraries are imported, then the user's code.
 
     After each step a process that can still fork stays behind as a fork server, and later spares skip that step.
     """
 
-    def __init__(self, program: Program | Script, environment: dict[str, str], patience: float) -> None:
+    def __init__(self, program: Program | Script, environment: dict[str, str], timeout: float) -> None:
         self._steps = (ImportRequest(WARM_IMPORTS), LoadRequest(program))
         self._environment = environment
-        self._patience = patience
-        self._subreaper = Subreaper(environment, patience)
+        self._timeout = timeout
+        self._subreaper = Subreaper(environment, timeout)
         self._fork_servers: dict[int, ChildProcess] = {}  # by the number of steps behind them
         self._hazards: set[str] = set()
         self._wanted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -104,5 +103,5 @@ class SparePool:
             self._fork_servers.pop(done).kill()
         if not self._subreaper.is_alive:
             await self._subreaper.close()
-            self._subreaper = Subreaper(self._environment, self._patience)
+            self._subreaper = Subreaper(self._environment, self._timeout)
         return await self._subreaper.fork(None), 0

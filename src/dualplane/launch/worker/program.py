@@ -1,4 +1,4 @@
-"""Carry the user's call from the supervisor to a fresh interpreter."""
+"""What a worker runs: `run_elastic`'s call of a function, or a whole script for `dualplane verify`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import importlib.util
 import io
 import logging
 import os
+import runpy
 import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dualplane.errors import UsageError
 
@@ -20,6 +21,8 @@ _is_loaded_here = False
 
 
 class UserCall(NamedTuple):
+    """The call that `run_elastic` was asked to make."""
+
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     context_options: dict[str, Any]
@@ -44,7 +47,8 @@ class Program:
             )
         if not callable(call.fn):
             raise UsageError(f"run_elastic needs a function to call as fn(ctx, *args), but got {call.fn!r}.")
-        main_file, main_module = _find_main(needed=_home(call.fn) == "__main__")
+        main_file = _main_to_import(call.fn)
+        main_module = getattr(sys.modules["__main__"].__spec__, "name", None)
         try:
             serialised = dumps(call)
         except Exception as error:
@@ -68,6 +72,39 @@ class Program:
         return call
 
 
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A rank's command line, to run in a warm process. Its output goes to a file in the folder `logs`."""
+
+    kind: Literal["file", "module", "executable"]
+    argv: list[str]
+    logs: Path
+
+    def log_of(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def load(self) -> Script:
+        """None of the script is imported ahead: a restart must not inherit what it did at import time."""
+        return self
+
+    def run(self) -> None:
+        """Become the rank that the environment names."""
+        with open(os.devnull) as nothing, open(self.log_of(int(os.environ["RANK"])), "w") as log:
+            os.dup2(nothing.fileno(), 0)
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        target = self.argv[0]
+        if self.kind == "executable":
+            os.execvp(target, self.argv)
+        sys.argv = list(self.argv)
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = os.getcwd() if self.kind == "module" else os.path.dirname(os.path.realpath(target))
+        if self.kind == "module":
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+
+
 def dumps(value: object) -> bytes:
     """Pickle a value by way of torch, since plain pickle cannot rebuild tensors of every dtype."""
     import torch
@@ -84,28 +121,29 @@ def loads(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-def _home(fn: object) -> str | None:
-    """The module that defines a function, or the one inside a `functools.partial`."""
-    return getattr(getattr(fn, "func", fn), "__module__", None)
+def find_main_file() -> str | None:
+    """The main module's file. There is none in a notebook, at a prompt or with `python -c`."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return os.path.abspath(file) if file is not None and os.path.isfile(file) else None
 
 
-def _find_main(*, needed: bool) -> tuple[str | None, str | None]:
-    """The file and the name of the main module, if workers should import it."""
-    main = sys.modules["__main__"]
-    file, name = getattr(main, "__file__", None), getattr(main.__spec__, "name", None)
-    if file is None or not os.path.isfile(file):
-        if needed:
-            raise UsageError(
-                "run_elastic's workers cannot import a function that was defined in a notebook, at a prompt or with "
-                "`python -c`. Move it to a file."
-            )
-        return None, None
-    if not needed and os.path.basename(file) == "__main__.py":
-        return None, None  # By custom, a package's __main__ has no guard.
-    return os.path.abspath(file), name
+def _main_to_import(fn: object) -> str | None:
+    """The main module's file, if workers should import it."""
+    file = find_main_file()
+    fn = getattr(fn, "func", fn)  # the one inside a `functools.partial`
+    is_needed = getattr(fn, "__module__", None) == "__main__"
+    if file is None and is_needed:
+        raise UsageError(
+            "run_elastic's workers cannot import a function that was defined in a notebook, at a prompt or with "
+            "`python -c`. Move it to a file."
+        )
+    if file is not None and not is_needed and os.path.basename(file) == "__main__.py":
+        return None  # By custom, a package's __main__ has no guard.
+    return file
 
 
 def _import_main(file: str, name: str | None) -> None:
+    """`multiprocessing.spawn.prepare` would skip a package's __main__.py, and leave `__main__` a mere copy."""
     main = types.ModuleType(_MAIN_ALIAS)
     main.__file__ = file
     if name is not None:

@@ -15,7 +15,7 @@ SIGNAL = signal.SIGRTMIN + 7  # It means nothing to State, to a scheduler or to 
 
 
 class JobFailed(BaseException):
-    """Raised in a worker's function when the job has failed elsewhere. `except Exception` does not catch it."""
+    """What a worker's function gets when the job has failed elsewhere. `except Exception` does not catch it."""
 
 
 @contextlib.contextmanager

@@ -6,15 +6,13 @@ import contextlib
 import logging
 import logging.handlers
 import os
-import pickle
 import sys
-import traceback
 from typing import TYPE_CHECKING
 
-from dualplane.errors import CommTimeoutError, PeerLostError, RemoteError, UsageError
+from dualplane.errors import UsageError
 from dualplane.launch.common import files, linux
-from dualplane.launch.common.forking import flush_output
-from dualplane.launch.common.messages import BlockingPipe, Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.pipes import BlockingPipe
 from dualplane.launch.worker import unwinding
 from dualplane.launch.worker.program import UserCall, dumps
 
@@ -22,16 +20,7 @@ if TYPE_CHECKING:
     from dualplane.context import CommContext
 
 
-def warm_up() -> None:
-    """Build, once for all workers, the validators that opening a context would otherwise build."""
-    from dualplane.config import Options
-    from dualplane.world.launcher import Launcher
-
-    Options.model_rebuild()
-    Launcher.model_rebuild()
-
-
-def work(call: UserCall, order: RunRequest, pipe: BlockingPipe) -> None:
+def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
     """Run the call, and report once it has unwound and its files are flushed: a restart may then kill this process.
 
     Only the first report counts, so a failure is sent before its context tells the peers.
@@ -43,7 +32,7 @@ def work(call: UserCall, order: RunRequest, pipe: BlockingPipe) -> None:
 
     def report(outcome: Returned | Exited | Raised) -> None:
         if os.getpid() == worker:  # A process that the function forked may come back through here.
-            flush_output()
+            files.flush_output()
             files.flush_all()
             pipe.send(outcome)
 
@@ -52,20 +41,20 @@ def work(call: UserCall, order: RunRequest, pipe: BlockingPipe) -> None:
             ctx = CommContext(**call.context_options)
         with ctx:
             try:
-                if order.is_restart:
-                    _await_predecessors(ctx, order.predecessor)
+                if request.is_restart:
+                    _await_predecessors(ctx, request.predecessor)
                 outcome = _call(call, ctx)
             except BaseException as error:
-                report(describe(error))
+                report(_describe(error))
                 raise
     except BaseException as error:
-        report(describe(error))
+        report(_describe(error))
         sys.exit(1)
     else:
         report(outcome)
     finally:
         if os.getpid() == worker:
-            _await_dismissal(pipe)
+            _await_hang_up(pipe)
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
@@ -76,27 +65,20 @@ def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
         ctx.barrier(timeout=2 * linux.KILL_SECONDS)
 
 
-def _await_dismissal(pipe: BlockingPipe) -> None:
+def _await_hang_up(pipe: BlockingPipe) -> None:
     """Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one."""
     with contextlib.suppress(KeyboardInterrupt):
         pipe.receive()
 
 
-def describe(error: BaseException, *, fatal: bool = False) -> Exited | Raised:
-    if isinstance(error, SystemExit) and isinstance(error.code, int) and not fatal:
+def _describe(error: BaseException) -> Exited | Raised:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
         return Exited(error.code % 256 or 1)
-    pickled = None
-    with contextlib.suppress(Exception):
-        pickled = pickle.dumps(error)
-    summary = f"{type(error).__name__}: {error}".strip().splitlines()[0].removesuffix(":")
-    blamed = error.ranks if isinstance(error, PeerLostError | RemoteError | CommTimeoutError) else ()
-    fatal = fatal or isinstance(error, KeyboardInterrupt | _ResultError)
-    text = "".join(traceback.format_exception(error))
-    return Raised(summary, text, pickled, blamed, isinstance(error, CommTimeoutError), fatal)
+    return Raised.capture(error, fatal=isinstance(error, KeyboardInterrupt | _ResultError))
 
 
 class _ResultError(UsageError):
-    """The function has ended well, but its result cannot be handed back."""
+    """The error of a function that has ended well, but whose result cannot be handed back."""
 
 
 def _call(call: UserCall, ctx: object) -> Returned | Exited:
@@ -115,7 +97,9 @@ def _call(call: UserCall, ctx: object) -> Returned | Exited:
         ) from error
 
 
-class _Forwarder(logging.handlers.QueueHandler):
+class _LogForwarder(logging.handlers.QueueHandler):
+    """A log handler that sends its records to the supervisor."""
+
     def __init__(self, pipe: BlockingPipe) -> None:
         logging.Handler.__init__(self)
         self._pipe = pipe
@@ -127,11 +111,11 @@ class _Forwarder(logging.handlers.QueueHandler):
 
 def _forward_logs(pipe: BlockingPipe) -> None:
     """Pass the records that find no handler here to the supervisor's handlers, which the main block may have set up."""
-    own, stock = _Forwarder(pipe), logging.lastResort
+    stock = logging.lastResort
 
     def forget_pipe() -> None:
         logging.lastResort = stock
         pipe.socket.close()
 
-    logging.lastResort = own
+    logging.lastResort = _LogForwarder(pipe)
     os.register_at_fork(after_in_child=forget_pipe)

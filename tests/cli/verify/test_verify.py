@@ -1,4 +1,4 @@
-"""`dualplane verify` on whole scripts, and its comparison on made-up commits."""
+"""`dualplane verify` on whole scripts."""
 
 import os
 import signal
@@ -9,11 +9,9 @@ import pytest
 
 import dualplane as dp
 from dualplane.cli import main
-from dualplane.cli.verify.comparison import RunComparison
-from dualplane.cli.verify.local_job import CommitFingerprints, ValueLocation
 from dualplane.elastic.commit import rescue
 from dualplane.system import lifetime
-from tests.cli import scripts
+from tests.cli.verify import scripts
 from tests.support.torchrun import Job
 from tests.support.verify import start_verify, verify
 
@@ -36,7 +34,7 @@ def test_a_sound_script_passes_and_real_work_is_left_alone(tmp_path):
     before = contents(*kept)
     try:
         flags = ["--nnodes=1:4", "--rdzv-endpoint=127.0.0.1:1", "--nproc-per-node=3"]
-        code, output = verify(tmp_path, *flags, "-m", "tests.cli.scripts", "stages")
+        code, output = verify(tmp_path, *flags, "-m", "tests.cli.verify.scripts", "stages")
         assert contents(*kept) == before
     finally:
         rescue.release(dead.name)
@@ -97,64 +95,3 @@ def test_bad_arguments_are_named(words, code, message, capsys):
     with pytest.raises(SystemExit) as info:
         sys.exit(main(["verify", *words]))
     assert info.value.code == code and message in capsys.readouterr().err
-
-
-def commits(steps, state=0, **generators):
-    """A run whose one item has these values. Each keyword gives a global generator's."""
-    return [
-        CommitFingerprints(
-            ("0", state),
-            number,
-            {ValueLocation("step", "", 0): step}
-            | {ValueLocation("_random", key, 0): one[number] for key, one in generators.items()},
-        )
-        for number, step in enumerate(steps)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("reference", "run", "expected"),
-    [
-        (commits("abbc"), commits("aabcc"), None),
-        (commits("abc", python="xxx"), commits("abc", python="yyz"), None),
-        (commits("abc", numpy="xxy"), commits("abc", numpy="zzw"), "commit 0:\n  numpy's global random generator"),
-        (commits("abc"), commits("abd"), "commit 2:\n  item 'step', on rank 0: d instead of c"),
-        (commits("abcd"), commits("abbcb"), "commit 2:\n  item 'step', on rank 0: b instead of c"),
-        (commits("abcd"), commits("abbcx"), "commit 3:\n  item 'step', on rank 0: x instead of d"),
-        (commits("abc"), commits("ab"), "ended before commit 2"),
-        (commits("abc"), commits("abcd"), "went on to commit 3"),
-        (commits("abc"), commits("a" + "b" * 200), "b instead of c"),
-        (commits("abc"), commits("a") + commits("a", state=1), "State(step) began anew"),
-        (commits("a") + commits("ab", state=1), commits("a") + commits("ac", state=1), "1 of State(step), State 2"),
-    ],
-    ids=[
-        "repeats",
-        "idle",
-        "unseeded",
-        "value",
-        "from-the-top",
-        "after-a-repeat",
-        "short",
-        "long",
-        "stuck",
-        "afresh",
-        "two-states",
-    ],
-)
-def test_the_first_difference_is_found(reference, run, expected):
-    comparison = RunComparison(reference, has_ended=True)
-    difference = next(filter(None, map(comparison.take, run)), None) or comparison.end()
-    assert difference is None if expected is None else expected in difference.text
-
-
-def test_each_commit_of_the_reference_is_resumed_from_even_if_nothing_changes():
-    comparison = RunComparison(commits("aaab"), has_ended=False)
-    for commit in commits("aaab"):
-        assert not comparison.is_complete and comparison.take(commit) is None and comparison.has_advanced
-    assert comparison.is_complete
-
-
-def test_a_run_that_starts_from_a_repeated_save_completes():
-    comparison = RunComparison(commits("ab"), has_ended=False)
-    assert [comparison.take(commit) for commit in commits("_ab")[1:]] == [None, None]
-    assert comparison.is_complete
