@@ -1,0 +1,94 @@
+"""The life of a forked process: it imports and forks on request, until it is told to become the worker.
+
+One that is asked to fork is a fork server. One that has loaded the program and waits to run it is a spare.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import random
+from collections.abc import Iterator
+
+from dualplane.launch.common import files, linux, messages
+from dualplane.launch.common.forking import find_hazard, fork_for, read_generators
+from dualplane.launch.common.pipes import BlockingPipe
+from dualplane.launch.worker import unwinding, worker
+from dualplane.launch.worker.program import Script
+
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def serve(descriptor: int, subreaper: int) -> None:
+    """Answer requests. Returns only in a worker whose function has ended, so that it exits as any program does."""
+    pipe = _announce(descriptor)
+    unseeded = None  # the generators that the user's module has neither seeded nor used, once it is loaded
+    unwinding.ignore()
+    atexit.register(files.flush_all)  # It runs after the handlers that the user's code registers.
+    while True:
+        request, descriptors = pipe.receive()
+        if isinstance(request, messages.ForkRequest):
+            python_seed = random.getstate()  # `random` reseeds itself in a forked child.
+            if fork_for(subreaper):
+                random.setstate(python_seed)
+                pipe.socket.close()
+                pipe = _announce(descriptors[0])
+            else:
+                os.close(descriptors[0])
+        elif isinstance(request, messages.ImportRequest):
+            with _preparing(pipe):
+                for name in request.modules:
+                    importlib.import_module(name)
+                _build_validators()
+        elif isinstance(request, messages.LoadRequest):
+            with _preparing(pipe):
+                before = read_generators()
+                with files.reopening_as_inherited():
+                    call = request.program.load()
+                unseeded = [reseed for reseed, state in read_generators().items() if state == before[reseed]]
+        elif isinstance(request, messages.RunRequest) and unseeded is not None:
+            os.environ.update(request.environment)
+            for reseed in unseeded:  # or every worker would draw the same numbers
+                reseed()
+            atexit.register(gc.unfreeze)  # Frozen cycles would never be finalised.
+            return call.run() if isinstance(call, Script) else worker.work(call, request, pipe)
+        else:
+            os._exit(0)
+
+
+def _build_validators() -> None:
+    """Build, once for all workers, the validators that opening a context would otherwise build."""
+    from dualplane.config import Options
+    from dualplane.world.launcher import Launcher
+
+    Options.model_rebuild()
+    Launcher.model_rebuild()
+
+
+def _announce(descriptor: int) -> BlockingPipe:
+    pipe = BlockingPipe(descriptor)
+    try:
+        pipe.send(messages.Started(os.getpid()))
+    except ConnectionError:
+        os._exit(0)
+    return pipe
+
+
+@contextlib.contextmanager
+def _preparing(pipe: BlockingPipe) -> Iterator[None]:
+    """Report how a block of imports went."""
+    try:
+        # This lets `torch.cuda.is_available()` answer without initialising CUDA, which would rule out forking.
+        with linux.setting_variable(_NVML_CHECK, os.environ.get(_NVML_CHECK, "1")):
+            yield
+    except BaseException as error:
+        files.flush_output()
+        pipe.send(messages.Raised.capture(error, fatal=True))
+        os._exit(1)
+    files.flush_all()  # Each copy would write the buffers again.
+    files.remember_all()
+    gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of these modules.
+    pipe.send(messages.Prepared(find_hazard(pipe.socket.fileno())))

@@ -1,0 +1,121 @@
+"""The worker: runs the user's function once, and tells the supervisor how that went."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from dualplane.errors import UsageError
+from dualplane.launch.common import files, linux
+from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.pipes import BlockingPipe
+from dualplane.launch.worker import unwinding
+from dualplane.launch.worker.program import UserCall, dumps
+
+if TYPE_CHECKING:
+    from dualplane.context import CommContext
+
+
+def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
+    """Run the call, and report once it has unwound and its files are flushed: a restart may then kill this process.
+
+    Only the first report counts, so a failure is sent before its context tells the peers.
+    """
+    from dualplane.context import CommContext
+
+    _forward_logs(pipe)
+    worker = os.getpid()
+
+    def report(outcome: Returned | Exited | Raised) -> None:
+        if os.getpid() == worker:  # A process that the function forked may come back through here.
+            files.flush_output()
+            files.flush_all()
+            pipe.send(outcome)
+
+    try:
+        with unwinding.interruptible():
+            ctx = CommContext(**call.context_options)
+        with ctx:
+            try:
+                if request.is_restart:
+                    _await_predecessors(ctx, request.predecessor)
+                outcome = _call(call, ctx)
+            except BaseException as error:
+                report(_describe(error))
+                raise
+    except BaseException as error:
+        report(_describe(error))
+        sys.exit(1)
+    else:
+        report(outcome)
+    finally:
+        if os.getpid() == worker:
+            _await_hang_up(pipe)
+
+
+def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
+    """Wait until the last workers' memory, locks and ports are free. The context was opened meanwhile, to save time."""
+    with unwinding.interruptible():
+        if predecessor is not None:
+            linux.await_reaping(predecessor)
+        ctx.barrier(timeout=2 * linux.KILL_SECONDS)
+
+
+def _await_hang_up(pipe: BlockingPipe) -> None:
+    """Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one."""
+    with contextlib.suppress(KeyboardInterrupt):
+        pipe.receive()
+
+
+def _describe(error: BaseException) -> Exited | Raised:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return Exited(error.code % 256 or 1)
+    return Raised.capture(error, fatal=isinstance(error, KeyboardInterrupt | _ResultError))
+
+
+class _ResultError(UsageError):
+    """The error of a function that has ended well, but whose result cannot be handed back."""
+
+
+def _call(call: UserCall, ctx: object) -> Returned | Exited:
+    try:
+        with unwinding.interruptible():
+            result = call.fn(ctx, *call.args)
+    except SystemExit as error:
+        if error.code in (0, None):
+            return Exited(0)
+        raise
+    try:
+        return Returned(dumps(result))
+    except Exception as error:
+        raise _ResultError(
+            f"the result of {call.fn!r} must be picklable for run_elastic to return it: {error}"
+        ) from error
+
+
+class _LogForwarder(logging.handlers.QueueHandler):
+    """A log handler that sends its records to the supervisor."""
+
+    def __init__(self, pipe: BlockingPipe) -> None:
+        logging.Handler.__init__(self)
+        self._pipe = pipe
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        plain = {name: value for name, value in vars(record).items() if isinstance(value, str | int | float | None)}
+        self._pipe.send(logging.makeLogRecord(plain))
+
+
+def _forward_logs(pipe: BlockingPipe) -> None:
+    """Pass the records that find no handler here to the supervisor's handlers, which the main block may have set up."""
+    stock = logging.lastResort
+
+    def forget_pipe() -> None:
+        logging.lastResort = stock
+        pipe.socket.close()
+
+    logging.lastResort = _LogForwarder(pipe)
+    os.register_at_fork(after_in_child=forget_pipe)
