@@ -145,7 +145,7 @@ FAULTS = [
     ),
     Fault(
         "TORCH_NCCL_DESYNC_DEBUG is left on",
-        "_torch.py",
+        "world/group_settings.py",
         '"TORCH_NCCL_DESYNC_DEBUG": "0",',
         "",
         "failures",
@@ -159,7 +159,7 @@ FAULTS = [
     ),
     Fault(
         "a communicator that DDP shares is shut down twice",
-        "_torch.py",
+        "_torch/nccl.py",
         " and type(group) is dist.ProcessGroup",
         "",
         "failures",

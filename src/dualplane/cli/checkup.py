@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from dualplane.cli.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
 from dualplane.elastic.commit import rescue
 from dualplane.system import lifetime
+from dualplane.system.environment import EnvironmentOverride
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")
 _LONGEST_PROBLEM = 400  # Every rank reads every rank's.
@@ -77,7 +77,7 @@ class Checkup:
         timer.start()
         try:
             # torchrun would take the abort's fault, in its error file, for the cause of any later failure.
-            with _variable("DUALPLANE_LAUNCH", self._launch), _variable("TORCHELASTIC_ERROR_FILE", ""):
+            with EnvironmentOverride(lambda: {"DUALPLANE_LAUNCH": self._launch, "TORCHELASTIC_ERROR_FILE": ""}):
                 self._run_checks()
         except Exception as error:
             headline = str(error).partition("\n")[0]
@@ -157,19 +157,6 @@ def gaps(world_size: int, planes: dict[str, str] | None) -> list[str]:
     if planes is not None and planes["data"] == "gloo":
         found.append("NCCL and its abort. The data backend is gloo, so GPU tensors were staged through the CPU.")
     return found
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    old = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if old is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = old
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from dualplane import _torch
 from dualplane.errors import UsageError
 
+_MEMBER_TABLES = (_torch.parameter_table, _torch.children)
 _traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
 _requires_grad = operator.attrgetter("requires_grad")
 _trackers: weakref.WeakKeyDictionary[Parameters, None] = weakref.WeakKeyDictionary()  # in the same order on every rank
@@ -89,7 +90,7 @@ class Parameters:
                 if isinstance(parameter, nn.Parameter) and not listener.is_replicated:
                     self.new[name] = parameter
         self._module_ids = set(map(id, modules.values()))
-        self._tables = [table.values() for module in modules.values() for table in _torch.member_tables(module)]
+        self._tables = [table(module).values() for module in modules.values() for table in _MEMBER_TABLES]
         self._members = list(self._current_members())  # held, so that no other object can take one's id
         self._identities = self._current_identities()
         self._traits = self._current_traits()

@@ -16,6 +16,7 @@ from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT
 from dualplane.errors import ignoring
 from dualplane.system.threads import without_preempting
+from dualplane.world.group_settings import below_debug_level_detail, eager_gloo, passive_watchdog
 from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups, bound_launches, order_launches
 
 _UNUSED_TAG = 0x7FFFFFFF
@@ -55,10 +56,10 @@ class Groups:
         arguments: dict[str, Any] = {"backend": backend}
         hook = sys.excepthook
         with contextlib.ExitStack() as lasting, contextlib.ExitStack() as brief:
-            brief.enter_context(_torch.eager_gloo())
+            brief.enter_context(eager_gloo)
             if backend == "nccl":
-                lasting.enter_context(_torch.passive_watchdog())  # also for the subgroups that the program will make
-                brief.enter_context(_torch.below_debug_level_detail())
+                lasting.enter_context(passive_watchdog)  # also for the subgroups that the program will make
+                brief.enter_context(below_debug_level_detail())
                 arguments = _torch.default_nccl_arguments(self.nccl.device, seconds)
             store = dist.PrefixStore("default", self._store)
             size = len(self._ranks)
@@ -86,7 +87,8 @@ class Groups:
         size = len(self._ranks)
         if backend == "gloo":
             seconds = max(self._timeout, _SETUP_SECONDS)
-            group = _torch.make_gloo_group(dist.PrefixStore("gloo", self._store), self._rank, size, seconds)
+            with eager_gloo:
+                group = _torch.make_gloo_group(dist.PrefixStore("gloo", self._store), self._rank, size, seconds)
             _torch.set_gloo_timeout(group, self._timeout)
             self._gloo.append(group)
         else:
@@ -98,7 +100,7 @@ class Groups:
     def make_private_gloo(self) -> dist.ProcessGroup:
         """It neither times out nor is aborted: its user keeps the time, and ends it with `break_gloo`."""
         store = dist.PrefixStore("private-gloo", self._store)
-        with without_preempting():
+        with without_preempting(), eager_gloo:
             return _torch.make_gloo_group(store, self._rank, len(self._ranks), LONGEST_TIMEOUT)
 
     def make_private_nccl(self, name: str, rank: int, size: int) -> dist.ProcessGroup:
@@ -107,7 +109,8 @@ class Groups:
     def _make_nccl(self, name: str, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
         # A store serves one call at a time, and two communicators that connect at once each block in theirs.
         store = dist.PrefixStore(name, self._store.clone())
-        group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device)
+        with passive_watchdog, below_debug_level_detail():
+            group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device)
         self.nccl.add(group)
         return group
 

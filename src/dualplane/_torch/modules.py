@@ -1,0 +1,110 @@
+"""The inner tables of modules, optimizers, gradient scalers and FSDP."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+MODULE_BOOKKEEPING = frozenset({"_is_full_backward_hook", "_compiled_call_impl", "_initialize_hook", "_load_hook"})
+OPTIMIZER_BOOKKEEPING = frozenset(
+    {"_opt_called", "_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"}
+    | {
+        f"_optimizer_{call}_{when}_hooks"
+        for call in ("step", "state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    }
+)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# A module's own tables. Writing to one runs no registration hook.
+buffer_table: Callable[[torch.nn.Module], Mapping[str, object]] = operator.attrgetter("_buffers")
+parameter_table: Callable[[torch.nn.Module], Mapping[str, object]] = operator.attrgetter("_parameters")
+children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = operator.attrgetter("_modules")
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def persistent_buffers(owners: Mapping[str, torch.nn.Module]) -> dict[str, torch.Tensor | None]:
+    """The modules' own persistent buffers, those set to None included. Each name starts with its owner's key."""
+    return {
+        prefix + name: buffer
+        for prefix, owner in owners.items()
+        if owner._buffers
+        for name, buffer in owner._buffers.items()
+        if name not in owner._non_persistent_buffers_set
+    }
+
+
+def set_persistent_buffer(owner: torch.nn.Module, name: str, buffer: torch.Tensor | None) -> None:
+    owner._buffers[name] = buffer
+
+
+def other_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers that are not persistent."""
+    buffers = module._buffers
+    return {name: buffers[name] for name in sorted(module._non_persistent_buffers_set) if name in buffers}
+
+
+def hooks_of(owners: Iterable[object], tensors: Iterable[torch.Tensor] = ()) -> list[object]:
+    tables = [vars(owner).get(table) for owner in owners for table in _HOOK_TABLES]
+    tables += [tensor._backward_hooks for tensor in tensors]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper may never have called its base class's constructor."""
+    return all(hasattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks") for when in ("pre", "post"))
+
+
+class LazyStart:
+    """A lazy module's class, hooks and tensors as they are before its first forward, which changes them all."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        tensors = (*module._parameters.values(), *module._buffers.values())
+        self._module = module
+        self._classes = [(one, type(one)) for one in tensors if one is not None and torch.nn.parameter.is_lazy(one)]
+        self._class = type(module)
+        self._handles = {name: vars(module)[name] for name in ("_initialize_hook", "_load_hook")}
+        self._hooks = [
+            (table, handle.id, table[handle.id])
+            for handle in self._handles.values()
+            for table in (handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref))
+            if handle.id in table
+        ]
+
+    def restore(self) -> None:
+        for tensor, cls in self._classes:
+            if type(tensor) is not cls:
+                tensor.grad = None
+                tensor.data = tensor.new_empty(0)
+                tensor.__class__ = cls
+        self._module.__class__ = self._class
+        vars(self._module).update(self._handles)
+        for table, key, hook in self._hooks:
+            table[key] = hook
+
+
+def unreduced_gradients(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, str]]:
+    """Where FSDP2 holds gradients that it has been told not to reduce yet, as objects and their attributes."""
+    places: list[tuple[Any, str]] = []
+    for state in (module._get_fsdp_state() for module in modules if hasattr(type(module), "_get_fsdp_state")):  # type: ignore[operator]
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            places.append((group, "_partial_reduce_output"))
+            for parameter in group.fsdp_params:
+                places += [(parameter, name) for name in vars(parameter).keys() & {"unsharded_accumulated_grad"}]
+                places.append((getattr(parameter, "_unsharded_param", None), "grad"))
+    return [(holder, name) for holder, name in places if getattr(holder, name, None) is not None]
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning that it steps before its optimizer has."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def forget_step(scaler: torch.amp.GradScaler) -> None:
+    """Drop what a GradScaler remembers of a step that has not reached `update`."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
