@@ -89,7 +89,7 @@ FAULTS = [
     ),
     Fault(
         "DDP does not wait for its launches",
-        "ddp/_gradients.py",
+        "ddp/traffic.py",
         "self._launches.pop(0).wait()",
         "self._launches.pop(0)",
         "training",

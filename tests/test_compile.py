@@ -37,7 +37,7 @@ def wrap_model(ctx):
 
 
 def train(ctx, folder):
-    SIZES.landed = 0  # so that sums go straight into the gradients
+    SIZES.write_back = 0  # so that sums go straight into the gradients
     ddp = wrap_model(ctx)
     for _ in range(3):
         ddp(torch.randn(3, 4)).sum().backward()

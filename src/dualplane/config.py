@@ -75,7 +75,7 @@ class Sizes:
     far_slice: int = 3 << 20  # ... or of about this much a rank, for DDP's buckets if no two ranks share memory
     ring: int = 8 << 20  # a rank's outbox in shared memory: at least twice `chunk` and `segment`
     cold: int = 4 << 20  # transfers from this size on are copied past the cache
-    landed: int = 64 << 10  # DDP reduces straight into CPU gradients that are this large on average
+    write_back: int = 64 << 10  # DDP reduces straight into CPU gradients that are this large on average
     device_alone: int = 4 << 20  # smaller GPU tensors are coalesced
     device_bucket: int = 32 << 20  # ... into launches of this size
     device_chunk: int = 256 << 20  # the largest single launch

@@ -15,7 +15,7 @@ from dualplane.cli import doctor as cli_doctor
 from dualplane.cli import gpu_checks, main, measuring
 from dualplane.cli.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
-from dualplane.ddp._gradients import Gradients
+from dualplane.ddp.traffic import GradientTraffic
 from dualplane.elastic.commit import soundness
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.system import lifetime
@@ -196,7 +196,7 @@ def test_gpu_checks_under_torchrun():
 
 
 def with_wrong_sums(rank):
-    reduce, launch = NcclTransport.reduce, Gradients._launch
+    reduce, launch = NcclTransport.reduce, GradientTraffic._launch
 
     def reduce_wrongly(self, buffer, op, dst):
         reduce(self, buffer, op, dst)
@@ -204,7 +204,7 @@ def with_wrong_sums(rank):
             buffer[-1:] += 1
 
     NcclTransport.reduce = reduce_wrongly
-    Gradients._launch = lambda self, bucket, op: launch(self, bucket.mul_(1.01), op)
+    GradientTraffic._launch = lambda self, bucket, op: launch(self, bucket.mul_(1.01), op)
 
 
 def with_three_faults(rank):

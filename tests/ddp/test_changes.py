@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dualplane as dp
 from dualplane.config import SIZES
-from dualplane.ddp import _gradients
+from dualplane.ddp import traffic
 from tests.support.models import batch, check_equal_everywhere, check_training, gradients, mlp, squares
 from tests.support.setups import SETUPS, Pool
 
@@ -365,8 +365,8 @@ def check_programs(ctx, programs, options=OPTIONS, warm_ups=(0, 2)):
 
 def _programs(ctx, is_eager, *choices):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SIZES, "landed", 0 if is_eager else 1 << 30)
-        patch.setattr(_gradients, "_overlap_pays", lambda ctx: is_eager)
+        patch.setattr(SIZES, "write_back", 0 if is_eager else 1 << 30)
+        patch.setattr(traffic, "_overlap_pays", lambda ctx: is_eager)
         check_programs(ctx, PROGRAMS, *choices)
 
 

@@ -74,7 +74,7 @@ class Signs(nn.Module):
 
 def zero_gradient_on_one_rank(ctx):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SIZES, "landed", 0)
+        patch.setattr(SIZES, "write_back", 0)
         ddp = dp.DDP(ctx, Signs())
         for step in range(3):
             ddp.zero_grad()
@@ -83,5 +83,5 @@ def zero_gradient_on_one_rank(ctx):
 
 
 @on("shm-pair")
-def test_ddp_lands_in_a_gradient_that_is_a_symbolic_zero_on_one_rank(ranks):
+def test_ddp_writes_back_to_a_gradient_that_is_a_symbolic_zero_on_one_rank(ranks):
     ranks(zero_gradient_on_one_rank)

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from dualplane import _torch
 from dualplane.data.batches import Sampler, make_dataloader
-from dualplane.data.plan import Plan, Position, Task
+from dualplane.data.plan import BatchPlan, Position, Task
 from dualplane.errors import StateError, UsageError
 from dualplane.health.call_sites import call_path
 
@@ -51,7 +51,7 @@ class ElasticLoader:
         **dataloader_kwargs: Any,
     ) -> None:
         self._dataset = dataset
-        self._plan = Plan(
+        self._plan = BatchPlan(
             size=_map_style_size(dataset),
             global_batch_size=_integer("global_batch_size", global_batch_size, least=1),
             max_batch_size=None if max_batch_size is None else _integer("max_batch_size", max_batch_size, least=1),

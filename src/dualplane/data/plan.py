@@ -31,7 +31,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchPlan:
     """Which samples this rank gets, and when: arithmetic alone."""
 
     size: int

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dualplane.context import CommContext
 
 
-class Gradients:
+class GradientTraffic:
     """Runs the all-reduces of one DDP module, each on its plane. The caller labels them.
 
     A backward's traffic opens with an agree round, which finds a rank that is doing something else before data moves.

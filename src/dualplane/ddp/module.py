@@ -16,12 +16,12 @@ from torch.distributed.algorithms.join import Join, JoinHook
 
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
-from dualplane.ddp._buffers import Buffers
-from dualplane.ddp._compare import check_same, describe
-from dualplane.ddp._gradients import Gradients
-from dualplane.ddp._group import ContextGroup
-from dualplane.ddp._hook_state import HookState
-from dualplane.ddp._reducer import Reducer
+from dualplane.ddp.buffers import Buffers
+from dualplane.ddp.compare import check_same, describe
+from dualplane.ddp.group import ContextGroup
+from dualplane.ddp.hook_state import HookState
+from dualplane.ddp.reducer import GradientReducer
+from dualplane.ddp.traffic import GradientTraffic
 from dualplane.errors import UsageError
 
 _ONE_BUCKET_MB = 1024
@@ -86,7 +86,7 @@ class DDP(_torch.DDPBase):
                 check_same(ctx, list(describe(module, ignored, buffers.current(), ddp_kwargs)))
             _made[ctx][type(module).__name__] += 1
 
-        gradients = Gradients(ctx)
+        gradients = GradientTraffic(ctx)
         group = ContextGroup(ctx, label, gradients)
         options = {**ddp_kwargs, "process_group": group, "init_sync": False}
         if not gradients.overlaps and _may_merge_buckets(module, ddp_kwargs):
@@ -96,7 +96,7 @@ class DDP(_torch.DDPBase):
         self._label = label
         self._options = ddp_kwargs
         self._replicas = buffers
-        self._reducer = Reducer(ctx, label, self, gradients, _bucket_caps(options), _bucket_caps(ddp_kwargs))
+        self._reducer = GradientReducer(ctx, label, self, gradients, _bucket_caps(options), _bucket_caps(ddp_kwargs))
         self._progress = _Progress(self._reducer.parameters.version)
         self._hook_state = HookState(self._reducer.parameters)
         self._use_group(group, like=ctx.data_group)

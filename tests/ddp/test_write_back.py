@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dualplane as dp
 from dualplane.config import SIZES
-from dualplane.ddp import _gradients
+from dualplane.ddp import traffic
 from tests.ddp import test_module
 from tests.support.models import batch, check_equal_everywhere, check_training, descend, gradients, mlp, squares
 from tests.support.setups import SETUPS, Pool
@@ -28,7 +28,7 @@ def ranks(request):
 
 
 def _landing(ctx, overlap, scenario, *args):
-    SIZES.landed, _gradients._overlap_pays = 0, lambda ctx: overlap
+    SIZES.write_back, traffic._overlap_pays = 0, lambda ctx: overlap
     scenario(ctx, *args)
 
 
@@ -78,7 +78,7 @@ def test_gradients_of_every_layout_equal_one_process(ranks):
 
 def _same_bits(ctx):
     def train(dtype, landed):
-        SIZES.landed = landed
+        SIZES.write_back = landed
         ddp = dp.DDP(ctx, Layouts().to(dtype), bucket_cap_mb=0.004)
         for step in range(3):
             squares(ddp, batch(ctx, step, dtype=dtype)).backward()
@@ -253,7 +253,7 @@ def test_torchs_options_join_and_checkpointing(ranks):
 
 
 def _buckets(ctx):
-    _gradients._overlap_pays = lambda ctx: ctx.rank == 1
+    traffic._overlap_pays = lambda ctx: ctx.rank == 1
     wide = nn.Sequential(nn.Linear(4, 400), *(nn.Linear(400, 400) for _ in range(3))).double()
     ddp = warm(ctx, wide)
     check_training(ctx, ddp, steps=1)

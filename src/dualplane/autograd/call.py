@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualplane.autograd._linear import Map, Pieces, attach
+from dualplane.autograd.linear import Map, Pieces, attach
 from dualplane.codec import flatten, unwrapped
 from dualplane.context import CommContext, communicator_of
 from dualplane.errors import EncodeError
@@ -20,7 +20,7 @@ Timeout = float | timedelta | None
 _numbers = itertools.count(1)
 
 
-class Call:
+class DifferentiableCall:
     """Opening one is collective: ranks tell each other which places in their `values` require grad.
 
     A place that does on any rank is differentiable on every rank. They also take one number for the call, so that

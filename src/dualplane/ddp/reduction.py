@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.futures import Future
 
 from dualplane.context import communicator_of
-from dualplane.ddp._buckets import Bucket, GradBucket, make_buckets, parameters_in
+from dualplane.ddp.buckets import Bucket, GradBucket, make_buckets, parameters_in
 from dualplane.memory import pages
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
-    from dualplane.ddp._gradients import Gradients
-    from dualplane.ddp._parameters import Parameters
+    from dualplane.ddp.parameters import Parameters
+    from dualplane.ddp.traffic import GradientTraffic
 
 Hook = Callable[[GradBucket], Future[Any]]
 
 
-class Layout:
+class BucketLayout:
     """The buckets for one version of a module's parameters. Parameters are known by their ids."""
 
     def __init__(self, buckets: list[Bucket], parameters: Parameters) -> None:
@@ -33,8 +33,8 @@ class Layout:
             id(parameter): number for number, bucket in enumerate(buckets) for parameter in bucket.parameters
         }
         self.is_free = True  # no reduction is using the buckets, and none has left them in flight
-        self.is_compared = False  # ranks have taken a census with it
-        self.unused: set[int] = set()  # those for which no rank had a gradient, at the last census
+        self.is_compared = False  # ranks have taken a summary with it
+        self.unused: set[int] = set()  # those for which no rank had a gradient, at the last summary
         self._is_large = any(bucket.is_large and not bucket.as_views for bucket in buckets)
         self._anchor: torch.UntypedStorage | None = None
 
@@ -49,14 +49,14 @@ class Layout:
             self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
 
 
-class Census(NamedTuple):
+class BackwardSummary(NamedTuple):
     """What the ranks that ran a backward have found out from each other."""
 
     lowest_rank: int
     skips_differ: bool
 
 
-class Reduction:
+class BackwardReduction:
     """The averaging of one backward's gradients. A bucket leaves once it is full, and the last when the backward ends.
 
     A gradient that never came, or came again after its bucket had left, makes the backward irregular. The last bucket
@@ -71,9 +71,9 @@ class Reduction:
     def __init__(
         self,
         ctx: CommContext,
-        gradients: Gradients,
+        gradients: GradientTraffic,
         label: str,
-        layout: Layout,
+        layout: BucketLayout,
         hook: Hook | None,
         ranks: int,
         *,
@@ -115,7 +115,7 @@ class Reduction:
         while not self._missing[self._sent] and self._sent < len(self._missing) - 1:
             self._send_next()
 
-    def finish(self, skips: int | None) -> Census | None:
+    def finish(self, skips: int | None) -> BackwardSummary | None:
         """Leave the averages in `.grad`. Returns None if the ranks had no need to compare notes.
 
         Args:
@@ -126,19 +126,19 @@ class Reduction:
             self._send_next()
         self._fill(layout.buckets[-1])
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
-        census = None
+        summary = None
         late: list[Bucket] = []
         with communicator_of(self._ctx).labelled(self._label):
             is_irregular, is_written = self._send_last(is_irregular)
             self._gradients.close()
             self._collect_from_hook()
             if is_irregular:
-                census, names = self._take_census(skips)
+                summary, names = self._take_census(skips)
                 late = self._reduce_late(names)
         if not self._is_shadow:
             self._write_back(is_written, late)
         layout.is_free = True
-        return census
+        return summary
 
     def _fill(self, bucket: Bucket) -> None:
         gradients = [each.grad if each.requires_grad and not self._is_shadow else None for each in bucket.parameters]
@@ -184,7 +184,7 @@ class Reduction:
             total = future.wait()
             bucket.receive(total if isinstance(total, Tensor) else total[0])
 
-    def _take_census(self, skips: int | None) -> tuple[Census, list[str]]:
+    def _take_census(self, skips: int | None) -> tuple[BackwardSummary, list[str]]:
         """Also returns the names of the parameters that were late on any rank."""
         ctx, layout = self._ctx, self.layout
         keys = list(layout.places)
@@ -198,7 +198,7 @@ class Reduction:
         layout.is_compared = True
         layout.unused = {key for key, is_used in zip(keys, flags, strict=False) if not is_used}
         late = [name for name, is_late in zip(others, flags[len(keys) :], strict=True) if is_late]
-        return Census(-negated_rank, not is_unsure and most != -negated_fewest), late
+        return BackwardSummary(-negated_rank, not is_unsure and most != -negated_fewest), late
 
     def _reduce_late(self, names: list[str]) -> list[Bucket]:
         """These take no hook, whose state expects each bucket once."""

@@ -20,7 +20,7 @@ from dualplane.errors import StateError
 from dualplane.memory.strides import can_hold
 
 if TYPE_CHECKING:
-    from dualplane.ddp._parameters import Parameters
+    from dualplane.ddp.parameters import Parameters
 
 Record = tuple[Any, ...]  # what kind of thing it was, and then its contents
 

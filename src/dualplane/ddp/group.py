@@ -12,13 +12,13 @@ from dualplane.context import communicator_of
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
-    from dualplane.ddp._gradients import Gradients
+    from dualplane.ddp.traffic import GradientTraffic
 
 
 class ContextGroup(dist.ProcessGroup):
     """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group."""
 
-    def __init__(self, ctx: CommContext, label: str, gradients: Gradients) -> None:
+    def __init__(self, ctx: CommContext, label: str, gradients: GradientTraffic) -> None:
         super().__init__(ctx.rank, ctx.world_size)
         self._ctx = ctx
         self._label = label

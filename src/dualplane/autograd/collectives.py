@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from dualplane._torch import not_compiled
-from dualplane.autograd._call import Call, Timeout
-from dualplane.autograd._linear import Map, Pieces, attach
+from dualplane.autograd.call import DifferentiableCall, Timeout
+from dualplane.autograd.linear import Map, Pieces, attach
 from dualplane.collectives.reduce.arithmetic import op_name
 
 if TYPE_CHECKING:
@@ -26,21 +26,21 @@ _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {"min": torch.amin, "ma
 @not_compiled
 def all_gather(ctx: CommContext, value: T, *, timeout: Timeout = None) -> list[T]:
     """Every rank's value, in a list by rank. A tensor's gradient is the sum of those of its copies."""
-    call = Call(ctx, "all_gather", [value], timeout)
+    call = DifferentiableCall(ctx, "all_gather", [value], timeout)
     return call.attach([value], ctx.all_gather(value, timeout=timeout), call.all_gather, call.reduce_scatter)
 
 
 @not_compiled
 def all_to_all(ctx: CommContext, values: Sequence[T], *, timeout: Timeout = None) -> list[T]:
     """What each rank has in `values[ctx.rank]`, in a list by sender. Gradients go back the same way."""
-    call = Call(ctx, "all_to_all", values, timeout)
+    call = DifferentiableCall(ctx, "all_to_all", values, timeout)
     return call.attach(values, ctx.all_to_all(values, timeout=timeout), call.all_to_all, call.all_to_all)
 
 
 @not_compiled
 def broadcast(ctx: CommContext, value: T | None = None, *, src: int = 0, timeout: Timeout = None) -> T:
     """`src`'s value. Its tensors get the sum of all ranks' gradients; those that other ranks pass get zeros."""
-    call = Call(ctx, "broadcast", [value], timeout)
+    call = DifferentiableCall(ctx, "broadcast", [value], timeout)
     result = ctx.broadcast(value, src=src, timeout=timeout)
     ignored = [] if ctx.rank == src else [(t.shape, t.dtype, t.device) for t in call.tensors([value])[0]]
 
@@ -57,7 +57,7 @@ def broadcast(ctx: CommContext, value: T | None = None, *, src: int = 0, timeout
 @not_compiled
 def all_reduce(ctx: CommContext, value: T, *, op: Op = "sum", scale: float | None = None, timeout: Timeout = None) -> T:
     """The reduction of every rank's value, leaf by leaf. Ranks that tie for a min or max share its gradient."""
-    call = Call(ctx, "all_reduce", [value], timeout)
+    call = DifferentiableCall(ctx, "all_reduce", [value], timeout)
     result = ctx.all_reduce(value, op=op, scale=scale, timeout=timeout)
     name = op_name(op)
     if name in ("sum", "mean"):
@@ -71,7 +71,7 @@ def all_reduce(ctx: CommContext, value: T, *, op: Op = "sum", scale: float | Non
 @not_compiled
 def reduce_scatter(ctx: CommContext, values: Sequence[T], *, op: Op = "sum", timeout: Timeout = None) -> T:
     """The reduction of every rank's `values[ctx.rank]`. Ranks that tie for a min or max share its gradient."""
-    call = Call(ctx, "reduce_scatter", values, timeout)
+    call = DifferentiableCall(ctx, "reduce_scatter", values, timeout)
     result = ctx.reduce_scatter(values, op=op, timeout=timeout)
     name = op_name(op)
     if name in ("sum", "mean"):
@@ -106,7 +106,7 @@ def _all_reduce_in_parts(ctx: CommContext, tensors: list[Tensor], op: str, timeo
     return [torch.cat(reduced) for reduced in zip(*all_gather(ctx, mine, timeout=timeout), strict=True)]
 
 
-def _graft(call: Call, result: Any, twins: list[Tensor]) -> Any:
+def _graft(call: DifferentiableCall, result: Any, twins: list[Tensor]) -> Any:
     """Keep the bits of `result`, but send its gradients to `twins`, which are the same numbers with a history."""
     [outputs] = call.tensors([result])
     inputs = [twin.reshape(output.shape).to(output.dtype) for twin, output in zip(twins, outputs, strict=True)]

@@ -16,15 +16,15 @@ from dualplane.memory.chunks import copy_tensor
 from dualplane.memory.strides import dense_order
 
 Named = Mapping[str, Tensor]
-Plan = list[list[str]]  # the names in each bucket
+BucketPlan = list[list[str]]  # the names in each bucket
 
 
-def make_plan(named: Named, sparse: Container[str], caps: Sequence[float]) -> Plan:
+def make_plan(named: Named, sparse: Container[str], caps: Sequence[float]) -> BucketPlan:
     """Deal parameters, given in the order in which their gradients come, to buckets in the order of sending.
 
     A bucket holds one dtype on one device, and closes when it has its cap of bytes. The last cap repeats.
     """
-    plan: Plan = []
+    plan: BucketPlan = []
     filling: dict[object, tuple[list[str], int]] = {}
     for name, parameter in named.items():
         kind = name if name in sparse else (_gradient_dtype(parameter), parameter.device)
@@ -38,7 +38,7 @@ def make_plan(named: Named, sparse: Container[str], caps: Sequence[float]) -> Pl
     return plan + [names for names, _ in filling.values()]
 
 
-def make_buckets(plan: Plan, named: Named, sparse: Container[str], *, as_views: bool = False) -> list[Bucket]:
+def make_buckets(plan: BucketPlan, named: Named, sparse: Container[str], *, as_views: bool = False) -> list[Bucket]:
     """The plan's buckets, less the names that are gone, and split where a dtype or a device has changed since."""
     groups = (
         group
@@ -68,7 +68,7 @@ class Bucket:
         sizes = [parameter.numel() for parameter in self.parameters]
         storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self._small = {id(each) for each in self.parameters if each.nbytes < SIZES.landed}
+        self._small = {id(each) for each in self.parameters if each.nbytes < SIZES.write_back}
         self._orders = list(map(dense_order, self.parameters))
         *self._spans, _ = storage.split_with_sizes([*sizes, 1])
         self._views = list(map(_laid_out_like, self._spans, self.parameters, self._orders))
@@ -78,7 +78,7 @@ class Bucket:
         self.flag = _as_real(storage)[-1:]
         self.may_be_flagged = False
         # Writing back costs some Python for each parameter, so it pays only if they are large on average.
-        self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.landed * len(sizes)
+        self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.write_back * len(sizes)
 
     def take_early(self, parameter: Tensor, scale: float) -> bool:
         """Put in one gradient, times `scale`, while it is still in the cache. False if it is left to `fill`."""
@@ -101,7 +101,7 @@ class Bucket:
                 sources.append(gradient if _is_plain(gradient) else _as_plain(gradient))
                 if self.as_views:
                     parameter.grad = None
-        if self.is_large and any(view.nbytes >= SIZES.landed for view in views):  # in one pass over the memory
+        if self.is_large and any(view.nbytes >= SIZES.write_back for view in views):  # in one pass over the memory
             for view, source in zip(views, sources, strict=True):
                 torch.mul(source, _factor(scale, source.dtype), out=view)
         elif views:  # in few calls

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.context import communicator_of
-from dualplane.ddp._buckets import Plan, make_buckets, make_plan, parameters_in
-from dualplane.ddp._compare import describe_parameter
-from dualplane.ddp._gradients import Gradients
-from dualplane.ddp._parameters import Parameters
-from dualplane.ddp._reduction import Census, Hook, Layout, Reduction
+from dualplane.ddp.buckets import BucketPlan, make_buckets, make_plan, parameters_in
+from dualplane.ddp.compare import describe_parameter
+from dualplane.ddp.parameters import Parameters
+from dualplane.ddp.reduction import BackwardReduction, BackwardSummary, BucketLayout, Hook
+from dualplane.ddp.traffic import GradientTraffic
 from dualplane.errors import MismatchError, UsageError
 from dualplane.formatting import minority, name_ranks
 from dualplane.health.call_sites import call_path
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
-    from dualplane.ddp._module import DDP
+    from dualplane.ddp.module import DDP
 
 _MOST_UNREACHED = 1024  # a teacher's forwards never get a backward
 _STRAY = -1  # in place of a count of skipped steps
@@ -48,10 +48,10 @@ class _Backward:
     syncs: bool | None = None  # whether it goes through a forward that was outside `no_sync`. None if through none.
     is_due = False  # it must be averaged even if no gradient comes, since they may on other ranks
     earliest = math.inf  # the number of the first forward that it goes through
-    reduction: Reduction | None = None
+    reduction: BackwardReduction | None = None
 
 
-class Reducer:
+class GradientReducer:
     """Averages the gradients of a wrapper's parameters in every backward that reaches them outside `no_sync`.
 
     torch's reducer is armed by a forward, for one gradient each of the parameters that it was built with. This one is
@@ -72,7 +72,7 @@ class Reducer:
         ctx: CommContext,
         label: str,
         wrapper: DDP,
-        gradients: Gradients,
+        gradients: GradientTraffic,
         caps: Sequence[float],
         common_caps: Sequence[float],
     ) -> None:
@@ -92,7 +92,7 @@ class Reducer:
         communicator_of(ctx).on_close(functools.partial(_on_close, self._this))
         self.reset(None)
 
-    def reset(self, plan: Plan | None) -> None:
+    def reset(self, plan: BucketPlan | None) -> None:
         """Forget every step so far. All ranks hold the same parameters now, whose gradients may be set by hand."""
         self.parameters.find_changes()
         self.parameters.mark_replicated()
@@ -108,10 +108,10 @@ class Reducer:
         self._local = set(self.parameters.names)  # the ids of parameters that may hold a gradient of this rank alone
         self._agreed: list[str] = []  # the parameters' description at the last averaging
 
-    def replan(self, plan: Plan | None) -> None:
+    def replan(self, plan: BucketPlan | None) -> None:
         # Where the parameters in use change from step to step, the first step's order says little.
         self.plan = [] if plan is None and self._wrapper.find_unused_parameters else plan
-        self._layout: Layout | None = None
+        self._layout: BucketLayout | None = None
         self._wrapper._note_buckets(are_final=self.plan is not None)
 
     def follow_outputs(self, output: object, syncs: bool, is_step: bool) -> None:
@@ -189,7 +189,7 @@ class Reducer:
             self._has_failed = True
             raise
 
-    def _on_first_gradient(self, backward: _Backward, parameter: Tensor) -> Reduction | None:
+    def _on_first_gradient(self, backward: _Backward, parameter: Tensor) -> BackwardReduction | None:
         if not self._syncs(backward):
             self._local.add(id(parameter))
             return None
@@ -239,7 +239,7 @@ class Reducer:
             return False
         return any(each.grad is not None and each.grad.any() for each in self.parameters.named.values())
 
-    def _start(self, is_shadow: bool = False) -> Reduction | None:
+    def _start(self, is_shadow: bool = False) -> BackwardReduction | None:
         if _torch.in_compiled_backward():
             raise UsageError(
                 f"{self._label} cannot average the gradients of a backward under compiled autograd. Set "
@@ -253,9 +253,11 @@ class Reducer:
         label = f"{self._label} gradients"
         if self._description is not self._agreed and self._description != self._agreed:
             label += f" {_summary(self._description, self._agreed)}"
-        return Reduction(self._ctx, self._gradients, label, layout, self.hook, self.active_ranks, is_shadow=is_shadow)
+        return BackwardReduction(
+            self._ctx, self._gradients, label, layout, self.hook, self.active_ranks, is_shadow=is_shadow
+        )
 
-    def _lay_out(self) -> Layout:
+    def _lay_out(self) -> BucketLayout:
         parameters = self.parameters
         self._layout = None  # its memory goes first
         trained = {name: each for name, each in reversed(parameters.named.items()) if each.requires_grad}
@@ -265,7 +267,9 @@ class Reducer:
         self._extended_plan = [*(self.plan or ()), *make_plan(unplanned, parameters.sparse, caps)]
         sent = parameters.named if self.hook and trained else trained  # a hook's state relies on each bucket's size
         as_views = self._wrapper.gradient_as_bucket_view
-        self._layout = Layout(make_buckets(self._extended_plan, sent, parameters.sparse, as_views=as_views), parameters)
+        self._layout = BucketLayout(
+            make_buckets(self._extended_plan, sent, parameters.sparse, as_views=as_views), parameters
+        )
         self._description = self._describe({**trained, **parameters.new})
         searched = parameters_in(self._layout.buckets[:-1] if self._wrapper.find_unused_parameters else ())
         self._accumulators = [(each, _torch.accumulator(each)) for each in searched if each.requires_grad]
@@ -275,7 +279,7 @@ class Reducer:
         new = self.parameters.new
         return [f"{'new ' * (name in new)}{name!r} {describe_parameter(each)}" for name, each in named.items()]
 
-    def _conclude(self, reduction: Reduction, skips: _Skips) -> None:
+    def _conclude(self, reduction: BackwardReduction, skips: _Skips) -> None:
         layout = reduction.layout
         if self._local:
             frozen = (each for each in layout.named.values() if not each.requires_grad and each.grad is not None)
@@ -285,18 +289,18 @@ class Reducer:
         self._unreached.clear()
         self._paths = []
         self._has_run_forward = False
-        census = reduction.finish(skips.steps if is_sure else None)
+        summary = reduction.finish(skips.steps if is_sure else None)
         self._has_failed = False
         self._local.clear()
         self._agreed = self._description
         if self.plan is not None:
             self.plan = self._extended_plan
-        if census is not None:
-            self._act_on(census, reduction, skips)
+        if summary is not None:
+            self._act_on(summary, reduction, skips)
         self._wrapper._end_step()
 
-    def _act_on(self, census: Census, reduction: Reduction, skips: _Skips) -> None:
-        src = census.lowest_rank
+    def _act_on(self, summary: BackwardSummary, reduction: BackwardReduction, skips: _Skips) -> None:
+        src = summary.lowest_rank
         if self.parameters.new:
             self.replicate_new_parameters(src)
         with communicator_of(self._ctx).labelled(f"{self._label} gradients"):
@@ -304,7 +308,7 @@ class Reducer:
                 self.replan(
                     self._ctx.broadcast(self._observed_plan(reduction) if self._ctx.rank == src else None, src=src)
                 )
-            if census.skips_differ:
+            if summary.skips_differ:
                 made = None if skips.forwards is None else sum(path in self._step_paths for path in skips.paths)
                 notes = self._ctx.all_gather((skips.steps, skips.forwards, made, skips.is_through))
                 steps, forwards, passes, are_through = zip(*notes, strict=True)
@@ -315,7 +319,7 @@ class Reducer:
                 if not (have_skipped_together or have_chosen_apart):
                     raise _skipped(self._label, steps)
 
-    def _observed_plan(self, reduction: Reduction) -> Plan:
+    def _observed_plan(self, reduction: BackwardReduction) -> BucketPlan:
         """Buckets in the order in which the gradients came, so that each can leave early."""
         parameters = self.parameters
         names = (parameters.names[key] for key in [*reduction.arrivals, *reduction.layout.places])
@@ -323,12 +327,12 @@ class Reducer:
 
 
 @_torch.not_compiled
-def _on_output(this: Callable[[], Reducer | None], number: int, syncs: bool, trains: bool, _: object) -> None:
+def _on_output(this: Callable[[], GradientReducer | None], number: int, syncs: bool, trains: bool, _: object) -> None:
     if (reducer := this()) is not None:
         reducer._reach(number, syncs, trains)
 
 
-def _on_close(this: Callable[[], Reducer | None], _: object) -> None:
+def _on_close(this: Callable[[], GradientReducer | None], _: object) -> None:
     if (reducer := this()) is not None:
         reducer.is_open = False
 
