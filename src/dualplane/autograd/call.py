@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dualplane.autograd.linear import Map, Pieces, attach
-from dualplane.codec import flatten, unwrapped
+from dualplane.codec import Tree, flatten, unwrapped
 from dualplane.context import CommContext, communicator_of
 from dualplane.errors import EncodeError
 
@@ -21,19 +21,14 @@ _numbers = itertools.count(1)
 
 
 class DifferentiableCall:
-    """Opening one is collective: ranks tell each other which places in their `values` require grad.
+    """One call of `dp.autograd`, with the places in its values that are differentiable on every rank."""
 
-    A place that does on any rank is differentiable on every rank. They also take one number for the call, so that
-    the backward passes of two calls can never be paired.
-    """
-
-    def __init__(self, ctx: CommContext, name: str, values: Any, timeout: Timeout) -> None:
-        self._ctx, self._timeout = ctx, timeout
-        communicator_of(ctx).keep_backward_on_this_thread()
-        with communicator_of(ctx).labelled(f"autograd.{name}"):
-            headers = ctx.all_gather((next(_numbers), _requiring_grad(values)), timeout=timeout)
-        self.places = {place for _, places in headers for place in places}
-        self._label = f"backward of autograd.{name} #{headers[0][0]}"
+    def __init__(self, ctx: CommContext, label: str, places: set[str], timeout: Timeout) -> None:
+        self._ctx = ctx
+        self._label = label
+        self._places = places
+        self._timeout = timeout
+        self.is_differentiable = bool(places) and torch.is_grad_enabled()
 
     def tensors(self, values: Sequence[Any]) -> Pieces:
         """The differentiable tensors of each value."""
@@ -54,10 +49,6 @@ class DifferentiableCall:
             return results
         return self.replace(results, attach(self.tensors(values), self.tensors(results), forward, adjoint))
 
-    @property
-    def is_differentiable(self) -> bool:
-        return bool(self.places) and torch.is_grad_enabled()
-
     def all_gather(self, pieces: Pieces) -> Pieces:
         return list(self.run("all_gather", pieces[0]))
 
@@ -75,26 +66,33 @@ class DifferentiableCall:
         with communicator_of(self._ctx).labelled(self._label):
             return getattr(self._ctx, collective)(value, timeout=self._timeout, **options)
 
-    def _indices(self, tree: Any) -> list[int]:
+    def _indices(self, tree: Tree) -> list[int]:
         return [
             i
             for i, (place, leaf) in enumerate(zip(tree.paths(), tree.leaves, strict=True))
-            if place in self.places and isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+            if place in self._places and isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
         ]
 
 
-def _requiring_grad(values: Any) -> list[str]:
+def open_call(ctx: CommContext, name: str, values: Any, timeout: Timeout) -> DifferentiableCall:
+    """Have the ranks tell each other which places in their `values` require grad: those that do on any count on all.
+
+    They also take one number for the call, so that the backward passes of two calls can never be paired.
+    """
+    comm = communicator_of(ctx)
+    comm.keep_backward_on_this_thread()
+    with comm.labelled(f"autograd.{name}"):
+        headers = ctx.all_gather((next(_numbers), list(_requiring_grad(values))), timeout=timeout)
+    places = {place for _, places in headers for place in places}
+    return DifferentiableCall(ctx, f"backward of autograd.{name} #{headers[0][0]}", places, timeout)
+
+
+def _requiring_grad(values: Any) -> set[str]:
     """The places that require grad in any of the values. Bad values are left for the context to refuse on all ranks."""
     if not torch.is_grad_enabled() or not isinstance(values, Sequence | Tensor):
-        return []
+        return set()
     try:
-        trees = [flatten(value) for value in values]
+        leaves = [pair for tree in map(flatten, values) for pair in zip(tree.paths(), tree.leaves, strict=True)]
     except EncodeError:
-        return []
-    places = {
-        place
-        for tree in trees
-        for place, leaf in zip(tree.paths(), tree.leaves, strict=True)
-        if isinstance(leaf, Tensor) and leaf.requires_grad
-    }
-    return list(places)
+        return set()
+    return {place for place, leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad}

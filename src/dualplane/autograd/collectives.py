@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from dualplane._torch import not_compiled
-from dualplane.autograd.call import DifferentiableCall, Timeout
+from dualplane.autograd.call import DifferentiableCall, Timeout, open_call
 from dualplane.autograd.linear import Map, Pieces, attach
 from dualplane.collectives.reduce.arithmetic import op_name
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
+from dualplane.context import CommContext
 
 T = TypeVar("T")
 Op = str | ReduceOp | ReduceOp.RedOpType
@@ -25,22 +23,52 @@ _NONLINEAR: dict[str, Callable[[Tensor, int], Tensor]] = {"min": torch.amin, "ma
 
 @not_compiled
 def all_gather(ctx: CommContext, value: T, *, timeout: Timeout = None) -> list[T]:
-    """Every rank's value, in a list by rank. A tensor's gradient is the sum of those of its copies."""
-    call = DifferentiableCall(ctx, "all_gather", [value], timeout)
+    """A differentiable `ctx.all_gather`. A tensor's gradient is the sum of those of its copies.
+
+    Args:
+        value: Anything that `ctx` can send. It may differ by rank in any way.
+
+    Returns:
+        Every rank's value, in a list by rank.
+
+    Raises:
+        MismatchError: If the ranks make different calls, or in backward if they go through different ones.
+    """
+    call = open_call(ctx, "all_gather", [value], timeout)
     return call.attach([value], ctx.all_gather(value, timeout=timeout), call.all_gather, call.reduce_scatter)
 
 
 @not_compiled
 def all_to_all(ctx: CommContext, values: Sequence[T], *, timeout: Timeout = None) -> list[T]:
-    """What each rank has in `values[ctx.rank]`, in a list by sender. Gradients go back the same way."""
-    call = DifferentiableCall(ctx, "all_to_all", values, timeout)
+    """A differentiable `ctx.all_to_all`. Gradients go back the way that the values came.
+
+    Args:
+        values: One for each rank.
+
+    Returns:
+        What each rank has in `values[ctx.rank]`, in a list by sender.
+
+    Raises:
+        MismatchError: If the ranks make different calls, or in backward if they go through different ones.
+    """
+    call = open_call(ctx, "all_to_all", values, timeout)
     return call.attach(values, ctx.all_to_all(values, timeout=timeout), call.all_to_all, call.all_to_all)
 
 
 @not_compiled
 def broadcast(ctx: CommContext, value: T | None = None, *, src: int = 0, timeout: Timeout = None) -> T:
-    """`src`'s value. Its tensors get the sum of all ranks' gradients; those that other ranks pass get zeros."""
-    call = DifferentiableCall(ctx, "broadcast", [value], timeout)
+    """A differentiable `ctx.broadcast`. The tensors of `src` get the sum of all ranks' gradients.
+
+    Args:
+        value: What `src` sends. Tensors that the other ranks pass get zeros as their gradients.
+
+    Returns:
+        `src`'s value.
+
+    Raises:
+        MismatchError: If the ranks make different calls, or in backward if they go through different ones.
+    """
+    call = open_call(ctx, "broadcast", [value], timeout)
     result = ctx.broadcast(value, src=src, timeout=timeout)
     ignored = [] if ctx.rank == src else [(t.shape, t.dtype, t.device) for t in call.tensors([value])[0]]
 
@@ -56,8 +84,19 @@ def broadcast(ctx: CommContext, value: T | None = None, *, src: int = 0, timeout
 
 @not_compiled
 def all_reduce(ctx: CommContext, value: T, *, op: Op = "sum", scale: float | None = None, timeout: Timeout = None) -> T:
-    """The reduction of every rank's value, leaf by leaf. Ranks that tie for a min or max share its gradient."""
-    call = DifferentiableCall(ctx, "all_reduce", [value], timeout)
+    """A differentiable `ctx.all_reduce`. Ranks that tie for a min or max share its gradient.
+
+    Args:
+        op: "sum", "mean", "min", "max" or "prod", or the like ReduceOp. "any" and "all" give no gradient.
+        scale: Multiplies this rank's `value` before a sum or mean.
+
+    Returns:
+        The reduction of every rank's `value`, leaf by leaf.
+
+    Raises:
+        MismatchError: If the ranks' calls or shapes differ, or in backward if they go through different calls.
+    """
+    call = open_call(ctx, "all_reduce", [value], timeout)
     result = ctx.all_reduce(value, op=op, scale=scale, timeout=timeout)
     name = op_name(op)
     if name in ("sum", "mean"):
@@ -70,8 +109,19 @@ def all_reduce(ctx: CommContext, value: T, *, op: Op = "sum", scale: float | Non
 
 @not_compiled
 def reduce_scatter(ctx: CommContext, values: Sequence[T], *, op: Op = "sum", timeout: Timeout = None) -> T:
-    """The reduction of every rank's `values[ctx.rank]`. Ranks that tie for a min or max share its gradient."""
-    call = DifferentiableCall(ctx, "reduce_scatter", values, timeout)
+    """A differentiable `ctx.reduce_scatter`. Ranks that tie for a min or max share its gradient.
+
+    Args:
+        values: One for each rank.
+        op: As for `all_reduce`.
+
+    Returns:
+        The reduction of every rank's `values[ctx.rank]`.
+
+    Raises:
+        MismatchError: If the ranks' calls or shapes differ, or in backward if they go through different calls.
+    """
+    call = open_call(ctx, "reduce_scatter", values, timeout)
     result = ctx.reduce_scatter(values, op=op, timeout=timeout)
     name = op_name(op)
     if name in ("sum", "mean"):

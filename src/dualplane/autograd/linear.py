@@ -42,7 +42,7 @@ def attach(inputs: Pieces, outputs: Pieces, forward: Map, adjoint: Map) -> Piece
 
 
 class _Linear(torch.autograd.Function):
-    """Applies a pair's map. An empty `link` tensor goes in and another comes out, so that all ranks' graphs agree.
+    """The node of a pair's map. An empty `link` goes in and another comes out, so that all ranks' graphs agree.
 
     The link that goes in puts the node in the graph of a rank whose inputs need no gradient. The one that comes out
     ties the backward pass to this node, so that a second pass visits both, even where the loss was linear.
@@ -51,7 +51,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(node: Any, pair: _Pair, known: list[Tensor] | None, link: Tensor, *inputs: Tensor) -> Any:
         outputs = _untied(_chain(pair.forward(_cut(inputs, pair.sizes_in)))) if known is None else known
-        node.pair, node.link_device, node.layouts = pair, link.device, [output.layout for output in outputs]
+        node.pair = pair
+        node.link_device = link.device
+        node.layouts = [output.layout for output in outputs]
         link = link.new_empty(0, device=outputs[0].device if outputs else link.device)
         node.save_for_backward(link)
         return link, *(output.detach() for output in outputs)  # tied outputs each need a gradient of their own

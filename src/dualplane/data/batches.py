@@ -21,8 +21,40 @@ _REFUSED_OPTIONS = {
 }
 
 
-class Sampler:
-    """Lets one DataLoader, and so its persistent workers, serve any run of tasks."""
+class Fetcher:
+    """One DataLoader over `dataset` that serves any run of tasks, and so keeps its persistent workers."""
+
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        for name, remedy in _REFUSED_OPTIONS.items():
+            if options.pop(name, None) is not None:
+                raise UsageError(f"ElasticLoader takes no {name}. {remedy}")
+        if not options.get("in_order", True):
+            raise UsageError("ElasticLoader takes no in_order=False. Its position holds only if batches come in order.")
+        self._dataset = dataset
+        self._size = len(dataset)
+        self._sampler = _TaskSampler()
+        self._dataloader = DataLoader(
+            _Batches(dataset, options.pop("collate_fn", None) or default_collate),
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=tuple,
+            worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
+            generator=torch.Generator(),  # without one, each iteration draws from the global generator
+            **options,
+        )
+
+    def fetch(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Any]]:
+        if len(self._dataset) != self._size:
+            raise UsageError(
+                f"ElasticLoader's dataset changed from {self._size} to {len(self._dataset)} samples, "
+                "so its position means nothing. Make a new loader for the new dataset."
+            )
+        self._sampler.tasks = tasks
+        return iter(self._dataloader)
+
+
+class _TaskSampler:
+    """A sampler whose tasks can be exchanged, as a DataLoader's sampler itself cannot."""
 
     tasks: Iterable[Task] = ()
 
@@ -31,7 +63,7 @@ class Sampler:
 
 
 class _Batches(Dataset[tuple[Task, Any]]):
-    """Turns a task into a collated batch under that task's seeds, in a worker or in the training process."""
+    """A dataset of collated batches, each indexed by its task and loaded under that task's seeds."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self.dataset = dataset
@@ -84,23 +116,6 @@ def _reads_in_batches(dataset: Any) -> bool:
     while type(dataset) is Subset:  # it always has __getitems__, if only as a loop
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def make_dataloader(dataset: Any, sampler: Sampler, options: dict[str, Any]) -> DataLoader[Any]:
-    for name, remedy in _REFUSED_OPTIONS.items():
-        if options.pop(name, None) is not None:
-            raise UsageError(f"ElasticLoader takes no {name}. {remedy}")
-    if not options.get("in_order", True):
-        raise UsageError("ElasticLoader takes no in_order=False. Its position holds only if batches come in order.")
-    return DataLoader(
-        _Batches(dataset, options.pop("collate_fn", None) or default_collate),
-        batch_size=None,
-        sampler=sampler,
-        collate_fn=tuple,
-        worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
-        generator=torch.Generator(),  # without one, each iteration draws from the global generator
-        **options,
-    )
 
 
 def _start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:

@@ -12,7 +12,7 @@ import xxhash
 
 
 class Position(NamedTuple):
-    """How far a loader has come."""
+    """The point that a loader has reached."""
 
     epoch: int = 0
     samples: int = 0  # in the finished global batches of this epoch
@@ -32,7 +32,7 @@ class Task:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Which samples this rank gets, and when: arithmetic alone."""
+    """The arithmetic that says which samples this rank gets, and when."""
 
     size: int
     global_batch_size: int
@@ -74,7 +74,8 @@ class BatchPlan:
         if self.shuffle:  # RandomState, because numpy keeps its stream the same in every release
             np.random.RandomState(hash_words("order", self.seed, epoch)).shuffle(order)
         for start in self.steps(first):
-            whole, pieces = self.span(start), self.cut(start)
+            whole = self.span(start)
+            pieces = self.cut(start)
             for done, piece in enumerate(pieces[skipped:], skipped + 1):
                 places = piece or whole[:1]
                 then = Position(epoch, whole.stop) if done == len(pieces) else Position(epoch, start, done)

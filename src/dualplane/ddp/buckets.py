@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -38,16 +39,15 @@ def make_plan(named: Named, sparse: Container[str], caps: Sequence[float]) -> Bu
     return plan + [names for names, _ in filling.values()]
 
 
-def make_buckets(plan: BucketPlan, named: Named, sparse: Container[str], *, as_views: bool = False) -> list[Bucket]:
+def make_buckets(plan: BucketPlan, named: Named, sparse: Container[str], as_views: bool = False) -> list[Bucket]:
     """The plan's buckets, less the names that are gone, and split where a dtype or a device has changed since."""
-    groups = (
-        group
-        for planned in plan
-        for group in make_plan({name: named[name] for name in planned if name in named}, sparse, [float("inf")])
-    )
-    return [
-        (SparseBucket if group[0] in sparse else Bucket)([named[name] for name in group], as_views) for group in groups
-    ]
+    buckets = []
+    for planned in plan:
+        present = {name: named[name] for name in planned if name in named}
+        for names in make_plan(present, sparse, [math.inf]):
+            parameters = [named[name] for name in names]
+            buckets.append(SparseBucket(parameters) if names[0] in sparse else Bucket(parameters, as_views))
+    return buckets
 
 
 class Bucket:
@@ -61,10 +61,7 @@ class Bucket:
     def __init__(self, parameters: list[Tensor], as_views: bool) -> None:
         self.parameters = parameters
         self.as_views = as_views
-        self._allocate()
-
-    def _allocate(self) -> None:
-        first = self.parameters[0]
+        first = parameters[0]
         sizes = [parameter.numel() for parameter in self.parameters]
         storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
@@ -77,7 +74,7 @@ class Bucket:
         self.flagged = _as_real(storage) if first.is_cpu else None
         self.flag = _as_real(storage)[-1:]
         self.may_be_flagged = False
-        # Writing back costs some Python for each parameter, so it pays only if they are large on average.
+        # Summing straight into the gradients costs some Python for each, so it pays only if they are large on average.
         self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.write_back * len(sizes)
 
     def take_early(self, parameter: Tensor, scale: float) -> bool:
@@ -92,7 +89,8 @@ class Bucket:
 
     def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
         """Put in the `gradients` times `scale`, or zeros for None, except for the parameters whose ids are `taken`."""
-        views, sources = [], []
+        views = []
+        sources = []
         for parameter, view, gradient in zip(self.parameters, self._views, gradients, strict=True):
             if gradient is None:
                 view.zero_()
@@ -129,10 +127,12 @@ class Bucket:
 
     def write_back(self, skipped: Collection[int]) -> None:
         """Make the bucket's contents the gradients, except for the parameters whose ids are `skipped`."""
-        parameters, views = self.parameters, self._views
+        parameters = self.parameters
+        views = self._views
         if skipped:
             kept = [id(parameter) not in skipped for parameter in parameters]
-            parameters, views = list(itertools.compress(parameters, kept)), list(itertools.compress(views, kept))
+            parameters = list(itertools.compress(parameters, kept))
+            views = list(itertools.compress(views, kept))
         if self.as_views:
             for parameter, view in zip(parameters, views, strict=True):
                 parameter.grad = view.detach()  # an object of its own, whose `.data` the program may assign
@@ -152,12 +152,14 @@ class Bucket:
 class SparseBucket(Bucket):
     """The sparse gradient of one parameter."""
 
-    def _allocate(self) -> None:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
         self.as_views = self.is_large = False
         self.flagged = None
 
     def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
-        [parameter], [gradient] = self.parameters, gradients
+        [parameter] = self.parameters
+        [gradient] = gradients
         if gradient is None:
             rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
             values = parameter.new_empty(0, *parameter.shape[1:])
@@ -205,10 +207,6 @@ class GradBucket:
         shapes = [torch.Size([*each.shape, 2]) if each.is_complex() else each.shape for each in self._parameters]
         parts = self._buffer.split_with_sizes([shape.numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def parameters_in(buckets: Iterable[Bucket]) -> Iterable[Tensor]:
-    return itertools.chain.from_iterable(bucket.parameters for bucket in buckets)
 
 
 @functools.cache

@@ -12,10 +12,13 @@ from dualplane.memory.strides import can_hold
 
 
 class Buffers:
-    """The persistent buffers of `module`, less the `ignored` names."""
+    """A module's persistent buffers, less the `ignored` names, and what they were when ranks last made them equal."""
 
     def __init__(self, ctx: CommContext, label: str, module: nn.Module, ignored: Container[str]) -> None:
-        self._ctx, self._label, self._ignored = ctx, label, ignored
+        self._ctx = ctx
+        self._comm = communicator_of(ctx)
+        self._label = label
+        self._ignored = ignored
         self.look_in(module)
         self._remember(self.current())
 
@@ -35,9 +38,9 @@ class Buffers:
     def follow(self, src: int) -> None:
         """Make every rank's buffers those of `src`."""
         mine = self.current()
-        with communicator_of(self._ctx).labelled(self._label):
-            theirs = self._ctx.broadcast(mine if self._ctx.rank == src else None, src=src)
-        if self._ctx.rank != src:
+        with self._comm.labelled(self._label):
+            theirs = self._ctx.broadcast(mine if self._comm.rank == src else None, src=src)
+        if self._comm.rank != src:
             self._take(mine, theirs)
         self._remember(mine)
 
@@ -51,7 +54,8 @@ class Buffers:
         )
 
     def _remember(self, buffers: dict[str, Tensor | None]) -> None:
-        self._known, self._versions = buffers, _torch.versions(buffers.values())
+        self._known = buffers
+        self._versions = _torch.versions(buffers.values())
 
     def _take(self, mine: dict[str, Tensor | None], theirs: dict[str, Tensor | None]) -> None:
         """Write into the tensors that the module keeps, since others may refer to them, and replace the rest.

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import xxhash
 from torch import nn
 
+from dualplane.context import CommContext, communicator_of
 from dualplane.formatting import disagreement, ranks_by_value
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 _PER_RANK_OPTIONS = ("device_ids", "output_device")
 
@@ -26,7 +24,8 @@ def describe(
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if name not in ignored:
             first = first_names.setdefault(id(parameter), name)
-            yield f"parameter {name!r} {describe_parameter(parameter) if first == name else f'tied to {first!r}'}"
+            traits = describe_parameter(parameter) if first == name else f"tied to {first!r}"
+            yield f"parameter {name!r} {traits}"
     yield "no more parameters"
     yield from (f"buffer {name!r}" for name in sorted(buffers))
     yield "no more buffers"
@@ -37,12 +36,13 @@ def describe(
 
 def check_same(ctx: CommContext, lines: list[str]) -> None:
     """Raise a MismatchError on every rank that shows the first line on which ranks differ."""
-    digests = ctx.all_gather(xxhash.xxh3_128_digest("\n".join(lines).encode()))
-    if len(set(digests)) == 1:
-        return
-    speaks = digests.index(digests[ctx.rank]) == ctx.rank  # one rank for each version of the module
-    versions = {digests[rank]: told for rank, told in enumerate(ctx.all_gather(lines if speaks else None)) if told}
-    rows = itertools.zip_longest(*(versions[digest] for digest in digests), fillvalue="no more options")
+    with communicator_of(ctx).labelled("DDP"):
+        digests = ctx.all_gather(xxhash.xxh3_128_digest("\n".join(lines).encode()))
+        if len(set(digests)) == 1:
+            return
+        is_first = digests.index(digests[ctx.rank]) == ctx.rank  # one rank sends each version of the module
+        versions = ctx.all_gather(lines if is_first else [])
+    rows = itertools.zip_longest(*(versions[digests.index(digest)] for digest in digests), fillvalue="no more options")
     sides = ranks_by_value(next(row for row in rows if len(set(row)) > 1))
     rule = "Every rank must build the same parameters in the same order, and pass DDP the same options."
     raise disagreement("the module that DDP wraps", sides, rule)
@@ -57,3 +57,13 @@ def describe_parameter(parameter: torch.Tensor) -> str:
     if parameter.layout == torch.strided and not parameter.is_contiguous():  # the reducer lays gradients out by stride
         return f"{text}, strides {parameter.stride()}"
     return text
+
+
+def summarize(lines: list[str], before: Sequence[str] = ()) -> str:
+    """A short text that differs where `lines` do, and names the first change since `before`."""
+    old = set(before)
+    now = set(lines)
+    changes = [f": {line}" for line in lines if line not in old]
+    changes += [f": no {line}" for line in before if line not in now]
+    digest = xxhash.xxh32_hexdigest("\n".join(lines).encode())
+    return f"[{len(lines)} in all, {digest}{changes[0] if changes else ''}]"

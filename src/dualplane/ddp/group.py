@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dualplane import _torch
-from dualplane.context import communicator_of
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
-    from dualplane.ddp.traffic import GradientTraffic
+from dualplane.context import CommContext
+from dualplane.ddp.traffic import GradientTraffic
 
 
 class ContextGroup(dist.ProcessGroup):
-    """The collectives that DDP and torch's hooks use. Any other falls through to the context's data group."""
+    """A group with the collectives that `Join` and torch's hooks use. Any other goes to the context's data group."""
 
-    def __init__(self, ctx: CommContext, label: str, gradients: GradientTraffic) -> None:
+    def __init__(self, ctx: CommContext, label: str, traffic: GradientTraffic) -> None:
         super().__init__(ctx.rank, ctx.world_size)
         self._ctx = ctx
         self._label = label
-        self._gradients = gradients
+        self._traffic = traffic
 
     def getBackendName(self) -> str:
         return "dualplane"
@@ -30,9 +27,9 @@ class ContextGroup(dist.ProcessGroup):
     @_torch.not_compiled
     def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
-        if self._ctx.world_size > 1:
-            with communicator_of(self._ctx).labelled(self._label):
-                work = self._gradients.reduce_for_group(tensor, getattr(opts, "reduceOp", opts))
+        if self._traffic.comm.size > 1:
+            with self._traffic.comm.labelled(self._label):
+                work = self._traffic.reduce_for_group(tensor, getattr(opts, "reduceOp", opts))
             if work is not None:
                 return work
         return _torch.finished_work([tensor])
@@ -40,7 +37,7 @@ class ContextGroup(dist.ProcessGroup):
     @_torch.not_compiled
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
-        with communicator_of(self._ctx).labelled(self._label):
+        with self._traffic.comm.labelled(self._label):
             self._ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
         return _torch.finished_work([tensor])
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copy
 import logging
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +18,7 @@ from dualplane.codec.names import find_class, name_of
 from dualplane.errors import StateError
 from dualplane.memory.strides import can_hold
 
-if TYPE_CHECKING:
-    from dualplane.ddp.parameters import Parameters
-
-Record = tuple[Any, ...]  # what kind of thing it was, and then its contents
+HookRecord = tuple[Any, ...]  # what kind of thing it was, and then its contents
 
 # A hook refers to these, and does not own them. Modules and optimizers are items of their own.
 _BORROWED = (torch.distributed.ProcessGroup, nn.Module, torch.optim.Optimizer, DataLoader, Dataset, logging.Logger)
@@ -30,43 +26,14 @@ _SEQUENCES = (list, tuple, collections.deque)
 _MISSING: Any = object()
 
 
-class HookState:
-    """A hook's state object, and what was restored for it if the program has yet to register it."""
-
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self._state: object = _MISSING
-        self._initial: Record | None = None  # for a rollback to a commit from before the hook
-        self._waiting: Record | None = None
-
-    def attach(self, state: object) -> bool:
-        """Returns whether a restore was waiting for it."""
-        waiting, self._waiting = self._waiting, None
-        self._state = state
-        self._initial = copy.deepcopy(self.read())
-        if waiting is not None:
-            self.load(waiting)
-        return waiting is not None
-
-    def read(self) -> Record | None:
-        """It holds the live tensors."""
-        return self._waiting if self._state is _MISSING else _Reader(self._parameters).read(self._state)
-
-    def load(self, record: Record | None) -> None:
-        if self._state is _MISSING:
-            self._waiting = record
-        else:
-            _Loader(self._parameters).load(record or copy.deepcopy(self._initial), self._state)
-
-
-class _Reader:
+class HookStateRecorder:
     """One walk over a state object. What it meets twice, and the module's parameters, become references."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        self._names = parameters.names
+    def __init__(self, names: dict[int, str]) -> None:
+        self._names = names  # of the parameters, by id
         self._numbers: dict[int, int] = {}
 
-    def read(self, value: Any) -> Record:
+    def read(self, value: Any) -> HookRecord:
         if id(value) in self._names:
             return "parameter", self._names[id(value)]
         if value is None or type(value) in (bool, int, float, str):
@@ -90,11 +57,11 @@ class _Reader:
         return form, number, name_of(type(value)), _blank(value), items
 
 
-class _Loader:
+class HookStateRestorer:
     """One restore of a state object. All that exists and fits is written in place, and the rest is made anew."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        self._named = parameters.named
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
+        self._named = parameters
         self._loaded: dict[int, Any] = {}
         self._taken: set[int] = set()  # two places that share an object now may have held two
 

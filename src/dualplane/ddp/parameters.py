@@ -6,8 +6,8 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -16,18 +16,16 @@ from torch.nn.parameter import is_lazy
 from dualplane import _torch
 from dualplane.errors import UsageError
 
+if TYPE_CHECKING:
+    from dualplane.ddp.reducer import GradientReducer
+
 _MEMBER_TABLES = (_torch.parameter_table, _torch.children)
 _traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
 _requires_grad = operator.attrgetter("requires_grad")
-_trackers: weakref.WeakKeyDictionary[Parameters, None] = weakref.WeakKeyDictionary()  # in the same order on every rank
+_trackers: weakref.WeakKeyDictionary[ParameterTracker, None] = weakref.WeakKeyDictionary()  # in one order on all ranks
 
 
-class Receiver(Protocol):
-    def on_gradient(self, parameter: Tensor) -> None:
-        """Runs in a backward, once `parameter.grad` has grown and the program's own hooks have seen it."""
-
-
-class Parameters:
+class ParameterTracker:
     """The parameters under a DDP `wrapper`, less the `ignored` names. Frozen ones count, since they may be unfrozen.
 
     torch tells nobody of most changes to a module, so they are found by comparison, without a walk of the tree.
@@ -38,8 +36,8 @@ class Parameters:
         version: Grows with each change that is found.
     """
 
-    def __init__(self, wrapper: nn.Module, ignored: Container[str], receiver: Receiver) -> None:
-        self.receiver = receiver
+    def __init__(self, wrapper: nn.Module, ignored: Container[str], reducer: GradientReducer) -> None:
+        self.reducer = reducer
         self.version = 0
         self._wrapper = weakref.proxy(wrapper)
         self._ignored = ignored
@@ -53,7 +51,7 @@ class Parameters:
 
         A parameter that several wrappers share reports to the one that has last made a `claim`.
         """
-        if (claim and self._has_lent) or self._identities != self._current_identities():
+        if (claim and self.must_reclaim) or self._identities != self._current_identities():
             self._read(claim)
 
     def find_changes(self) -> None:
@@ -68,8 +66,17 @@ class Parameters:
     def mark_replicated(self) -> None:
         """Record that every rank has the same values."""
         for parameter in self.new.values():
-            _Listener.of(parameter).is_replicated = True
+            _GradientHook.of(parameter).is_replicated = True
         self.new: dict[str, Tensor] = {}  # those that this rank has made by itself since
+
+    def notice_registration(self, owner: nn.Module, member: nn.Module | Tensor) -> None:
+        """Hear the gradients of a new parameter or submodule, if `owner` is a part of this module."""
+        if id(owner) not in self._module_ids:
+            return
+        if isinstance(member, nn.Module):
+            self._module_ids.update(map(id, member.modules()))
+        for parameter in member.parameters() if isinstance(member, nn.Module) else [member]:
+            self._hook_into(parameter, claim=False)
 
     def _read(self, claim: bool) -> None:
         modules = dict(self._wrapper.named_modules())
@@ -77,17 +84,17 @@ class Parameters:
         self.sparse: set[str] = set()
         self.names: dict[int, str] = {}  # by the parameter's id
         self._lazy: list[Tensor] = []
-        self._has_lent = False
+        self.must_reclaim = False  # one of them reports to another wrapper
         self.new = {}
         for name, owner, parameter in self._walk(modules):
-            listener = self._listen_to(parameter, claim)
+            hook = self._hook_into(parameter, claim)
             if is_lazy(parameter):
                 self._lazy.append(parameter)
             elif self.names.setdefault(id(parameter), name) == name:
                 self.named[name] = parameter
                 if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
                     self.sparse.add(name)
-                if isinstance(parameter, nn.Parameter) and not listener.is_replicated:
+                if isinstance(parameter, nn.Parameter) and not hook.is_replicated:
                     self.new[name] = parameter
         self._module_ids = set(map(id, modules.values()))
         self._tables = [table(module).values() for module in modules.values() for table in _MEMBER_TABLES]
@@ -106,14 +113,14 @@ class Parameters:
                     _check_supported(name, parameter)
                     yield name.replace("_orig_mod.", ""), owner, parameter  # the same with `torch.compile` or without
 
-    def _listen_to(self, parameter: Tensor, claim: bool) -> _Listener:
-        listener = _Listener.of(parameter)
-        holder = listener.tracker()
+    def _hook_into(self, parameter: Tensor, claim: bool) -> _GradientHook:
+        hook = _GradientHook.of(parameter)
+        holder = hook.tracker()
         if holder is not None and holder is not self:
-            (holder if claim else self)._has_lent = True
+            (holder if claim else self).must_reclaim = True
         if holder is None or claim:
-            listener.tracker = weakref.ref(self)
-        return listener
+            hook.tracker = weakref.ref(self)
+        return hook
 
     def _current_members(self) -> Iterator[object]:
         return itertools.chain.from_iterable(self._tables)
@@ -127,19 +134,19 @@ class Parameters:
         return [*map(_traits, parameters), *map(Tensor.stride, parameters)]
 
 
-class _Listener:
-    """A parameter's one hook, which tells the tracker that holds it, or to another once that is gone."""
+class _GradientHook:
+    """A parameter's one hook, which reports to the tracker that has claimed it, or to another once that is gone."""
 
     def __init__(self, hooks: dict[Any, Any]) -> None:
-        self.tracker: Callable[[], Parameters | None] = lambda: None
+        self.tracker: Callable[[], ParameterTracker | None] = lambda: None
         self.is_replicated = False
         self._hooks = hooks
 
     @staticmethod
-    def of(parameter: Tensor) -> _Listener:
+    def of(parameter: Tensor) -> _GradientHook:
         hooks = _torch.gradient_hooks(parameter)
-        listener: _Listener = hooks.get(_Listener) or hooks.setdefault(_Listener, _Listener(hooks))
-        return listener
+        hook: _GradientHook = hooks.get(_GradientHook) or hooks.setdefault(_GradientHook, _GradientHook(hooks))
+        return hook
 
     @_torch.not_compiled
     def __call__(self, parameter: Tensor) -> None:
@@ -147,12 +154,12 @@ class _Listener:
         if tracker is None:
             return
         if len(self._hooks) == 1:
-            tracker.receiver.on_gradient(parameter)
+            tracker.reducer.on_gradient(parameter)
         else:  # the program's own hooks may yet change the gradient
-            _torch.after_this_node(functools.partial(tracker.receiver.on_gradient, parameter))
+            _torch.after_this_node(functools.partial(tracker.reducer.on_gradient, parameter))
 
 
-def _newest_tracker_of(parameter: Tensor) -> Parameters | None:
+def _newest_tracker_of(parameter: Tensor) -> ParameterTracker | None:
     return next((tracker for tracker in reversed(list(_trackers)) if id(parameter) in tracker.names), None)
 
 
@@ -165,14 +172,9 @@ def _watch_registrations() -> None:
 
 @_torch.not_compiled
 def _on_registration(owner: nn.Module, name: str, member: nn.Module | Tensor | None) -> None:
-    for tracker in _trackers:
-        if member is not None and id(owner) in tracker._module_ids:
-            added: Iterable[Tensor] = [member]  # type: ignore[list-item]
-            if isinstance(member, nn.Module):
-                tracker._module_ids.update(map(id, member.modules()))
-                added = member.parameters()
-            for parameter in added:
-                tracker._listen_to(parameter, claim=False)
+    if member is not None:
+        for tracker in _trackers:
+            tracker.notice_registration(owner, member)
 
 
 def _check_supported(name: str, parameter: Tensor) -> None:

@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.futures import Future
 
-from dualplane.context import communicator_of
-from dualplane.ddp.buckets import Bucket, GradBucket, make_buckets, parameters_in
+from dualplane.ddp.buckets import Bucket, GradBucket, make_buckets
+from dualplane.ddp.parameters import ParameterTracker
+from dualplane.ddp.traffic import GradientTraffic
 from dualplane.memory import pages
 
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
-    from dualplane.ddp.parameters import Parameters
-    from dualplane.ddp.traffic import GradientTraffic
+_FAR = 2**30  # beyond any rank or count
 
 Hook = Callable[[GradBucket], Future[Any]]
 
 
 class BucketLayout:
-    """The buckets for one version of a module's parameters. Parameters are known by their ids."""
+    """The buckets for one version of a module's parameters. ParameterTracker are known by their ids."""
 
-    def __init__(self, buckets: list[Bucket], parameters: Parameters) -> None:
+    def __init__(self, buckets: list[Bucket], parameters: ParameterTracker) -> None:
         self.buckets = buckets
         self.version = parameters.version
         self.named = parameters.named
         self.sparse = parameters.sparse
-        self.places = {
-            id(parameter): number for number, bucket in enumerate(buckets) for parameter in bucket.parameters
-        }
+        self.places = {id(each): number for number, bucket in enumerate(buckets) for each in bucket.parameters}
         self.is_free = True  # no reduction is using the buckets, and none has left them in flight
-        self.is_compared = False  # ranks have taken a summary with it
-        self.unused: set[int] = set()  # those for which no rank had a gradient, at the last summary
+        self.is_compared = False  # ranks have compared their use of it
+        self.unused: set[int] = set()  # those for which no rank had a gradient, when they last did
         self._is_large = any(bucket.is_large and not bucket.as_views for bucket in buckets)
         self._anchor: torch.UntypedStorage | None = None
 
@@ -44,7 +41,7 @@ class BucketLayout:
     def keep_pages(self) -> None:
         """Or `zero_grad` would hand the gradients' pages to the system, and each backward fault them in again."""
         if self._is_large:
-            gradients = (parameter.grad for parameter in parameters_in(self.buckets))
+            gradients = (parameter.grad for bucket in self.buckets for parameter in bucket.parameters)
             storages = [each.untyped_storage() for each in gradients if each is not None and not each.is_sparse]
             self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
 
@@ -60,7 +57,7 @@ class BackwardReduction:
     """The averaging of one backward's gradients. A bucket leaves once it is full, and the last when the backward ends.
 
     A gradient that never came, or came again after its bucket had left, makes the backward irregular. The last bucket
-    tells every rank of that, and they then compare notes. Averaging what is already an average changes nothing, so it
+    tells every rank of that, and they then compare. Averaging what is already an average changes nothing, so it
     does not matter what the gradients held before.
 
     Args:
@@ -69,21 +66,13 @@ class BackwardReduction:
     """
 
     def __init__(
-        self,
-        ctx: CommContext,
-        gradients: GradientTraffic,
-        label: str,
-        layout: BucketLayout,
-        hook: Hook | None,
-        ranks: int,
-        *,
-        is_shadow: bool = False,
+        self, traffic: GradientTraffic, label: str, layout: BucketLayout, hook: Hook | None, ranks: int, is_shadow: bool
     ) -> None:
         self.layout = layout
         self.arrivals: dict[int, None] = {}  # in the order of each one's last gradient
         self.late: set[int] = set()  # those whose `.grad` has more than their bucket took
-        self._ctx = ctx
-        self._gradients = gradients
+        self._comm = traffic.comm
+        self._traffic = traffic
         self._label = label
         self._hook = hook
         self._ranks = ranks
@@ -95,7 +84,7 @@ class BackwardReduction:
         self._sent = 0
         self._futures: list[Future[Any]] = []
         layout.is_free = False
-        gradients.open()
+        traffic.begin_backward()
 
     def add(self, parameter: Tensor) -> None:
         """Note that a parameter's gradient has come, or never will."""
@@ -106,7 +95,9 @@ class BackwardReduction:
             return
         bucket = self.layout.buckets[number]
         if bucket.is_large:
-            (self._taken.add if bucket.take_early(parameter, self._scale) else self._taken.discard)(key)
+            self._taken.discard(key)
+            if bucket.take_early(parameter, self._scale):
+                self._taken.add(key)
         if key in self.arrivals:
             self.arrivals[key] = self.arrivals.pop(key)
             return
@@ -116,7 +107,7 @@ class BackwardReduction:
             self._send_next()
 
     def finish(self, skips: int | None) -> BackwardSummary | None:
-        """Leave the averages in `.grad`. Returns None if the ranks had no need to compare notes.
+        """Leave the averages in `.grad`. Returns None if the ranks had no need to compare.
 
         Args:
             skips: How many steps this rank has skipped since its last backward, or None if it cannot tell.
@@ -128,12 +119,12 @@ class BackwardReduction:
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
         summary = None
         late: list[Bucket] = []
-        with communicator_of(self._ctx).labelled(self._label):
+        with self._comm.labelled(self._label):
             is_irregular, is_written = self._send_last(is_irregular)
-            self._gradients.close()
+            self._traffic.wait()
             self._collect_from_hook()
             if is_irregular:
-                summary, names = self._take_census(skips)
+                summary, names = self._compare_ranks(skips)
                 late = self._reduce_late(names)
         if not self._is_shadow:
             self._write_back(is_written, late)
@@ -149,72 +140,74 @@ class BackwardReduction:
         number = self._sent
         self._fill(self.layout.buckets[number])
         self._sent += 1
-        with communicator_of(self._ctx).labelled(f"{self._label}, bucket {number}"):
+        with self._comm.labelled(f"{self._label}, bucket {number}"):
             if self._hook:
                 self._run_hook(self._hook, number)
             else:
-                self._gradients.start(self.layout.buckets[number].flat)
+                self._traffic.start(self.layout.buckets[number].flat)
 
     def _send_last(self, flag: bool) -> tuple[bool, bool]:
         """Returns whether any rank has set `flag`, and whether the total went straight into this rank's gradients."""
         bucket = self.layout.buckets[-1]
         if self._hook or bucket.flagged is None:
-            flag = self._gradients.meet(flag)
+            flag = self._traffic.barrier(flag)
             if self._hook:
                 self._run_hook(self._hook, self._sent)
             else:
-                self._gradients.reduce(bucket.flat)
+                self._traffic.reduce(bucket.flat)
             return flag, False
         is_direct = bucket.is_large and not bucket.as_views
         parts = [*bucket.destinations(self._absent), bucket.flag] if is_direct else ()
         if flag or bucket.may_be_flagged:
             bucket.flag.fill_(flag)
         bucket.may_be_flagged = True
-        self._gradients.reduce(bucket.flagged, parts=parts)
+        self._traffic.reduce(bucket.flagged, parts=parts)
         bucket.may_be_flagged = bool(bucket.flag.item())
         return bucket.may_be_flagged, is_direct
 
     def _run_hook(self, hook: Hook, number: int) -> None:
         buckets = self.layout.buckets
         bucket = GradBucket(buckets[number], number, number == len(buckets) - 1)
-        self._futures.append(self._gradients.run_hook(lambda: hook(bucket)))
+        self._futures.append(self._traffic.run_hook(lambda: hook(bucket)))
 
     def _collect_from_hook(self) -> None:
         for bucket, future in zip(self.layout.buckets, self._futures, strict=False):
             total = future.wait()
             bucket.receive(total if isinstance(total, Tensor) else total[0])
 
-    def _take_census(self, skips: int | None) -> tuple[BackwardSummary, list[str]]:
-        """Also returns the names of the parameters that were late on any rank."""
-        ctx, layout = self._ctx, self.layout
-        keys = list(layout.places)
-        others = {name: id(parameter) for name, parameter in layout.named.items()}
-        counted = [-_FAR, -_FAR] if skips is None or self._is_shadow else [skips, -skips]
-        notes = [-_FAR if self._is_shadow else -ctx.rank, skips is None, *counted]
-        notes += [key not in self._absent or key in self.late for key in keys]
-        notes += [key in self.late for key in others.values()]
-        highest = ctx.all_reduce(torch.tensor(notes, dtype=torch.int32, device="cpu"), op="max").tolist()
-        negated_rank, is_unsure, most, negated_fewest, *flags = highest
+    def _compare_ranks(self, skips: int | None) -> tuple[BackwardSummary, list[str]]:
+        """Also returns the names of the parameters that were late on any rank.
+
+        It all takes one all-reduce with "max", in which a minimum goes negated, and a rank with no say sends -_FAR.
+        """
+        layout = self.layout
+        rank = _FAR if self._is_shadow else self._comm.rank
+        extremes = [-_FAR, -_FAR] if skips is None or self._is_shadow else [skips, -skips]
+        used = [key not in self._absent or key in self.late for key in layout.places]
+        late = [id(parameter) in self.late for parameter in layout.named.values()]
+        highest = torch.tensor([-rank, skips is None, *extremes, *used, *late], dtype=torch.int32, device="cpu")
+        self._comm.all_reduce(highest, "max")
+        negated_rank, is_unsure, most, negated_fewest, *flags = highest.tolist()
         layout.is_compared = True
-        layout.unused = {key for key, is_used in zip(keys, flags, strict=False) if not is_used}
-        late = [name for name, is_late in zip(others, flags[len(keys) :], strict=True) if is_late]
-        return BackwardSummary(-negated_rank, not is_unsure and most != -negated_fewest), late
+        layout.unused = layout.places.keys() - itertools.compress(layout.places, flags)
+        summary = BackwardSummary(-negated_rank, skips_differ=not is_unsure and most != -negated_fewest)
+        return summary, list(itertools.compress(layout.named, flags[len(used) :]))
 
     def _reduce_late(self, names: list[str]) -> list[Bucket]:
         """These take no hook, whose state expects each bucket once."""
         buckets = make_buckets([names], self.layout.named, self.layout.sparse)
         for bucket in buckets:
             bucket.fill(1 / self._ranks, [None if self._is_shadow else each.grad for each in bucket.parameters])
-            self._gradients.meet()
-            self._gradients.reduce(bucket.flat)
-            self._gradients.close()
+            self._traffic.barrier()
+            self._traffic.reduce(bucket.flat)
+            self._traffic.wait()
         return buckets
 
     def _write_back(self, is_last_written: bool, late: list[Bucket]) -> None:
         layout = self.layout
         for bucket in layout.buckets[:-1] if is_last_written else layout.buckets:
             bucket.write_back(layout.unused)
-        if is_last_written and self._absent != layout.unused:
+        if is_last_written and self._absent != layout.unused:  # totals that had no gradient here to go into
             layout.buckets[-1].write_back(layout.unused | (layout.places.keys() - self._absent))
         for bucket in late:  # where `.grad` is a view, the late gradient was only the part that its bucket lacked
             viewed = list(filter(layout.is_view, bucket.parameters))
@@ -222,6 +215,3 @@ class BackwardReduction:
             for parameter in viewed:
                 bucket.add_to_gradient(parameter)
         layout.keep_pages()
-
-
-_FAR = 2**30  # beyond any rank or count

@@ -4,43 +4,39 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from dualplane.context import communicator_of
+from dualplane.collectives.communicator import Communicator
+from dualplane.context import CommContext, communicator_of
 from dualplane.errors import DualplaneError, raise_if_interruption
-
-if TYPE_CHECKING:
-    from dualplane.context import CommContext
 
 
 class GradientTraffic:
-    """Runs the all-reduces of one DDP module, each on its plane. The caller labels them.
+    """The all-reduces of one DDP, each on its plane. The caller labels them.
 
-    A backward's traffic opens with an agree round, which finds a rank that is doing something else before data moves.
+    A backward's traffic opens with a handshake, which finds a rank that is doing something else before data moves.
     """
 
     def __init__(self, ctx: CommContext) -> None:
-        self.overlaps = _overlap_pays(ctx)
-        self._is_async = (
-            self.overlaps or len(communicator_of(ctx).hosts) > 1
-        )  # over gloo, that at least hides each bucket's latency
-        self._ctx = ctx
-        self._comm = communicator_of(ctx)
-        self._has_met = False  # all ranks are known to be in this backward
+        self.comm = communicator_of(ctx)
+        self.overlaps = _overlap_pays(self.comm)
+        self._is_async = self.overlaps or len(self.comm.hosts) > 1  # over gloo, that at least hides the latency
+        self._all_reduce_sparse = ctx.all_reduce  # the Communicator moves dense tensors only
+        self._all_have_come = False  # all ranks are known to be in this backward
         self._pending: list[Any] = []
         self._launches: list[dist.Work] = []
-        self._unconfirmed = 0  # launches that no later meeting has shown every rank to have made
+        self._unconfirmed = 0  # launches that no later barrier has shown every rank to have made
         self._in_hook = False
         self._hook_error: DualplaneError | None = None
 
-    def open(self) -> None:
-        """Start on a backward. The launches of one that failed may never finish, so nothing waits for them."""
-        self._has_met = False
+    def begin_backward(self) -> None:
+        """The launches of an earlier one that failed may never finish, so nothing waits for them."""
+        self._all_have_come = False
         while self._pending:
             try:
                 self._pending.pop(0).wait()
@@ -48,23 +44,23 @@ class GradientTraffic:
                 raise_if_interruption(error)
         self._launches.clear()
 
-    def meet(self, flag: bool = False) -> bool:
+    def barrier(self, flag: bool = False) -> bool:
         """Wait for all ranks, and say whether any has set `flag`. Nothing waits for the GPU."""
         self._wait_for_pending()
         # NCCL pairs launches by their order alone, so ranks that have made different numbers must never launch again.
-        is_set = self._comm.barrier(flag, f" after {self._unconfirmed} launches" if self._unconfirmed else "")
-        self._has_met = True
+        is_set = self.comm.barrier(flag, f" after {self._unconfirmed} launches" if self._unconfirmed else "")
+        self._all_have_come = True
         self._unconfirmed = 0
         return is_set
 
     def start(self, flat: Tensor) -> None:
         """Begin to sum a bucket in place, beside the rest of the backward pass where that pays."""
         if self._is_async and not flat.is_sparse and not self._takes_nccl(flat):
-            handle = self._comm.all_reduce(flat, "sum", async_op=True, handshake_now=not self._has_met)
+            handle = self.comm.all_reduce(flat, "sum", async_op=True, handshake_now=not self._all_have_come)
             self._pending.append(handle)
-            if not self._has_met and handle.done():  # if the ranks disagree, no other bucket may follow
+            if not self._all_have_come and handle.done():  # if the ranks disagree, no other bucket may follow
                 self._wait_for_pending()
-            self._has_met = True
+            self._all_have_come = True
         else:
             self.reduce(flat)
 
@@ -73,10 +69,10 @@ class GradientTraffic:
         if not self._takes_nccl(flat):
             self._wait_for_pending()
             self._reduce_now(flat, op, parts)
-            self._has_met = True
+            self._all_have_come = True
             return None
-        if not self._has_met:
-            self.meet()
+        if not self._all_have_come:
+            self.barrier()
         self._unconfirmed += 1
         self._launches.append(self._launch(flat, op))
         return self._launches[-1]
@@ -86,14 +82,15 @@ class GradientTraffic:
 
         An error is held back until it returns, since torch's futures would turn that into a plain RuntimeError.
         """
-        if not self._has_met:
-            self.meet()
+        if not self._all_have_come:
+            self.barrier()
         self._in_hook = True
         try:
             future = hook()
         finally:
             self._in_hook = False
-            error, self._hook_error = self._hook_error, None
+            error = self._hook_error
+            self._hook_error = None
         if error is not None:
             raise error
         return future
@@ -110,32 +107,32 @@ class GradientTraffic:
                 self._hook_error = error
         return None
 
-    def close(self) -> None:
+    def wait(self) -> None:
         """Order what follows after this backward's reductions."""
         if self._unconfirmed > 1:  # a rank that stalled between two launches would hang the GPU, where nobody watches
-            self.meet()
+            self.barrier()
         self._unconfirmed = 0
         self._wait_for_pending()
         while self._launches:
             self._launches.pop(0).wait()  # only the current stream waits
 
     def _takes_nccl(self, tensor: Tensor) -> bool:
-        return not tensor.is_sparse and self._comm.takes_nccl(tensor)
+        return not tensor.is_sparse and self.comm.takes_nccl(tensor)
 
     def _reduce_now(self, tensor: Tensor, op: Any, parts: Sequence[Tensor] = ()) -> None:
         if tensor.is_sparse:
-            tensor.copy_(self._ctx.all_reduce(tensor, op=op))
+            tensor.copy_(self._all_reduce_sparse(tensor, op=op))
         else:
-            self._comm.all_reduce(tensor, op, parts)
+            self.comm.all_reduce(tensor, op, parts)
 
     def _launch(self, tensor: Tensor, op: Any) -> dist.Work:
         options = dist.AllreduceOptions()
         options.reduceOp = op
         try:
-            return self._comm.world.connected_data_group().allreduce([tensor], options)
+            return self.comm.world.connected_data_group().allreduce([tensor], options)
         except RuntimeError as error:
             raise_if_interruption(error)
-            self._comm.monitor.check()  # the context aborts NCCL when a peer fails, and knows which peer it was
+            self.comm.monitor.check()  # the context aborts NCCL when a peer fails, and knows which peer it was
             raise
 
     def _wait_for_pending(self) -> None:
@@ -143,9 +140,6 @@ class GradientTraffic:
             self._pending.pop(0).wait()
 
 
-def _overlap_pays(ctx: CommContext) -> bool:
+def _overlap_pays(comm: Communicator) -> bool:
     """Within a machine a reduction is CPU work, which can only run beside the backward pass on a spare core."""
-    return (
-        communicator_of(ctx).world.spans_machines
-        or len(os.sched_getaffinity(0)) > ctx.world_size * torch.get_num_threads()
-    )
+    return comm.world.spans_machines or len(os.sched_getaffinity(0)) > comm.size * torch.get_num_threads()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Placement, describe
+from dualplane.data import cursor_of
 from dualplane.elastic.items.attributes import Attributes
 from dualplane.elastic.items.containers import SCALARS, Sort, copy_of, is_parameter, sort_of
 from dualplane.elastic.items.fields import SHORT, functions_in
@@ -271,8 +272,8 @@ class ObjectItem(Item):
         return self.value.state_dict()
 
     def begin(self) -> None:
-        if self._is_loader:
-            self.value._begin_run()
+        if cursor := cursor_of(self.value):
+            cursor.begin_run()
 
     def declare(self, state: Any) -> None:
         """A wrapper that passes for an optimizer tends to give the inner one's state dict, and none of its own."""
@@ -290,7 +291,8 @@ class ObjectItem(Item):
         }
 
     def facets(self) -> dict[Facet, Any]:
-        return {Facet.STEP: self.value._half_step()} if self._is_loader else super().facets()
+        cursor = cursor_of(self.value)
+        return {Facet.STEP: cursor.partial_step()} if cursor else super().facets()
 
     def places(self, state: Any, found: Places, packer: Packer) -> Places:
         """A state dict's containers may be made for the occasion, so its attributes are what counts."""
@@ -355,11 +357,8 @@ class ObjectItem(Item):
 
     def deals_to(self, ranks: int) -> bool:
         """Whether it is an ElasticLoader that shares its batches out among that many ranks."""
-        return self._is_loader and self.value._plan.world_size == ranks
-
-    @property
-    def _is_loader(self) -> bool:
-        return hasattr(type(self.value), "_half_step")
+        cursor = cursor_of(self.value)
+        return cursor is not None and cursor.plan.world_size == ranks
 
     def _attributes(self) -> dict[str, Any]:
         return dict(getattr(self.value, "__dict__", {}))

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from dualplane.data import cursor_of
 from dualplane.elastic.items import gradients
 from dualplane.elastic.items.containers import has_state_dict
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
@@ -276,7 +277,8 @@ class Loader:
         was_in_step = any(item_of_record(name)[1] is Facet.STEP for name in saved)
         if was_in_step and any(getattr(kept, "ends_step", False) for kept in self._kept):
             return  # A loader that was kept has left that step behind.
-        if not all([self._inventory.items[name].value._continue_step(step) for name, step in steps.items()]):  # noqa: C419
+        cursors = {name: cursor_of(self._inventory.items[name].value) for name in steps}
+        if not all([cursor and cursor.continue_step(steps[name]) for name, cursor in cursors.items()]):  # noqa: C419
             return
         for name, item, one in self._in_order():
             with self._about(name):
