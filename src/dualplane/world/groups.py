@@ -15,6 +15,7 @@ from dualplane.config import LONGEST_TIMEOUT
 from dualplane.errors import ignoring
 from dualplane.memory.chunks import host_bytes
 from dualplane.system.threads import without_preempting
+from dualplane.world.group_settings import below_debug_level_detail, eager_gloo, passive_watchdog
 from dualplane.world.job_spec import JobSpec
 from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups
 
@@ -65,7 +66,7 @@ class Groups:
             self.public["data"] = self._make_public("nccl")
         if spans_hosts:  # This one neither times out nor is aborted: its user keeps the time, and breaks it.
             store = dist.PrefixStore("private-gloo", self.store)
-            with without_preempting():
+            with without_preempting(), eager_gloo:
                 self.private_gloo = _torch.make_gloo_group(store, self._rank, self._size, LONGEST_TIMEOUT)
 
     def _make_default(self, backend: str) -> None:
@@ -74,10 +75,10 @@ class Groups:
         arguments: dict[str, Any] = {"backend": backend}
         hook = sys.excepthook
         with contextlib.ExitStack() as lasting, contextlib.ExitStack() as brief:
-            brief.enter_context(_torch.eager_gloo())
+            brief.enter_context(eager_gloo)
             if backend == "nccl":
-                lasting.enter_context(_torch.passive_watchdog())  # also for the subgroups that the program will make
-                brief.enter_context(_torch.below_debug_level_detail())
+                lasting.enter_context(passive_watchdog)  # also for the subgroups that the program will make
+                brief.enter_context(below_debug_level_detail())
                 arguments = _torch.default_nccl_arguments(self.nccl.device, seconds)
             store = dist.PrefixStore("default", self.store)
             dist.init_process_group(
@@ -97,7 +98,8 @@ class Groups:
         """A group that `torch.distributed` calls take."""
         if backend == "gloo":
             seconds = max(self._timeout, _SETUP_SECONDS)
-            group = _torch.make_gloo_group(dist.PrefixStore("gloo", self.store), self._rank, self._size, seconds)
+            with eager_gloo:
+                group = _torch.make_gloo_group(dist.PrefixStore("gloo", self.store), self._rank, self._size, seconds)
             _torch.set_gloo_timeout(group, self._timeout)
             self._gloo.append(group)
         else:
@@ -112,7 +114,8 @@ class Groups:
     def _make_nccl(self, name: str, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
         # A store serves one call at a time, and two communicators that connect at once each block in theirs.
         store = dist.PrefixStore(name, self.store.clone())
-        group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device)
+        with passive_watchdog, below_debug_level_detail():
+            group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device)
         self.nccl.add(group)
         return group
 

@@ -15,8 +15,8 @@ from dualplane.cli.doctor import gpu_checks
 from dualplane.cli.doctor.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
 from dualplane.elastic.commit import rescue
-from dualplane.launch.common.linux import setting_variable
 from dualplane.system import lifetime
+from dualplane.system.environment import EnvironmentOverride
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")
 _LONGEST_PROBLEM = 400  # Every rank reads every rank's.
@@ -77,7 +77,7 @@ class CheckRunner:
         timer.start()
         try:
             # torchrun would take the abort's fault, in its error file, for the cause of any later failure.
-            with setting_variable("DUALPLANE_LAUNCH", self._launch), setting_variable("TORCHELASTIC_ERROR_FILE", ""):
+            with EnvironmentOverride(lambda: {"DUALPLANE_LAUNCH": self._launch, "TORCHELASTIC_ERROR_FILE": ""}):
                 self._run_checks()
         except Exception as error:
             headline = str(error).partition("\n")[0]

@@ -1,0 +1,177 @@
+"""`dp.DDP`: torch's interface and options, on top of a reducer of our own."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from dualplane import _torch
+from dualplane.context import CommContext, communicator_of
+from dualplane.ddp.buffers import Buffers
+from dualplane.ddp.comm_state import CommState
+from dualplane.ddp.compare import check_same, describe
+from dualplane.ddp.group import ContextGroup
+from dualplane.ddp.reducer import GradientReducer, weakly
+from dualplane.ddp.replica import Replica
+from dualplane.ddp.traffic import GradientTraffic
+from dualplane.errors import UsageError
+
+_ONE_BUCKET_MB = 1024
+# These only tell torch's reducer when to expect a gradient, or when to send it.
+_NEEDLESS_OPTIONS = ("static_graph", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
+_made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
+
+
+class DDP(_torch.DDPBase):
+    """A `DistributedDataParallel` over the ranks of a context. Every rank must construct it.
+
+    Every backward outside `no_sync` leaves averaged gradients or raises, however the module has changed since.
+    Every rank starts from rank 0's parameters. Persistent buffers follow rank 0 whatever their dtype, layout or shape,
+    and non-persistent ones are left alone. Evaluation sends nothing, so ranks may have any number of batches.
+
+    Args:
+        ctx: The context whose ranks average their gradients.
+        module: This rank's copy of the model, on its device.
+        **ddp_kwargs: torch's keyword arguments, except `process_group`, `device_mesh` and `mixed_precision`.
+
+    Raises:
+        MismatchError: On every rank, if the modules or the options differ. It names the first parameter that does.
+        ValueError: For one of those three arguments, or an optimizer that steps inside the backward pass.
+    """
+
+    @_torch.not_compiled
+    def __init__(self, ctx: CommContext, module: nn.Module, **ddp_kwargs: Any) -> None:
+        _check_arguments(ctx, module, ddp_kwargs)
+        init_sync = ddp_kwargs.get("init_sync", True)
+        label = _label(ctx, module, numbered=init_sync)
+        ignored = _torch.ignored_by_ddp(module)
+        buffers = Buffers(ctx, f"{label} buffers", module, ignored)
+        if init_sync:
+            check_same(ctx, list(describe(module, ignored, buffers.current(), ddp_kwargs)))
+            _made[ctx][type(module).__name__] += 1
+
+        traffic = GradientTraffic(ctx)
+        group = ContextGroup(ctx, label, traffic)
+        options = {name: value for name, value in ddp_kwargs.items() if name not in _NEEDLESS_OPTIONS}
+        options |= {"process_group": group, "init_sync": False}
+        if not traffic.overlaps and _may_merge_buckets(module, ddp_kwargs):
+            options["bucket_cap_mb"] = _ONE_BUCKET_MB
+        super().__init__(module, **options)
+        self.static_graph = ddp_kwargs.get("static_graph", False)
+        self._use_group(group, like=ctx.data_group)
+
+        self._ctx = ctx
+        self._options = ddp_kwargs
+        caps = _bucket_caps(options)
+        common_caps = _bucket_caps(ddp_kwargs)
+        self._reducer = GradientReducer(
+            ctx, label, self, self._names_left_alone(), traffic, caps, common_caps, weakly(self._after_averaging)
+        )
+        self._replica = Replica(ctx, label, self, self._reducer, buffers)
+        if init_sync:
+            with_buffers = self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None
+            self._replica.broadcast_module(0, with_buffers)
+        self._comm_state = CommState(communicator_of(ctx), self._replica, _torch.uncompiled(module))
+
+    @_torch.not_compiled
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As torch's. Give the hook `self.process_group` to have its traffic on the context.
+
+        Args:
+            state: The hook's first argument. A `State` that holds this module also keeps what is in it.
+            hook: Takes `state` and a bucket, and returns a future of the bucket's average.
+
+        Raises:
+            ValueError: If this DDP has a hook already.
+        """
+        if self._reducer.hook is not None:
+            raise UsageError("a DDP takes one communication hook, and this one has it already.")
+        self._note_comm_hook(state, hook)
+        self._reducer.hook = functools.partial(hook, state)
+        self._comm_state.attach_hook_state(state)
+
+    @_torch.not_compiled
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Join:
+        """As torch's: inside the block, ranks may have different numbers of training batches."""
+        return _torch.ScopedJoin(
+            [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
+        )
+
+    @_torch.not_compiled
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._replica.divides_by_world_size = kwargs.get("divide_by_initial_world_size", True)
+        return self._replica
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DDP:
+        twin = DDP(self._ctx, copy.deepcopy(self.module, memo), **{**self._options, "init_sync": False})
+        twin.training = self.training
+        return twin
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError("a dp.DDP belongs to a running job and cannot be pickled. Save `model.module` instead.")
+
+    @_torch.not_compiled
+    def _before_module(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._replica.before_forward(self.module.training, self.require_backward_grad_sync, _torch.is_joining(self))
+        if not self.device_ids:
+            return inputs, kwargs
+        moved_inputs, moved_kwargs = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
+        return (moved_inputs[0], moved_kwargs[0]) if moved_inputs else (inputs, kwargs)
+
+    @_torch.not_compiled
+    def _after_module(self, output: Any) -> Any:
+        if torch.is_grad_enabled():
+            syncs = self.require_backward_grad_sync
+            self._reducer.watch_outputs(output, syncs, is_step=syncs and self.module.training)
+        return output
+
+    def _after_averaging(self) -> None:
+        self._replica.end_step()
+
+
+def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
+    """A name that tells twin modules apart. Only a DDP that all ranks make together can have a number."""
+    name = type(module).__name__
+    earlier = _made.setdefault(ctx, Counter())[name]
+    if not numbered:
+        return f"unsynced DDP({name})"
+    return f"DDP({name} #{earlier + 1})" if earlier else f"DDP({name})"
+
+
+def _bucket_caps(options: dict[str, Any]) -> list[float]:
+    """In bytes. torch's default starts with a small bucket, to get the traffic going."""
+    cap = options.get("bucket_cap_mb")
+    return [size * 2**20 for size in options.get("bucket_cap_mb_list") or ([1, 25] if cap is None else [cap])]
+
+
+def _may_merge_buckets(module: nn.Module, options: dict[str, Any]) -> bool:
+    """Buckets that overlap nothing only make ranks wait for each other more often.
+
+    Ranks may differ on this, since rank 0 lays the buckets out, except with `find_unused_parameters`.
+    """
+    is_chosen = any(options.get(name) is not None for name in ("bucket_cap_mb", "bucket_cap_mb_list"))
+    return not (is_chosen or options.get("find_unused_parameters")) and all(p.is_cpu for p in module.parameters())
+
+
+def _check_arguments(ctx: object, module: object, options: dict[str, Any]) -> None:
+    if isinstance(ctx, nn.Module) or not isinstance(module, nn.Module):
+        got = f"{type(ctx).__name__} and {type(module).__name__}"
+        raise UsageError(f"dp.DDP takes a CommContext and then a module, but got {got}")
+    if options.get("mixed_precision") is not None:
+        raise UsageError("dp.DDP takes no `mixed_precision`. Run the forward under `torch.autocast` instead.")
+    for name in ("process_group", "device_mesh"):
+        if options.get(name) is not None:
+            raise UsageError(
+                f"dp.DDP runs on the ranks of its context, so it takes no `{name}`. "
+                "Pass a context from `ctx.split(...)` or `dp.CommContext(group=...)` instead."
+            )
