@@ -27,6 +27,11 @@ def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 
 
+def first_few(phrases: Sequence[str], most: int) -> str:
+    """Up to `most` phrases in one line, and the number of the rest."""
+    return "; ".join(phrases[:most]) + (f"; and {len(phrases) - most} more" if len(phrases) > most else "")
+
+
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), gap: str = "  ") -> list[str]:
     """A line for each row, with the columns aligned: those whose numbers are in `right` to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

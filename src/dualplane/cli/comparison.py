@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.formatting import name_ranks
 from dualplane.launch.rehearsal import Place, Snapshot
 

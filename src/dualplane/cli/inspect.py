@@ -12,7 +12,7 @@ from typing import Any
 
 from dualplane.elastic.disk import directory
 from dualplane.elastic.disk.tensorfile import dotted
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
 from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
 from dualplane.errors import DualplaneError, StateError

@@ -16,7 +16,7 @@ from torch.distributed import run as torchrun
 
 from dualplane.cli import run as launcher
 from dualplane.cli.comparison import Comparison, Difference
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
 from dualplane.launch.keeper import ENDING_SIGNALS
 from dualplane.launch.rehearsal import Rehearsal, ScriptError, Snapshot

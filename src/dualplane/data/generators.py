@@ -5,15 +5,16 @@ from __future__ import annotations
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from dualplane import rng
 from dualplane.codec import get_attributes, is_the_programs
 from dualplane.data.plan import hash_words
 
@@ -22,15 +23,8 @@ _MOST_OBJECTS = 20_000
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType)
 _NUMPY_GLOBAL: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
 _PYTHON_GLOBAL: Any = random.getstate.__self__  # type: ignore[attr-defined]
-
-
-class _Generator(NamedTuple):
-    """One generator of any library."""
-
-    seed: Callable[[int], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-    draw: Callable[[], object]
+_GLOBAL = (_PYTHON_GLOBAL, _NUMPY_GLOBAL, torch.default_generator)
+_SEED_GLOBAL: Any = (random.seed, np.random.seed, torch.default_generator.manual_seed)  # numpy's takes any algorithm.
 
 
 class Generators:
@@ -38,76 +32,66 @@ class Generators:
 
     def __init__(self, seed: int, epoch: int, holders: Mapping[str, Any]) -> None:
         self.key = seed, epoch
-        shared = (_PYTHON_GLOBAL, _NUMPY_GLOBAL, torch.default_generator)
-        self._global = [_python(_PYTHON_GLOBAL), _legacy(_NUMPY_GLOBAL), _torch(torch.default_generator)]
-        self._own = list(_search(holders, shared))
-        self._all = [*self._global, *(generator for _, generator in self._own)]
+        self._own = list(_search(holders))
+        self._all = [*_GLOBAL, *(generator for _, generator in self._own)]
 
     def __len__(self) -> int:
         return len(self._all)
 
     def seed(self, index: int) -> None:
         # One word each: numpy and torch share an algorithm, and would draw the same bits from the same seed.
-        for generator, word in zip(self._global, hash_words("sample", *self.key, index), strict=False):
-            generator.seed(word)
+        for seed, word in zip(_SEED_GLOBAL, hash_words("sample", *self.key, index), strict=False):
+            seed(word)
         for path, generator in self._own:
-            generator.seed(hash_words(path, *self.key, index)[0])
+            _seed(generator, hash_words(path, *self.key, index)[0])
 
     def next_draws(self) -> list[object]:
         with self.restored():
-            return [generator.draw() for generator in self._all]
+            return list(map(_draw, self._all))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        states = [generator.get_state() for generator in self._all]
+        states = list(map(rng.get_state, self._all))
         try:
             yield
         finally:
             for generator, state in zip(self._all, states, strict=True):
-                generator.set_state(state)
+                rng.set_state(generator, state)
 
 
-def _python(generator: random.Random) -> _Generator:
-    return _Generator(generator.seed, generator.getstate, generator.setstate, generator.random)
+def _seed(generator: Any, word: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(word).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(word)
+    else:
+        generator.seed(word)
 
 
-def _legacy(generator: np.random.RandomState) -> _Generator:
-    seed = np.random.seed if generator is _NUMPY_GLOBAL else generator.seed  # The function takes any bit generator.
-    return _Generator(seed, partial(generator.get_state, legacy=False), generator.set_state, generator.random)
-
-
-def _bits(bits: np.random.BitGenerator) -> _Generator:
-    set_state = partial(setattr, bits, "state")
-    return _Generator(lambda word: set_state(type(bits)(word).state), lambda: bits.state, set_state, bits.random_raw)
-
-
-def _torch(generator: torch.Generator) -> _Generator:
-    def draw() -> float:
+def _draw(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
         return torch.rand((), dtype=torch.float64, device="cpu", generator=generator).item()
+    return generator.random_raw() if isinstance(generator, np.random.BitGenerator) else generator.random()
 
-    return _Generator(generator.manual_seed, generator.get_state, generator.set_state, draw)
 
-
-def _as_generator(thing: Any) -> _Generator | None:
+def _can_be_seeded(thing: Any) -> bool:
     cls = type(thing)
-    if issubclass(cls, np.random.BitGenerator):
-        return _bits(thing)
-    if issubclass(cls, np.random.RandomState) and thing.get_state(legacy=False)["bit_generator"] == "MT19937":
-        return _legacy(thing)
-    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return _python(thing)
-    return _torch(thing) if issubclass(cls, torch.Generator) and thing.device.type == "cpu" else None
+    if issubclass(cls, np.random.RandomState):
+        return bool(rng.get_state(thing)["bit_generator"] == "MT19937")
+    if issubclass(cls, torch.Generator):
+        return bool(thing.device.type == "cpu")
+    return issubclass(cls, np.random.BitGenerator | random.Random) and not issubclass(cls, random.SystemRandom)
 
 
-def _search(holders: Mapping[str, Any], skipped: Iterable[Any]) -> Iterator[tuple[str, _Generator]]:
+def _search(holders: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each generator with its shortest path, which is the same in every process. None of the holders' code runs."""
     queue = deque(holders.items())
-    seen = {id(thing): thing for thing in (*skipped, *holders.values())}
+    seen = {id(thing): thing for thing in (*_GLOBAL, *holders.values())}
     classes: set[type] = set()
     while queue:
         path, thing = queue.popleft()
-        if (generator := _as_generator(thing)) is not None:
-            yield path, generator
+        if _can_be_seeded(thing):
+            yield path, thing
         elif len(seen) < _MOST_OBJECTS:
             for name, part in _parts(thing, classes):
                 if not issubclass(type(part), _OPAQUE) and id(part) not in seen:

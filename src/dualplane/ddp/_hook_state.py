@@ -5,10 +5,8 @@ from __future__ import annotations
 import collections
 import copy
 import logging
-import random
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -17,6 +15,7 @@ from dualplane.codec.kinds import kind_of
 from dualplane.codec.kinds.objects import get_attributes, is_only_attributes, set_attributes
 from dualplane.codec.names import find_class, name_of
 from dualplane.errors import StateError
+from dualplane.memory import in_place
 from dualplane.memory.strides import can_hold
 
 if TYPE_CHECKING:
@@ -184,21 +183,6 @@ def _overwrite(old: Any, new: Any) -> Any:
         if not can_hold(old, new):
             return new
         old.detach().copy_(new)
-    elif type(old) is not type(new):
-        return new
-    elif isinstance(old, np.ndarray) and old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype):
-        old[...] = new
-    elif isinstance(old, np.random.RandomState):
-        old.set_state(new.get_state(legacy=False))
-    elif isinstance(old, np.random.Generator):
-        old.bit_generator.state = new.bit_generator.state
-    elif isinstance(old, torch.Generator):
-        old.set_state(new.get_state())
-    elif isinstance(old, random.Random):
-        old.setstate(new.getstate())
-    elif isinstance(old, set):
-        old.clear()
-        old.update(new)
-    else:
+    elif type(old) is not type(new) or not in_place.overwrite(old, new):
         return new
     return old

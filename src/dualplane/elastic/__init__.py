@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dualplane.elastic.disk.checkpoints import Checkpoints
-    from dualplane.elastic.items.kinds import PerRank
-    from dualplane.elastic.restore import load_checkpoint
+    from dualplane.elastic.items.per_rank import PerRank
+    from dualplane.elastic.restore.reading import load_checkpoint
     from dualplane.elastic.state import State
 
 __all__ = ["Checkpoints", "PerRank", "State", "load_checkpoint"]
@@ -16,8 +16,8 @@ __all__ = ["Checkpoints", "PerRank", "State", "load_checkpoint"]
 # Loaded on first use, so that a supervisor can import `lifetime` without the rest.
 _HOMES = {
     "Checkpoints": "disk.checkpoints",
-    "load_checkpoint": "restore",
-    "PerRank": "items.kinds",
+    "load_checkpoint": "restore.reading",
+    "PerRank": "items.per_rank",
     "State": "state",
 }
 

@@ -15,8 +15,7 @@ import xxhash
 
 from dualplane.codec import Codec, describe, flatten
 from dualplane.elastic.items.capture import Capture
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
-from dualplane.elastic.items.kinds import Facet, item_of_record
+from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record
 from dualplane.elastic.snapshot import Commit, Record, raw_bytes
 from dualplane.errors import EncodeError
 from dualplane.system import lifetime
@@ -93,7 +92,7 @@ def _is_compared(record: Record, rank: int) -> bool:
     """A commit holds only the lowest rank's replica of a module, whose buffers may rightly differ on the others."""
     entry = record.entry
     is_spare = rank > 0 and entry.rank is None and entry.kind == "module"
-    return not (is_spare or item_of_record(entry.name)[1] is Facet.LAYOUT)
+    return not (is_spare or item_of_record(entry.name)[1] is Extra.LAYOUT)
 
 
 def _leaves(codec: Codec, record: Record) -> list[tuple[str, str, Any]]:

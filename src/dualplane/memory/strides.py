@@ -43,7 +43,7 @@ def can_hold(old: Tensor, new: Tensor) -> bool:
         old.layout == new.layout == torch.strided
         and (old.dtype, old.shape) == (new.dtype, new.shape)
         and not old.is_inference()
-        and is_dense(old)
+        and (old.is_contiguous() or not overlaps_itself(old))
         and not lacks_memory(old)
     )
 

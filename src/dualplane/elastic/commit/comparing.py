@@ -17,9 +17,10 @@ from dualplane.context import codec_of
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
-from dualplane.elastic.items.inventory import Inventory, root_of
-from dualplane.elastic.items.optimizers import OptimizerItem
-from dualplane.elastic.items.packing import address_of
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.kinds import OptimizerItem
+from dualplane.elastic.items.names import root_of
+from dualplane.elastic.items.references.containers import address_of
 from dualplane.elastic.snapshot import batches, encode, raw_bytes
 from dualplane.errors import ReplicaError
 from dualplane.formatting import name_ranks

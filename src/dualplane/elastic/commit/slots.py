@@ -18,7 +18,7 @@ from torch import Tensor
 
 from dualplane.elastic.commit import segments
 from dualplane.elastic.commit.segments import Segment
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
 from dualplane.errors import raise_if_interruption
 from dualplane.system import lifetime

@@ -7,16 +7,15 @@ import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from dualplane.elastic.items import gradients, shards
-from dualplane.elastic.items.containers import GENERATORS
-from dualplane.elastic.items.generators import GeneratorItem
+from dualplane import rng
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.extras import gradients
 from dualplane.elastic.items.inventory import Inventory, reading
-from dualplane.elastic.items.kinds import FACETS_WITH_HOMES, Facet, Item
-from dualplane.elastic.items.modules import ModuleItem
-from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem
-from dualplane.elastic.items.packing import Homes, Packer, Places, address_of, refuse_newcomer, spelled, survey
+from dualplane.elastic.items.kinds import GeneratorItem, Item, ModuleItem, OptimizerItem, PartitionedItem
+from dualplane.elastic.items.names import EXTRAS_WITH_TARGETS, Extra
+from dualplane.elastic.items.references.containers import ObjectsByPath, address_of, format_path
+from dualplane.elastic.items.references.deduplication import Deduplicator, refuse_undeclared
+from dualplane.elastic.items.references.targets import RestoreTargets
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, encode
 from dualplane.errors import EncodeError, StateError
 from dualplane.system.collector import uncollected
@@ -55,22 +54,22 @@ class Capture:
     def __init__(self, inventory: Inventory, host: Collection[int] = ()) -> None:
         self.captured: dict[str, Captured] = {}
         self.pieces: shards.Pieces = {}
-        self.replicated_pieces: shards.Pieces = {}  # The replicas' shards that this rank has, twins too.
+        self.replicated_pieces: shards.Pieces = {}  # The replicas' shards that this rank has, whoever has them too.
         self._inventory = inventory
         self._host = host
-        self._places: dict[str, Places] = {}
+        self._targets: dict[str, ObjectsByPath] = {}
         inventory.follow_changes()
         gradients.notice_hidden_writes()
-        items = inventory.in_packing_order()
+        items = inventory.in_saving_order()
         states = self._read(items)
-        refuse = functools.partial(refuse_newcomer, allow_pickle=inventory.codec.allow_pickle)
-        self._packer = Packer(inventory.anchors(), inventory.declarations.can_restore, refuse)
+        refuse = functools.partial(refuse_undeclared, allow_pickle=inventory.codec.allow_pickle)
+        self._deduplicator = Deduplicator(inventory.links(), inventory.declarations.can_restore, refuse)
         for name, item in items:
             self._add_state(name, item, states[name])
         for name, item in items:
-            self._add_facets(name, item, states[name])
+            self._add_extras(name, item)
         self._require_gradients_in_sight(items)
-        for name, moves in inventory.declarations.moves(self._places).items():
+        for name, moves in inventory.declarations.moves(self._targets).items():
             one = self.captured[name]
             self.captured[name] = one._replace(record=one.record.with_entry(moves=moves))
 
@@ -79,31 +78,22 @@ class Capture:
         return [one.record for one in self.captured.values()]
 
     def generators(self, name: str) -> dict[str, Any]:
-        """The generators in an item, by their place."""
+        """The generators in an item, by their path."""
         item = self._inventory.items[name]
-        places = {(): item.value} if isinstance(item, GeneratorItem) else self._places.get(name, {})
-        return {spelled(name, path): one for path, one in places.items() if isinstance(one, GENERATORS)}
+        found = {(): item.value} if isinstance(item, GeneratorItem) else self._targets.get(name, {})
+        return {format_path(name, path): one for path, one in found.items() if isinstance(one, rng.GENERATORS)}
 
     def shards(self) -> Record:
         return self._encode(Entry("shards", self._inventory.rank, "shards", "", b""), self.pieces)
 
     def nothing(self, name: str) -> Record:
-        """The record of a facet that other ranks have, and this one does not."""
+        """The record of an extra that other ranks have, and this one does not."""
         return self._encode(Entry(name, None, "value", "", b""), None)
 
     def remember(self, commit_id: str) -> None:
         """Let a rollback to this commit write into the objects that the items hold now."""
         self._inventory.commit = commit_id
-        self._inventory.homes = {name: Homes(places) for name, places in self._places.items()}
-
-    def _require_gradients_in_sight(self, items: list[tuple[str, Item]]) -> None:
-        if not any(Facet.STEP.of(name) in self.captured for name, _ in items):
-            for name in (name for name, item in items if isinstance(item, ModuleItem) and item.hides_gradients()):
-                raise StateError(
-                    f"item {name!r} cannot be committed: FSDP holds gradients of a half-done step that it has not "
-                    "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader in the State, "
-                    "which will repeat the step."
-                )
+        self._inventory.targets = {name: RestoreTargets(own) for name, own in self._targets.items()}
 
     def _read(self, items: list[tuple[str, Item]]) -> dict[str, Any]:
         states = {}
@@ -118,58 +108,59 @@ class Capture:
 
     def _add_state(self, name: str, item: Item, state: Any) -> None:
         if isinstance(item, ModuleItem):
-            self._places[name] = item.places(state, {}, self._packer)
-            self._packer.offer(name, state)
+            self._targets[name] = item.targets(state, {}, self._deduplicator)
+            self._deduplicator.add_module(name, state)
         elif not isinstance(item, GeneratorItem):
-            packed, found = self._packer.pack(name, state, may_view_modules=item.kind in ("value", "object"))
-            self._places[name] = item.places(state, found, self._packer)
-            state = packed
+            linked, found = self._deduplicator.add(name, state, may_view_modules=item.kind in ("value", "object"))
+            self._targets[name] = item.targets(state, found, self._deduplicator)
+            state = linked
+        entry = Entry(name, None, item.kind, item.signature(), b"")
+        if item.is_rank_local:
+            self._add(entry, name, Rule.FREE, state, set())
+            return
         rule = {"module": Rule.MODULE, "optimizer": Rule.SAME}.get(item.kind, Rule.FREE)
-        trainables = item.trainables(self._places.get(name, {}))
+        trainables = item.trainables(self._targets.get(name, {}))
         entries = state if isinstance(item, ModuleItem) else {}  # A hook may put copies there.
-        parameters = {address_of(entries.get(key, one)) for key, one in trainables.items()}
-        if item.is_apart:
-            rule, parameters = Rule.FREE, set()
-        self._add(Entry(name, None, item.kind, item.fit(), b""), name, rule, state, parameters)
+        self._add(entry, name, rule, state, {address_of(entries.get(key, one)) for key, one in trainables.items()})
 
-    def _add_facets(self, name: str, item: Item, state: Any) -> None:
+    def _add_extras(self, name: str, item: Item) -> None:
         with reading(name):
-            facets = item.facets()
-            facets[Facet.GRADIENTS] = gradients.pending(item.trainables(self._places.get(name, {})))
+            extras = item.extras()
+            extras[Extra.GRADIENTS] = gradients.pending(item.trainables(self._targets.get(name, {})))
         try:
-            item.require_restorable(state, self._packer)
+            item.require_restorable(self._deduplicator)
             if item.attributes is not None:
                 item.attributes.require_restorable()
         except StateError as error:
             raise StateError(f"item {name!r} cannot be committed: {error}") from None
-        for facet, value in facets.items():
+        for extra, value in extras.items():
             if value is not None:
-                packed, places = self._packer.pack(facet.of(name), value, may_view_modules=facet is Facet.ATTRIBUTES)
-                if facet in FACETS_WITH_HOMES:
-                    self._places[facet.of(name)] = places
-                trained = item.trainables({}).values() if facet is Facet.PARAMETERS else ()
-                self._add_facet(name, facet, packed, set(map(address_of, trained)))
+                self._add_extra(name, item, extra, value)
 
-    def _add_facet(self, owner: str, facet: Facet, state: Any, parameters: Collection[int]) -> None:
-        """A layout seldom changes, and its Links are slow to encode."""
-        name = facet.of(owner)
+    def _add_extra(self, owner: str, item: Item, extra: Extra, value: Any) -> None:
+        name = extra.of(owner)
+        state, found = self._deduplicator.add(name, value, may_view_modules=extra is Extra.ATTRIBUTES)
+        if extra in EXTRAS_WITH_TARGETS:
+            self._targets[name] = found
+        entry = Entry(name, None, "value", "", b"")
         layouts = self._inventory.layouts
-        if name in layouts and layouts[name].state == state:
+        if extra is not Extra.LAYOUT:
+            trained = item.trainables({}).values() if extra is Extra.PARAMETERS else ()
+            self._add(entry, owner, Rule.FREE, state, set(map(address_of, trained)))
+        elif name in layouts and layouts[name].state == state:  # It seldom changes, and its Links are slow to encode.
             self.captured[name] = layouts[name]
-            return
-        rule = Rule.SAME if facet is Facet.LAYOUT else Rule.FREE
-        self._add(Entry(name, None, "value", "", b""), owner, rule, state, parameters)
-        if facet is Facet.LAYOUT:
+        else:
+            self._add(entry, owner, Rule.SAME, state, set())
             layouts[name] = self.captured[name]
 
     def _add(self, entry: Entry, owner: str, rule: Rule, state: Any, parameters: Collection[int]) -> None:
         inventory = self._inventory
-        is_partition = isinstance(inventory.items[owner], PartitionedOptimizerItem)
+        is_partition = isinstance(inventory.items[owner], PartitionedItem)
         if is_partition and entry.name == owner:
             entry = entry._replace(rank=inventory.rank, spread=PARTITION)
             rule = Rule.OWN
         elif inventory.is_per_rank(owner) and not is_partition:
-            entry = entry._replace(rank=inventory.rank, stage=stage_of(inventory, owner))
+            entry = entry._replace(rank=inventory.rank, stage=inventory.stage_of(owner))
             rule = Rule.OWN
         try:
             record = None if entry.spread or entry.name in inventory.sharded else self._encode_whole(entry, state)
@@ -186,7 +177,7 @@ class Capture:
         try:
             return self._encode(entry, state)
         except EncodeError:
-            if not shards.holds_dtensors(state):
+            if not shards.dtensors_in(state):
                 raise
         self._inventory.sharded.add(entry.name)
         return None
@@ -194,8 +185,8 @@ class Capture:
     def _take_shards(self, entry: Entry, state: Any, *, is_checked: bool) -> tuple[Entry, Any]:
         device = self._inventory.codec.placement.device if entry.spread else None
         state, sharded, pieces = shards.extract(shards.label_of(entry), state, self._inventory.rank, device)
-        for key, (piece, twins) in pieces.items():
-            if not any(twin < self._inventory.rank and twin in self._host for twin in twins):
+        for key, (piece, holders) in pieces.items():
+            if not any(holder < self._inventory.rank and holder in self._host for holder in holders):
                 self.pieces[key] = piece
             if entry.rank is None and is_checked:
                 self.replicated_pieces[key] = piece
@@ -205,15 +196,11 @@ class Capture:
         may_pool = entry.kind in ("value", "object") and not entry.sharded
         return encode(self._inventory.codec, state, entry, pool=may_pool)
 
-
-def stage_of(inventory: Inventory, name: str) -> int | None:
-    """The lowest of the ranks that share a per-rank item through its DTensors, as a pipeline's stage is shared."""
-    item = inventory.items[name]
-    if not shards.are_in_use():
-        return None
-    tensors: Collection[Tensor]
-    if isinstance(item, OptimizerItem):
-        tensors = item.parameters()
-    else:
-        tensors = (item.trainables({}) if isinstance(item, ModuleItem) else survey(inventory.read(name))).values()
-    return shards.lowest_rank(tensors)
+    def _require_gradients_in_sight(self, items: list[tuple[str, Item]]) -> None:
+        if not any(Extra.STEP.of(name) in self.captured for name, _ in items):
+            for name in (name for name, item in items if isinstance(item, ModuleItem) and item.hides_gradients()):
+                raise StateError(
+                    f"item {name!r} cannot be committed: FSDP holds gradients of a half-done step that it has not "
+                    "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader in the State, "
+                    "which will repeat the step."
+                )

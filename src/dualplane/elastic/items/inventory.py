@@ -1,10 +1,11 @@
-"""A State's items by name, those inside them included, and the names by which they refer to each other."""
+"""A State's items by name, those inside them included, and the Links by which they refer to each other."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import keyword
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,69 +13,66 @@ import torch
 
 from dualplane.codec import Codec
 from dualplane.codec.kinds.links import Link
-from dualplane.elastic.items import gradients
-from dualplane.elastic.items.containers import GENERATORS, Path, Sort, has_state_dict, sort_of
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem, GlobalGenerators
-from dualplane.elastic.items.kinds import Facet, Item, ObjectItem, OnResize, PerRank, ValueItem
-from dualplane.elastic.items.modules import ModuleItem
-from dualplane.elastic.items.optimizers import OptimizerItem, PartitionedOptimizerItem, optimizer_item
-from dualplane.elastic.items.packing import Declarations, Homes, Packer, Places, spelled
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.extras import gradients
+from dualplane.elastic.items.kinds import Item, ModuleItem, OptimizerItem, PartitionedItem, ValueItem, item_of
+from dualplane.elastic.items.kinds.generators import GlobalGenerators
+from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, root_of
+from dualplane.elastic.items.per_rank import OnResize, PerRank
+from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path, category_of, format_path
+from dualplane.elastic.items.references.deduplication import Deduplicator, MemberLinks, objects_in
+from dualplane.elastic.items.references.targets import Declarations, RestoreTargets
 from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
 
-_PACKING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
+_SAVING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
 
 
 class Inventory:
     """A State's items by name.
 
     A module, optimizer or other stateful object that an item holds is an inner item, with a name such as `nets['a']`.
-
-    Attributes:
-        declared: The names that the program gave.
-        on_resize: The setting of each declared item that is per rank.
-        homes: For each record, the objects that it held at the commit with the id `commit`.
-        common: For each record that may differ by rank, its digest when it last did not.
     """
 
     def __init__(self, items: Mapping[str, Any], reserved: Collection[str], codec: Codec, rank: int) -> None:
-        if not isinstance(items, Mapping):
-            raise UsageError(f"State's items must be a dict of names to items, not a {type(items).__name__}")
-        for name in items:
-            _check_name(name, reserved)
+        _check_names(items, reserved)
         self.codec = codec
         self.rank = rank
-        self.declared = sorted(items)
-        self.items: dict[str, Item] = {}
-        self.on_resize: dict[str, OnResize] = {}
+        self.declared = sorted(items)  # The names that the program gave.
+        self.on_resize: dict[str, OnResize] = {}  # The setting of each declared item that is per rank.
+        values = dict(items)
         for name in self.declared:
-            value = items[name]
-            if isinstance(value, PerRank):
-                self.on_resize[name] = value._on_resize
-                value = value._item
-            self.items[name] = self._item_of(value)
+            match items[name]:
+                case PerRank(value, on_resize):
+                    values[name] = value
+                    self.on_resize[name] = on_resize
+        self.items = {name: item_of(values[name], codec.placement) for name in self.declared}
         self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.declared]
         self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)
         self.on_resize[GLOBAL_GENERATORS] = None
-        self.declarations = Declarations({})
         self.commit = ""
-        self.homes: dict[str, Homes] = {}
-        self.common: dict[str, str] = {}
+        self.targets: dict[str, RestoreTargets] = {}  # The objects that each record held at the commit with that id.
+        self.common: dict[str, str] = {}  # For each record that may differ by rank, its digest when it last did not.
         self.sharded: set[str] = set()  # The records that have been found to hold DTensors.
         self.layouts: dict[str, Any] = {}  # Each optimizer's, as it was last captured.
         self._is_declared = False
         self._is_in_use = False
         self._is_set_up = False
-        self._holders: dict[str, tuple[str, str]] = {}  # For an item in an attribute: whose, and its path.
-        self._twins: set[tuple[str, str]] = set()
-        self._functions: dict[Link, Any] = {}
-        self._member_names: dict[str, dict[int, tuple[Link, Any]]] = {}
-        self._links: dict[str, tuple[list[int], dict[int, Link]]] = {}  # The members' ids, and the Links to them.
         gradients.watch_steps()
         with ignoring(DualplaneError):  # The first call will raise it on every rank.
             self._declare()
 
-    def is_per_rank(self, name: str) -> bool:
-        return root_of(name) in self.on_resize or isinstance(self.items[name], PartitionedOptimizerItem)
+    def begin(self, *, is_sync: bool) -> None:
+        """The State's first call. A restart finds the items as they are at a sync, or else as they were made."""
+        if not self._is_in_use and (is_sync or not self._is_declared):
+            self._declare()
+        self._is_in_use = True
+
+    def end_set_up(self) -> None:
+        """The program has made a commit."""
+        if not self._is_set_up:
+            self._is_set_up = True
+            for item in self.items.values():
+                item.end_set_up()
 
     def assign(self, name: str, value: Any) -> None:
         old = self.items[name]
@@ -82,14 +80,14 @@ class Inventory:
             raise UsageError(f"assign the value itself to state.{name}: PerRank belongs in the items given to State")
         if value is old.value:
             return
-        new = self._item_of(value)
+        new = item_of(value, self.codec.placement)
         if isinstance(old, ValueItem) and isinstance(new, ValueItem):
             old.rebind(value)
         elif not self._is_in_use:
             self.items[name] = new
             self._is_declared = False
-        elif (isinstance(old, ValueItem) and id(value) in self.anchors()) or (
-            type(new) is type(old) and (isinstance(new, ModuleItem) or type(value) is type(old.value))
+        elif (type(new) is type(old) and _can_replace(old, value)) or (
+            isinstance(old, ValueItem) and id(value) in self.links()
         ):
             old.rebind(value)
         else:
@@ -99,171 +97,136 @@ class Inventory:
                 "or keep its state_dict() in the item."
             )
 
-    def begin(self, *, is_sync: bool) -> None:
-        """The State's first call. A restart finds the items as they are at a sync, or else as they were made."""
-        if not self._is_in_use and (is_sync or not self._is_declared):
-            self._declare()
-        self._is_in_use = True
-
-    def _declare(self) -> None:
-        """Find the inner items, and note what each item holds."""
-        self.items = {name: self.items[name] for name in (*self.declared, GLOBAL_GENERATORS)}
-        self._functions = {}
-        self._holders = {}
-        self._member_names = {}
-        self._links = {}
-        states = self._read_and_discover()
-        packer = Packer(self.anchors(), can_refill=lambda _: True)
-        places: dict[str, Places] = {}
-        for name, item in self.in_packing_order():
-            found = {} if isinstance(item, ModuleItem) else packer.pack(name, states[name])[1]
-            places[name] = item.places(states[name], found, packer)
-            if item.attributes is not None:
-                places[Facet.ATTRIBUTES.of(name)] = item.attributes.places()
-        for name, path, alias in packer.aliases:
-            if isinstance(self.items[name], ValueItem):
-                places[name][path] = alias
-        for name, item in self.items.items():
-            if isinstance(item, OptimizerItem):
-                item.name_parameters(packer, name)
-        self.declarations = Declarations(places)
-        self._twins = self._find_twins()
-        self._is_declared = True
-
-    def end_set_up(self) -> None:
-        """The program has made a commit."""
-        if not self._is_set_up:
-            self._is_set_up = True
-            for item in self.items.values():
-                item.end_set_up()
-
     def follow_changes(self) -> None:
         """Before a commit or a restore: follow an item that has put another object in an attribute's place."""
-        found = {
-            holder: self.items[holder].held()
-            for holder in {holder for holder, _ in self._holders.values()} & self.items.keys()
-        }
+        holders = {holder for holder, _ in self._holders.values()}
+        held = {holder: self.items[holder].held() for holder in holders & self.items.keys()}
         for name, (holder, path) in list(self._holders.items()):
-            now = found.get(holder, {}).get(path)
-            if type(now) is type(self.items[name].value) or (
-                isinstance(now, torch.nn.Module) and self.items[name].kind == "module"
-            ):
+            now = held.get(holder, {}).get(path)
+            if _can_replace(self.items[name], now):
                 self.items[name].rebind(now)
             else:
                 del self.items[name], self._holders[name]
-        for first, second in sorted(self._find_twins() ^ self._twins):
+        for first, second in sorted(self._find_aliases() ^ self._aliases):
             raise StateError(
                 f"state.{first} and state.{second} have become one object, or have ceased to be, and a restart would "
                 "make them as they were. Make two, and copy one's state into the other with load_state_dict."
             )
 
-    def _find_twins(self) -> set[tuple[str, str]]:
-        firsts: dict[int, str] = {}
-        pairs = (
-            (firsts.setdefault(id(item.value), name), name)
-            for name in self.declared
-            if _is_anchor(item := self.items[name])
-        )
-        return {(first, second) for first, second in pairs if first != second}
-
-    def in_packing_order(self) -> list[tuple[str, Item]]:
-        """A wrapper comes after the optimizer inside it, which so owns the state that both give."""
-        return sorted(self.items.items(), key=lambda one: (_PACKING_ORDER[one[1].kind], -one[1].load_order, one[0]))
-
-    def anchors(self) -> dict[int, Link]:
-        """Links by id, to all that is never saved by value. A module's parts are those of its last `read`."""
-        anchors = {id(function): link for link, function in self._functions.items()}
-        for name, item in reversed(self.in_packing_order()):
-            anchors.update(self._links_to_members(name, item))
-        anchors.update({id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_anchor(item)})
-        return anchors
-
-    def live_objects(self) -> dict[Link, Any]:
-        """What each Link to a live object stands for."""
-        for name in (name for name, item in self.items.items() if isinstance(item, ModuleItem)):
-            self.read(name)
-        found = {link: member for names in self._member_names.values() for link, member in names.values()}
-        for name, item in self.items.items():
-            found[Link(name)] = item.value
-            found.update({Link(name, (key,), True): member for key, member in item.members().items()})
-        return found | self._functions
+    def clear(self) -> None:
+        """Let go of all of the program's objects."""
+        for held in (self.items, self.targets, self._functions, self._members):
+            held.clear()
+        self.declarations = Declarations({})
 
     def read(self, name: str) -> Any:
         with reading(name):
             return self.items[name].read()
 
-    def clear(self) -> None:
-        """Let go of all of the program's objects."""
-        for held in (self.items, self.homes, self._functions, self._member_names):
-            held.clear()
-        self.declarations = Declarations({})
+    def is_per_rank(self, name: str) -> bool:
+        return root_of(name) in self.on_resize or isinstance(self.items[name], PartitionedItem)
+
+    def stage_of(self, name: str) -> int | None:
+        """The lowest of the ranks that share a per-rank item through its DTensors, as a pipeline's stage is shared."""
+        item = self.items[name]
+        if not shards.are_in_use():
+            return None
+        if isinstance(item, OptimizerItem):
+            return shards.lowest_rank(item.parameters())
+        if isinstance(item, ModuleItem):
+            return shards.lowest_rank(item.trainables({}).values())
+        return shards.lowest_rank(objects_in(self.read(name)).values())
+
+    def modules(self) -> dict[str, ModuleItem]:
+        return {name: item for name, item in self.items.items() if isinstance(item, ModuleItem)}
+
+    def in_saving_order(self) -> list[tuple[str, Item]]:
+        """A wrapper comes after the optimizer inside it, which so owns the state that both give."""
+        return sorted(self.items.items(), key=lambda one: (_SAVING_ORDER[one[1].kind], -one[1].load_order, one[0]))
+
+    def links(self) -> dict[int, Link]:
+        """Links by id, to all that is never saved by value. A module's parts are those of its last `read`."""
+        links = {id(function): link for link, function in self._functions.items()}
+        for name, item in reversed(self.in_saving_order()):
+            links.update(self._members[name].update(name, item.members()))
+        links.update({id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_linked(item)})
+        return links
+
+    def live_objects(self) -> dict[Link, Any]:
+        """What each Link to a live object stands for."""
+        for name in self.modules():
+            self.read(name)
+        found = {link: member for members in self._members.values() for link, member in members.objects.items()}
+        for name, item in self.items.items():
+            found[Link(name)] = item.value
+            found.update({Link(name, (key,), True): member for key, member in item.members().items()})
+        return found | self._functions
+
+    def _declare(self) -> None:
+        """Find the inner items, and note what each item holds.
+
+        This runs when the State is made, since its first call may be a commit that follows some training. It runs
+        again at a first sync, since the program may have moved, wrapped or changed the items in between.
+        """
+        self.items = {name: self.items[name] for name in (*self.declared, GLOBAL_GENERATORS)}
+        self._holders: dict[str, tuple[str, str]] = {}  # For an item in an attribute: whose, and its path.
+        self._functions: dict[Link, Any] = {}
+        self._members: defaultdict[str, MemberLinks] = defaultdict(MemberLinks)
+        states = self._read_and_discover()
+        deduplicator = Deduplicator(self.links(), can_refill=lambda _: True)
+        targets: dict[str, ObjectsByPath] = {}
+        for name, item in self.in_saving_order():
+            found = {} if isinstance(item, ModuleItem) else deduplicator.add(name, states[name])[1]
+            targets[name] = item.targets(states[name], found, deduplicator)
+            if item.attributes is not None:
+                targets[Extra.ATTRIBUTES.of(name)] = item.attributes.targets()
+        for name, path, alias in deduplicator.aliases:
+            if isinstance(self.items[name], ValueItem):
+                targets[name][path] = alias
+        for name, item in self.items.items():
+            if isinstance(item, OptimizerItem):
+                item.declare_groups(deduplicator, name)
+        self.declarations = Declarations(targets)
+        self._aliases = self._find_aliases()
+        self._is_declared = True
 
     def _read_and_discover(self) -> dict[str, Any]:
         """Modules go first, so that their submodules are known for parts of them wherever else they turn up."""
         states: dict[str, Any] = {}
-        while unread := [(name, item) for name, item in self.in_packing_order() if name not in states]:
+        while unread := [(name, item) for name, item in self.in_saving_order() if name not in states]:
             for name, item in unread:
                 item.begin()
-                states[name] = self.read(name)
                 with reading(name):
+                    states[name] = item.read()
                     item.declare(states[name])
-            anchors = self.anchors()
-            packer = Packer(anchors, lambda _: True, functools.partial(self._add_inner, anchors))
+            links = self.links()
+            deduplicator = Deduplicator(links, lambda _: True, functools.partial(self._add_inner, links))
             for name, item in unread:
                 if not isinstance(item, ModuleItem):
-                    packer.pack(name, states[name])
+                    deduplicator.add(name, states[name])
             for name, item in unread:
-                for path, inner in item.inner(states[name]).items():
-                    if id(inner) not in anchors:
-                        self._add_inner(anchors, inner, name + path, ())
+                for path, inner in item.inner_items(states[name]).items():
+                    if id(inner) not in links:
+                        self._add_inner(links, inner, name + path, ())
                         self._holders[name + path] = name, path
-                        self.items[name + path].is_apart = item.is_apart or item.keeps_apart(inner)
+                        self.items[name + path].is_rank_local = item.is_rank_local or item.holds_locally(inner)
         return states
 
-    def _add_inner(self, anchors: dict[int, Link], value: Any, holder: str, path: Path) -> None:
-        if id(value) in anchors:
-            return
-        if sort_of(type(value)) is Sort.FUNCTION:
-            anchors[id(value)] = Link(holder, path, True)
-            self._functions[anchors[id(value)]] = value
+    def _add_inner(self, links: dict[int, Link], value: Any, holder: str, path: Path) -> None:
+        if category_of(type(value)) is Category.FUNCTION:
+            links[id(value)] = Link(holder, path, True)
+            self._functions[links[id(value)]] = value
         else:
-            name = spelled(holder, path) if path or holder not in self.items else f"{holder}[...]"
-            self.items[name] = self._item_of(value)
-            anchors[id(value)] = Link(name)
+            name = format_path(holder, path) if path or holder not in self.items else f"{holder}[...]"
+            self.items[name] = item_of(value, self.codec.placement)
+            links[id(value)] = Link(name)
 
-    def _links_to_members(self, name: str, item: Item) -> dict[int, Link]:
-        """A member keeps the name that it was declared with, whatever is wrapped around it, or takes over another's."""
-        members = item.members()
-        ids = list(map(id, members.values()))
-        if name not in self._links or self._links[name][0] != ids:
-            declared = self._member_names.get(name, {})
-            known = {link for link, _ in declared.values()}
-            named = self._member_names[name] = {
-                at: one if one[0] in known else declared.get(at, one) for at, one in self._name_members(name).items()
-            }
-            self._links[name] = ids, {at: link for at, (link, _) in named.items()}
-        return self._links[name][1]
-
-    def _name_members(self, name: str) -> dict[int, tuple[Link, Any]]:
-        members = reversed(list(self.items[name].members().items()))
-        return {id(member): (Link(name, (key,), True), member) for key, member in members}
-
-    def _item_of(self, value: Any) -> Item:
-        placement = self.codec.placement
-        if isinstance(value, torch.nn.Module):
-            return ModuleItem(value, placement)
-        if isinstance(value, torch.optim.Optimizer):
-            return optimizer_item(value, placement)
-        if isinstance(value, GENERATORS):
-            return GeneratorItem(value, placement)
-        if not isinstance(value, type) and has_state_dict(value):
-            return ObjectItem(value, placement)
-        return ValueItem(value, placement)
-
-
-def root_of(name: str) -> str:
-    """The declared item that a record or an inner item belongs to."""
-    return name if name.isidentifier() else name.replace("[", ".").replace(":", ".").partition(".")[0]
+    def _find_aliases(self) -> set[tuple[str, str]]:
+        """The pairs of declared names that are for one object."""
+        firsts: dict[int, str] = {}
+        names = [name for name in self.declared if _is_linked(self.items[name])]
+        pairs = ((firsts.setdefault(id(self.items[name].value), name), name) for name in names)
+        return {(first, second) for first, second in pairs if first != second}
 
 
 @contextlib.contextmanager
@@ -277,19 +240,30 @@ def reading(name: str) -> Iterator[None]:
         raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
 
 
-def _is_anchor(item: Item) -> bool:
+def _is_linked(item: Item) -> bool:
+    """Whether other items that hold its object save a Link to it."""
     return not isinstance(item, ValueItem | GlobalGenerators)
+
+
+def _can_replace(item: Item, value: Any) -> bool:
+    """Whether a restart could load that object's state into the one that the item was declared with."""
+    return type(value) is type(item.value) or (isinstance(item, ModuleItem) and isinstance(value, torch.nn.Module))
 
 
 def _a(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _check_name(name: object, reserved: Collection[str]) -> None:
-    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
-        raise UsageError(
-            f"{name!r} cannot name an item of a State. Items are read as attributes, so a name must be an identifier "
-            "that does not start with an underscore."
-        )
-    if name in reserved:
-        raise UsageError(f"{name!r} cannot name an item of a State, which uses {', '.join(sorted(reserved))} itself")
+def _check_names(items: object, reserved: Collection[str]) -> None:
+    if not isinstance(items, Mapping):
+        raise UsageError(f"State's items must be a dict of names to items, not a {type(items).__name__}")
+    for name in items:
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+            raise UsageError(
+                f"{name!r} cannot name an item of a State. Items are read as attributes, so a name must be an "
+                "identifier that does not start with an underscore."
+            )
+        if name in reserved:
+            raise UsageError(
+                f"{name!r} cannot name an item of a State, which uses {', '.join(sorted(reserved))} itself"
+            )

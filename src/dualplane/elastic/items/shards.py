@@ -59,13 +59,8 @@ class Geometry(NamedTuple):
     placements: tuple[Any, ...] = ()
 
     @classmethod
-    def like(cls, template: Any, saved: Sharded) -> Geometry:
-        """Follow the live tensor if there is one of this shape; else spread it on that mesh as it was."""
-        if not is_dtensor(template):
-            return cls(saved.shape)
-        if template.shape == saved.shape:
-            return cls(saved.shape, template.device_mesh, tuple(template.placements))
-        return cls.as_saved(template.device_mesh, saved)
+    def of(cls, tensor: Any) -> Geometry:
+        return cls(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
 
     @classmethod
     def as_saved(cls, mesh: Any, saved: Sharded) -> Geometry:
@@ -98,8 +93,8 @@ def is_dtensor(value: Any) -> bool:
     return are_in_use() and isinstance(value, sys.modules["torch.distributed.tensor"].DTensor)
 
 
-def holds_dtensors(state: Any) -> bool:
-    return any(map(is_dtensor, flatten(state).leaves))
+def dtensors_in(state: Any) -> list[Any]:
+    return list(filter(is_dtensor, flatten(state).leaves))
 
 
 def label_of(entry: Entry) -> str:
@@ -124,7 +119,7 @@ def extract(label: str, state: Any, rank: int, device: torch.device | None) -> t
     for index, path in enumerate(tree.paths()):
         tensor = leaves[index]
         if is_dtensor(tensor):
-            geometry = Geometry(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+            geometry = Geometry.of(tensor)
             local = _torch.local_shard(tensor)
         elif type(tensor) is Tensor and tensor.device == device and tensor.dim() and tensor.layout is torch.strided:
             geometry = Geometry(tuple(tensor.shape))
@@ -136,7 +131,7 @@ def extract(label: str, state: Any, rank: int, device: torch.device | None) -> t
         found.append(Sharded(path, dtype_name(tensor.dtype), geometry.shape, cuts))
         leaves[index] = None
         if local.numel():
-            held[label, path, geometry.box.offset] = local, _twins(geometry.mesh, cuts, rank) if cuts else []
+            held[label, path, geometry.box.offset] = local, _holders_of(geometry.mesh, cuts, rank) if cuts else []
     return tree.rebuild(leaves), tuple(found), held
 
 
@@ -193,6 +188,8 @@ def assemble(saved: Sharded, pieces: dict[Box, Tensor]) -> Tensor:
 
 def replace(state: Any, tensors: dict[str, Tensor]) -> Any:
     """The state with these tensors at their paths."""
+    if not tensors:
+        return state
     tree = flatten(state)
     paths = tree.paths()
     if not tensors.keys() <= set(paths):
@@ -213,11 +210,10 @@ def _lowest_in(mesh: Any) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _twins(mesh: Any, cuts: tuple[int | None, ...], rank: int) -> list[int]:
+def _holders_of(mesh: Any, cuts: tuple[int | None, ...], rank: int) -> list[int]:
     """The ranks that hold the same shard as this one, where the mesh numbers ranks as the context does."""
     coordinate = mesh.get_coordinate()
     if int(mesh.mesh[tuple(coordinate)]) != rank or mesh.size() != torch.distributed.get_world_size():
         return []
     place = tuple(slice(None) if dim is None else at for at, dim in zip(coordinate, cuts, strict=True))
-    twins: list[int] = mesh.mesh[place].flatten().tolist()
-    return twins
+    return list(mesh.mesh[place].flatten().tolist())

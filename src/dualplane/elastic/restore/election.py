@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
 from dualplane.elastic.snapshot import Commit, Part
 from dualplane.errors import StateError, raise_if_interruption
+from dualplane.formatting import first_few
 
 T = TypeVar("T")
 
@@ -35,8 +37,16 @@ class Holding:
     pieces: Pieces = field(default_factory=dict)
     folder: Path | None = None  # Set if any of it is from disk.
 
+    def add(self, part: Part) -> None:
+        if part.is_shards:
+            self.pieces.update(pieces_of([part]))
+        elif self.whole is None or part.author < self.whole.author:
+            self.whole = part
 
-_Holdings = dict[Commit, Holding]
+    def offer(self) -> Offer:
+        elements = sum(sharded_sizes(self.whole.records if self.whole else ()).values())
+        author = self.whole.author if self.whole else None
+        return Offer(author, elements, catalog_of(self.pieces), str(self.folder or ""))
 
 
 class Offer(NamedTuple):
@@ -48,6 +58,7 @@ class Offer(NamedTuple):
     folder: str
 
 
+_Holdings = defaultdict[Commit, Holding]
 _Ballot = dict[Commit, Offer]
 
 
@@ -58,6 +69,11 @@ class Winner(NamedTuple):
     holding: Holding
     offers: list[Offer]
     source: int  # The rank whose replicas win: it has those of the lowest rank that made the commit.
+
+    @property
+    def folder(self) -> str | None:
+        """Its checkpoint, if any rank has read some of it from disk."""
+        return next((offer.folder for offer in self.offers if offer.folder), None)
 
 
 class Election:
@@ -71,6 +87,7 @@ class Election:
         self._group = group
         self._list_checkpoints = list_checkpoints
         self._is_own = is_own
+        self._patience = max(communicator_of(group.ctx).options.timeout, _LEAST_PATIENCE)
         self._sharers = group.directory if is_own else group.host
         self._sealed: list[tuple[Slot, Seal]] = []
         self._listing = Listing()
@@ -86,12 +103,10 @@ class Election:
 
     def run(self) -> Winner | None:
         """None if nothing was ever saved. Raises StateError if something was, and none of it is usable."""
-        numbers, winner = self.numbers(), None
-        for number in numbers:
-            if (winner := self._elect(number)) is not None:
-                break
+        numbers = self.numbers()
+        winner = next(filter(None, map(self._elect, numbers)), None)
         damage = sorted({line for lines in self._group.ctx.all_gather(self._damage) for line in lines}, reverse=True)
-        reasons = "; ".join(damage[:5]) + (f"; and {len(damage) - 5} more" if len(damage) > 5 else "")
+        reasons = first_few(damage, 5)
         if winner is None:
             if damage or any(numbers):
                 raise StateError(
@@ -99,9 +114,8 @@ class Election:
                     "copied, wait until that is done. To start afresh, move it away or give another directory."
                 )
             return None
-        from_disk = any(offer.folder for offer in winner.offers)
-        if self._group.rank == 0 and (damage or (from_disk and winner.commit.number < numbers[0])):
-            where = "the checkpoint of commit" if from_disk else "commit"
+        if self._group.rank == 0 and (damage or (winner.folder and winner.commit.number < numbers[0])):
+            where = "the checkpoint of commit" if winner.folder else "commit"
             _log.warning("Going back to %s %d: %s.", where, winner.commit.number, reasons or _lost(numbers[0]))
         return winner
 
@@ -115,15 +129,18 @@ class Election:
         return winner
 
     def _elect(self, number: int, only: Commit | None = None) -> Winner | None:
-        holdings: _Holdings = {}
+        holdings: _Holdings = defaultdict(Holding)
         winner = _count(self._group.run_on_all_ranks(lambda: self._offer_memory(number, holdings)), holdings, only)
-        while winner is None and any(verified := self._on_disk(lambda: self._verify_next(number))):
+        while winner is None:
+            verified = self._on_disk(lambda: self._verify_next(number))
+            if not any(verified):
+                break
             ballots = self._on_disk(functools.partial(self._offer_disk, verified[self._group.host[0]], holdings))
             winner = _count(ballots, holdings, only)
         return winner
 
     def _on_disk(self, work: Callable[[], T]) -> list[T]:
-        return self._group.run_aside(work, max(communicator_of(self._group.ctx).options.timeout, _LEAST_PATIENCE))
+        return self._group.run_aside(work, self._patience)
 
     def _look(self) -> tuple[list[int], list[int]]:
         """The numbers of this run's commits, and of other runs' checkpoints in its directory."""
@@ -142,7 +159,8 @@ class Election:
         for slot, seal in self._sealed:
             if seal.commit.number == number:
                 try:
-                    _add(holdings, slot.read(seal))
+                    part = slot.read(seal)
+                    holdings[part.commit].add(part)
                 except (OSError, RuntimeError, ValueError) as error:
                     raise_if_interruption(error)
                     self._damage.append(f"commit {number} in rank {self._group.rank}'s memory is damaged: {error}")
@@ -172,7 +190,9 @@ class Election:
             for info in shards:
                 tensorfile.verify(folder, info)
             for info in (manifest.state, *shards):
-                _add(holdings, tensorfile.read(folder, info, manifest.commit)).folder = folder
+                part = tensorfile.read(folder, info, manifest.commit)
+                holdings[part.commit].add(part)
+                holdings[part.commit].folder = folder
         return _ballot(holdings)
 
     @contextlib.contextmanager
@@ -187,34 +207,19 @@ class Election:
 
 
 def _ballot(holdings: _Holdings) -> _Ballot:
-    return {commit: _offer(holding) for commit, holding in holdings.items()}
+    return {commit: holding.offer() for commit, holding in holdings.items()}
 
 
 def _count(ballots: list[_Ballot], holdings: _Holdings, only: Commit | None) -> Winner | None:
     """The newest commit that the ranks' offers make whole together."""
     for commit in sorted({commit for ballot in ballots for commit in ballot if only in (None, commit)}, reverse=True):
-        offers = [ballot.get(commit, _offer(Holding())) for ballot in ballots]
+        offers = [ballot.get(commit, Holding().offer()) for ballot in ballots]
         holders = [(offer.author, rank) for rank, offer in enumerate(offers) if offer.author is not None]
         if holders:
             source = min(holders)[1]
             if elements_in([offer.catalog for offer in offers]) == offers[source].sharded_elements:
-                return Winner(commit, holdings.get(commit, Holding()), offers, source)
+                return Winner(commit, holdings[commit], offers, source)
     return None
-
-
-def _add(holdings: _Holdings, part: Part) -> Holding:
-    holding = holdings.setdefault(part.commit, Holding())
-    if part.is_shards:
-        holding.pieces.update(pieces_of([part]))
-    elif holding.whole is None or part.author < holding.whole.author:
-        holding.whole = part
-    return holding
-
-
-def _offer(holding: Holding) -> Offer:
-    elements = sum(sharded_sizes(holding.whole.records if holding.whole else ()).values())
-    author = holding.whole.author if holding.whole else None
-    return Offer(author, elements, catalog_of(holding.pieces), str(holding.folder or ""))
 
 
 def _lost(number: int) -> str:

@@ -12,20 +12,12 @@ from torch import Tensor, nn
 from dualplane.codec.kinds import objects
 from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import find_class, name_of, qualified_name
-from dualplane.elastic.items.containers import (
-    Contents,
-    Path,
-    Sort,
-    contents_of,
-    is_parameter,
-    made_like,
-    refill,
-    sort_of,
-)
-from dualplane.elastic.items.kinds import Facet
-from dualplane.elastic.items.merging import Merger
-from dualplane.elastic.items.modules import ModuleItem
-from dualplane.elastic.items.packing import Declarations, Homes, spelled
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.names import Extra
+from dualplane.elastic.items.references import containers
+from dualplane.elastic.items.references.containers import Category, Contents, Path, format_path, made_like, refill
+from dualplane.elastic.items.references.merging import Merger
+from dualplane.elastic.items.references.targets import RestoreTargets
 from dualplane.errors import StateError
 
 
@@ -59,12 +51,15 @@ class Linker(abc.ABC):
         """What stands for an item, or for a member of one."""
 
     @abc.abstractmethod
-    def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any: ...
+    def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any:
+        """What stands for an object of the program's own class."""
 
     def _note(self, node: Any, name: str, path: Path) -> Any:
+        """What stands for a saved object at its first mention."""
         return node
 
     def _shared(self, node: Any, link: Link) -> Any:
+        """What stands for it at a later one."""
         return node
 
     def _index(self, name: str) -> None:
@@ -74,22 +69,19 @@ class Linker(abc.ABC):
         nodes = self._nodes[name] = {}
 
         def visit(value: Any, path: Path) -> Any:
-            if type(value) is Link:
+            if type(value) is Link or _is_set_with_links(value):
                 self._unresolved.add(name)
-                return value
-            if _is_set_with_links(value):
-                self._unresolved.add(name)
-            sort = sort_of(type(value))
-            if sort is Sort.MUTABLE or sort is Sort.FROZEN or type(value) is Instance:
-                contents = contents_of(value)
+            category = containers.category_of(type(value))
+            if category is Category.MUTABLE or category is Category.FROZEN or type(value) is Instance:
+                contents = containers.contents_of(value)
                 visited = contents.map(lambda child, step: visit(child, (*path, step)))
                 if type(value) is Instance:
                     value = self._instance(value, visited, name, path)
                     self._instances.add(id(value))
-                    sort = Sort.INSTANCE
+                    category = Category.INSTANCE
                 elif visited is not contents:
-                    value = made_like(value, visited) if sort is Sort.FROZEN else refill(value, visited)
-            if sort is not Sort.ATOM and not isinstance(value, tuple):
+                    value = made_like(value, visited) if category is Category.FROZEN else refill(value, visited)
+            if category is not Category.ATOM and not isinstance(value, tuple):
                 value = nodes[path] = self._note(value, name, path)
             return value
 
@@ -104,10 +96,10 @@ class Linker(abc.ABC):
                 return frozenset(members)
             value.clear()
             value.update(members)
-        sort = sort_of(type(value))
-        if sort is not Sort.MUTABLE and sort is not Sort.FROZEN and id(value) not in self._instances:
+        category = containers.category_of(type(value))
+        if category is not Category.MUTABLE and category is not Category.FROZEN and id(value) not in self._instances:
             return value
-        contents = contents_of(value)
+        contents = containers.contents_of(value)
         resolved = contents.map(lambda child, _: self._resolve(child))
         if resolved is contents:
             return value
@@ -118,66 +110,67 @@ class Linker(abc.ABC):
             return self._live(link)
         self.state(link.item)
         if link.path not in self._nodes[link.item]:
-            raise DanglingLinkError(f"it refers to {spelled(link.item, link.path)}, which was not saved")
+            raise DanglingLinkError(f"it refers to {format_path(link.item, link.path)}, which was not saved")
         return self._shared(self._nodes[link.item][link.path], link)
 
 
 class LiveLinker(Linker):
-    """The Linker of a restore. It also tells the Merger where each saved object's home is.
+    """The Linker of a restore. It also tells the Merger each saved object's target.
 
     Args:
+        targets_of: Gives a record's targets by its name.
         live: The objects that are never saved by value.
-        homes: Gives a record's homes by its name.
-        modules: The items whose saved tensors are only borrowed.
         is_own: Whether this process made the commit. If not, a class may since have gained attributes.
     """
 
     def __init__(
         self,
         read: Callable[[str], Any],
+        targets_of: Callable[[str], RestoreTargets],
+        inventory: Inventory,
         live: Mapping[Link, Any],
-        homes: Callable[[str], Homes],
-        modules: Mapping[str, ModuleItem],
-        declarations: Declarations,
         *,
         is_own: bool,
     ) -> None:
         super().__init__(read)
         self.merger = Merger()
         self._objects = live
-        self._homes = homes
-        self._modules = modules
-        self._declarations = declarations
+        self._targets_of = targets_of
+        self._modules = inventory.modules()  # Their saved tensors are only borrowed.
+        self._declarations = inventory.declarations
         self._is_own = is_own
 
     def _live(self, link: Link) -> Any:
         if link not in self._objects:
-            raise DanglingLinkError(f"it refers to {spelled(link.item, link.path or ())}, which is not in this State")
-        return self.merger.leave(self._objects[link])
+            raise DanglingLinkError(
+                f"it refers to {format_path(link.item, link.path or ())}, which is not in this State"
+            )
+        return self.merger.mark_live(self._objects[link])
 
     def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any:
-        home = self._homes(name).get(path)
-        is_at_home = qualified_name(name_of(type(home))) == qualified_name(saved.cls)
-        if not is_at_home and (home := self._declarations.example_of(saved.cls)) is None:
-            raise StateError(f"{spelled(name, path)} was saved from a {qualified_name(saved.cls)}, and is now none")
-        gained = {} if self._is_own or not is_at_home else contents_of(home).attributes
-        gained = {key: self.merger.leave(one) for key, one in gained.items() if key not in contents.attributes}
-        return made_like(home, Contents(contents.items, contents.attributes | gained))
+        target = self._targets_of(name).get(path)
+        is_same_class = qualified_name(name_of(type(target))) == qualified_name(saved.cls)
+        if not is_same_class:
+            target = self._declarations.example_of(saved.cls)
+        if target is None:
+            raise StateError(f"{format_path(name, path)} was saved from a {qualified_name(saved.cls)}, and is now none")
+        gained = {} if self._is_own or not is_same_class else containers.contents_of(target).attributes
+        gained = {key: self.merger.mark_live(one) for key, one in gained.items() if key not in contents.attributes}
+        return made_like(target, Contents(contents.items, contents.attributes | gained))
 
     def _note(self, node: Any, name: str, path: Path) -> Any:
-        home = None if name in self._modules else self._homes(name).get(path)
-        if home is not None and type(node) is Tensor and self.merger.home_of(node) is not node:
+        target = None if name in self._modules else self._targets_of(name).get(path)
+        if target is not None and type(node) is Tensor and self.merger.target_of(node) is not node:
             node = node.detach()  # The codec joins two views that are alike.
-        self.merger.assign(node, home)
+        self.merger.assign(node, target)
         return node
 
     def _shared(self, node: Any, link: Link) -> Any:
         if link.item in self._modules and link.path:
-            return self.merger.stand_in(
-                node.clone(), functools.partial(self._modules[link.item].tensor_at, str(link.path[0]))
-            )
-        home = self.merger.home_of(node)
-        return self.merger.leave(home) if home is not node and is_parameter(home) else node
+            find_live = functools.partial(self._modules[link.item].tensor_at, str(link.path[0]))
+            return self.merger.mark_view(node.clone(), find_live)
+        target = self.merger.target_of(node)
+        return self.merger.mark_live(target) if target is not node and containers.is_parameter(target) else node
 
 
 class OfflineLinker(Linker):
@@ -192,9 +185,9 @@ class OfflineLinker(Linker):
     def whole_state(self, name: str) -> Any:
         """With the part that DDP ignores."""
         state = self.state(name)
-        if Facet.IGNORED.of(name) in self._names:
-            is_optimizer = Facet.LAYOUT.of(name) in self._names
-            (state["state"] if is_optimizer else state).update(self.state(Facet.IGNORED.of(name)) or {})
+        if Extra.IGNORED.of(name) in self._names:
+            is_optimizer = Extra.LAYOUT.of(name) in self._names
+            (state["state"] if is_optimizer else state).update(self.state(Extra.IGNORED.of(name)) or {})
         return state
 
     def _live(self, link: Link) -> Any:
@@ -207,9 +200,8 @@ class OfflineLinker(Linker):
         if isinstance(state.get(key), Tensor):
             return self._parameters.setdefault(link, nn.Parameter(state[key], state[key].is_floating_point()))
         prefix = f"{key}."
-        return {
-            str(one).removeprefix(prefix): value for one, value in state.items() if str(one).startswith(prefix)
-        } or None
+        part = {str(one).removeprefix(prefix): value for one, value in state.items() if str(one).startswith(prefix)}
+        return part or None
 
     def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any:
         cls = find_class(saved.cls) if self._allow_pickle else None

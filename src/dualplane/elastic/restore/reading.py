@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -20,9 +19,8 @@ from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
 from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items import shards
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
-from dualplane.elastic.items.inventory import root_of
-from dualplane.elastic.items.optimizers import join_shares
+from dualplane.elastic.items.kinds.optimizers import join_shares
+from dualplane.elastic.items.names import GLOBAL_GENERATORS, root_of
 from dualplane.elastic.items.shards import Box, Key
 from dualplane.elastic.restore.linking import OfflineLinker
 from dualplane.elastic.restore.selection import by_name, of_rank
@@ -48,6 +46,7 @@ def load_checkpoint(
 
     Raises:
         StateError: Nothing usable is there, or it lacks one of `items`.
+        ValueError: `items` is not a list of names.
     """
     path = probe.redirect(Path(path).expanduser())
     wanted = None if items is None else _check_items(items)
@@ -113,10 +112,11 @@ def _require_items(folder: Path, wanted: Collection[str]) -> None:
 
 
 def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -> None:
-    whole, dtype = Box.whole(saved.shape), dtype_named(saved.dtype)
+    whole = Box.whole(saved.shape)
+    dtype = dtype_named(saved.dtype)
     if any(whole.overlap(box) != box or piece.dtype != dtype for box, piece in pieces.items()):
         raise ValueError(f"a shard of {name} does not belong to it")
-    if sum(box.volume for box in pieces) != math.prod(saved.shape):
+    if sum(box.volume for box in pieces) != whole.volume:
         raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
 
 
@@ -129,12 +129,12 @@ def _states(
         entry = record.entry
         label = shards.label_of(entry)
         joined = {one.path: shards.assemble(one, pieces.get((label, one.path), {})) for one in entry.sharded}
-        return shards.replace(rebuild(codec, record), joined) if joined else rebuild(codec, record)
+        return shards.replace(rebuild(codec, record), joined)
 
     def read(name: str, rank: int) -> Any:
         if saved[name][0].entry.spread == PARTITION:
             return join_shares([assemble(record) for record in saved[name]])
-        return assemble(of_rank(saved[name], rank))
+        return assemble(of_rank(saved[name], rank) or saved[name][0])
 
     @functools.cache
     def linker_of(rank: int) -> OfflineLinker:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from dualplane import rng
 from dualplane.context import codec_of
 from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
@@ -18,21 +19,20 @@ from dualplane.elastic.commit.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
 from dualplane.elastic.items.capture import Capture
-from dualplane.elastic.items.containers import generator_state
-from dualplane.elastic.items.inventory import Inventory, root_of
-from dualplane.elastic.items.kinds import Facet, item_of_record
-from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of
-from dualplane.elastic.restore import resharding
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.names import Extra, item_of_record, root_of
+from dualplane.elastic.items.shards import catalog_of
+from dualplane.elastic.restore.decoding import ItemDecoder
 from dualplane.elastic.restore.election import Election, Winner
-from dualplane.elastic.restore.loading import Loader
-from dualplane.elastic.restore.selection import Newcomer, Selection, introduce
-from dualplane.elastic.restore.transfer import Transfer
+from dualplane.elastic.restore.loading import ItemLoader
+from dualplane.elastic.restore.selection import RankSummary, Selection
+from dualplane.elastic.restore.transfer import RecordTransfer
 from dualplane.elastic.snapshot import Commit, Part, Record, encode
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
-_KEPT_AT_START = (None, Facet.IGNORED)
+_KEPT_AT_START = (None, Extra.IGNORED)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Recovery:
         if self._group.leads:
             progress.mark(self._group.memory.folder, progress.RESUMED, self._group.attempt)
         if self._saver is not None:
-            self._saver.rewind(winner.commit, _folder(winner) is not None, election.damaged)
+            self._saver.rewind(winner.commit, winner.folder is not None, election.damaged)
         return report
 
     def rollback(self, keep: Collection[str]) -> None:
@@ -124,7 +124,7 @@ class Recovery:
             what = "holds no checkpoint" if path.exists() else "does not exist"
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
-        report = self._load_winner(winner, strict, ())[0]
+        report, *_ = self._load_winner(winner, strict, ())
         self._group.run_on_all_ranks(lambda: self._committer.retire(None))
         self._committer.commit(number=winner.commit.number)
         return report
@@ -141,33 +141,28 @@ class Recovery:
         group = self._group
         inventory = self._inventory
         capture = group.attempt_everywhere(lambda: Capture(inventory, range(group.ctx.world_size)))
-        names = [name for name in inventory.items if root_of(name) in roots and not inventory.is_per_rank(name)]
-        names = [name for name in names if not inventory.items[name].is_apart]
-        _require_same_generators(group, capture, names)
-        records = {name: one.record for name, one in capture.captured.items()}
-        own = [
-            records[key]
-            for name in names
-            for key in (name, Facet.LAYOUT.of(name), Facet.PARAMETERS.of(name))
-            if key in records
-        ]
-        transfer = Transfer(group, inventory.codec, own if group.rank == 0 else [])
+        names = [name for name in inventory.items if root_of(name) in roots]
+        replicas = [name for name in names if not (inventory.is_per_rank(name) or inventory.items[name].is_rank_local)]
+        _require_same_generators(group, capture, replicas)
+
+        keys = [key for name in replicas for key in (name, Extra.LAYOUT.of(name), Extra.PARAMETERS.of(name))]
+        own = [capture.captured[key].record for key in keys if key in capture.captured]
+        transfer = RecordTransfer(group, inventory.codec, own if group.rank == 0 else [])
         transfer.run(0, [0], lambda: own)
-        records = {name: record for name, record in records.items() if item_of_record(name)[1] in _KEPT_AT_START}
-        records |= {record.entry.name: record for record in transfer.records}
         changed = {
             item_of_record(record.entry.name)[0]
             for record in transfer.records
             if record.entry.sharded or not (group.rank == 0 or transfer.is_unchanged(record))
         }
+
+        kept = [record for record in capture.records if item_of_record(record.entry.name)[1] in _KEPT_AT_START]
         nothing = Part(Commit(0, 0, "none", group.ctx.world_size), 0, [])
-        selection = Selection(inventory, nothing, None, list(records.values()))
-        loader = Loader(inventory, selection, "rank 0's state", transfer.owned())
-        group.run_on_all_ranks(lambda: loader.decode([name for name in names if name in changed]))
-        others = [name for name in inventory.items if root_of(name) in roots]
-        return transfer.moved + self._load(
-            loader, capture.pieces, group.ctx.all_gather(catalog_of(capture.pieces)), others
-        )
+        selection = Selection(inventory, nothing, None, [*kept, *transfer.records])
+        decoder = ItemDecoder(inventory, selection, "rank 0's state", transfer.owned())
+        group.run_on_all_ranks(lambda: decoder.decode([name for name in replicas if name in changed]))
+        moved = decoder.shards.fill(group, capture.pieces, group.ctx.all_gather(catalog_of(capture.pieces)))
+        ItemLoader(inventory, decoder).run(group, names)
+        return transfer.moved + moved
 
     def _restore(self, winner: Winner, strict: bool, keep: Collection[str] = ()) -> SyncReport:
         report, part, at_once, undetermined = self._load_winner(winner, strict, keep)
@@ -184,64 +179,54 @@ class Recovery:
         self, winner: Winner, strict: bool, keep: Collection[str]
     ) -> tuple[SyncReport, Part, bool, list[str]]:
         """Returns also the whole part, whether it must be stored at once, and the items that it does not determine."""
-        group, (commit, holding, offers, source) = self._group, winner
+        group = self._group
+        inventory = self._inventory
+        commit, holding, offers, source = winner
         author = offers[source].author
-        transfer = Transfer(group, self._inventory.codec, holding.whole.records if holding.whole else [])
+        transfer = RecordTransfer(group, inventory.codec, holding.whole.records if holding.whole else [])
         complete = [rank for rank, offer in enumerate(offers) if offer.author == author]
         transfer.run(source, complete, self._capture_readable)
         part = Part(commit, author or 0, transfer.records)
-        self.origin = (
-            f"disk ({_folder(winner)})"
-            if _folder(winner)
-            else ("memory" if all(one.author is not None for one in offers) else "peers")
-        )
+        self.origin = "memory" if all(offer.author is not None for offer in offers) else "peers"
+        if winner.folder:
+            self.origin = f"disk ({winner.folder})"
+
         # A background copy to this host's memory needs the tensors to stay as they are.
         stores = group.leads and (holding.whole is None or holding.folder is not None)
-        at_once = part.nbytes <= INLINE_BYTES or commit.name is not None or transfer.leans_on_items()
-        owned = () if stores and not at_once else transfer.owned()
-        origin = _folder(winner) or f"commit {commit.number}"
-        group.run_on_all_ranks(self._inventory.follow_changes)
+        at_once = part.nbytes <= INLINE_BYTES or commit.name is not None or transfer.has_live_tensors()
+        owned = set() if stores and not at_once else transfer.owned()
+        origin = winner.folder or f"commit {commit.number}"
+        group.run_on_all_ranks(inventory.follow_changes)
         selection = self._select(part)
-        loader = Loader(self._inventory, selection, origin, owned)
-        names = [name for name in self._inventory.items if root_of(name) not in keep]
+        decoder = ItemDecoder(inventory, selection, origin, owned, keep)
+        names = [name for name in inventory.items if root_of(name) not in keep]
 
         def decode() -> None:
             selection.require_names(origin, strict=strict)
-            loader.decode(names, keep)
+            decoder.decode(names)
 
         group.run_on_all_ranks(decode)
-        moved = transfer.moved + self._load(loader, holding.pieces, [offer.catalog for offer in offers], names)
-        loader.remember(commit.id)
+        moved = transfer.moved + decoder.shards.fill(group, holding.pieces, [offer.catalog for offer in offers])
+        ItemLoader(inventory, decoder).run(group, names)
+        decoder.remember()
         if selection.new_items:
             moved += self._follow_rank_0(selection.new_items)
-        kind: Literal["peer", "memory", "disk"] = "disk" if holding.folder else "memory" if holding.whole else "peer"
-        return SyncReport(kind, commit.number, moved), part, at_once, selection.undetermined()
+        kind: Literal["peer", "memory", "disk"] = "memory" if holding.whole else "peer"
+        report = SyncReport("disk" if holding.folder else kind, commit.number, moved)
+        return report, part, at_once, selection.undetermined()
 
     def _select(self, part: Part) -> Selection:
-        ctx = self._group.ctx
         local = self._local.records if self._local is not None and self._local.commit == part.commit else None
-        newcomers = None
-        if part.commit.world_size != ctx.world_size:
-            newcomers = [Newcomer(*one) for one in self._group.run_on_all_ranks(lambda: introduce(self._inventory))]
-        return Selection(self._inventory, part, newcomers, local)
+        summaries = None
+        if part.commit.world_size != self._group.ctx.world_size:
+            summaries = self._group.run_on_all_ranks(lambda: RankSummary.of(self._inventory))
+        return Selection(self._inventory, part, summaries, local)
 
     def _capture_readable(self) -> list[Record]:
         """What the items hold now may be the very reason for a rollback."""
         with contextlib.suppress(DualplaneError):
             return [record for record in Capture(self._inventory).records if record.entry.rank is None]
         return []
-
-    def _load(self, loader: Loader, pieces: Pieces, catalogs: Sequence[Catalog], names: Collection[str]) -> int:
-        group = self._group
-        moved = resharding.fill(group, loader.targets, pieces, catalogs) if any(catalogs) else 0
-        group.run_on_all_ranks(loader.check)
-        try:
-            group.run_on_all_ranks(loader.load_doubtful)
-        except StateError:
-            loader.undo()
-            raise
-        group.run_on_all_ranks(lambda: loader.load_rest(names))
-        return moved
 
     def _copy_of(self, roots: Collection[str], commit: Commit) -> Part:
         """What a rollback to this commit gives these items, which it lacks or has for another world size."""
@@ -252,21 +237,13 @@ class Recovery:
 
 
 def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:
-    generators = {place: one for name in names for place, one in capture.generators(name).items()}
-    own = {place: _digest_of(group, one) for place, one in generators.items()}
+    states = {path: rng.get_state(one) for name in names for path, one in capture.generators(name).items()}
+    own = {path: encode(codec_of(group.ctx), state).digest() for path, state in states.items()}
     found = group.ctx.all_gather(own)
-    for place in found[0]:
-        if odd := [rank for rank, theirs in enumerate(found) if theirs.get(place) != found[0][place]]:
+    for path in found[0]:
+        if odd := [rank for rank, theirs in enumerate(found) if theirs.get(path) != found[0][path]]:
             raise ReplicaError(
-                f"{place!r} is a generator whose state on {name_ranks(odd)} is not rank 0's. If all ranks are to "
+                f"{path!r} is a generator whose state on {name_ranks(odd)} is not rank 0's. If all ranks are to "
                 "draw the same numbers, give it one seed. If each is to draw its own, wrap its item in dp.PerRank.",
                 odd,
             )
-
-
-def _digest_of(group: StateGroup, generator: Any) -> str:
-    return encode(codec_of(group.ctx), generator_state(generator)).digest()
-
-
-def _folder(winner: Winner) -> str | None:
-    return next((offer.folder for offer in winner.offers if offer.folder), None)

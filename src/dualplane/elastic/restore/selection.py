@@ -6,11 +6,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dualplane.elastic.items import gradients
-from dualplane.elastic.items.capture import stage_of
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem
-from dualplane.elastic.items.inventory import Inventory, root_of
-from dualplane.elastic.items.kinds import Facet, item_of_record
+from dualplane.elastic.items.extras import gradients
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.kinds import GeneratorItem
+from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, root_of
 from dualplane.elastic.snapshot import PARTITION, Part, Record, encode, rebuild
 from dualplane.errors import StateError
 from dualplane.formatting import name_ranks
@@ -18,42 +17,42 @@ from dualplane.formatting import name_ranks
 _log = logging.getLogger("dualplane")
 
 
-class Newcomer(NamedTuple):
+class RankSummary(NamedTuple):
     """What a rank says of itself at a resize."""
 
     stages: dict[str, int | None]
     streams: dict[str, dict[str, str]]  # The digests of its per-rank generators, as the script has seeded them.
 
-
-def introduce(inventory: Inventory) -> tuple[Any, ...]:
-    names = [name for name in inventory.items if root_of(name) in inventory.on_resize]
-    stages = {name: stage_of(inventory, name) for name in names}
-    generators = {name: item for name in names if isinstance(item := inventory.items[name], GeneratorItem)}
-    streams = {
-        name: {key: encode(inventory.codec, state).digest() for key, state in item.streams(item.read()).items()}
-        for name, item in generators.items()
-    }
-    return stages, streams
+    @classmethod
+    def of(cls, inventory: Inventory) -> RankSummary:
+        summary = cls({}, {})
+        for name, item in inventory.items.items():
+            if root_of(name) in inventory.on_resize:
+                summary.stages[name] = inventory.stage_of(name)
+                if isinstance(item, GeneratorItem):
+                    streams = item.streams(item.read()).items()
+                    summary.streams[name] = {key: encode(inventory.codec, one).digest() for key, one in streams}
+        return summary
 
 
 class Selection:
     """One rank's choice among a commit's records.
 
     Args:
-        newcomers: Every rank's, if the world size has changed.
+        summaries: Every rank's, if the world size has changed.
         local: Records that take the place of the commit's for their items, if it has been restored here before.
     """
 
     def __init__(
-        self, inventory: Inventory, part: Part, newcomers: Sequence[Newcomer] | None, local: Sequence[Record] | None
+        self, inventory: Inventory, part: Part, summaries: Sequence[RankSummary] | None, local: Sequence[Record] | None
     ) -> None:
         self.commit = part.commit
-        self.is_resized = newcomers is not None
+        self.is_resized = summaries is not None
         self.is_start = not part.records
-        self.world_size = len(newcomers) if newcomers else part.commit.world_size
+        self.world_size = len(summaries) if summaries else part.commit.world_size
         self.saved = by_name(part.records)
         self._inventory = inventory
-        self._newcomers = newcomers or []
+        self._summaries = summaries or []
         self._is_first = local is None
         self._local = {record.entry.name: record for record in local or ()}
         self._local_roots = set(map(root_of, self._local))
@@ -92,7 +91,7 @@ class Selection:
         records = self.saved.get(name)
         if records is None:
             return None
-        owner, facet = item_of_record(name)
+        owner, extra = item_of_record(name)
         on_resize = self._inventory.on_resize.get(root_of(name))
         first = records[0].entry
         if self.is_resized and (on_resize == "reset" or callable(on_resize)):
@@ -104,32 +103,32 @@ class Selection:
         if name.isidentifier() and [record.entry.rank for record in records] != list(range(self.commit.world_size)):
             raise StateError(f"it was not saved for each of {name_ranks(range(self.commit.world_size))}")
         if not self.is_resized:
-            return next((record for record in records if record.entry.rank == self._inventory.rank), None)
-        return self._after_resize(owner, facet, records, is_refused=on_resize == "error")
+            return of_rank(records, self._inventory.rank)
+        return self._after_resize(owner, extra, records, is_refused=on_resize == "error")
 
     def any_of(self, name: str, rank: int) -> Record:
-        """A record that another refers to, whatever becomes of its own item."""
+        """That rank's record or else the lowest one's, whatever becomes of its own item."""
         if name not in self.saved:
             raise StateError(f"it refers to {name}, which was not saved")
-        return of_rank(self.saved[name], rank)
+        return of_rank(self.saved[name], rank) or self.saved[name][0]
 
-    def _after_resize(self, owner: str, facet: Facet | None, records: list[Record], is_refused: bool) -> Record | None:
+    def _after_resize(self, owner: str, extra: Extra | None, records: list[Record], is_refused: bool) -> Record | None:
         inventory = self._inventory
         item = inventory.items[owner]
         first = records[0].entry
         if not is_refused:
-            if isinstance(item, GeneratorItem) and facet is None:
+            if isinstance(item, GeneratorItem) and extra is None:
                 return self._continue_streams(item, records)
             if (leader := self._old_leader(owner)) is not None:
-                return next((record for record in records if record.entry.rank == leader), None)
-        if first.spread and facet is Facet.GRADIENTS:
+                return of_rank(records, leader)
+        if first.spread and extra is Extra.GRADIENTS:
             return encode(inventory.codec, gradients.mean_of([rebuild(inventory.codec, one) for one in records]), first)
-        is_tally = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
-        if first.spread and facet is Facet.ATTRIBUTES and not is_tally:
+        is_metric = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
+        if first.spread and extra is Extra.ATTRIBUTES and not is_metric:
             return self._own_attributes(records)
-        if first.spread and item.is_apart:
+        if first.spread and item.is_rank_local:
             return records[inventory.rank] if inventory.rank < len(records) else None
-        if first.spread and facet in (Facet.COMM, Facet.STEP):
+        if first.spread and extra in (Extra.COMM, Extra.STEP):
             return records[0]
         if first.spread and not is_refused:
             digests = [record.digest() for record in records]
@@ -153,16 +152,14 @@ class Selection:
             values = (one.get("changed", {}).get(path, {}).get(name) for one in (first, *others))
             return len({encode(codec, value).digest() for value in values}) == 1
 
-        changed = first.get("changed", {})
-        common = {
-            path: {name: one for name, one in own.items() if is_common(path, name)} for path, own in changed.items()
-        }
+        changed = first.get("changed", {}).items()
+        common = {path: {name: one for name, one in own.items() if is_common(path, name)} for path, own in changed}
         return encode(codec, {**first, "changed": common}, records[0].entry)
 
     def _old_leader(self, name: str) -> int | None:
         """If DTensors divided the ranks into as many stages as there are now: the lowest old rank of this one's."""
         entries = [record.entry for record in self.saved.get(name, ())]
-        stages = [one.stages.get(name) for one in self._newcomers]
+        stages = [one.stages.get(name) for one in self._summaries]
         if not any(stage is not None for stage in (*stages, *(entry.stage for entry in entries))):
             return None
         old = _leaders([entry.stage for entry in entries])
@@ -178,13 +175,14 @@ class Selection:
         if inventory.rank < len(records):
             return records[inventory.rank]
         old = [item.streams(rebuild(inventory.codec, record)) for record in records]
-        streams = item.streams(item.seeded(f"{records[0].digest()} {self.commit.number} {inventory.rank}".encode()))
+        shared = {}
         for key, state in old[0].items():
             digests = {encode(inventory.codec, own.get(key)).digest() for own in old}
-            seeds = {one.streams.get(first.name, {}).get(key) for one in self._newcomers}
+            seeds = {one.streams.get(first.name, {}).get(key) for one in self._summaries}
             if len(digests if len(old) > 1 else seeds) == 1:
-                streams[key] = state
-        return encode(inventory.codec, item.from_streams(streams), first)
+                shared[key] = state
+        seed = f"{records[0].digest()} {self.commit.number} {inventory.rank}".encode()
+        return encode(inventory.codec, item.seeded(seed, shared), first)
 
 
 def by_name(records: Sequence[Record]) -> dict[str, list[Record]]:
@@ -195,9 +193,8 @@ def by_name(records: Sequence[Record]) -> dict[str, list[Record]]:
     return found
 
 
-def of_rank(records: Sequence[Record], rank: int) -> Record:
-    """That rank's record, or else the lowest one's."""
-    return next((record for record in records if record.entry.rank == rank), records[0])
+def of_rank(records: Sequence[Record], rank: int) -> Record | None:
+    return next((record for record in records if record.entry.rank == rank), None)
 
 
 def _leaders(stages: Sequence[int | None]) -> dict[int, int]:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, Spec
-from dualplane.elastic import snapshot
-from dualplane.elastic.snapshot import HOST_CODEC, Entry, Record, digest
+from dualplane.context import CommContext
+from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.snapshot import Entry, Record, batches, digest
 from dualplane.errors import StateError
 
-if TYPE_CHECKING:
-    from dualplane.elastic.commit.group import StateGroup
+K = TypeVar("K", bound=Hashable)
 
 BATCH_BYTES = 32 << 20
 
 
-class _Wanted(NamedTuple):
+class _TensorId(NamedTuple):
     """One tensor of one record, by its place and its content."""
 
     name: str
@@ -32,52 +32,34 @@ class _Wanted(NamedTuple):
     digest: bytes
 
 
-class Transfer:
+class RecordTransfer:
     """One rank's side of a transfer. Afterwards `records` are the source's, on every rank."""
 
     def __init__(self, group: StateGroup, codec: Codec, held: list[Record]) -> None:
-        self._group, self._codec = group, codec
-        self._have: dict[_Wanted, Tensor] = {}
-        self._received: list[_Wanted] = []
-        self._corrupt: list[_Wanted] = []
         self.records = held
-        self.live: list[Record] = []  # The items' own records, if they were looked at.
         self.moved = 0
+        self._group = group
+        self._codec = codec
+        self._live: dict[str, Record] = {}  # The items' own records, if they were looked at.
+        self._have: dict[_TensorId, Tensor] = {}
+        self._received: list[_TensorId] = []
 
     def run(self, source: int, complete: Collection[int], capture: Callable[[], list[Record]]) -> None:
         """Ranks in `complete` are known to hold the source's very records. One that holds none uses its live ones."""
         group = self._group
         if len(complete) == group.ctx.world_size:
             return
-
-        def look() -> tuple[list[Entry], list[bytes]] | None:
-            if not self.records and group.rank not in complete:
-                self.live = capture()
-            if group.rank == source or group.rank not in complete:
-                self._have = dict(_index(self.records or self.live))
-            return (
-                ([one.entry for one in self.records], [one.digest for one in self._have])
-                if group.rank == source
-                else None
-            )
-
-        entries, digests = group.run_on_all_ranks(look)[source] or ([], [])
-        specs, supply = [HOST_CODEC.specs(entry.skeleton) for entry in entries], iter(digests)
-        wanted = [
-            [_Wanted(entry.name, entry.rank, position, spec, next(supply)) for position, spec in enumerate(own)]
-            for entry, own in zip(entries, specs, strict=True)
-        ]
-        everything = [one for record in wanted for one in record]
+        entries, digests = group.run_on_all_ranks(lambda: self._take_stock(source, complete, capture))[source]
+        records = [Record.of(entry, ()) for entry in entries]
+        wanted = _identify(records, digests)
         if group.rank in complete:
-            self._have = dict(zip(everything, (one for record in self.records for one in record.tensors), strict=True))
-        self._detach_reordered(entries, everything)
+            self._have = dict(zip(wanted, _tensors_of(self.records), strict=True))
+        self._copy_reordered(set(entries), wanted)
         for pairs in routes(group.hosts, complete):
-            self._exchange(pairs, everything)
+            self._exchange(pairs, wanted)
         group.run_on_all_ranks(self._require_intact)
-        self.records = [
-            Record(entry, own, [self._have[one] for one in record])
-            for entry, own, record in zip(entries, specs, wanted, strict=True)
-        ]
+        tensors = (self._have[one] for one in wanted)
+        self.records = [Record(entry, specs, [next(tensors) for _ in specs]) for entry, specs, _ in records]
 
     def owned(self) -> set[int]:
         """The ids of the received tensors that an item may keep as they are."""
@@ -87,61 +69,82 @@ class Transfer:
 
     def is_unchanged(self, record: Record) -> bool:
         """Whether the live item was found to equal this record."""
-        live = self._live_by_name.get(record.entry.name)
-        is_alike = live is not None and live.entry == record.entry
-        return live is not None and is_alike and all(map(operator.is_, live.tensors, record.tensors))
+        live = self._live.get(record.entry.name)
+        return live is not None and live.entry == record.entry and all(map(operator.is_, live.tensors, record.tensors))
 
-    @functools.cached_property
-    def _live_by_name(self) -> dict[str, Record]:
-        return {record.entry.name: record for record in self.live}
-
-    def leans_on_items(self) -> bool:
+    def has_live_tensors(self) -> bool:
         """Whether `records` has tensors that training will change, or that take up room on the device."""
-        live = {id(tensor) for record in self.live for tensor in record.tensors}
-        tensors = (tensor for record in self.records for tensor in record.tensors)
-        return any(id(tensor) in live or self._codec.placement.holds(tensor) for tensor in tensors)
+        live = set(map(id, _tensors_of(self._live.values())))
+        return any(id(tensor) in live or self._codec.placement.holds(tensor) for tensor in _tensors_of(self.records))
 
-    def _detach_reordered(self, entries: Sequence[Entry], everything: list[_Wanted]) -> None:
+    def _take_stock(
+        self, source: int, complete: Collection[int], capture: Callable[[], list[Record]]
+    ) -> tuple[list[Entry], list[bytes]]:
+        """Find what this rank has. The source returns its entries, and its tensors' digests."""
+        rank = self._group.rank
+        if rank in complete and rank != source:
+            return [], []
+        if not self.records and rank != source:
+            self._live = {record.entry.name: record for record in capture()}
+        held = self.records or list(self._live.values())
+        digests = [digest(*pair) for record in held for pair in zip(record.specs, record.tensors, strict=True)]
+        self._have = dict(zip(_identify(held, digests), _tensors_of(held), strict=True))
+        return ([record.entry for record in held], digests) if rank == source else ([], [])
+
+    def _copy_reordered(self, entries: set[Entry], wanted: list[_TensorId]) -> None:
         """A live tensor that belongs under another key could be overwritten before it is read."""
-        saved = set(entries)
-        reordered = {record.entry.name for record in self.live if record.entry not in saved}
-        for one in everything:
+        reordered = {name for name, record in self._live.items() if record.entry not in entries}
+        for one in wanted:
             if one.name in reordered and one in self._have:
                 self._have[one] = self._have[one].detach().clone()
 
-    def _exchange(self, pairs: list[tuple[int, int]], everything: list[_Wanted]) -> None:
-        """One round of supplying. It is collective, since the program's own `recv` may be pending between any pair."""
-        ctx = self._group.ctx
-        requests: list[list[int]] = [[] for _ in range(ctx.world_size)]
-        for supplier in (supplier for supplier, receiver in pairs if receiver == ctx.rank):
-            requests[supplier] = [index for index, one in enumerate(everything) if one not in self._have]
-        to_receive = [list(_batches([everything[index] for index in indices])) for indices in requests]
-        to_send = [list(_batches([everything[index] for index in indices])) for indices in ctx.all_to_all(requests)]
-        for turn in range(ctx.all_reduce(max(map(len, to_send)), op="max")):
-            outgoing = [batches[turn] if turn < len(batches) else [] for batches in to_send]
-            tensors = {one: self._on_its_plane(one) for one in set().union(*outgoing)}
-            incoming = ctx.all_to_all([[tensors[one] for one in batch] for batch in outgoing])
-            self.moved += sum(one.spec.nbytes for batch in outgoing for one in batch)
-            for batches, arrived in zip(to_receive, incoming, strict=True):
-                self._take(batches[turn] if arrived else [], arrived)
+    def _exchange(self, pairs: list[tuple[int, int]], wanted: list[_TensorId]) -> None:
+        def receive(index: int, tensor: Tensor) -> None:
+            self._have[wanted[index]] = tensor
+            self._received.append(wanted[index])
 
-    def _take(self, batch: list[_Wanted], tensors: list[Tensor]) -> None:
-        for one, tensor in zip(batch, tensors, strict=True):
-            self._have[one] = tensor
-            self._received.append(one)
-            self.moved += one.spec.nbytes
-            if digest(one.spec, tensor) != one.digest:
-                self._corrupt.append(one)
+        suppliers = [supplier for supplier, receiver in pairs if receiver == self._group.rank]
+        lacking = [(index, one) for index, one in enumerate(wanted) if one not in self._have]
+        requests = [(supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking]
+        self.moved += fetch(self._group.ctx, requests, lambda at: self._on_its_plane(wanted[at]), receive, BATCH_BYTES)
 
-    def _on_its_plane(self, wanted: _Wanted) -> Tensor:
+    def _on_its_plane(self, wanted: _TensorId) -> Tensor:
         tensor = self._have[wanted]
         if wanted.spec.on_device and not self._codec.placement.holds(tensor):
             return _torch.copy_across(self._codec.placement.room_for(wanted.spec), tensor)
         return tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
 
     def _require_intact(self) -> None:
-        if self._corrupt:
-            raise StateError(f"a tensor of item {self._corrupt[0].name!r} arrived damaged. Nothing was loaded.")
+        for one in self._received:
+            if digest(one.spec, self._have[one]) != one.digest:
+                raise StateError(f"a tensor of item {one.name!r} arrived damaged. Nothing was loaded.")
+
+
+def fetch(
+    ctx: CommContext,
+    requests: list[tuple[int, K, int]],
+    supply: Callable[[K], Tensor],
+    receive: Callable[[K, Tensor], object],
+    batch_bytes: int,
+) -> int:
+    """Fetch tensors from other ranks, a batch at a time, and supply those that they ask for. Returns the bytes moved.
+
+    A request is a rank, a key and a size. This is collective, since the program's own `recv` may be pending.
+    """
+    rounds = list(batches(requests, (nbytes for _, _, nbytes in requests), batch_bytes))
+    moved = 0
+    for number in range(ctx.all_reduce(len(rounds), op="max")):
+        keys: list[list[K]] = [[] for _ in range(ctx.world_size)]
+        for rank, key, _ in rounds[number] if number < len(rounds) else ():
+            keys[rank].append(key)
+        asked = ctx.all_to_all(keys)
+        tensors = {key: supply(key) for key in set().union(*asked)}
+        outgoing = [[tensors[key] for key in theirs] for theirs in asked]
+        incoming = ctx.all_to_all(outgoing)
+        for key, tensor in zip(itertools.chain(*keys), itertools.chain(*incoming), strict=True):
+            receive(key, tensor)
+        moved += sum(tensor.nbytes for tensor in itertools.chain(*outgoing, *incoming))
+    return moved
 
 
 def routes(hosts: Sequence[Sequence[int]], complete: Collection[int]) -> list[list[tuple[int, int]]]:
@@ -151,18 +154,18 @@ def routes(hosts: Sequence[Sequence[int]], complete: Collection[int]) -> list[li
     waiting = [head for head in heads.values() if head not in complete]
     rounds: list[list[tuple[int, int]]] = []
     while waiting:
-        served, waiting = waiting[: len(ready)], waiting[len(ready) :]
+        served = waiting[: len(ready)]
+        del waiting[: len(ready)]
         rounds.append(list(zip(ready, served, strict=False)))
         ready += served
     local = [(heads[host[0]], rank) for host in hosts for rank in host if rank not in complete and rank not in ready]
     return [*rounds, local] if local else rounds
 
 
-def _index(records: Sequence[Record]) -> Iterator[tuple[_Wanted, Tensor]]:
-    for entry, specs, tensors in records:
-        for position, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
-            yield _Wanted(entry.name, entry.rank, position, spec, digest(spec, tensor)), tensor
+def _identify(records: Sequence[Record], digests: Sequence[bytes]) -> list[_TensorId]:
+    places = ((entry.name, entry.rank, at, spec) for entry, specs, _ in records for at, spec in enumerate(specs))
+    return [_TensorId(*place, one) for place, one in zip(places, digests, strict=True)]
 
 
-def _batches(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
-    return snapshot.batches(wanted, (one.spec.nbytes for one in wanted), BATCH_BYTES)
+def _tensors_of(records: Iterable[Record]) -> list[Tensor]:
+    return [tensor for record in records for tensor in record.tensors]

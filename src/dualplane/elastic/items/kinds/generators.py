@@ -11,11 +11,9 @@ import numpy as np
 import torch
 import xxhash
 
-from dualplane import accelerator
-from dualplane.elastic.items.containers import generator_state, seeded_like, set_generator_state
-from dualplane.elastic.items.kinds import Item, Saved
+from dualplane import accelerator, rng
+from dualplane.elastic.items.kinds.base import Item, SavedItem
 
-GLOBAL_GENERATORS = "_random"  # No item can have this name.
 _WORDS = struct.Struct("<625I")
 
 
@@ -26,35 +24,32 @@ class GeneratorItem(Item):
     load_order = 1
 
     def read(self) -> Any:
-        return generator_state(self.value)
+        return rng.get_state(self.value)
 
-    def fit(self) -> str:
+    def signature(self) -> str:
         if isinstance(self.value, torch.Generator):
             return f"a torch {self.value.device.type} generator"
         if isinstance(self.value, np.random.Generator):
             return f"a numpy {type(self.value.bit_generator).__name__} generator"
         return f"a {type(self.value).__name__}"
 
-    def may_refuse(self) -> bool:
+    def load_may_fail(self) -> bool:
         return True
 
-    def load(self, saved: Saved) -> None:
-        set_generator_state(self.value, saved.state)
+    def load(self, saved: SavedItem) -> None:
+        rng.set_state(self.value, saved.state)
 
     def streams(self, state: Any) -> dict[str, Any]:
         """The state of each generator in a state of this item."""
         return {"": state}
 
-    def from_streams(self, streams: dict[str, Any]) -> Any:
-        return streams[""]
-
-    def seeded(self, key: bytes) -> Any:
-        """A state that starts streams which no other key does."""
-        return generator_state(seeded_like(self.value, _seed(key)))
+    def seeded(self, key: bytes, shared: Mapping[str, Any]) -> Any:
+        """A state that goes on with the `shared` streams, and for the others starts ones that no other key does."""
+        return shared[""] if shared else rng.get_state(rng.seeded_like(self.value, _seed(key)))
 
 
 class GlobalGenerators(GeneratorItem):
-    """Python's, numpy's and torch's global generators. `value` is this rank's device."""
+    """Python's, numpy's and torch's global generators, as one item whose `value` is this rank's device."""
 
     load_order = 0
 
@@ -64,10 +59,10 @@ class GlobalGenerators(GeneratorItem):
             state["cuda"] = accelerator.get_rng_state(self.value).numpy().tobytes()
         return state
 
-    def fit(self) -> str:
+    def signature(self) -> str:
         return ""
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: SavedItem) -> None:
         state: Mapping[str, Any] = saved.state
         version, words, gauss = state["python"]
         random.setstate((version, _WORDS.unpack(words), gauss))
@@ -83,16 +78,13 @@ class GlobalGenerators(GeneratorItem):
     def streams(self, state: Any) -> dict[str, Any]:
         return dict(state)
 
-    def from_streams(self, streams: dict[str, Any]) -> Any:
-        return streams
-
-    def seeded(self, key: bytes) -> Any:
+    def seeded(self, key: bytes, shared: Mapping[str, Any]) -> Any:
         algorithm = getattr(np.random, self.read()["numpy"]["bit_generator"])
         numpy = np.random.RandomState(algorithm(_seed(key + b"numpy")))
         for_torch = torch.Generator().manual_seed(_seed(key + b"torch"))
         state = _as_bytes(random.Random(_seed(key)).getstate(), numpy.get_state(legacy=False), for_torch.get_state())
         state["cuda"] = struct.pack("<2Q", _seed(key + b"cuda"), 0)  # Philox's seed and offset.
-        return state
+        return {**state, **shared}
 
 
 def _as_bytes(python: tuple[Any, ...], numpy: Any, for_torch: torch.Tensor) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -14,22 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualplane import rng
 from dualplane.codec.kinds import custom, kind_of, objects, tensors
 from dualplane.codec.kinds.links import Instance, Link
 from dualplane.codec.names import inherits
+from dualplane.codec.writer import identity
 from dualplane.elastic.items.shards import is_dtensor
+from dualplane.memory.strides import wraps_others
 
 Step = str | int  # A key, a position, or ".attribute".
 Path = tuple[Step, ...]
+ObjectsByPath = dict[Path, Any]  # The objects with an identity in one record, each at its first path.
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _BUILTIN = frozenset({list, dict, deque, OrderedDict, defaultdict, Counter})
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, functools.partial, type)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
-class Sort(enum.Enum):
+class Category(enum.Enum):
     """What a class is to a State."""
 
     ATOM = enum.auto()  # It has no identity to keep, or is left to the codec.
@@ -58,29 +60,29 @@ class Contents(NamedTuple):
         return self if items is self.items and attributes is self.attributes else Contents(items, attributes)
 
 
-def sort_of(cls: type) -> Sort:
-    return _sort_of(cls, cls in custom.conversions)
+def category_of(cls: type) -> Category:
+    return _category_of(cls, cls in custom.conversions)
 
 
 @functools.lru_cache(maxsize=4096)
-def _sort_of(cls: type, is_registered: bool) -> Sort:
+def _category_of(cls: type, is_registered: bool) -> Category:
     if cls in SCALARS or cls is Link or issubclass(cls, enum.Enum):
-        return Sort.ATOM
-    if issubclass(cls, (Tensor, np.ndarray, *GENERATORS)) or cls in (set, bytearray):
-        return Sort.LEAF
+        return Category.ATOM
+    if issubclass(cls, (Tensor, np.ndarray, *rng.GENERATORS)) or cls in (set, bytearray):
+        return Category.LEAF
     if issubclass(cls, _FUNCTIONS):
-        return Sort.FUNCTION
+        return Category.FUNCTION
     kind = kind_of(cls)
     if not is_registered and has_state_dict(cls) and (kind is None or issubclass(cls, torch.nn.Module)):
-        return Sort.STATEFUL
+        return Category.STATEFUL
     is_frozen = issubclass(cls, tuple) or _is_frozen_record(cls)
     if kind is None:
         is_ordinary = all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
-        return Sort.INSTANCE if is_ordinary and objects.is_only_attributes(cls) and not is_frozen else Sort.ATOM
+        return Category.INSTANCE if is_ordinary and objects.is_only_attributes(cls) and not is_frozen else Category.ATOM
     if not is_registered and (cls in _BUILTIN or cls is tuple or kind in (*objects.KINDS, objects.ATTRS)):
-        return Sort.FROZEN if is_frozen else Sort.MUTABLE
+        return Category.FROZEN if is_frozen else Category.MUTABLE
     is_record = kind.is_container and not is_frozen and not inherits(cls, "omegaconf.base:Container")
-    return Sort.LEAF if is_record and objects.is_only_attributes(cls) else Sort.ATOM
+    return Category.LEAF if is_record and objects.is_only_attributes(cls) else Category.ATOM
 
 
 def has_state_dict(holder: Any) -> bool:
@@ -92,6 +94,28 @@ def is_parameter(value: Any) -> bool:
     if not issubclass(type(value), Tensor):  # `isinstance` is several times slower for these classes.
         return False
     return isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that is saved as the tensors inside it, as a quantised one is."""
+    return kind_of(type(tensor)) is tensors.WRAPPER and not is_dtensor(tensor)
+
+
+def address_of(value: Any) -> int:
+    """Where a plain dense tensor's elements start, or 0."""
+    cls: type = type(value)
+    is_dense = _has_elements(cls) and value.layout is torch.strided and not value.is_nested
+    return value.data_ptr() if is_dense else 0
+
+
+def memory_of(value: Any) -> tuple[Any, ...] | None:
+    """Equal for two plain tensors that are the same view of the same memory."""
+    return identity(value) if address_of(value) else None
+
+
+def format_path(name: str, path: Path) -> str:
+    """`nets['a'].head`."""
+    return name + "".join(step if isinstance(step, str) and step[:1] == "." else f"[{step!r}]" for step in path)
 
 
 def contents_of(value: Any) -> Contents:
@@ -144,58 +168,29 @@ def copy_of(value: Any, is_shared: Callable[[Any], bool] = is_parameter) -> Any:
     ancestors: set[int] = set()
 
     def visit(child: Any, _step: Step = 0) -> Any:
-        sort = sort_of(type(child))
         if id(child) in ancestors or is_shared(child):
             return child
-        if sort in (Sort.MUTABLE, Sort.FROZEN):
+        if category_of(type(child)) in (Category.MUTABLE, Category.FROZEN):
             ancestors.add(id(child))
             contents = contents_of(child).map(visit)
             ancestors.remove(id(child))
             return made_like(child, contents)
-        if isinstance(child, Tensor) and kind_of(type(child)) is tensors.WRAPPER and not is_dtensor(child):
+        if isinstance(child, Tensor) and is_wrapper(child):
             fields, inner = tensors.WRAPPER.open(child)  # It may not know how to clone itself.
             return tensors.WRAPPER.build(type(child), visit(inner), *fields)
         if isinstance(child, Tensor):
             return child.detach().clone()
-        if isinstance(child, GENERATORS):
-            return _copy_generator(child)
+        if isinstance(child, rng.GENERATORS):
+            return rng.copy_of(child)
         return child.copy() if isinstance(child, np.ndarray | set | bytearray) else child
 
     return visit(value)
 
 
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def seeded_like(generator: Any, seed: int) -> Any:
-    """A new generator of the same algorithm."""
-    if isinstance(generator, random.Random):
-        return random.Random(seed)
-    if isinstance(generator, torch.Generator):
-        return torch.Generator(generator.device).manual_seed(seed)
-    return type(generator)(getattr(np.random, generator_state(generator)["bit_generator"])(seed))
-
-
-def _copy_generator(generator: Any) -> Any:
-    made = seeded_like(generator, 0)
-    set_generator_state(made, generator_state(generator))
-    return made
+@functools.lru_cache(maxsize=256)
+def _has_elements(cls: type) -> bool:
+    is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+    return issubclass(cls, Tensor) and not wraps_others(cls) and not is_lazy
 
 
 def _is_frozen_record(cls: type) -> bool:

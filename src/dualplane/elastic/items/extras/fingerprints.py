@@ -1,4 +1,4 @@
-"""A quick look at a value: whether it is data, and tokens that tell whether it has changed."""
+"""A quick look at a value: whether it is data, and a fingerprint that tells whether it has changed."""
 
 from __future__ import annotations
 
@@ -15,13 +15,18 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dualplane import _torch
+from dualplane import _torch, rng
 from dualplane.codec import Placement
 from dualplane.codec.names import find_class, name_of
 from dualplane.codec.skeleton import is_plain, pack
-from dualplane.elastic.items import containers
-from dualplane.elastic.items.containers import SCALARS, Sort, is_parameter, sort_of
-from dualplane.elastic.items.packing import address_of
+from dualplane.elastic.items.references.containers import (
+    SCALARS,
+    Category,
+    address_of,
+    category_of,
+    contents_of,
+    is_parameter,
+)
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.memory.strides import lacks_memory
 
@@ -47,7 +52,7 @@ def is_large(value: Any) -> bool:
 
 
 def shallow_copy(value: Any) -> Any:
-    """Of a large container, which its tokens would not tell from one that has changed in the middle. Else None."""
+    """Of a large container, which its fingerprint would not tell from one that has changed in the middle. Else None."""
     is_copied = type(value) in _TOO_MANY and len(value) <= _TOO_MANY[type(value)] and is_large(value)
     return copy.copy(value) if is_copied else None
 
@@ -61,26 +66,28 @@ def has_same_items(value: Any, former: Any) -> bool:
 
 
 def is_data(value: Any, placement: Placement) -> bool:
-    """Unlike the tokens, this goes all through large containers."""
+    """Unlike a fingerprint, this goes all through large containers."""
     if type(value) not in (list, tuple, dict, set, deque):
-        return type(value) in SCALARS or address_of(value) != 0 or bool(tokens_of(value, placement, may_wait=False))
+        return (
+            type(value) in SCALARS or address_of(value) != 0 or bool(fingerprint_of(value, placement, may_wait=False))
+        )
     return all(is_data(one, placement) for one in ((*value, *value.values()) if type(value) is dict else value))
 
 
-def tokens_of(value: Any, placement: Placement, *, may_wait: bool) -> list[Any] | None:
+def fingerprint_of(value: Any, placement: Placement, *, may_wait: bool) -> list[Any] | None:
     """None if it is no data. If the host may not wait, UNSURE stands for a small tensor on a GPU."""
     try:
-        return list(_tokens(value, placement, may_wait))
+        return list(_parts(value, placement, may_wait))
     except (_NoData, RecursionError):
         return None
 
 
-def digest_of(tokens: list[Any] | None) -> int:
-    return xxhash.xxh3_64_intdigest(repr(tokens).encode()) >> 1
+def digest_of(fingerprint: list[Any] | None) -> int:
+    return xxhash.xxh3_64_intdigest(repr(fingerprint).encode()) >> 1
 
 
-def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
-    """Things that are equal for two values only if those are. Raises _NoData."""
+def _parts(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
+    """A fingerprint's parts, which are equal for two values only if those are. Raises _NoData."""
     cls = type(value)
     if cls in (list, tuple, dict, set, deque) and is_large(value):
         ends = itertools.islice(value.values() if cls is dict else value, 2)
@@ -92,28 +99,28 @@ def _tokens(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
     elif is_parameter(value):
         yield id(value)
     elif isinstance(value, Tensor):
-        yield from _tensor_tokens(value, placement, may_wait)
+        yield from _tensor_parts(value, placement, may_wait)
     elif cls is np.ndarray and not value.dtype.hasobject:
         seen = np.concatenate([value.flat[:_MANY], value.flat[-_MANY:]]) if is_large(value) else value
         yield value.dtype.str, value.shape, xxhash.xxh3_64_digest(seen.tobytes())
-    elif isinstance(value, containers.GENERATORS) and not isinstance(value, random.SystemRandom):
-        yield from _tokens(containers.generator_state(value), placement, may_wait)
+    elif isinstance(value, rng.GENERATORS) and not isinstance(value, random.SystemRandom):
+        yield from _parts(rng.get_state(value), placement, may_wait)
     elif cls is set:
-        yield sorted(repr(list(_tokens(one, placement, may_wait))) for one in value)
-    elif sort_of(cls) in (Sort.MUTABLE, Sort.FROZEN) and cls.__module__ in ("builtins", "collections"):
+        yield sorted(repr(list(_parts(one, placement, may_wait))) for one in value)
+    elif category_of(cls) in (Category.MUTABLE, Category.FROZEN) and cls.__module__ in ("builtins", "collections"):
         if getattr(getattr(value, "default_factory", None), "__module__", "builtins") != "builtins":
             raise _NoData
         yield cls, len(value)
         for child in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _tokens(child, placement, may_wait)
-    elif sort_of(cls) in (Sort.MUTABLE, Sort.FROZEN) and find_class(name_of(cls)) is cls:
+            yield from _parts(child, placement, may_wait)
+    elif category_of(cls) in (Category.MUTABLE, Category.FROZEN) and find_class(name_of(cls)) is cls:
         yield cls
-        yield from _tokens(tuple(containers.contents_of(value)), placement, may_wait)
+        yield from _parts(tuple(contents_of(value)), placement, may_wait)
     else:
         raise _NoData
 
 
-def _tensor_tokens(tensor: Tensor, placement: Placement, may_wait: bool) -> Iterator[Any]:
+def _tensor_parts(tensor: Tensor, placement: Placement, may_wait: bool) -> Iterator[Any]:
     if type(tensor) is not Tensor or not (tensor.is_cpu or placement.holds(tensor)):
         raise _NoData
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or lacks_memory(tensor):

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualplane import _torch
 from dualplane.elastic.items import shards
-from dualplane.elastic.items.packing import address_of
+from dualplane.elastic.items.references.containers import address_of
 from dualplane.memory.strides import is_dense
 
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
@@ -22,6 +22,8 @@ _SAMPLE_BYTES = 256
 
 
 class StepListener(Protocol):
+    """An object that is told of every optimizer's steps, for as long as it lives."""
+
     def note_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 

@@ -1,0 +1,143 @@
+"""Schedulers, scalers, loaders and all else that has a state dict, as items."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dualplane import _torch
+from dualplane.elastic.items.extras.attributes import Attributes
+from dualplane.elastic.items.extras.functions import functions_in
+from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.kinds.optimizers import OPTIMIZER_ATTRIBUTES
+from dualplane.elastic.items.names import Extra
+from dualplane.elastic.items.references.containers import Category, ObjectsByPath, category_of, is_parameter, memory_of
+from dualplane.elastic.items.references.deduplication import Deduplicator, objects_in
+from dualplane.errors import StateError
+
+
+class ObjectItem(Item):
+    """Anything with `state_dict` and `load_state_dict`. Attributes that hold its state stay the same objects."""
+
+    kind = "object"
+    load_order = 1
+    _functions: list[Any] | None = None  # Those that it held at the first commit.
+    _is_replaced = False  # Since then.
+
+    def begin(self) -> None:
+        if self._is_loader:
+            self.value._begin_run()
+
+    def declare(self, state: Any) -> None:
+        """A wrapper that passes for an optimizer tends to give the inner one's state dict, and none of its own."""
+        if hasattr(self.value, "__dict__") and any(hasattr(self.value, name) for name in ("param_groups", "zero_grad")):
+            self.attributes = Attributes({"": self.value}, OPTIMIZER_ATTRIBUTES, self._placement)
+
+    def end_set_up(self) -> None:
+        super().end_set_up()
+        self._functions = functions_in(self.value)
+
+    def rebind(self, value: Any) -> None:
+        self._is_replaced |= value is not self.value and self._functions is not None
+        super().rebind(value)
+
+    def inner_items(self, state: Any) -> dict[str, Any]:
+        """Optimizers, and the modules whose tensors are in its state."""
+        memories = {memory_of(one) for one in objects_in(state).values()} - {None}
+        return {
+            name: one
+            for name, one in self.held().items()
+            if isinstance(one, torch.optim.Optimizer)
+            or (isinstance(one, torch.nn.Module) and not memories.isdisjoint(map(memory_of, one.parameters())))
+        }
+
+    def targets(self, state: Any, found: ObjectsByPath, deduplicator: Deduplicator) -> ObjectsByPath:
+        """A state dict's containers may be made for the occasion, so its attributes are what counts."""
+        targets = {
+            at: one for at, one in found.items() if is_parameter(one) or category_of(type(one)) is Category.INSTANCE
+        }
+        entries = state if isinstance(state, Mapping) else {}
+        memories = {memory_of(one) for one in entries.values()} - {None}
+        for name, attribute in self._attributes().items():
+            is_named = name in entries or name.lstrip("_") in entries
+            is_given = deduplicator.has_seen(attribute) or memory_of(attribute) in memories
+            if is_named or is_given or any(_is_shallow_copy(one, attribute) for one in entries.values()):
+                targets.update(objects_in(attribute, deduplicator.links, (f".{name}",)))
+        return targets
+
+    def read(self) -> Any:
+        return self.value.state_dict()
+
+    def extras(self) -> dict[Extra, Any]:
+        return {Extra.STEP: self.value._half_step()} if self._is_loader else super().extras()
+
+    def signature(self) -> str:
+        return type(self.value).__name__
+
+    def require_restorable(self, deduplicator: Deduplicator) -> None:
+        if self._is_replaced and functions_in(self.value) != self._functions:
+            raise StateError(
+                f"it has been replaced by a {self.signature()} with other functions, and a restart would load its "
+                "state into one with the former. Make both before sync(), as two items."
+            )
+
+    def check(self, saved: SavedItem) -> None:
+        """Another class may take the state if its own has the same keys. Schedulers would take anything."""
+        if saved.signature != self.signature():
+            own = self.read()
+            if not (isinstance(own, Mapping) and isinstance(saved.state, Mapping) and own.keys() == saved.state.keys()):
+                super().check(saved)
+
+    def load_may_fail(self) -> bool:
+        return True
+
+    def backup(self) -> SavedItem:
+        backup = super().backup()
+        backup.targets.update(self.targets(backup.state, {}, Deduplicator({})))
+        return backup
+
+    def prepare(self, saved: SavedItem) -> None:
+        self._before = self._attributes()
+
+    def drop_step(self) -> None:
+        if isinstance(self.value, torch.amp.GradScaler):
+            _torch.forget_step(self.value)
+
+    def load(self, saved: SavedItem) -> None:
+        self.value.load_state_dict(saved.state)
+
+    def finish(self, saved: SavedItem) -> None:
+        """Move what `load` has put in its attributes into the objects that the program knows."""
+        before = self._before
+        self._before = {}
+        for name, attribute in self._attributes().items():
+            path = (f".{name}",)
+            target = saved.targets.get(path)
+            if saved.merger.is_taken(target) and type(target) is type(attribute) and not is_parameter(target):
+                vars(self.value)[name] = target  # Another item holds it too, and restores it.
+            elif before.get(name) is not attribute or target is attribute:
+                vars(self.value)[name] = saved.merger.merge(attribute, saved.targets, path)
+                saved.targets.update(objects_in(vars(self.value)[name], None, path))
+        super().finish(saved)
+
+    def deals_to(self, ranks: int) -> bool:
+        """Whether it is an ElasticLoader that shares its batches out among that many ranks."""
+        return self._is_loader and self.value._plan.world_size == ranks
+
+    @property
+    def _is_loader(self) -> bool:
+        return hasattr(type(self.value), "_half_step")
+
+    def _attributes(self) -> dict[str, Any]:
+        return dict(getattr(self.value, "__dict__", {}))
+
+
+def _is_shallow_copy(copy: Any, original: Any) -> bool:
+    if not isinstance(original, list | dict | deque) or not isinstance(copy, list | dict | tuple):
+        return False
+    children = [one.values() if isinstance(one, dict) else one for one in (copy, original)]
+    return len(copy) == len(original) and all(map(operator.is_, *children))
