@@ -17,7 +17,7 @@ from torch.distributed import run as torchrun
 from dualplane.cli import run as run_command
 from dualplane.cli.verify.comparison import Divergence, RunComparison
 from dualplane.cli.verify.local_job import CommitFingerprints, LocalJob, ScriptError
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
 from dualplane.launch.common.signals import ENDING_SIGNALS
 from dualplane.launch.worker.program import Script

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dualplane.cli.verify.local_job import CommitFingerprints, ValueLocation
-from dualplane.elastic.items.generators import GLOBAL_GENERATORS
+from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.formatting import name_ranks
 
 _MOST_ITEMS = 8
