@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 
 TENSORS = 400

@@ -96,14 +96,14 @@ FAULTS = [
     ),
     Fault(
         "a commit's side stream does not wait for the stage",
-        "elastic/commit/device.py",
+        "elastic/commit/memory/staging.py",
         "accelerator.follow(stage.filled, self._device)",
         "pass",
         "state",
     ),
     Fault(
         "pinned memory is sealed and reused before its copy has ended",
-        "elastic/commit/device.py",
+        "elastic/commit/memory/staging.py",
         "accelerator.wait_for(accelerator.record_event(self._device, for_host=True))",
         "pass",
         "state",
@@ -124,7 +124,7 @@ FAULTS = [
     ),
     Fault(
         "a commit is judged before the GPU has finished its step",
-        "elastic/commit/soundness.py",
+        "elastic/commit/abort_guard.py",
         "self._world.nccl.wait_for(end)",
         "pass",
         "state",

@@ -16,7 +16,7 @@ from dualplane.cli import gpu_checks, main, measuring
 from dualplane.cli.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp._gradients import Gradients
-from dualplane.elastic.commit import soundness
+from dualplane.elastic.commit import abort_guard
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
@@ -213,7 +213,7 @@ def with_three_faults(rank):
     if rank == 0:
         dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
     Recovery.rollback = lambda self, keep: None if "replica_cuda" in self._inventory.names else rollback(self, keep)
-    soundness.Soundness.holds = lambda self: True
+    abort_guard.AbortGuard.holds = lambda self: True
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import pytest
 import dualplane as dp
 from dualplane.cli import main
 from dualplane.cli.comparison import Comparison
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.launch.rehearsal import Place, Snapshot
 from dualplane.system import lifetime
 from tests.cli import scripts

@@ -17,7 +17,7 @@ from torch import nn
 
 import dualplane as dp
 from dualplane.elastic import snapshot
-from dualplane.elastic.commit import layout, memory
+from dualplane.elastic.commit.memory import host_memory, layout
 from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
@@ -57,7 +57,7 @@ class Cluster:
 def lose_memory(launch_folder):
     """As when its host is lost: nothing is written first."""
     for folder in lifetime.state_folders(launch_folder):
-        memory.free(folder)
+        host_memory.free(folder)
     shutil.rmtree(launch_folder, ignore_errors=True)
 
 

@@ -12,7 +12,8 @@ import pytest
 
 import dualplane as dp
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import rescue, segments
+from dualplane.elastic.commit.memory import segments
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import advance, count_to, counter, die, logged, memory_of, resumed, run_alone

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import dualplane as dp
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 from tests.elastic.support import count_to, counter, resumed

@@ -2,7 +2,7 @@
 
     python -m tests.fuzz.fuzz_manifest -max_total_time=120 -timeout=5 -len_control=0 -max_len=32
 
-Keep each find as a test in tests/elastic/test_damage.py.
+Keep each find as a test in tests/elastic/disk/test_damage.py.
 """
 
 import contextlib

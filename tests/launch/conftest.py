@@ -1,6 +1,6 @@
 import pytest
 
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from tests.launch.support import Journal
 
 

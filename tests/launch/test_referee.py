@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.progress import ProgressTracker
 from dualplane.launch.causes import Cause, Kind
 from dualplane.launch.links import Link, Message
 from dualplane.launch.referee import Referee
@@ -14,7 +14,7 @@ def play(script, ranks, silence=30.0):
 
     async def main():
         pairs = [[await Link.open(end, silence) for end in socket.socketpair()] for _ in range(ranks)]
-        referee = asyncio.create_task(Referee([pair[0] for pair in pairs], 1, Progress("0-0")).run())
+        referee = asyncio.create_task(Referee([pair[0] for pair in pairs], 1, ProgressTracker("0-0")).run())
         links = [pair[1] for pair in pairs]
         await say(links, "ready")
         result = await script(links)

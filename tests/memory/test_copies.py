@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dualplane.context import codec_of
-from dualplane.elastic.snapshot import Part, Record, raw_bytes
+from dualplane.elastic.snapshot import CommitPart, Record, raw_bytes
 from dualplane.memory.chunks import copy_tensor, cut, host_bytes
 from tests.support.setups import SETUPS, Pool, on
 from tests.support.tensors import assert_same, bits_of, laid_out
@@ -33,7 +33,7 @@ def keeps_signs(ctx, factor):
 
     for layout in SIGNED:
         _, tensors, specs = codec_of(ctx).split(laid_out(values, layout, ctx.device))
-        assert_same(Part(None, 0, [Record(None, specs, tensors)]).private_copy().tensors, [values])
+        assert_same(CommitPart(None, 0, [Record(None, specs, tensors)]).private_copy().tensors, [values])
         assert raw_bytes(tensors[0]) == bits_of(values)
 
 

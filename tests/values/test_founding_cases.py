@@ -16,7 +16,7 @@ from dualplane.collectives import transfers
 from dualplane.collectives.reduce import reducer
 from dualplane.collectives.reduce.arithmetic import Recipe
 from dualplane.ddp._buffers import Buffers
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.testing._processes import run_ranks
 from tests.support.gpu import faults
 from tests.support.models import batch, check_training

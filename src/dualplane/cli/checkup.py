@@ -15,7 +15,7 @@ import pydantic
 from dualplane.cli import gpu_checks
 from dualplane.cli.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 
 _NAMES = ("context", *gpu_checks.WORK, "abort")

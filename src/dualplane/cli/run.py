@@ -12,7 +12,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import UsageError
 from dualplane.system import lifetime
 

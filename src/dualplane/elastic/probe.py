@@ -26,7 +26,7 @@ CHECKPOINTS = "checkpoints"  # In that folder: the stand-ins for the script's ch
 _LONGEST_SHOWN = 40
 
 
-class Report(NamedTuple):
+class CommitReport(NamedTuple):
     """One rank's account of the commit that it is about to make."""
 
     commit: Commit
@@ -80,7 +80,7 @@ def report(commit: Commit, capture: Capture, codec: Codec, rank: int, memory: Pa
         for item, key, leaf in _leaves(codec, record)
     }
     job_rank = os.environ.get("RANK", "")
-    message = Report(commit, memory.name, rank, job_rank, os.getpid(), lifetime.is_restarted_warm(), fingerprints)
+    message = CommitReport(commit, memory.name, rank, job_rank, os.getpid(), lifetime.is_restarted_warm(), fingerprints)
     with socket.socket(socket.AF_UNIX) as connection, socket_address(os.environ[VARIABLE]) as address:
         connection.settimeout(None)  # The script may have set a default.
         connection.connect(address)

@@ -22,7 +22,7 @@ def mark(state_folder: Path, kind: str, text: str) -> None:
             lifetime.set_link(state_folder.parent / f"{kind}.{state_folder.name}", text)
 
 
-class Progress:
+class ProgressTracker:
     """A supervisor's view of a launch. Commits are collective, so this host's marks speak for all hosts."""
 
     def __init__(self, launch: str) -> None:

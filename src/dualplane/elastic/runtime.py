@@ -18,12 +18,13 @@ from typing import NamedTuple
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic import probe, progress
-from dualplane.elastic.commit import rescue, soundness
+from dualplane.elastic.commit import abort_guard
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.memory import HostMemory
-from dualplane.elastic.commit.saver import Saver
+from dualplane.elastic.commit.memory.host_memory import HostMemory
+from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory
@@ -87,7 +88,7 @@ class Runtime:
         if parts.saver is None:
             raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
         commit = self.commit(name, save=True)
-        soundness.require(parts.committer.settle())
+        abort_guard.require(parts.committer.settle())
         parts.saver.wait_for_disk()
         return parts.saver.path_of(commit)
 

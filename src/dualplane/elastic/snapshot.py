@@ -82,7 +82,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class CommitPart:
     commit: Commit
     author: int  # The rank whose replicas, or whose shards, these are.
     records: list[Record]
@@ -105,12 +105,12 @@ class Part:
         """Whether the commit that this part belongs to has shards."""
         return self.is_shards or any(record.entry.sharded for record in self.records)
 
-    def with_tensors(self, tensors: Iterable[Tensor]) -> Part:
+    def with_tensors(self, tensors: Iterable[Tensor]) -> CommitPart:
         supply = iter(tensors)
         records = [Record(entry, specs, [next(supply) for _ in specs]) for entry, specs, _ in self.records]
-        return Part(self.commit, self.author, records, self.is_shards)
+        return CommitPart(self.commit, self.author, records, self.is_shards)
 
-    def private_copy(self) -> Part:
+    def private_copy(self) -> CommitPart:
         """The same part in host memory of its own."""
         buffer = allocate(sum(aligned(spec.nbytes) for spec in self.specs))
         copies, offset = [], 0

@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import os
 
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.progress import ProgressTracker
 from dualplane.launch.causes import Cause, Kind, first_cause
 from dualplane.launch.links import Link, Message
 
@@ -22,7 +22,7 @@ class _Departure(Exception):
 class Referee:
     """`links` lead to the supervisors, by rank. `progress` tells whether an attempt has got anywhere."""
 
-    def __init__(self, links: Sequence[Link], max_retries: int, progress: Progress) -> None:
+    def __init__(self, links: Sequence[Link], max_retries: int, progress: ProgressTracker) -> None:
         self._links = links
         self._max_retries = max_retries
         self._progress = progress

@@ -14,7 +14,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dualplane.elastic import probe
-from dualplane.elastic.commit import memory, rescue
+from dualplane.elastic.commit.memory import host_memory
+from dualplane.elastic.commit.saving import rescue
 from dualplane.launch import linux
 from dualplane.launch.causes import Cause
 from dualplane.launch.channel import Raised, Run
@@ -51,7 +52,7 @@ class ScriptError(Exception):
 class _Waiter(NamedTuple):
     """A rank that has reported a commit, and waits until its connection closes."""
 
-    report: probe.Report
+    report: probe.CommitReport
     connection: asyncio.StreamWriter
 
 
@@ -124,7 +125,7 @@ class Rehearsal:
         Returns whether there were any such commits.
         """
         states = lifetime.state_folders(lifetime.folder_of(self._launch)) if to_disk else []
-        leaving = [state for state in states if memory.HostMemory(state).run is not None]
+        leaving = [state for state in states if host_memory.HostMemory(state).run is not None]
         reports = [waiter.report for waiter in self._waiting]
         self._may_give_up = reports[0].is_restarted_warm and not leaving
         for rank in () if self._may_give_up else self._ranks:
@@ -207,7 +208,7 @@ class Rehearsal:
         self._states.clear()
         folder = lifetime.folder_of(self._launch)
         for state in lifetime.state_folders(folder):
-            memory.free(state)
+            host_memory.free(state)
         shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(self._scratch / probe.CHECKPOINTS, ignore_errors=True)
 
@@ -223,7 +224,7 @@ class Rehearsal:
 
     async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            report: probe.Report = pickle.loads(await reader.read())
+            report: probe.CommitReport = pickle.loads(await reader.read())
         except (EOFError, ConnectionError, pickle.UnpicklingError):  # The rank was killed in mid-report.
             return writer.close()
         waiters = self._arriving[report.commit.id]

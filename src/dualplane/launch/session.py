@@ -18,7 +18,7 @@ from typing import Any
 
 from dualplane.config import Options
 from dualplane.context import CommContext
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.progress import ProgressTracker
 from dualplane.errors import StateError, UsageError
 from dualplane.launch import linux
 from dualplane.launch.holding import MemoryHold
@@ -105,7 +105,7 @@ async def _supervise(session: _Session, connections: Connections, signals: async
     rank = session.launcher.rank if session.launcher else 0
     jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, session.launch, session.agent).run()]
     if referees:
-        jobs.append(Referee(referees, session.max_retries, Progress(session.launch)).run())
+        jobs.append(Referee(referees, session.max_retries, ProgressTracker(session.launch)).run())
     try:
         ending: Ending = (await asyncio.gather(*jobs))[0]
         return ending

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from dualplane import accelerator
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import DualplaneError, UsageError, ignoring, raise_if_interruption
 from dualplane.system import lifetime
 

@@ -12,19 +12,21 @@ import xxhash
 from dualplane.codec import Spec
 from dualplane.context import communicator_of
 from dualplane.elastic import probe
-from dualplane.elastic.commit import device, layout, signals, soundness
-from dualplane.elastic.commit.copying import Copier
+from dualplane.elastic.commit import abort_guard
 from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.replicas import Marks, ReplicaCheck
-from dualplane.elastic.commit.saver import DiskStatus, Saver
-from dualplane.elastic.commit.slots import Destination
+from dualplane.elastic.commit.memory import layout, staging
+from dualplane.elastic.commit.memory.copier import Copier
+from dualplane.elastic.commit.memory.slots import Destination
+from dualplane.elastic.commit.replicas.check import Marks, ReplicaCheck
+from dualplane.elastic.commit.saving import signals
+from dualplane.elastic.commit.saving.saver import DiskStatus, Saver
 from dualplane.elastic.commit.transaction import Plan, Share, Transaction
+from dualplane.elastic.disk.thread import DiskThread
 from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
-from dualplane.elastic.snapshot import Commit, Part, Record
-from dualplane.elastic.worker import Worker
+from dualplane.elastic.snapshot import Commit, CommitPart, Record
 from dualplane.errors import ReplicaError, StateError
 from dualplane.world.nccl_groups import GRACE_SECONDS
 
@@ -57,8 +59,8 @@ class Committer:
         self._saver = saver
         self._whole = Copier(inventory.codec.placement)
         self._shards = Copier(inventory.codec.placement)
-        self._finisher = Worker("commits")
-        self._soundness = soundness.Soundness(communicator_of(group.ctx).world)
+        self._finisher = DiskThread("commits")
+        self._soundness = abort_guard.AbortGuard(communicator_of(group.ctx).world)
         self._check = ReplicaCheck(group, inventory)
         self._is_unsettled = False  # Whether some host may still be sealing the last commit.
         self._are_shards_checked = False
@@ -67,7 +69,7 @@ class Committer:
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
-        soundness.require(self.settle())
+        abort_guard.require(self.settle())
         last = self._history.last
         if number is None:
             number = last.number + 1 if last else 1
@@ -124,7 +126,7 @@ class Committer:
         for buffer in self._group.shard_buffers() + ([self._group.memory.whole] if self._group.leads else []):
             buffer.keep_only(keep)
 
-    def adopt(self, part: Part, *, at_once: bool, is_on_disk: bool) -> None:
+    def adopt(self, part: CommitPart, *, at_once: bool, is_on_disk: bool) -> None:
         """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
         commit = part.commit
         self._history.agree_on(commit)
@@ -165,7 +167,7 @@ class Committer:
         captures: list[Capture] = []
 
         def vote() -> tuple[object, ...]:
-            soundness.require(self._soundness.holds())
+            abort_guard.require(self._soundness.holds())
             captures.append(Capture(self._inventory, self._group.host))
             return tuple(self._own_vote(captures[0], number))
 
@@ -191,7 +193,7 @@ class Committer:
         on_device += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
         if on_device > self._staged_bytes:  # Asking the driver is slow, so leave room for a little growth.
             self._staged_bytes = on_device + on_device // 16
-            self._can_stage = device.has_room(self._inventory.codec.placement.device, on_device)
+            self._can_stage = staging.has_room(self._inventory.codec.placement.device, on_device)
         last = self._history.last
         return _Vote(
             last=f"commit {last.number} ({last.id})" if last else "none",
@@ -234,10 +236,10 @@ class Committer:
             staged=_is_staged(votes),
             destination=self._saver.claimant.destination if self._saver else None,
         )
-        whole = Share(self._whole, Part(commit, group.rank, replicas + self._collect(personal)))
+        whole = Share(self._whole, CommitPart(commit, group.rank, replicas + self._collect(personal)))
         shards = None
         if any(vote.has_shards for vote in votes):
-            shards = Share(self._shards, Part(commit, group.rank, [capture.shards()], is_shards=True))
+            shards = Share(self._shards, CommitPart(commit, group.rank, [capture.shards()], is_shards=True))
         return Transaction(group, self._history, plan, whole, shards, self._soundness.verdict())
 
     def _collect(self, personal: list[Record]) -> list[Record]:
@@ -252,7 +254,7 @@ class Committer:
             received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.ctx.world_size)])
         return [Record.of(entry, tensors) for records in received or () for entry, tensors in records]
 
-    def _store(self, part: Part, destination: Destination | None) -> bool:
+    def _store(self, part: CommitPart, destination: Destination | None) -> bool:
         copier = Copier(self._inventory.codec.placement)
         slot = self._group.memory.whole.spare(None)
         copier.plan([spec._replace(on_device=False) for spec in part.specs])

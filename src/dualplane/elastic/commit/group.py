@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dualplane.context import CommContext, communicator_of
-from dualplane.elastic.commit.memory import HostMemory
-from dualplane.elastic.commit.slots import DoubleBuffer
-from dualplane.elastic.worker import LOOK_SECONDS, Worker
+from dualplane.elastic.commit.memory.host_memory import HostMemory
+from dualplane.elastic.commit.memory.slots import DoubleBuffer
+from dualplane.elastic.disk.thread import LOOK_SECONDS, DiskThread
 from dualplane.errors import (
     DualplaneError,
     EncodeError,
@@ -79,11 +79,11 @@ class StateGroup:
     def run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         return run_on_all_ranks(self.ctx, work)
 
-    def run_aside(self, work: Callable[[], T], patience: float, worker: Worker | None = None) -> list[T]:
+    def run_aside(self, work: Callable[[], T], patience: float, worker: DiskThread | None = None) -> list[T]:
         """Every rank's result of work on a disk, which may take longer than a rank waits for a call."""
         with contextlib.ExitStack() as stack:
             if worker is None:
-                worker = Worker("disk")
+                worker = DiskThread("disk")
                 stack.callback(worker.close, LOOK_SECONDS)
             job = worker.submit(work)
             return wait_on_all_ranks(self.ctx, functools.partial(worker.look, job, patience), job.result)

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dualplane.elastic import progress
-from dualplane.elastic.commit import soundness
-from dualplane.elastic.commit.copying import Copier
+from dualplane.elastic.commit import abort_guard
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.segments import Segment
-from dualplane.elastic.commit.slots import Destination, DoubleBuffer, Slot
-from dualplane.elastic.snapshot import Part
+from dualplane.elastic.commit.memory.copier import Copier
+from dualplane.elastic.commit.memory.segments import Segment
+from dualplane.elastic.commit.memory.slots import Destination, DoubleBuffer, Slot
+from dualplane.elastic.snapshot import CommitPart
 from dualplane.system import lifetime
 
 _log = logging.getLogger("dualplane")
@@ -62,7 +62,7 @@ class Share(NamedTuple):
     """A part, and the copier that keeps its layout from one commit to the next."""
 
     copier: Copier
-    part: Part
+    part: CommitPart
 
 
 class Transaction:
@@ -120,7 +120,7 @@ class Transaction:
         return self._invitation if phases == [Phase.OPEN] else None
 
     def _verify(self) -> None:
-        soundness.require(self._is_sound())
+        abort_guard.require(self._is_sound())
 
     def _open(self) -> None:
         group = self._group

@@ -13,10 +13,9 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from dualplane.elastic import worker
-from dualplane.elastic.disk import tensorfile
+from dualplane.elastic.disk import tensorfile, thread
 from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
-from dualplane.elastic.snapshot import Commit, Part
+from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 MANIFEST = "manifest.json"
@@ -98,7 +97,7 @@ class Draft:
         self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.40}"
         self._files = [tensorfile.file_name(commit, rank) for rank in (None, *(ranks if sharded else ()))]
 
-    def add(self, part: Part, is_intact: Callable[[], bool]) -> None:
+    def add(self, part: CommitPart, is_intact: Callable[[], bool]) -> None:
         """Write a part, unless that has been done. It counts only if its memory `is_intact` afterwards."""
         path = self._folder / tensorfile.file_name(self._commit, part.author if part.is_shards else None)
         receipt = path.with_name(f"{path.name}.json")
@@ -198,14 +197,14 @@ def _remove(folder: Path, but: Collection[str] = ()) -> bool:
         for name in os.listdir(folder):
             if _OUR_FILE.fullmatch(name) and name not in but:
                 (folder / name).unlink(missing_ok=True)
-                worker.note_progress(folder)
+                thread.note_progress(folder)
         folder.rmdir()
     return not folder.exists()
 
 
 def write_atomically(path: Path, data: bytes, *, flush: bool = True) -> None:
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    worker.note_progress(path)
+    thread.note_progress(path)
     try:
         with temporary.open("wb") as file:
             file.write(data)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pydantic
 
-from dualplane.elastic import worker
+from dualplane.elastic.disk import thread
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 from dualplane.system import lifetime
 
@@ -162,7 +162,7 @@ class Lease:
             if renewed != last:
                 last = renewed
                 expiry = time.monotonic() + EXPIRY_SECONDS
-            worker.note_progress(self._directory)
+            thread.note_progress(self._directory)
             time.sleep(_POLL_SECONDS)
         return True
 

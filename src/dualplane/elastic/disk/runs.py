@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pydantic
 
-from dualplane.elastic import worker
 from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import thread
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 
 
-class Run(pydantic.BaseModel, frozen=True):
+class RunInfo(pydantic.BaseModel, frozen=True):
     """What ties commits in memory to a directory, for as long as that is not deleted or emptied."""
 
     id: str = pydantic.Field(pattern="^[0-9a-f]{16}$")
@@ -27,12 +27,14 @@ class Run(pydantic.BaseModel, frozen=True):
     inode: int = 0
 
 
-def read_run(directory: Path) -> Run | None:
+def read_run(directory: Path) -> RunInfo | None:
     """None if the directory has no run. Raises StateError."""
     path = directory / RUN_FILE
     try:
         text = path.read_bytes()
-        return Run.model_validate_json(text) if text else None  # A power cut may empty it, and takes the memory too.
+        return (
+            RunInfo.model_validate_json(text) if text else None
+        )  # A power cut may empty it, and takes the memory too.
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -64,12 +66,12 @@ class Ownership:
         self.is_holder = False
         self._job = job
         self.is_released = False
-        self.run: Run | None = None
+        self.run: RunInfo | None = None
         self._lease = Lease(directory, job)
 
-    def acquire(self) -> Run | None:
+    def acquire(self) -> RunInfo | None:
         """Take the lease, and return the run that was there. Raises StateError or OSError."""
-        worker.note_progress(self.directory)
+        thread.note_progress(self.directory)
         if folders.is_checkpoint(self.directory):
             raise StateError(
                 f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
@@ -85,14 +87,16 @@ class Ownership:
             self._lease.acquire()
         return read_run(self.directory)
 
-    def establish(self) -> Run:
+    def establish(self) -> RunInfo:
         """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
         run = self.acquire()
         path = ascii(os.path.realpath(self.directory))
         inode = self.directory.stat().st_ino
         is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
         if run is None or is_copy:
-            run = (self.run or Run(id=self._job, created=time.time())).model_copy(update={"path": path, "inode": inode})
+            run = (self.run or RunInfo(id=self._job, created=time.time())).model_copy(
+                update={"path": path, "inode": inode}
+            )
             self._lease.put()
             folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
         return run
@@ -106,9 +110,9 @@ class Ownership:
         """Whether the directory has been deleted or emptied since the job took it."""
         return self.run is not None and not has_run(self.directory, self.run.id)
 
-    def prepare_to_write(self) -> Run:
+    def prepare_to_write(self) -> RunInfo:
         """The job's run, if it is still the job's. A deleted directory is made again. Raises StateError or OSError."""
-        worker.note_progress(self.directory)
+        thread.note_progress(self.directory)
         found = self.establish() if self.is_holder else read_run(self.directory)
         self.run = self.run or found
         if self.run is None:

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from dualplane.codec import Spec, format_of
 from dualplane.codec.pool import FEW_TENSORS
-from dualplane.elastic import worker
+from dualplane.elastic.disk import thread
 from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
-from dualplane.elastic.snapshot import HOST_CODEC, Commit, Part, Record, describe, raw_bytes
+from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Record, describe, raw_bytes
 from dualplane.errors import StateError, raise_if_interruption
 
 CHUNK_BYTES = 1 << 20
@@ -48,7 +48,7 @@ def file_name(commit: Commit, shards_of: int | None) -> str:
     return f"{'state' if shards_of is None else f'shards-{shards_of}'}-{commit.id}.safetensors"
 
 
-def write(path: Path, part: Part) -> FileInfo:
+def write(path: Path, part: CommitPart) -> FileInfo:
     """Write and flush the file. The library's own writer would hold the GIL, and so training, until it was done."""
     keys = _keys(part.records)
     tensors = zip([key for record in keys for key in record], part.specs, part.tensors, strict=True)
@@ -80,12 +80,12 @@ def verify(folder: Path, info: FileInfo) -> None:
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(chunk):
                 hasher.update(chunk[:count])
-                worker.note_progress(path)
+                thread.note_progress(path)
         if hasher.hexdigest() != info.checksum:
             raise ValueError("it does not match its checksum")
 
 
-def read(folder: Path, info: FileInfo, commit: Commit) -> Part:
+def read(folder: Path, info: FileInfo, commit: Commit) -> CommitPart:
     """Map the tensors of a file that has been verified. Raises StateError."""
     with _reading(folder / info.name) as path, safetensors.safe_open(path, framework="pt") as file:
         records = []
@@ -94,7 +94,7 @@ def read(folder: Path, info: FileInfo, commit: Commit) -> Part:
             specs = HOST_CODEC.specs(entry.skeleton)
             tensors = [_typed(file.get_tensor(key), spec) for key, spec in zip(item.tensors, specs, strict=True)]
             records.append(Record(entry, specs, tensors))
-    return Part(commit, info.author, records, is_shards=info.name.startswith("shards"))
+    return CommitPart(commit, info.author, records, is_shards=info.name.startswith("shards"))
 
 
 @contextlib.contextmanager
@@ -119,7 +119,7 @@ def _stream(file: BinaryIO, buffers: Iterable[memoryview]) -> str:
             hasher.update(piece)
             file.write(piece)
             unflushed += len(piece)
-            worker.note_progress(file.name)
+            thread.note_progress(file.name)
             if unflushed >= FLUSH_BYTES:
                 os.fsync(file.fileno())
                 unflushed = 0

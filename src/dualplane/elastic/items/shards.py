@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.elastic.snapshot import HOST_CODEC, Entry, Part, Record, Sharded, dtype_name, dtype_named
+from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded, dtype_name, dtype_named
 from dualplane.errors import EncodeError
 from dualplane.memory.strides import wraps_others
 
@@ -149,7 +149,7 @@ def _require_plain_shard(path: str, geometry: Geometry, local: Tensor) -> None:
         raise EncodeError(f"{path} is a DTensor of {type(local).__name__}s, which cannot be cut. Keep plain tensors.")
 
 
-def pieces_of(parts: Iterable[Part]) -> Pieces:
+def pieces_of(parts: Iterable[CommitPart]) -> Pieces:
     pieces: Pieces = {}
     for part in parts:
         for record in part.records:

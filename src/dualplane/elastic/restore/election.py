@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeVar
 
 from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.commit.slots import Seal, Slot
+from dualplane.elastic.commit.memory.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.listings import Candidates, Listing
 from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
-from dualplane.elastic.snapshot import Commit, Part
+from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, raise_if_interruption
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _log = logging.getLogger("dualplane")
 class Holding:
     """What this rank has of one commit."""
 
-    whole: Part | None = None
+    whole: CommitPart | None = None
     pieces: Pieces = field(default_factory=dict)
     folder: Path | None = None  # Set if any of it is from disk.
 
@@ -202,7 +202,7 @@ def _count(ballots: list[_Ballot], holdings: _Holdings, only: Commit | None) -> 
     return None
 
 
-def _add(holdings: _Holdings, part: Part) -> Holding:
+def _add(holdings: _Holdings, part: CommitPart) -> Holding:
     holding = holdings.setdefault(part.commit, Holding())
     if part.is_shards:
         holding.pieces.update(pieces_of([part]))

@@ -15,7 +15,7 @@ import torch
 from dualplane import _torch
 from dualplane.codec import Codec
 from dualplane.elastic import probe
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
 from dualplane.elastic.disk.manifest import NewerFormatError
@@ -26,7 +26,7 @@ from dualplane.elastic.items.optimizers import join_shares
 from dualplane.elastic.items.shards import Box, Key
 from dualplane.elastic.restore.linking import OfflineLinker
 from dualplane.elastic.restore.selection import by_name, of_rank
-from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, Part, Record, Sharded, dtype_named, rebuild
+from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, CommitPart, Record, Sharded, dtype_named, rebuild
 from dualplane.errors import StateError, UsageError, raise_if_interruption
 
 _log = logging.getLogger("dualplane")
@@ -75,7 +75,9 @@ def load_checkpoint(
     raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
 
 
-def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Part, dict[Key, dict[Box, torch.Tensor]]]:
+def read_whole(
+    folder: Path, items: Collection[str] | None = None
+) -> tuple[CommitPart, dict[Key, dict[Box, torch.Tensor]]]:
     """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
     manifest = folders.read_manifest(folder)
     chosen = [item for item in manifest.state.items if items is None or root_of(item.name) in items]
@@ -121,7 +123,11 @@ def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -
 
 
 def _states(
-    folder: Path, codec: Codec, whole: Part, pieces: dict[Key, dict[Box, torch.Tensor]], wanted: Collection[str] | None
+    folder: Path,
+    codec: Codec,
+    whole: CommitPart,
+    pieces: dict[Key, dict[Box, torch.Tensor]],
+    wanted: Collection[str] | None,
 ) -> dict[str, Any]:
     saved = by_name(whole.records)
 

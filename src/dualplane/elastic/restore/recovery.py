@@ -14,7 +14,7 @@ from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.saver import Saver
+from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
 from dualplane.elastic.items.capture import Capture
@@ -27,7 +27,7 @@ from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import Loader
 from dualplane.elastic.restore.selection import Newcomer, Selection, introduce
 from dualplane.elastic.restore.transfer import Transfer
-from dualplane.elastic.snapshot import Commit, Part, Record, encode
+from dualplane.elastic.snapshot import Commit, CommitPart, Record, encode
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
@@ -55,7 +55,7 @@ class Recovery:
         self._history = history
         self._committer = committer
         self._saver = saver
-        self._local: Part | None = None  # This rank's items that the last restored commit does not determine.
+        self._local: CommitPart | None = None  # This rank's items that the last restored commit does not determine.
         self.origin = ""
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
@@ -160,7 +160,7 @@ class Recovery:
             for record in transfer.records
             if record.entry.sharded or not (group.rank == 0 or transfer.is_unchanged(record))
         }
-        nothing = Part(Commit(0, 0, "none", group.ctx.world_size), 0, [])
+        nothing = CommitPart(Commit(0, 0, "none", group.ctx.world_size), 0, [])
         selection = Selection(inventory, nothing, None, list(records.values()))
         loader = Loader(inventory, selection, "rank 0's state", transfer.owned())
         group.run_on_all_ranks(lambda: loader.decode([name for name in names if name in changed]))
@@ -182,14 +182,14 @@ class Recovery:
 
     def _load_winner(
         self, winner: Winner, strict: bool, keep: Collection[str]
-    ) -> tuple[SyncReport, Part, bool, list[str]]:
+    ) -> tuple[SyncReport, CommitPart, bool, list[str]]:
         """Returns also the whole part, whether it must be stored at once, and the items that it does not determine."""
         group, (commit, holding, offers, source) = self._group, winner
         author = offers[source].author
         transfer = Transfer(group, self._inventory.codec, holding.whole.records if holding.whole else [])
         complete = [rank for rank, offer in enumerate(offers) if offer.author == author]
         transfer.run(source, complete, self._capture_readable)
-        part = Part(commit, author or 0, transfer.records)
+        part = CommitPart(commit, author or 0, transfer.records)
         self.origin = (
             f"disk ({_folder(winner)})"
             if _folder(winner)
@@ -217,7 +217,7 @@ class Recovery:
         kind: Literal["peer", "memory", "disk"] = "disk" if holding.folder else "memory" if holding.whole else "peer"
         return SyncReport(kind, commit.number, moved), part, at_once, selection.undetermined()
 
-    def _select(self, part: Part) -> Selection:
+    def _select(self, part: CommitPart) -> Selection:
         ctx = self._group.ctx
         local = self._local.records if self._local is not None and self._local.commit == part.commit else None
         newcomers = None
@@ -243,12 +243,12 @@ class Recovery:
         group.run_on_all_ranks(lambda: loader.load_rest(names))
         return moved
 
-    def _copy_of(self, roots: Collection[str], commit: Commit) -> Part:
+    def _copy_of(self, roots: Collection[str], commit: Commit) -> CommitPart:
         """What a rollback to this commit gives these items, which it lacks or has for another world size."""
         records = Capture(self._inventory).records if roots else []
         sharded = {root_of(record.entry.name) for record in records if record.entry.sharded}
         wanted = [record for record in records if root_of(record.entry.name) in set(roots) - sharded]
-        return Part(commit, self._group.rank, wanted).private_copy()
+        return CommitPart(commit, self._group.rank, wanted).private_copy()
 
 
 def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from dualplane.elastic.items.capture import stage_of
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS, GeneratorItem
 from dualplane.elastic.items.inventory import Inventory, root_of
 from dualplane.elastic.items.kinds import Facet, item_of_record
-from dualplane.elastic.snapshot import PARTITION, Part, Record, encode, rebuild
+from dualplane.elastic.snapshot import PARTITION, CommitPart, Record, encode, rebuild
 from dualplane.errors import StateError
 from dualplane.formatting import name_ranks
 
@@ -45,7 +45,11 @@ class Selection:
     """
 
     def __init__(
-        self, inventory: Inventory, part: Part, newcomers: Sequence[Newcomer] | None, local: Sequence[Record] | None
+        self,
+        inventory: Inventory,
+        part: CommitPart,
+        newcomers: Sequence[Newcomer] | None,
+        local: Sequence[Record] | None,
     ) -> None:
         self.commit = part.commit
         self.is_resized = newcomers is not None

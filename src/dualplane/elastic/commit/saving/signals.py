@@ -14,7 +14,7 @@ from signal import SIG_DFL, Signals
 from types import FrameType
 from typing import Any
 
-from dualplane.elastic.commit import traps
+from dualplane.elastic.commit.saving import sigaction
 from dualplane.elastic.disk import lease
 from dualplane.system import sockets
 from dualplane.system.jobs import TICK
@@ -41,16 +41,16 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
-            if _watch is not None:
-                _watch.answer(number, _is_fatal(number))
+            if _listener is not None:
+                _listener.answer(number, _is_fatal(number))
             elif _is_fatal(number):
-                traps.die_of(number)
+                sigaction.die_of(number)
         finally:
             if callable(self.previous):
                 self.previous(number, frame)
 
 
-class _Watch:
+class _SignalListener:
     """A thread that writes the last commits when a signal comes, even if the main thread is stuck in gloo.
 
     Requests get a Python handler, once the main thread has come by. Signals with no handler at all get a trap.
@@ -83,7 +83,7 @@ class _Watch:
 
     def forget(self) -> None:
         for number in _ALL:
-            traps.disarm(number)
+            sigaction.disarm(number)
         if self.has_handlers:
             for request in _REQUESTS:
                 if isinstance(handler := signal.getsignal(request), _Handler):
@@ -96,7 +96,7 @@ class _Watch:
     def _install_handlers(self) -> None:
         for number in _REQUESTS:
             handler = signal.getsignal(number)
-            if not isinstance(handler, _Handler) and (callable(handler) or traps.is_armed(number)):
+            if not isinstance(handler, _Handler) and (callable(handler) or sigaction.is_armed(number)):
                 signal.signal(number, _Handler(handler))
         if not self.has_handlers:
             self.has_handlers = True
@@ -123,7 +123,7 @@ class _Watch:
     def _look(self, numbers: tuple[int, ...]) -> None:
         """Answer a trap that has sprung, and trap the signals whose handlers the program has taken off."""
         for number in numbers:
-            if traps.watch(number):
+            if sigaction.watch(number):
                 self.answer(number, is_fatal=True)
 
     def answer(self, number: int, is_fatal: bool) -> None:
@@ -132,7 +132,7 @@ class _Watch:
             self._flushing.append(threading.get_ident())
             steps.callback(self._flushing.remove, threading.get_ident())
             if is_fatal:
-                steps.callback(traps.die_of, number)
+                steps.callback(sigaction.die_of, number)
                 steps.callback(lease.release_all)
             steps.callback(self._flush)  # A commit that was under way may have been sealed during the first write.
             steps.callback(self._flush)
@@ -143,31 +143,31 @@ class _Watch:
                 waits.callback(flush())
 
 
-_watch: _Watch | None = None
+_listener: _SignalListener | None = None
 
 
 def add(flush: Flush) -> None:
     """Call `flush` at each signal that would end the process, and wait for it for as long as it takes."""
-    global _watch
-    if _watch is None:
-        _watch = _Watch()
-    _watch.flushes.append(flush)
+    global _listener
+    if _listener is None:
+        _listener = _SignalListener()
+    _listener.flushes.append(flush)
 
 
 def remove(flush: Flush) -> None:
-    global _watch
-    if _watch is not None and flush in _watch.flushes:
-        _watch.hold()
-        _watch.flushes.remove(flush)
-        if not _watch.flushes and (_is_main_thread() or not _watch.has_handlers):
-            _watch.close()
-            _watch = None
+    global _listener
+    if _listener is not None and flush in _listener.flushes:
+        _listener.hold()
+        _listener.flushes.remove(flush)
+        if not _listener.flushes and (_is_main_thread() or not _listener.has_handlers):
+            _listener.close()
+            _listener = None
 
 
 @atexit.register
 def hold() -> None:
     """Wait while a signal is being answered, so that no commit overwrites the one that is being written."""
-    if (watch := _watch) is not None:
+    if (watch := _listener) is not None:
         watch.hold()
 
 
@@ -182,11 +182,11 @@ def _is_main_thread() -> bool:
 
 def _forget_in_child() -> None:
     """A forked DataLoader worker has no commit to write, and must not wake its parent."""
-    global _watch
-    if _watch is not None:
-        _watch.flushes.clear()
-        _watch.forget()
-        _watch = None
+    global _listener
+    if _listener is not None:
+        _listener.flushes.clear()
+        _listener.forget()
+        _listener = None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic.commit import replicas
+from dualplane.elastic.commit.replicas import check
 from tests.elastic.support import Copying, assert_same, listing, logged, names, share_small_tensors
 
 
@@ -75,7 +75,7 @@ def _learn(state):
 
 def _refusals(ctx, path):
     lag = ctx.device.type != "cpu"  # A GPU's fingerprints are read at the next commit.
-    large = replicas.SMALL_BYTES
+    large = check.SMALL_BYTES
     cases = {
         "optimizer.state.0.momentum_buffer": (_learn, {}),
         "optimizer.param_groups.0.lr": (lambda state: state.optimizer.param_groups[0].update(lr=1), {}),

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dualplane.elastic.commit.memory import HostMemory
-from dualplane.elastic.commit.slots import WHOLE, Destination, Seal, Slot, destination_of
+from dualplane.elastic.commit.memory.host_memory import HostMemory
+from dualplane.elastic.commit.memory.slots import WHOLE, Destination, Seal, Slot, destination_of
 from dualplane.elastic.disk import directory as folders
-from dualplane.elastic.snapshot import Commit, Part
+from dualplane.elastic.snapshot import Commit, CommitPart
 
 
 @dataclass
-class Writer:
+class CheckpointWriter:
     """A writer of checkpoints from one host's memory to one run's directory. Its calls raise OSError or StateError."""
 
     memory: HostMemory
@@ -26,7 +26,7 @@ class Writer:
     rank: int | None = None  # A live rank leaves other ranks' parts to a process that is already writing them.
 
     def write(
-        self, name: str | None, parts: Sequence[Part], destination: Destination, is_intact: Callable[[], bool]
+        self, name: str | None, parts: Sequence[CommitPart], destination: Destination, is_intact: Callable[[], bool]
     ) -> bool:
         """Add the parts to the checkpoint of that name, or the rotating one. Returns whether that is now whole."""
         commit, is_sharded = parts[0].commit, parts[0].is_sharded
@@ -69,7 +69,7 @@ class Writer:
                 writes.callback(write, name)
         return all(outcomes)
 
-    def _is_own(self, part: Part, destination: Destination) -> bool:
+    def _is_own(self, part: CommitPart, destination: Destination) -> bool:
         return self.rank == (part.author if part.is_shards else destination.ranks[0])
 
     def _is_name_owed(self, commit: Commit) -> bool:

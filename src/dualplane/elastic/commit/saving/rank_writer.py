@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dualplane.elastic.commit import rescue
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.slots import WHOLE, Destination, Sealed, Slot
-from dualplane.elastic.commit.writing import Writer, explain, is_superseded
+from dualplane.elastic.commit.memory.slots import WHOLE, Destination, Sealed, Slot
+from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError
 from dualplane.elastic.disk.runs import Ownership
-from dualplane.elastic.snapshot import Commit, Part
+from dualplane.elastic.snapshot import Commit, CommitPart
 
 SEALING_SECONDS = 2.0
 _NOTHING_IS_LOST = (
@@ -22,10 +22,10 @@ _NOTHING_IS_LOST = (
 )
 
 
-class Flusher:
+class RankWriter:
     """One rank's writer. In a directory, the holder writes the whole part, and each rank its own shards.
 
-    Its writes block, so they run on a Worker. They raise nothing, and leave a `failure`.
+    Its writes block, so they run on a DiskThread. They raise nothing, and leave a `failure`.
     """
 
     def __init__(self, group: StateGroup, history: History, ownership: Ownership) -> None:
@@ -50,7 +50,7 @@ class Flusher:
             return self._ownership.is_holder
         return any(slot in buffer.slots for buffer in self._group.shard_buffers())
 
-    def write_copies(self, parts: Sequence[Part], name: str | None, destination: Destination) -> None:
+    def write_copies(self, parts: Sequence[CommitPart], name: str | None, destination: Destination) -> None:
         """Write parts that no commit can overwrite, under that name or as a rotating checkpoint."""
         commit = parts[0].commit
         with self.noting_failure(commit):
@@ -118,9 +118,11 @@ class Flusher:
     def _is_this_hosts(self, slot: Slot) -> bool:
         return self._group.holder in self._group.host or not slot.name.startswith(WHOLE)
 
-    def _writer(self) -> Writer:
+    def _writer(self) -> CheckpointWriter:
         run = self._ownership.prepare_to_write().id
-        return Writer(self._group.memory, self._directory, run, self.damaged, self.written_everywhere, self._group.rank)
+        return CheckpointWriter(
+            self._group.memory, self._directory, run, self.damaged, self.written_everywhere, self._group.rank
+        )
 
     def _note_written(self, commit: Commit) -> None:
         self.written = max(self.written, commit.number)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import rescue
-from dualplane.elastic.commit.flushing import Flusher
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.commit.slots import Destination
-from dualplane.elastic.commit.writing import explain, is_superseded, volume_of
-from dualplane.elastic.disk.runs import Ownership, Run, read_run
-from dualplane.elastic.worker import Worker
+from dualplane.elastic.commit.memory.slots import Destination
+from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving.rank_writer import RankWriter
+from dualplane.elastic.commit.saving.writer import explain, is_superseded, volume_of
+from dualplane.elastic.disk.runs import Ownership, RunInfo, read_run
+from dualplane.elastic.disk.thread import DiskThread
 from dualplane.errors import StateError
 from dualplane.system import lifetime
 
@@ -27,7 +27,9 @@ T = TypeVar("T")
 class Claimant:
     """One rank's part in taking a directory. The public calls are collective, and come in this order."""
 
-    def __init__(self, group: StateGroup, ownership: Ownership, flusher: Flusher, worker: Worker, keep: int) -> None:
+    def __init__(
+        self, group: StateGroup, ownership: Ownership, flusher: RankWriter, worker: DiskThread, keep: int
+    ) -> None:
         self.destination: Destination | None = None  # What this job's commits say of where they belong.
         self._group = group
         self._ownership = ownership
@@ -53,7 +55,7 @@ class Claimant:
         outcomes = self._together(self._establish)
         self._is_writable = all(is_writable for _, is_writable in outcomes)
         if (run := outcomes[self._group.holder][0]) is not None:
-            self._bind(Run.model_validate_json(run))
+            self._bind(RunInfo.model_validate_json(run))
 
     def require_writable(self) -> None:
         """Before a commit: raise if the directory could not be written, and still cannot."""
@@ -62,7 +64,7 @@ class Claimant:
             self._together(self._try_writing)
             self.establish_run()
 
-    def _bind(self, run: Run) -> None:
+    def _bind(self, run: RunInfo) -> None:
         group = self._group
         real = Path(os.path.realpath(self._directory))  # A link may point elsewhere by the time that this is read.
         self.destination = Destination(

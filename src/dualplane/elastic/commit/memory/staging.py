@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dualplane import _torch, accelerator
 from dualplane.codec import Placement
-from dualplane.elastic.commit.layout import Block, Layout
+from dualplane.elastic.commit.memory.layout import Block, SlotLayout
 from dualplane.elastic.snapshot import view
 
 _KEY_WORDS = 1 << 21
@@ -24,10 +24,10 @@ def has_room(device: torch.device, nbytes: int) -> bool:
     return nbytes <= min(total // 16, free // 2)
 
 
-class Stage:
+class StagingBuffer:
     """Flat copies of some blocks, which stay as they are while training goes on."""
 
-    def __init__(self, placement: Placement, layout: Layout, blocks: Sequence[Block]) -> None:
+    def __init__(self, placement: Placement, layout: SlotLayout, blocks: Sequence[Block]) -> None:
         self._device = placement.device
         self.flat = {block.start: placement.empty((block.stop - block.start,), torch.uint8).zero_() for block in blocks}
         self._by_dtype: dict[torch.dtype, tuple[list[int], list[Tensor]]] = {}
@@ -61,7 +61,7 @@ class CopyStream:
             self._pinned[slot] = buffer
             accelerator.pin(buffer, self._device)
 
-    def empty(self, stage: Stage, block: Block, into: Tensor) -> None:
+    def empty(self, stage: StagingBuffer, block: Block, into: Tensor) -> None:
         """Copy a block into host memory. It sleeps until that is done."""
         with accelerator.on_stream(self._stream):
             accelerator.follow(stage.filled, self._device)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from dualplane import accelerator
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import device
-from dualplane.elastic.commit.comparing import repair_or_raise
 from dualplane.elastic.commit.group import StateGroup, require_same
+from dualplane.elastic.commit.memory import staging
+from dualplane.elastic.commit.replicas.repair import repair_or_raise
 from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds import ObjectItem
@@ -155,7 +155,7 @@ class ReplicaCheck:
                     hasher.update(_host_slice(tensor, turn))
             fingerprints[scope] = hasher.intdigest() >> 1
             if parts := [_slice(tensor, turn) for tensor in tensors if not tensor.is_cpu and tensor.numel()]:
-                sums[f"{scope} on the device"] = device.sum_up(parts)
+                sums[f"{scope} on the device"] = staging.sum_up(parts)
         if sums:
             self._pending = accelerator.record_event(self._inventory.codec.placement.device, for_host=True), sums
         return fingerprints

@@ -13,7 +13,7 @@ import torch
 
 import dualplane as dp
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import tensorfile
 from tests.elastic.support import (
     advance,

@@ -23,7 +23,7 @@ class Block(NamedTuple):
     copier: int  # 0 is the host's lowest rank.
 
 
-class Layout:
+class SlotLayout:
     """Shared blocks come first, so their places depend only on the replicas, which every copier knows.
 
     The slot begins with a receipt for each copier. `alike` are the indices of the tensors that all copiers have alike.

@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from dualplane.elastic.commit import segments
-from dualplane.elastic.commit.slots import WHOLE, DoubleBuffer, Sealed, Slot, destination_of
+from dualplane.elastic.commit.memory import segments
+from dualplane.elastic.commit.memory.slots import WHOLE, DoubleBuffer, Sealed, Slot, destination_of
 from dualplane.elastic.snapshot import Commit
 from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.system import lifetime

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.elastic.commit import copying, device
-from dualplane.elastic.commit.memory import HostMemory
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.commit.memory import copier, staging
+from dualplane.elastic.commit.memory.host_memory import HostMemory
+from dualplane.elastic.progress import ProgressTracker
 from tests.elastic.support import (
     advance,
     assert_same,
@@ -51,7 +51,7 @@ def _mixed_state(ctx, where):
     """A State of many tensors that takes one of the three ways to its slot."""
     share_small_tensors()
     if where == "unstaged":
-        device.has_room = lambda *_: False
+        staging.has_room = lambda *_: False
     place = {"dtype": torch.float64, "device": "cpu" if where == "host" else ctx.device}
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)
@@ -69,13 +69,13 @@ def _scramble(tensors, seed):
 
 def _lowest_rank_wins(ctx, where):
     state = _mixed_state(ctx, where)
-    written, copy_block = [], copying.Copier._copy_block
+    written, copy_block = [], copier.Copier._copy_block
 
     def counted(self, block):
         written.append(block.stop - block.start)
         copy_block(self, block)
 
-    copying.Copier._copy_block = counted
+    copier.Copier._copy_block = counted
     shares = []
     for case in ("same", "other values", "another shape"):
         _scramble(state.module.state_dict(), len(case))
@@ -116,8 +116,8 @@ def test_gpu_commits_keep_the_lowest_rank_s_values(cluster, where, hosts):
 def _commit_returns_before_the_copy(ctx):
     state = _mixed_state(ctx, "staged")
     state.sync()
-    original = copying.Copier.copy
-    copying.Copier.copy = lambda self: (time.sleep(0.3), original(self))
+    original = copier.Copier.copy
+    copier.Copier.copy = lambda self: (time.sleep(0.3), original(self))
     state.module["t5"].fill_(1)
     state.commit()
     unsealed = [commit.number for commit in HostMemory(memory_of(state).folder).sealed()] == [0]
@@ -136,7 +136,7 @@ def _lose_a_helper(ctx):
     state.sync()
     state.rollback()
     if ctx.rank == 1:
-        copying.Copier.copy = lambda _: (time.sleep(0.1), die())
+        copier.Copier.copy = lambda _: (time.sleep(0.1), die())
     state.commit()
     state.commit()
 
@@ -267,7 +267,7 @@ def test_mistakes_raise_on_every_rank_and_the_next_call_works(cluster, tmp_path)
 
 
 def test_only_new_commits_count_as_progress(cluster):
-    progress, advances = Progress(cluster.launch("a")), []
+    progress, advances = ProgressTracker(cluster.launch("a")), []
     for last in (0, 1, 1, 2):
         cluster.run(count_to, "a", last)
         advances.append(progress.has_advanced())

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import signals
-from dualplane.elastic.commit.claiming import Claimant
-from dualplane.elastic.commit.flushing import Flusher
 from dualplane.elastic.commit.group import StateGroup, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.schedule import Schedule
-from dualplane.elastic.commit.slots import Slot
+from dualplane.elastic.commit.memory.slots import Slot
+from dualplane.elastic.commit.saving import signals
+from dualplane.elastic.commit.saving.ownership import Claimant
+from dualplane.elastic.commit.saving.rank_writer import RankWriter
+from dualplane.elastic.commit.saving.schedule import Schedule
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.disk.runs import Ownership
-from dualplane.elastic.snapshot import Commit, Part
-from dualplane.elastic.worker import StallError, Worker
+from dualplane.elastic.disk.thread import DiskThread, StallError
+from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError
 from dualplane.formatting import name_ranks
 from dualplane.system.jobs import Job
@@ -41,7 +41,7 @@ class DiskStatus(NamedTuple):
 
 
 class Saver:
-    """One rank's queue of writes. It decides when its Flusher runs, and waits for it."""
+    """One rank's queue of writes. It decides when its RankWriter runs, and waits for it."""
 
     def __init__(self, settings: Checkpoints, group: StateGroup, history: History) -> None:
         self.directory = settings._directory
@@ -51,9 +51,9 @@ class Saver:
         self._patience = communicator_of(group.ctx).options.timeout
         self._schedule = Schedule(settings._every)
         self._ownership = Ownership(self.directory, group.attempt)
-        self._flusher = Flusher(group, history, self._ownership)
-        self._worker = Worker("checkpoints")
-        self._snapshots = Worker("snapshots")
+        self._flusher = RankWriter(group, history, self._ownership)
+        self._worker = DiskThread("checkpoints")
+        self._snapshots = DiskThread("snapshots")
         self._latest: Job[None] | None = None
         self._held: tuple[Commit, Callable[[], None]] | None = None
         self._closing: Job[None] | None = None
@@ -172,7 +172,7 @@ class Saver:
         destination = self.claimant.destination
         signals_before = self._signal_count
 
-        def snapshot() -> list[Part]:
+        def snapshot() -> list[CommitPart]:
             with self._flusher.noting_failure(commit):
                 if sealing is not None:
                     sealing.result()

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from dualplane.codec import Placement, Spec
 from dualplane.config import SIZES
-from dualplane.elastic.commit.device import CopyStream, Stage
-from dualplane.elastic.commit.layout import RECEIPT_BYTES, Block, Layout
-from dualplane.elastic.commit.slots import Destination, Seal, Slot
-from dualplane.elastic.snapshot import Part, view
+from dualplane.elastic.commit.memory.layout import RECEIPT_BYTES, Block, SlotLayout
+from dualplane.elastic.commit.memory.slots import Destination, Seal, Slot
+from dualplane.elastic.commit.memory.staging import CopyStream, StagingBuffer
+from dualplane.elastic.snapshot import CommitPart, view
 from dualplane.errors import StateError
 from dualplane.memory.chunks import copy_tensor
 
@@ -32,23 +32,23 @@ class Copier:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._stream: CopyStream | None = None
-        self._layout = Layout([], (), 1, False)
+        self._layout = SlotLayout([], (), 1, False)
         self._views: dict[Slot, tuple[Tensor, dict[int, Tensor]]] = {}
-        self._stage: Stage | None = None
+        self._stage: StagingBuffer | None = None
         self._tensors: Sequence[Tensor] = ()
         self._me = 0
         self.cancelled = threading.Event()
 
     def plan(self, specs: list[Spec], alike: Sequence[int] = (), copiers: int = 1, share_device: bool = False) -> None:
         if self._layout.key != (specs, alike, copiers, share_device):
-            self._layout = Layout(specs, alike, copiers, share_device)
+            self._layout = SlotLayout(specs, alike, copiers, share_device)
             self._views, self._stage = {}, None
 
-    def open(self, part: Part, slot: Slot, destination: Destination | None) -> None:
+    def open(self, part: CommitPart, slot: Slot, destination: Destination | None) -> None:
         entries = [record.entry for record in part.records]
         slot.open(Seal(part.commit, part.author, entries, self._layout.offsets, destination), self._layout.nbytes)
 
-    def start(self, part: Part, slot: Slot, me: int = 0, *, staged: bool = False) -> None:
+    def start(self, part: CommitPart, slot: Slot, me: int = 0, *, staged: bool = False) -> None:
         if me != self._me or not staged:
             self._stage = None
         self._me, self._slot, self._buffer, self._tensors = me, slot, slot.buffer, part.tensors
@@ -59,7 +59,7 @@ class Copier:
         self._slot_views = self._views[slot][1]
         if staged:
             if on_device := [block for block in self._blocks if block.on_device]:
-                self._stage = self._stage or Stage(self._placement, self._layout, on_device)
+                self._stage = self._stage or StagingBuffer(self._placement, self._layout, on_device)
                 self._stage.fill(self._tensors)
             for block in self._blocks:
                 if not block.on_device:
@@ -102,7 +102,7 @@ class Copier:
         """From the stage, or, where there is no room for one, from a copy of this block alone."""
         stage = self._stage
         if stage is None:
-            stage = Stage(self._placement, self._layout, [block])
+            stage = StagingBuffer(self._placement, self._layout, [block])
             stage.fill(self._tensors)
         self._stream = self._stream or CopyStream(self._placement.device)
         self._stream.pin(self._slot, self._buffer)

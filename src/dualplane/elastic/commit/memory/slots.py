@@ -16,10 +16,10 @@ import msgpack
 import xxhash
 from torch import Tensor
 
-from dualplane.elastic.commit import segments
-from dualplane.elastic.commit.segments import Segment
+from dualplane.elastic.commit.memory import segments
+from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
-from dualplane.elastic.snapshot import HOST_CODEC, Commit, Entry, Part, Record, Sharded, raw_bytes, view
+from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Entry, Record, Sharded, raw_bytes, view
 from dualplane.errors import raise_if_interruption
 from dualplane.system import lifetime
 from dualplane.system.jobs import Job
@@ -146,13 +146,13 @@ class Slot:
         found = self._read_sealed()
         return found[0] if found else None
 
-    def read(self, seal: Seal) -> Part:
+    def read(self, seal: Seal) -> CommitPart:
         """The sealed part, as views that hold until the slot is opened again."""
         buffer, offsets, records = self.buffer, iter(seal.offsets), []
         for entry in seal.entries:
             specs = HOST_CODEC.specs(entry.skeleton)
             records.append(Record(entry, specs, [view(buffer, next(offsets), spec) for spec in specs]))
-        return Part(seal.commit, seal.author, records, is_shards=not self.name.startswith(WHOLE))
+        return CommitPart(seal.commit, seal.author, records, is_shards=not self.name.startswith(WHOLE))
 
     def write(self, offset: int, data: bytes) -> None:
         self.buffer.numpy().data[offset : offset + len(data)] = data

@@ -11,7 +11,8 @@ import torch
 
 import dualplane as dp
 from dualplane.context import communicator_of
-from dualplane.elastic.commit import rescue, segments
+from dualplane.elastic.commit.memory import segments
+from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import lease
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks

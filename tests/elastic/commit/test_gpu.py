@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 import dualplane as dp
 from dualplane import accelerator
-from dualplane.elastic.commit import committer, copying, device, flushing
+from dualplane.elastic.commit import committer
+from dualplane.elastic.commit.memory import copier, staging
+from dualplane.elastic.commit.saving import rank_writer
 from dualplane.testing._processes import run_ranks
 from dualplane.world import nccl_groups
 from tests.elastic.support import die
@@ -98,7 +100,7 @@ def _resume(ctx, directory):
 
 def _fail_behind_the_gpu(ctx, directory, is_staged, lag, how):
     """Rank 1 fails once the hosts have agreed on commit 3, while its GPU is `lag` seconds from that step."""
-    device.has_room = lambda *_: is_staged
+    staging.has_room = lambda *_: is_staged
     state, step = _training(ctx, directory)
     state.sync()
     for _ in range(2):
@@ -245,7 +247,7 @@ def test_a_commit_is_not_sealed_once_its_context_has_failed_and_closed(cluster):
 
 def _commit_behind(ctx, directory, lags, ending):
     """Each rank's GPU is so many seconds behind the second commit, in work that is not NCCL's."""
-    nccl_groups.GRACE_SECONDS, flushing.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
+    nccl_groups.GRACE_SECONDS, rank_writer.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
     weight = torch.nn.Parameter(torch.zeros(4, device=ctx.device), requires_grad=False)
     state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
     state.sync()
@@ -275,7 +277,7 @@ def test_a_gpu_that_is_stuck_in_a_commits_step_times_out(cluster, tmp_path, endi
 def _capture_a_graph(ctx):
     """The commit's thread is held back, so that it pins, copies and waits in the middle of the capture."""
     weight = torch.zeros(1 << 20, device=ctx.device)
-    state, copy = dp.State(ctx, {"weight": weight}), copying.Copier.copy
+    state, copy = dp.State(ctx, {"weight": weight}), copier.Copier.copy
     is_capturing, has_copied = threading.Event(), threading.Event()
 
     def copy_during_the_capture(self):
@@ -287,7 +289,7 @@ def _capture_a_graph(ctx):
 
     weight += 1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(copying.Copier, "copy", copy_during_the_capture)
+        patch.setattr(copier.Copier, "copy", copy_during_the_capture)
         state.sync()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             weight += 1

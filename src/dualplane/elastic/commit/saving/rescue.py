@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from dualplane.elastic import probe
-from dualplane.elastic.commit import segments
-from dualplane.elastic.commit.memory import HostMemory, free, seized
-from dualplane.elastic.commit.slots import Destination, Sealed, destination_of
-from dualplane.elastic.commit.writing import Writer, explain, is_superseded, volume_of
+from dualplane.elastic.commit.memory import segments
+from dualplane.elastic.commit.memory.host_memory import HostMemory, free, seized
+from dualplane.elastic.commit.memory.slots import Destination, Sealed, destination_of
+from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded, volume_of
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import locate, read_run
-from dualplane.elastic.worker import StallError, Worker, note_progress
+from dualplane.elastic.disk.thread import DiskThread, StallError, note_progress
 from dualplane.errors import StateError, ignoring
 from dualplane.system import lifetime
 
@@ -89,7 +89,7 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
             sealed = memory.unwritten()
             original = _locate(sealed, run)
             if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
-                _write_unless_superseded(Writer(memory, directory, run), sealed)
+                _write_unless_superseded(CheckpointWriter(memory, directory, run), sealed)
             if original is None and sealed:  # It has been moved here, and no sweep could tell that they are written.
                 with seized(folder) as is_seized:
                     if is_seized:
@@ -112,7 +112,7 @@ def free_if_written(folder: Path) -> bool:
     return not folder.exists()
 
 
-def stand_in(writer: Writer, sealed: Sealed, job: str) -> None:
+def stand_in(writer: CheckpointWriter, sealed: Sealed, job: str) -> None:
     """Write commits under a lease of one's own. Raises HeldError if another job than `job` is alive to hold that."""
     if is_superseded(writer.directory, next(iter(sealed))):
         return
@@ -143,13 +143,13 @@ def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
         if not may_write:
             return is_superseded(directory, next(iter(sealed)))
         try:
-            stand_in(Writer(memory, directory, run), sealed, destination.job)
+            stand_in(CheckpointWriter(memory, directory, run), sealed, destination.job)
         except HeldError:
             return False  # Its successor's first checkpoint will supersede it.
     return True
 
 
-def _write_unless_superseded(writer: Writer, sealed: Sealed) -> None:
+def _write_unless_superseded(writer: CheckpointWriter, sealed: Sealed) -> None:
     """Shards are only whole together, and other hosts may lack the newest commit's. Then the one before is needed."""
     for commit, slots in sealed.items():
         try:
@@ -186,7 +186,7 @@ def _naming(folder: Path, directory: Path | str) -> Iterator[None]:
 def _aside(jobs: Sequence[Callable[[], None]], patience: float) -> list[str]:
     """Run jobs in turn on a thread that may get stuck on a disk. Returns their failures."""
     failures = []
-    worker = Worker("rescue")
+    worker = DiskThread("rescue")
     for job in jobs:
         try:
             worker.wait(worker.submit(job), patience)
@@ -194,7 +194,7 @@ def _aside(jobs: Sequence[Callable[[], None]], patience: float) -> list[str]:
             failures.append(str(error))
             if isinstance(error, StallError):
                 worker.close(patience=0)
-                worker = Worker("rescue")
+                worker = DiskThread("rescue")
     worker.close()
     return failures
 

@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 
 import dualplane as dp
 from dualplane.codec import pool
-from dualplane.elastic.commit import memory, schedule
+from dualplane.elastic.commit.memory import host_memory
+from dualplane.elastic.commit.saving import schedule
 from dualplane.elastic.disk import directory, tensorfile
-from dualplane.elastic.worker import Worker
+from dualplane.elastic.disk.thread import DiskThread
 from dualplane.system.jobs import Job
 from tests.elastic.support import (
     advance,
@@ -244,7 +245,7 @@ def test_the_directory_is_loadable_at_every_line_of_writing_and_pruning(ctx, tmp
             last[:] = files
             seen.append([dp.load_checkpoint(path)["a"].unique().item() for path in (tmp_path, tmp_path / "best")])
 
-    monkeypatch.setattr(Worker, "submit", at_once)
+    monkeypatch.setattr(DiskThread, "submit", at_once)
     advance(ctx, state)
     with logged() as warnings, before_each_line(("disk/directory.py", "disk/tensorfile.py"), look):
         state.save("best")
@@ -370,7 +371,7 @@ def test_nothing_is_pruned_for_a_checkpoint_that_could_not_be_read(tmp_path):
             state.save()
         assert listing(tmp_path) == names(1)
         ctx.close()
-    memory.free(folder)
+    host_memory.free(folder)
 
 
 def _replay(ctx, path, count):

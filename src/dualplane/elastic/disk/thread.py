@@ -21,7 +21,7 @@ class StallError(StateError):
     """A job has made no progress for too long. It goes on in the background."""
 
 
-class Worker(JobThread):
+class DiskThread(JobThread):
     """A job thread for work on a disk. Whoever waits for one of its jobs notices if the disk has stopped answering."""
 
     def __init__(self, name: str) -> None:
@@ -73,7 +73,7 @@ class Worker(JobThread):
 
 def note_progress(subject: object) -> None:
     """Let whoever waits for the running job know that it has moved on, and to which file or directory."""
-    if isinstance(thread := threading.current_thread(), Worker):
+    if isinstance(thread := threading.current_thread(), DiskThread):
         thread._subject = subject
         thread._silence = Stopwatch()
         thread._has_warned = False

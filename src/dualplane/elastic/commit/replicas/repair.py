@@ -31,14 +31,14 @@ _ROUNDINGS = 64  # Units in the last place that count as rounding; in dtypes of 
 _log = logging.getLogger("dualplane")
 
 
-class _Place(NamedTuple):
+class _LeafKey(NamedTuple):
     record: str
     path: str
     offset: tuple[int, ...] | None = None  # Of a shard, which only some ranks have.
 
 
-class _Difference(NamedTuple):
-    place: _Place
+class _DivergedLeaf(NamedTuple):
+    place: _LeafKey
     majority: tuple[int, ...]
     odd: list[int]
 
@@ -49,14 +49,14 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
     codec = codec_of(group.ctx)
     own = group.attempt_everywhere(lambda: {tuple(place): _summary(codec, leaf) for place, leaf in leaves.items()})
     found: list[dict[Any, tuple[str, str, int]]] = group.ctx.all_gather(own)
-    by_source: defaultdict[int, list[_Difference]] = defaultdict(list)
+    by_source: defaultdict[int, list[_DivergedLeaf]] = defaultdict(list)
     for key in dict.fromkeys(key for own in found for key in own):
-        place = _Place(*key)
+        place = _LeafKey(*key)
         holders = [rank for rank, own in enumerate(found) if key in own or place.offset is None]
         summaries = [found[rank].get(key, ("none", "", 0)) for rank in holders]
         if len(set(summaries)) > 1:
             majority = tuple(holders[at] for at in max(groups_of(summaries), key=len))
-            difference = _Difference(place, majority, [rank for rank in holders if rank not in majority])
+            difference = _DivergedLeaf(place, majority, [rank for rank in holders if rank not in majority])
             kinds = {rank: summary[0] for rank, summary in zip(holders, summaries, strict=True)}
             if odd := [rank for rank in holders if kinds[rank] != kinds[majority[0]]]:
                 _refuse(place, odd, f"{kinds[odd[0]]:.80} there, and {kinds[majority[0]]:.80} on rank {majority[0]}")
@@ -75,7 +75,7 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
 
 
 def _repair(
-    group: StateGroup, inventory: Inventory, leaves: dict[_Place, Any], source: int, batch: list[_Difference]
+    group: StateGroup, inventory: Inventory, leaves: dict[_LeafKey, Any], source: int, batch: list[_DivergedLeaf]
 ) -> None:
     own = [leaves.get(one.place) for one in batch]
     references = group.ctx.broadcast([_plain(leaf) for leaf in own] if group.rank == source else None, src=source)
@@ -93,7 +93,7 @@ def _repair(
             item.set_number(batch[at].place.path, reference)
 
 
-def _refuse(place: _Place, odd: list[int], how: str) -> NoReturn:
+def _refuse(place: _LeafKey, odd: list[int], how: str) -> NoReturn:
     root = root_of(place.record)
     raise ReplicaError(
         f"{_name(place)} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
@@ -104,19 +104,19 @@ def _refuse(place: _Place, odd: list[int], how: str) -> NoReturn:
     )
 
 
-def _name(place: _Place) -> str:
+def _name(place: _LeafKey) -> str:
     return dotted(place.record, place.path)
 
 
-def _leaves(capture: Capture) -> dict[_Place, Any]:
-    leaves: dict[_Place, Any] = {_Place(*key): piece for key, piece in capture.replicated_pieces.items()}
+def _leaves(capture: Capture) -> dict[_LeafKey, Any]:
+    leaves: dict[_LeafKey, Any] = {_LeafKey(*key): piece for key, piece in capture.replicated_pieces.items()}
     for name, one in capture.captured.items():
         if one.rule in (Rule.SAME, Rule.MODULE):
-            leaves[_Place(name, "value")] = "an item"
+            leaves[_LeafKey(name, "value")] = "an item"
         if one.rule is Rule.SAME or (one.rule is not Rule.OWN and one.parameters):
             tree = flatten(one.state)
             pairs = zip(tree.paths(), tree.leaves, strict=True)
-            leaves.update({_Place(name, path): leaf for path, leaf in pairs if one.must_match(leaf)})
+            leaves.update({_LeafKey(name, path): leaf for path, leaf in pairs if one.must_match(leaf)})
     return leaves
 
 

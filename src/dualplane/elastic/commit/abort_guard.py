@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dualplane.world.world import World
 
 
-class Soundness:
+class AbortGuard:
     """One rank's view of whether GPU results have been spoiled since its State was last restored."""
 
     def __init__(self, world: World) -> None:
