@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from dualplane.context import CommContext
     from dualplane.data import ElasticLoader
     from dualplane.ddp import DDP
-    from dualplane.elastic import Checkpoints, PerRank, State, load_checkpoint
+    from dualplane.elastic.disk.checkpoints import Checkpoints
+    from dualplane.elastic.items.kinds import PerRank
+    from dualplane.elastic.restore import load_checkpoint
+    from dualplane.elastic.state import State
     from dualplane.launch import run_elastic
 
 __all__ = [
@@ -56,10 +59,10 @@ _HOMES = {
     "autograd": "autograd",
     "DDP": "ddp",
     "ElasticLoader": "data",
-    "Checkpoints": "elastic",
-    "PerRank": "elastic",
-    "State": "elastic",
-    "load_checkpoint": "elastic",
+    "Checkpoints": "elastic.disk.checkpoints",
+    "PerRank": "elastic.items.kinds",
+    "State": "elastic.state",
+    "load_checkpoint": "elastic.restore",
     "run_elastic": "launch",
     "testing": "testing",
 }

@@ -1,4 +1,4 @@
-"""How messages name ranks, lay out tables, and say that ranks disagree."""
+"""How messages name ranks and sizes, lay out tables, and say that ranks disagree."""
 
 from __future__ import annotations
 
@@ -25,6 +25,14 @@ def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
     if len(runs) > most:
         text += f" and {sum(map(len, runs[most:]))} more"
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), gap: str = "  ") -> list[str]:

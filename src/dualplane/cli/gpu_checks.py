@@ -14,7 +14,8 @@ from dualplane import accelerator
 from dualplane.config import SIZES
 from dualplane.context import CommContext
 from dualplane.ddp import DDP
-from dualplane.elastic import PerRank, State
+from dualplane.elastic.items.kinds import PerRank
+from dualplane.elastic.state import State
 from dualplane.errors import RemoteError
 
 _CPU = torch.device("cpu")

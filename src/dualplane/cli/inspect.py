@@ -14,8 +14,9 @@ from dualplane.elastic.disk import directory
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.generators import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
-from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named, format_bytes
+from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named
 from dualplane.errors import DualplaneError, StateError
+from dualplane.formatting import format_bytes
 
 _SHOWN = 8
 

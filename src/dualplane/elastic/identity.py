@@ -73,8 +73,11 @@ class Identity:
         earlier = _interrupted.get((self._title, self.serial))
         if earlier is None:
             return None
-        for name in self._items.keys() & earlier.items.keys() if earlier.world_size == self._world_size else ():
-            was, now = earlier.items[name], self._items[name]
+        if earlier.world_size != self._world_size:
+            return earlier.memory_name
+        for name in self._items.keys() & earlier.items.keys():
+            was = earlier.items[name]
+            now = self._items[name]
             if was.digest != now.digest and (now.find_object() is None or was.find_object() is not now.find_object()):
                 raise StateError(
                     f"an earlier {self._title} of this process failed and left a commit, but its item {name!r} began "

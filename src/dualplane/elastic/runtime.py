@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -18,14 +19,14 @@ from typing import NamedTuple
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic import probe, progress
-from dualplane.elastic.commit import abort_guard
+from dualplane.elastic.commit.abort_guard import require_clean
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.commit.saving.saver import Saver
-from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.disk.checkpoints import CheckpointSettings
 from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import Recovery, SyncReport
@@ -36,6 +37,8 @@ from dualplane.world.nccl_groups import heed_deterministic_mode
 
 _log = logging.getLogger("dualplane")
 
+_DROPPED = "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
+
 _open: list[Runtime] = []
 _known_folders: set[Path] = set()  # The memory of every State that this process has opened.
 _abandoned: set[Path] = set()  # Memory that this process's next context may want, and that it releases at exit.
@@ -43,7 +46,7 @@ os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_abandoned.clear)
 
 
-class _Parts(NamedTuple):
+class _Components(NamedTuple):
     """What an open State works with."""
 
     group: StateGroup
@@ -55,55 +58,60 @@ class _Parts(NamedTuple):
 class Runtime:
     """All that a State holds besides its items. It outlives a State that the program drops, until that is written."""
 
-    def __init__(self, ctx: CommContext, inventory: Inventory, title: str, checkpoints: Checkpoints | None) -> None:
+    def __init__(self, ctx: CommContext, inventory: Inventory, title: str, settings: CheckpointSettings | None) -> None:
         self.history = History()
+        self.title = title
+        self.directory = os.path.realpath(settings.directory) if settings else ""
+        self.is_finished = False
         self._ctx = ctx
+        self._monitor = communicator_of(ctx).monitor
         self._inventory = inventory
-        self._title = title
-        self._checkpoints = checkpoints
-        self._directory = os.path.realpath(checkpoints._directory) if checkpoints else ""
-        self._identity = Identity(title, self._directory, ctx.world_size)
+        self._settings = settings
+        self._identity = Identity(title, self.directory, ctx.world_size)
         self._pid = os.getpid()
-        self._parts: _Parts | None = None
+        self._components: _Components | None = None
         self._group: StateGroup | None = None  # For as long as this rank has a share in the memory.
         self._is_ready = False
-        self._is_finished = False
         self._is_replaced = False
         self._is_syncing = False
         self._may_rename = False  # Whether it may take the directory over from a State with other items.
 
+    @property
+    def saver(self) -> Saver | None:
+        """None unless the State is open and has checkpoints."""
+        return self._components.saver if self._components else None
+
     def commit(self, name: str | None = None, *, save: bool = False) -> Commit:
-        parts = self._open()
+        _, committer, recovery, saver = self._open()
         if self.history.last is None:
-            parts.recovery.begin_without_sync()
-        if parts.saver is not None:
-            parts.saver.claimant.require_writable()
-        commit = parts.committer.commit(name, save=save)
-        parts.recovery.release()
+            recovery.begin_without_sync()
+        if saver is not None:
+            saver.require_writable()
+        commit = committer.commit(name, save=save)
+        recovery.release()
         self._inventory.end_set_up()
         return commit
 
     def save(self, name: str | None) -> Path:
-        parts = self._open()
-        if parts.saver is None:
+        group, _, _, saver = self._open()
+        if saver is None:
             raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
         commit = self.commit(name, save=True)
-        abort_guard.require(parts.committer.settle())
-        parts.saver.wait_for_disk()
-        return parts.saver.path_of(commit)
+        require_clean(self.history.settle(group))
+        return saver.wait_for_checkpoint(commit)
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()
         self._is_syncing = True
         self._may_rename = not strict
-        parts = self._open()
+        components = self._open()
         is_first = self.history.last is None
         if start_from is not None:
             start_from = probe.redirect(start_from)
             self._write_source(os.path.realpath(start_from))
-        report = parts.recovery.sync(start_from, strict=strict)
+        report = components.recovery.sync(start_from, strict=strict)
         if is_first and self._ctx.rank == 0:
-            self._log_recovery(parts, report, time.perf_counter() - start)
+            self._log_recovery(components, report, time.perf_counter() - start)
         return report
 
     def rollback(self, keep: Collection[str]) -> None:
@@ -112,14 +120,14 @@ class Runtime:
     @_torch.not_compiled
     def mark_finished(self) -> None:
         """The program has dropped the State. This may run anywhere, so the writing is left to the next one to open."""
-        self._is_finished = True
+        self.is_finished = True
         self._inventory.clear()
 
     def close(self, error: BaseException | None) -> None:
         """At the context's close: write the last commit, and free the memory unless a restart may want it."""
         if os.getpid() != self._pid:
             return
-        has_failed = error is not None or _is_failing() or communicator_of(self._ctx).monitor.was_raised
+        has_failed = error is not None or _is_failing() or self._monitor.was_raised
         may_return = has_failed and not self._is_alone()
         if may_return:
             self._identity.hand_on(self._group.memory.folder.name if self._group and self.history.last else None)
@@ -127,7 +135,7 @@ class Runtime:
         if failure is None and not may_return and not lifetime.is_supervised():
             if self._leave():
                 failure = self._rescue_leftovers()
-        elif not (failure and self._directory) and self._group is not None and lifetime.is_unlaunched():
+        elif not (failure and self.directory) and self._group is not None and lifetime.is_unlaunched():
             _abandon(self._group.memory.folder)
         if failure is not None and error is None:
             raise StateError(failure, [self._ctx.rank])
@@ -136,23 +144,25 @@ class Runtime:
 
     # Opening
 
-    def _open(self) -> _Parts:
+    def _open(self) -> _Components:
         if self._is_replaced:
             raise UsageError(
-                f"a later {self._title} has taken {self._directory} over, and the two would replace each other's "
+                f"a later {self.title} has taken {self.directory} over, and the two would replace each other's "
                 "checkpoints. To use both, give each a directory of its own."
             )
-        if self._parts is None:
+        if self._components is None:
             heed_deterministic_mode()  # Training may go on to connect torch's default group, as FSDP does.
             self._retire_others()
-            self._parts = self._assemble()
+            self._components = self._assemble()
             _open.append(self)
         if not self._is_ready:
-            if self._parts.saver is not None:
-                self._parts.saver.claimant.take_directory()
-            self._sweep(self._parts.group)
+            if self.saver is not None:
+                self.saver.ownership.take()
+            group = self._components.group
+            sweep = functools.partial(rescue.sweep, Path(self.directory) if self.directory else None)
+            group.run_aside(sweep if group.leads else lambda: None, math.inf)
             self._is_ready = True
-        return self._parts
+        return self._components
 
     def _retire_others(self) -> None:
         """Write and release the States that the program has dropped, and the one that this is a remake of."""
@@ -160,18 +170,16 @@ class Runtime:
 
         def begin() -> None:
             for other in _open:
-                if other._is_finished or self._replaces(other):
-                    other._is_replaced = True
-                    other._begin_retiring()
+                if other.is_finished or self._replaces(other):
+                    other.begin_retiring()
                     retiring.append(other)
 
         def are_written() -> bool:
-            savers = [other._parts.saver for other in retiring if other._parts]
-            return all(saver is None or saver.has_closed_writing() for saver in savers)
+            return all(other.saver.has_closed_writing() for other in retiring if other.saver)
 
         def finish() -> None:
             for other in retiring:
-                other._retire()
+                other.finish_retiring()
 
         run_on_all_ranks(self._ctx, begin)
         wait_on_all_ranks(self._ctx, are_written, lambda: None)
@@ -179,44 +187,47 @@ class Runtime:
 
     def _write_source(self, path: str) -> None:
         """The run that this one starts from may be an earlier stage's, whose State is still open."""
-        sources = [other._parts for other in _open if other is not self and other._directory == path]
-        looks = [parts.saver.write_last() for parts in sources if parts and parts.saver]
-        wait_on_all_ranks(self._ctx, lambda: all(is_over() for is_over in looks), lambda: None)
+        sources = [other for other in _open if other is not self and other.directory == path]
+        polls = [source.saver.write_last() for source in sources if source.saver]
+        wait_on_all_ranks(self._ctx, lambda: all(is_over() for is_over in polls), lambda: None)
 
     def _replaces(self, other: Runtime) -> bool:
-        if not self._directory or other._directory != self._directory:
+        if not self.directory or other.directory != self.directory:
             return False
-        if other._title != self._title and other.history.last is not None and not self._may_rename:
+        if other.title != self.title and other.history.last is not None and not self._may_rename:
             raise UsageError(
-                f"{other._title} already writes to {self._directory}, and the two would replace each other's "
-                f"checkpoints. Give {self._title} a directory of its own."
+                f"{other.title} already writes to {self.directory}, and the two would replace each other's "
+                f"checkpoints. Give {self.title} a directory of its own."
             )
         return True
 
-    def _assemble(self) -> _Parts:
-        settings = self._checkpoints
+    def _assemble(self) -> _Components:
         group = self._group = self._form_group()
         if self._identity.serial == 1 and group.rank == 0 and not lifetime.is_unlaunched():
             _log.warning(
                 "This is the job's second %s without checkpoints, so only their order tells them apart: a restart "
                 "that skips a finished one hands its commit to the next. Give each a checkpoint directory of its own, "
                 "or make all of them again after a restart.",
-                self._title,
+                self.title,
             )
-        saver = Saver(settings, group, self.history) if settings else None
+        saver = Saver(self._settings, group, self.history) if self._settings else None
+        if saver is not None:
+            saver.start()
         committer = Committer(group, self._inventory, self.history, saver)
-        return _Parts(group, committer, Recovery(group, self._inventory, self.history, committer, saver), saver)
+        return _Components(group, committer, Recovery(group, self._inventory, self.history, committer, saver), saver)
 
     def _form_group(self) -> StateGroup:
-        ctx, settings, launch = self._ctx, self._checkpoints, lifetime.current_launch()
-        summary = f"every={settings._every}, keep={settings._keep}" if settings else "no checkpoints"
+        ctx = self._ctx
+        settings = self._settings
+        launch = lifetime.current_launch()
+        summary = f"every={settings.every}, keep={settings.keep}" if settings else "no checkpoints"
 
-        def hello() -> tuple[str, str, str, str | None]:
+        def introduce() -> tuple[str, str, str, str | None]:
             self._inventory.begin(is_sync=self._is_syncing)
             inherited = None if self._is_alone() else self._identity.inherited_name(self._inventory)
             return summary, secrets.token_hex(8), launch, inherited
 
-        summaries, attempts, launches, inherited = zip(*run_on_all_ranks(ctx, hello), strict=True)
+        summaries, attempts, launches, inherited = zip(*run_on_all_ranks(ctx, introduce), strict=True)
         require_same(summaries, "State's checkpoints", "Give every rank the same settings.")
         name = inherited[ctx.rank] or next(filter(None, inherited), self._identity.own_name())
         group = StateGroup(ctx, attempts[0], set(launches), HostMemory(lifetime.folder_of(launch) / name))
@@ -225,15 +236,11 @@ class Runtime:
         _known_folders.add(group.memory.folder)
         return group
 
-    def _sweep(self, group: StateGroup) -> None:
-        directory = Path(self._directory) if self._directory else None
-        group.run_aside(lambda: rescue.sweep(directory) if group.leads else None, math.inf)
-
-    def _log_recovery(self, parts: _Parts, report: SyncReport, seconds: float) -> None:
+    def _log_recovery(self, components: _Components, report: SyncReport, seconds: float) -> None:
         cause = os.environ.get("DUALPLANE_RESTART_CAUSE")
         if not cause and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
             cause = "torchrun restarted the workers"
-        folders = lifetime.state_folders(parts.group.memory.folder.parent)
+        folders = lifetime.state_folders(components.group.memory.folder.parent)
         if cause and report.source == "fresh" and len(folders) > len(_known_folders) == 1:
             _log.warning("This start is fresh, though an earlier one made commits. %s", progress.KEEP_THE_DIRECTORY)
         last = self.history.last
@@ -243,7 +250,7 @@ class Runtime:
         with ignoring(KeyError, ValueError):  # The time counts from the failure, where that is known.
             seconds = max(seconds, time.time() - float(os.environ["DUALPLANE_RESTART_TIME"]))
         if cause or report.source != "fresh":
-            origin = "a fresh start" if report.source == "fresh" else parts.recovery.origin
+            origin = "a fresh start" if report.source == "fresh" else components.recovery.origin
             _log.log(
                 logging.WARNING if cause else logging.INFO,
                 "Recovered commit %d from %s in %.3f s. Cause: %s",
@@ -252,40 +259,48 @@ class Runtime:
 
     # Closing
 
-    def _begin_retiring(self) -> None:
-        if self._parts is None:
+    def begin_retiring(self) -> None:
+        """Make way for a later State: take no more calls, and start to write the last commit."""
+        if self._components is None or self._is_replaced:
             return
-        self._parts.committer.close(healthy=True)
-        if self._parts.saver is not None:
-            self._parts.saver.begin_closing(respects_deletion=True)
+        group, committer, _, saver = self._components
+        committer.close(is_healthy=True)
+        self._is_replaced = True
+        if saver is not None:
+            saver.begin_closing(respects_deletion=True)
         elif self.history.agreed is not None:
-            self._parts.group.memory.drop_older(self.history.agreed)
+            group.memory.drop_older(self.history.agreed)
 
-    def _retire(self) -> None:
+    def finish_retiring(self) -> None:
         """Without a directory, the last commit stays in memory, for a restart that makes this State again."""
         if (failure := self._shut_down(is_healthy=True, has_failed=False)) is not None:
             self._group = None
             raise StateError(failure)
-        if self._directory or self._is_alone():
+        if self.directory or self._is_alone():
             self._leave()
 
     def _shut_down(self, *, is_healthy: bool, has_failed: bool) -> str | None:
         """Write the last commit, and end the threads and mappings. Returns why the commit is not safe."""
-        if self._parts is None:
+        if self._components is None:
             return None
-        (group, committer, _, saver), self._parts = self._parts, None
+        group, committer, _, saver = self._components
+        self._components = None
         _open.remove(self)
         with contextlib.closing(group.memory):
-            dropped = committer.close(is_healthy)
+            if not self._is_replaced:  # Otherwise `begin_retiring` has closed it.
+                committer.close(is_healthy=is_healthy)
+            has_heard = not is_healthy or self._monitor.was_raised  # The program has met the fault that dropped it.
+            dropped = None if has_heard or self.history.is_sealed_here else _DROPPED
             if saver is None:
                 return dropped
             if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
-                saver.begin_closing(has_failed=has_failed or communicator_of(self._ctx).monitor.fault is not None)
+                saver.begin_closing(has_failed=has_failed or self._monitor.fault is not None)
             return saver.close() or dropped
 
     def _leave(self) -> bool:
         """Give up this rank's share in the memory. The host's last rank to do so frees it, and returns True."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is None or not group.memory.leave(group.attempt, group.rank, len(group.host)):
             return False
         if not rescue.free_if_written(group.memory.folder):

@@ -1,14 +1,14 @@
 """What a commit is made of, wherever it lies.
 
 A commit has one *whole* part, which holds every replica and every rank's per-rank values, and, with DTensors, one
-*shards* part for each rank. A part is a list of records, and a record is one item as the codec split it.
+*shards* part for each rank.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -64,6 +64,8 @@ class Entry(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One item's state, as the codec split it."""
+
     entry: Entry
     specs: list[Spec]
     tensors: list[Tensor]
@@ -83,6 +85,8 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class CommitPart:
+    """The records that one slot or one file holds: a commit's whole part, or one rank's shards."""
+
     commit: Commit
     author: int  # The rank whose replicas, or whose shards, these are.
     records: list[Record]
@@ -105,19 +109,17 @@ class CommitPart:
         """Whether the commit that this part belongs to has shards."""
         return self.is_shards or any(record.entry.sharded for record in self.records)
 
-    def with_tensors(self, tensors: Iterable[Tensor]) -> CommitPart:
-        supply = iter(tensors)
-        records = [Record(entry, specs, [next(supply) for _ in specs]) for entry, specs, _ in self.records]
-        return CommitPart(self.commit, self.author, records, self.is_shards)
-
     def private_copy(self) -> CommitPart:
-        """The same part in host memory of its own."""
-        buffer = allocate(sum(aligned(spec.nbytes) for spec in self.specs))
-        copies, offset = [], 0
-        for spec, tensor in zip(self.specs, self.tensors, strict=True):
-            copies.append(_torch.copy_across(view(buffer, offset, spec), tensor.detach()))
-            offset += aligned(spec.nbytes)
-        return self.with_tensors(copies)
+        """The same part in host memory of its own. numpy asks for huge pages, which fault in faster than torch's."""
+        *starts, nbytes = itertools.accumulate((aligned(spec.nbytes) for spec in self.specs), initial=0)
+        buffer = torch.from_numpy(np.empty(max(nbytes, 1), np.uint8))
+        offsets = iter(starts)
+        records = []
+        for entry, specs, tensors in self.records:
+            rooms = [view(buffer, next(offsets), spec) for spec in specs]
+            copies = [_torch.copy_across(room, tensor.detach()) for room, tensor in zip(rooms, tensors, strict=True)]
+            records.append(Record(entry, specs, copies))
+        return replace(self, records=records)
 
 
 def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
@@ -145,16 +147,12 @@ def batches(things: list[T], sizes: Iterable[int], nbytes: int) -> Iterator[list
         total += size
         if total >= nbytes or stop == len(things):
             yield things[start:stop]
-            start, total = stop, 0
+            start = stop
+            total = 0
 
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def allocate(nbytes: int) -> Tensor:
-    """Private bytes. numpy asks for huge pages, which fault in several times faster than torch's."""
-    return torch.from_numpy(np.empty(max(nbytes, 1), np.uint8))
 
 
 def view(buffer: Tensor, offset: int, spec: Spec) -> Tensor:
@@ -196,15 +194,3 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{name!r} is not a dtype")
     return dtype
-
-
-def describe(tensor: Tensor | Spec) -> str:
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.3g} TB"

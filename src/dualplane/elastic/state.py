@@ -27,34 +27,47 @@ _RESERVED = ("commit", "commits", "rollback", "save", "sync")
 class State:
     """Training state that survives a restart.
 
-    `items` maps names to objects with `state_dict` and `load_state_dict`, tensors, generators or plain values, which
-    are read and assigned as attributes. They are restored in place. Parameters and optimizer state must be the same on
-    every rank, unless their item is wrapped in `PerRank`. Every method is collective.
+    Its items are read and assigned as attributes, and restored in place. Parameters and optimizer state must be the
+    same on every rank, unless their item is wrapped in `PerRank`. Every method is collective.
+
+    Args:
+        ctx: The ranks that keep this state. Closing it writes the last commit.
+        items: By name: objects with `state_dict` and `load_state_dict`, tensors, generators or plain values.
+        checkpoints: Where commits go on disk. Without it, they are only kept in each host's memory.
+
+    Raises:
+        ValueError: An item's name is not valid or is one of State's own, or `checkpoints` is not a `Checkpoints`.
     """
 
     @_torch.not_compiled
     def __init__(self, ctx: CommContext, items: Mapping[str, Any], *, checkpoints: Checkpoints | None = None) -> None:
-        if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
-            raise UsageError(f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}")
-        self._ctx = ctx
+        match checkpoints:
+            case Checkpoints(settings) | (None as settings):
+                pass
+            case _:
+                raise UsageError(
+                    f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}"
+                )
+        self._comm = communicator_of(ctx)
         self._inventory = Inventory(items, _RESERVED, codec_of(ctx), ctx.rank)
         self._title = f"State({', '.join(self._inventory.names)})"
-        self._runtime = Runtime(ctx, self._inventory, self._title, checkpoints)
-        communicator_of(ctx).on_close(self._runtime.close)
+        self._runtime = Runtime(ctx, self._inventory, self._title, settings)
+        self._comm.on_close(self._runtime.close)
         weakref.finalize(self, self._runtime.mark_finished).atexit = False
 
     @property
     def commits(self) -> int:
         """The number of the last commit."""
-        last = self._runtime.history.last
-        return last.number if last else 0
+        return self._runtime.history.number
 
     @_torch.not_compiled
     def commit(self) -> None:
         """Make now the point to return to.
 
         Raises:
-            StateError: Replicas differ between ranks, or an item has become something that a restart could not load.
+            StateError: Replicas differ between ranks, an item has become something that a restart could not load, or
+                the checkpoint directory cannot be written.
+            EncodeError: An item holds a value that cannot be sent.
         """
         with self._calling("commit"):
             self._runtime.commit()
@@ -69,12 +82,17 @@ class State:
             strict: If false, the commit may have other item names. New items start from rank 0's, and dropped ones
                 are left out.
 
+        Returns:
+            This rank's `source` ("fresh", "peer", "memory" or "disk"), the number of `commits`, and `bytes_moved`.
+
         Raises:
             StateError: There is saved work that cannot be resumed, or another live job holds the directory.
         """
         if start_from is not None and not (isinstance(start_from, str | os.PathLike) and os.fspath(start_from)):
             raise UsageError(f"sync's start_from must be the path of a checkpoint or None, not {start_from!r}")
-        options = ["start_from=..."] * (start_from is not None) + ["strict=False"] * (not strict)
+        options = [] if start_from is None else ["start_from=..."]
+        if not strict:
+            options.append("strict=False")
         with self._calling(f"sync({', '.join(options)})" if options else "sync"):
             source = None if start_from is None else Path(start_from).expanduser().absolute()
             return self._runtime.sync(source, strict=bool(strict))
@@ -85,6 +103,10 @@ class State:
 
         Args:
             keep: The names of items to leave as they are: a loader, say, to skip a bad batch.
+
+        Raises:
+            StateError: There is no commit yet, or the last one is no longer whole in memory or on disk.
+            ValueError: `keep` is not a list of this State's items.
         """
         names: list[Any] = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [None]
         if not all(name in self._inventory.declared for name in names):
@@ -94,7 +116,19 @@ class State:
 
     @_torch.not_compiled
     def save(self, name: str | None = None) -> Path:
-        """Commit, and return the checkpoint's path once it is on disk. A named one is never pruned."""
+        """Commit, and wait until the checkpoint is on disk.
+
+        Args:
+            name: The checkpoint's folder, which replaces one of that name and is never pruned. By default it is one
+                of the rotating checkpoints.
+
+        Returns:
+            The checkpoint's path.
+
+        Raises:
+            StateError: As for `commit`, or the write has failed or is stuck.
+            ValueError: The State has no `checkpoints`, or `name` cannot name one.
+        """
         with self._calling("save" if name is None else f"save({name!r:.80})"):
             _check_name(name)
             return self._runtime.save(name)
@@ -122,17 +156,17 @@ class State:
     def __repr__(self) -> str:
         return f"<{self._title} at commit {self.commits}>"
 
-    _FIELDS = ("_ctx", "_inventory", "_title", "_runtime")
+    _FIELDS = ("_comm", "_inventory", "_title", "_runtime")
 
     @contextlib.contextmanager
     def _calling(self, call: str) -> Iterator[None]:
         """The label names the items, so that ranks with other items, or in another call, get a MismatchError."""
-        with communicator_of(self._ctx).labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
+        with self._comm.labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
             try:
                 yield
             except BaseException as error:
-                if self._ctx.world_size > 1 and is_interruption(error):
-                    communicator_of(self._ctx).fail(error)  # The others would wait for the rest of this call.
+                if self._comm.size > 1 and is_interruption(error):
+                    self._comm.fail(error)  # The others would wait for the rest of this call.
                 raise
 
 

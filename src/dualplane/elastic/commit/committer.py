@@ -1,288 +1,301 @@
-"""Making a commit: every rank captures its items and votes, and then a Transaction fills each host's slots."""
+"""Making commits. Each is a Transaction, whose `run` lists the phases from the vote to the sealed slots.
+
+With GPU tensors, the copy and the seal go on behind the next training step, and the ranks agree on them at the next
+call. Slots are sealed only once the GPU has finished the step, and no aborted NCCL work has gone into its results.
+"""
 
 from __future__ import annotations
 
 import functools
-import secrets
-import time
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Callable
+from typing import Any
 
-import xxhash
-
-from dualplane.codec import Spec
-from dualplane.context import communicator_of
-from dualplane.elastic import probe
-from dualplane.elastic.commit import abort_guard
-from dualplane.elastic.commit.group import StateGroup, require_same, wait_on_all_ranks
+from dualplane.elastic import probe, progress
+from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
+from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.memory import layout, staging
 from dualplane.elastic.commit.memory.copier import Copier
-from dualplane.elastic.commit.memory.slots import Destination
-from dualplane.elastic.commit.replicas.check import Marks, ReplicaCheck
+from dualplane.elastic.commit.memory.layout import CopyMode, CopyPlan
+from dualplane.elastic.commit.memory.segments import Segment
+from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
+from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
 from dualplane.elastic.commit.saving import signals
-from dualplane.elastic.commit.saving.saver import DiskStatus, Saver
-from dualplane.elastic.commit.transaction import Plan, Share, Transaction
-from dualplane.elastic.disk.thread import DiskThread
-from dualplane.elastic.items.capture import Capture, Rule
+from dualplane.elastic.commit.saving.saver import Saver
+from dualplane.elastic.commit.vote import Tally, Vote, find_shareable
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
 from dualplane.elastic.snapshot import Commit, CommitPart, Record
-from dualplane.errors import ReplicaError, StateError
+from dualplane.errors import ReplicaError
+from dualplane.system import lifetime
+from dualplane.system.jobs import JobThread
 from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
 _LAST_CHANCE_SECONDS = 1.0
 
-
-class _Vote(NamedTuple):
-    """What each rank says at the start of a commit. Rank 0's id and time count."""
-
-    last: str
-    id: str
-    time: float
-    replicas: int  # Equal on ranks that can share the copying of them; 0 if they are too small.
-    sharded: tuple[str, ...]  # The replicas that have DTensors.
-    has_shards: bool
-    marks: tuple[Any, ...]  # Marks.
-    on_device: bool
-    can_stage: bool
-    disk: tuple[object, ...]  # A DiskStatus.
+_log = logging.getLogger("dualplane")
 
 
 class Committer:
-    """One rank's maker of commits. Its public calls are collective, but for `retire`, `adopt` and `close`."""
+    """One rank's maker of commits, with what they share. `commit` and `prepare_to_restore` are collective."""
 
     def __init__(self, group: StateGroup, inventory: Inventory, history: History, saver: Saver | None) -> None:
-        self._group = group
-        self._inventory = inventory
-        self._history = history
-        self._saver = saver
-        self._whole = Copier(inventory.codec.placement)
-        self._shards = Copier(inventory.codec.placement)
-        self._finisher = DiskThread("commits")
-        self._soundness = abort_guard.AbortGuard(communicator_of(group.ctx).world)
-        self._check = ReplicaCheck(group, inventory)
-        self._is_unsettled = False  # Whether some host may still be sealing the last commit.
-        self._are_shards_checked = False
-        self._staged_bytes = 0
-        self._can_stage = True
+        self.group = group
+        self.history = history
+        self.saver = saver
+        self.inventory = inventory
+        self.guard = AbortGuard(group.comm.world)
+        self.check = ReplicaCheck(group, inventory)
+        self.whole_copier = Copier(inventory.codec.placement)
+        self.shards_copier = Copier(inventory.codec.placement)
+        self.sealer = JobThread("commits")  # Finishes the commits that go on in the background.
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
-        abort_guard.require(self.settle())
-        last = self._history.last
+        require_clean(self.history.settle(self.group))
         if number is None:
-            number = last.number + 1 if last else 1
-        capture, votes = self._vote(number)
-        self._require_agreement(votes)
-        statuses = [DiskStatus(*vote.disk) for vote in votes] if self._saver else []  # type: ignore[arg-type]
-        is_for_disk = save or any(status.is_due for status in statuses[:1])
-        may_wait = save or len(votes) == 1 or not _is_staged(votes)
-        marks = [Marks(*vote.marks) for vote in votes]
-        self._check.require_same_batches(marks)
-        if not self._check.passes(capture, marks, thoroughly=is_for_disk, may_wait=may_wait):
-            self._reconcile(capture)
-            capture, votes = self._vote(number)
-        if self._saver is not None:
-            self._saver.release()
-        self._require_whole_shards(capture, votes)
-        commit = Commit(number, votes[0].time, votes[0].id, len(votes), name)
-        probe.report(commit, capture, self._inventory.codec, self._group.rank, self._group.memory.folder)
-        transaction = self._plan(commit, capture, votes)
-        transaction.run()
-        capture.remember(commit.id)
-        if transaction.plan.staged:
-            self._history.begin_sealing(commit, self._finisher.submit(transaction.finish))
-            self._is_unsettled = True
-        else:
-            self._history.agree_on(commit)
-        if self._saver is not None:
-            self._saver.schedule(commit, statuses, transaction.slots, save=save, is_checked=may_wait)
-        return commit
-
-    def settle(self) -> bool:
-        """Wait until the last commit is sealed on every host. If it was spoiled, the one before is the last again."""
-        if not self._is_unsettled:
-            return True
-        self._is_unsettled = False
-        history = self._history
-        last, sealing = history.last, history.sealing
-        history.last = history.agreed
-        outcomes = wait_on_all_ranks(
-            self._group.ctx, lambda: sealing is None or sealing.wait(), lambda: sealing is None or sealing.result()
-        )
-        history.agree_on(last if all(outcomes) else history.agreed)
-        return all(outcomes)
+            number = self.history.number + 1
+        return Transaction(self, number, name, save=save).run()
 
     def prepare_to_restore(self) -> None:
-        self.settle()
-        self._soundness.reset()
-        self._check.reset()
-        if self._saver is not None:
-            self._saver.postpone_held()
-
-    def retire(self, keep: Commit | None) -> None:
-        """Unseal every commit but the elected one."""
-        for buffer in self._group.shard_buffers() + ([self._group.memory.whole] if self._group.leads else []):
-            buffer.keep_only(keep)
+        self.history.settle(self.group)
+        self.guard.reset()
+        self.check.reset()
+        if self.saver is not None:
+            self.saver.postpone_scheduled()
 
     def adopt(self, part: CommitPart, *, at_once: bool, is_on_disk: bool) -> None:
         """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
-        commit = part.commit
-        self._history.agree_on(commit)
-        self._history.has_moved = False
-        self.retire(commit)
-        self._is_unsettled = True
-        if self._group.leads and commit not in (slot.commit for slot in self._group.memory.whole.slots):
+        self.history.restore_to(part.commit)
+        self.group.unseal_all_but(part.commit)
+        if self.group.leads and part.commit not in (slot.commit for slot in self.group.memory.whole.slots):
             # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
             is_owed = not (is_on_disk or part.is_sharded)
-            store = functools.partial(
-                self._store, part, self._saver.claimant.destination if self._saver and is_owed else None
-            )
+            destination = self.saver.ownership.destination if self.saver and is_owed else None
+            copier = Copier(self.inventory.codec.placement)
+            store = functools.partial(copier.store, part, self.group.memory.whole.spare(None), destination)
             if at_once:
                 store()
             else:
-                self._history.begin_sealing(commit, self._finisher.submit(store))
+                self.history.begin_sealing(part.commit, self.sealer.submit(store))
 
-    def close(self, healthy: bool) -> str | None:
-        """Give the last commit time to be sealed. Returns why it was not, unless the program has met a fault."""
-        world = communicator_of(self._group.ctx).world
-        pending = self._history.sealing if self._is_unsettled else None
-        if pending is not None:
-            if healthy:
-                self._group.wait_while_healthy(pending, world.options.timeout + GRACE_SECONDS + _COPYING_SECONDS)
+    def close(self, *, is_healthy: bool) -> None:
+        """Give the last commit time to be sealed, and end the thread that seals."""
+        if (pending := self.history.pending) is not None:
+            if is_healthy:
+                self.group.wait_while_healthy(pending, self.group.timeout + GRACE_SECONDS + _COPYING_SECONDS)
             pending.wait(_LAST_CHANCE_SECONDS)
-        self._soundness.close()
-        is_sealed = pending is None or (pending.is_done and not pending.error and pending.result())
-        for copier in (self._whole, self._shards):
-            copier.cancelled.set()
-            if healthy and is_sealed:  # Otherwise the device may hang, and unpinning waits for it.
-                copier.close()
-        self._finisher.close(patience=1 if healthy else 0.1)
-        if is_sealed or not healthy or world.monitor.was_raised:
-            return None
-        return "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
+        self.guard.close()
+        may_unpin = is_healthy and self.history.is_sealed_here  # Otherwise the device may hang, and unpinning waits.
+        for copier in (self.whole_copier, self.shards_copier):
+            copier.cancel()
+            if may_unpin:
+                copier.unpin()
+        self.sealer.close(1 if is_healthy else 0.1)
 
-    def _vote(self, number: int) -> tuple[Capture, list[_Vote]]:
-        captures: list[Capture] = []
 
-        def vote() -> tuple[object, ...]:
-            abort_guard.require(self._soundness.holds())
-            captures.append(Capture(self._inventory, self._group.host))
-            return tuple(self._own_vote(captures[0], number))
+class Transaction:
+    """One rank's share in one commit. One that is for `save` goes to disk, as the checkpoint `name` if it has one."""
 
-        votes = [_Vote(*one) for one in self._group.run_on_all_ranks(vote)]  # type: ignore[arg-type]
-        return captures[0], votes
+    def __init__(self, committer: Committer, number: int, name: str | None, *, save: bool) -> None:
+        self._committer = committer
+        self._group = committer.group
+        self._history = committer.history
+        self._number = number
+        self._name = name
+        self._is_save = save
+        self._keep = committer.history.agreed  # The commit whose slots must be left alone.
+        self._opened: dict[Slot, DoubleBuffer] = {}  # The slots that this rank seals.
+        self._own_copiers: list[Copier] = []  # Those that fill them.
 
-    def _reconcile(self, capture: Capture) -> None:
-        """Repair the replicas or raise. A last commit that may already hold the difference must not reach the disk."""
+    def run(self) -> Commit:
+        """Collective. An error in any phase is raised on every rank."""
+        self._vote()
+        self._tally.require_agreement()
+        statuses = self._tally.statuses
+        depth = self._choose_depth()
+        self._check_replicas(depth)
+        self._plan()
+        if self._tally.mode is CopyMode.STAGED:
+            self._stage()
+            self._capture.remember(self._commit.id)
+            self._history.begin_sealing(self._commit, self._committer.sealer.submit(self._finish_staged))
+        else:
+            self._fill_slots()
+            self._capture.remember(self._commit.id)
+            self._history.agree_on(self._commit)
+        if (saver := self._committer.saver) is not None:
+            saver.schedule(self._commit, statuses, list(self._opened), save=self._is_save)
+            if depth is CheckDepth.FULL:  # Otherwise the next commit starts it, once it has read the check's result.
+                saver.start_scheduled()
+            saver.raise_failures([status.failure for status in statuses])
+        return self._commit
+
+    # Vote: every rank captures its items, and hears of the others'.
+
+    def _vote(self) -> None:
+        self._tally = Tally(self._group.run_on_all_ranks(self._capture_items))
+
+    def _capture_items(self) -> list[tuple[Any, ...]]:
+        committer = self._committer
+        require_clean(committer.guard.is_clean())
+        self._capture = capture = Capture(committer.inventory, self._group.host)
+        self._shareable = find_shareable(capture)
+        device_bytes = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
+        device_bytes += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
+        can_stage = committer.whole_copier.can_stage(device_bytes)
+        vote = Vote.of(capture, self._shareable, self._history.last, device_bytes > 0, can_stage)
+        summary = committer.check.summarize(capture, self._number)
+        status = committer.saver.status(self._number) if committer.saver else ()
+        return [tuple(vote), tuple(summary), tuple(status)]
+
+    # Check: replicas that differ are repaired or refused.
+
+    def _choose_depth(self) -> CheckDepth:
+        """A checkpoint holds only what has been checked in full, but a staged commit must not wait for the GPU."""
+        if self._is_save:
+            return CheckDepth.FULL
+        if not (self._tally.statuses and self._tally.statuses[0].is_due):
+            return CheckDepth.SLICE
+        if self._tally.mode is CopyMode.STAGED and self._group.size > 1:
+            return CheckDepth.DEFERRED
+        return CheckDepth.FULL
+
+    def _check_replicas(self, depth: CheckDepth) -> None:
+        check = self._committer.check
+        check.require_same_batches(self._tally.summaries)
+        if not check.passes(self._capture, self._tally.summaries, depth):
+            self._repair_replicas()
+            self._vote()
+        if self._committer.saver is not None:
+            self._committer.saver.start_scheduled()  # The last commit's deferred check has now passed too.
+        if self._tally.has_shards:
+            check.require_whole_shards(self._capture)
+
+    def _repair_replicas(self) -> None:
+        """Or raise. A last commit that may already hold the difference must not reach the disk."""
         try:
-            self._check.reconcile(capture)
+            self._committer.check.reconcile(self._capture)
         except ReplicaError as error:
-            if self._saver is None or self._check.clears_last_commit(capture):
+            if self._committer.saver is None or self._committer.check.clears_last_commit(self._capture):
                 raise
-            self._group.run_on_all_ranks(lambda: self.retire(None))
-            self._history.agree_on(None)
-            self._history.was_dropped = True
+            self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
+            self._history.drop()
             dropped = "The last commit may hold the difference, and is dropped: only checkpoints are left."
             raise ReplicaError(f"{error} {dropped}", error.ranks) from None
 
-    def _own_vote(self, capture: Capture, number: int) -> _Vote:
-        replicas = [record for record in capture.records if record.entry.rank is None]
-        on_device = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
-        on_device += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
-        if on_device > self._staged_bytes:  # Asking the driver is slow, so leave room for a little growth.
-            self._staged_bytes = on_device + on_device // 16
-            self._can_stage = staging.has_room(self._inventory.codec.placement.device, on_device)
-        last = self._history.last
-        return _Vote(
-            last=f"commit {last.number} ({last.id})" if last else "none",
-            id=secrets.token_hex(8),
-            time=max(time.time(), last.time + 1e-6 if last else 0),
-            replicas=_sharing_digest(capture, replicas),
-            sharded=tuple(record.entry.name for record in replicas if record.entry.sharded),
-            has_shards=any(record.entry.sharded for record in capture.records),
-            marks=tuple(self._check.marks(capture, number)),
-            on_device=on_device > 0,
-            can_stage=self._can_stage,
-            disk=tuple(self._saver.status(number)) if self._saver else (),
-        )
+    # Plan: what goes into each host's slots, and who copies it there.
 
-    def _require_agreement(self, votes: list[_Vote]) -> None:
-        if len({(vote.last, vote.sharded) for vote in votes}) > 1:
-            require_same([vote.last for vote in votes], "their last commit", "Use each State in the same order.")
-            sharded = [", ".join(vote.sharded) or "none" for vote in votes]
-            require_same(sharded, "which items hold DTensors", "Shard the same items on every rank.")
-
-    def _require_whole_shards(self, capture: Capture, votes: list[_Vote]) -> None:
-        """Shards on ranks outside the context would be missed only at the restart."""
-        if self._are_shards_checked or not any(vote.has_shards for vote in votes):
-            return
-        found = self._group.ctx.all_gather((catalog_of(capture.pieces), sharded_sizes(capture.records)))
-        sizes = {key: size for _, own in found for key, size in own.items()}
-        if elements_in([catalog for catalog, _ in found]) != sum(sizes.values()):
-            raise StateError("some DTensors have shards on ranks outside this context. Give State the whole job's.")
-        self._are_shards_checked = True
-
-    def _plan(self, commit: Commit, capture: Capture, votes: list[_Vote]) -> Transaction:
+    def _plan(self) -> None:
         group = self._group
-        lowest = votes[group.host[0]]
-        replicas, personal = self._check.sort(capture, [Marks(*vote.marks) for vote in votes])
-        plan = Plan(
-            copiers=[rank for rank in group.host if votes[rank].replicas == lowest.replicas != 0] or [group.host[0]],
-            alike=list(_shareable(capture, replicas)),
-            shared=any(len(host) > 1 and votes[host[0]].replicas for host in group.hosts),
-            on_device=any(vote.on_device for vote in votes),
-            staged=_is_staged(votes),
-            destination=self._saver.claimant.destination if self._saver else None,
-        )
-        whole = Share(self._whole, CommitPart(commit, group.rank, replicas + self._collect(personal)))
-        shards = None
-        if any(vote.has_shards for vote in votes):
-            shards = Share(self._shards, CommitPart(commit, group.rank, [capture.shards()], is_shards=True))
-        return Transaction(group, self._history, plan, whole, shards, self._soundness.verdict())
+        tally = self._tally
+        self._commit = Commit(self._number, tally.votes[0].time, tally.votes[0].id, group.size, self._name)
+        probe.report(self._commit, self._capture, self._committer.inventory.codec, group.rank, group.memory.folder)
+        replicas, personal = self._committer.check.partition(self._capture, tally.summaries)
+        self._whole = CommitPart(self._commit, group.rank, replicas + self._gather(personal))
+        self._shards = None
+        if tally.has_shards:
+            self._shards = CommitPart(self._commit, group.rank, [self._capture.shards()], is_shards=True)
+        are_shareable = (flag for record in replicas for flag in self._shareable[record.entry.name])
+        alike = [index for index, is_shareable in enumerate(are_shareable) if is_shareable]
+        self._copy_plan = CopyPlan(tally.mode, tally.copiers(group.host), alike)
+        self._is_helper = group.rank in self._copy_plan.ranks[1:]
+        self._await_clean_step = self._committer.guard.mark_step()
 
-    def _collect(self, personal: list[Record]) -> list[Record]:
+    def _gather(self, personal: list[Record]) -> list[Record]:
         """Every rank's per-rank records, on the lowest rank of every host, so that no host is needed to recover."""
-        group, mine = self._group, [(record.entry, record.tensors) for record in personal]
-        if group.ctx.world_size == 1:
+        group = self._group
+        if group.size == 1:
             return personal
+        mine = [(record.entry, record.tensors) for record in personal]
         if len(group.hosts) == 1:
             received = group.ctx.gather(mine, dst=0)
         else:
             leaders = {host[0] for host in group.hosts}
-            received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.ctx.world_size)])
+            received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.size)])
         return [Record.of(entry, tensors) for records in received or () for entry, tensors in records]
 
-    def _store(self, part: CommitPart, destination: Destination | None) -> bool:
-        copier = Copier(self._inventory.codec.placement)
-        slot = self._group.memory.whole.spare(None)
-        copier.plan([spec._replace(on_device=False) for spec in part.specs])
-        copier.open(part, slot, destination)
-        copier.start(part.with_tensors(tensor.detach() for tensor in part.tensors), slot)
-        copier.copy()
-        copier.finish()
-        return True
+    # Fill: open, join, copy and seal. The ranks meet after each `run_on_all_ranks`, and as seldom as they can.
 
+    def _fill_slots(self) -> None:
+        if self._tally.mode is CopyMode.BLOCKING:
+            self._run_then_meet(lambda: require_clean(self._await_clean_step()))
+        if self._tally.is_copy_shared(self._group.hosts):
+            addresses = self._group.run_on_all_ranks(self._open)
+            self._run_then_meet(functools.partial(self._join, addresses), self._copy)
+            self._run_then_meet(self._seal)
+        else:
+            self._run_then_meet(self._open, self._copy, self._seal)
 
-def _sharing_digest(capture: Capture, replicas: list[Record]) -> int:
-    """Copiers go by a tensor's position, so their keys must be in the same order."""
-    if not layout.is_worth_sharing(list(_shareable(capture, replicas).values())):
-        return 0
-    large = (entry for entry, specs, _ in replicas if any(spec.nbytes >= layout.SMALL_BYTES for spec in specs))
-    return xxhash.xxh3_64_intdigest(b"".join(entry.name.encode() + entry.skeleton for entry in large)) >> 1
+    def _stage(self) -> None:
+        """In this mode, opening or joining a slot also sets the tensors aside, so that training may go on."""
+        addresses = self._group.run_on_all_ranks(self._open)
+        if self._tally.is_copy_shared(self._group.hosts):
+            self._run_then_meet(functools.partial(self._join, addresses))
 
+    def _finish_staged(self) -> bool:
+        """Judge first, before a later step can be aborted. Copy either way: the host's other ranks wait for it."""
+        may_seal = self._await_clean_step()
+        self._copy()
+        if may_seal:
+            self._seal()
+        else:
+            _log.warning(
+                "Commit %d is dropped: NCCL work was aborted before the GPU had finished its step.", self._number
+            )
+        return may_seal
 
-def _shareable(capture: Capture, replicas: list[Record]) -> dict[int, Spec]:
-    """The tensors that any rank may copy, by their index. A module's buffers must come from the lowest."""
-    specs: list[Spec] = []
-    are_alike: list[bool] = []
-    for record in replicas:
-        one = capture.captured[record.entry.name]
-        specs += record.specs
-        are_alike += [True] * len(record.specs) if one.rule is Rule.FREE else one.checked
-    return {at: spec for at, spec in enumerate(specs) if are_alike[at] and spec.nbytes >= layout.SMALL_BYTES}
+    def _run_then_meet(self, *steps: Callable[[], object]) -> None:
+        def run_steps() -> None:
+            for step in steps:
+                step()
 
+        self._group.run_on_all_ranks(run_steps)
 
-def _is_staged(votes: list[_Vote]) -> bool:
-    return any(vote.on_device for vote in votes) and all(vote.can_stage for vote in votes)
+    def _open(self) -> tuple[Any, ...]:
+        """Unseal the spare slots, and make room in them. A host's lowest rank returns where its slot is."""
+        group = self._group
+        if self._shards is not None:
+            buffer = group.memory.shards(group.host.index(group.rank))
+            self._open_slot(buffer, self._committer.shards_copier, self._shards, CopyPlan(self._tally.mode))
+        if not group.leads:
+            return ()
+        slot = self._open_slot(group.memory.whole, self._committer.whole_copier, self._whole, self._copy_plan)
+        return group.memory.whole.slots.index(slot), *(slot.segment or ())
+
+    def _open_slot(self, buffer: DoubleBuffer, copier: Copier, part: CommitPart, plan: CopyPlan) -> Slot:
+        slot = buffer.spare(self._keep)
+        destination = self._committer.saver.ownership.destination if self._committer.saver else None
+        copier.open(part, slot, destination, plan)
+        self._opened[slot] = buffer
+        self._own_copiers.append(copier)
+        return slot
+
+    def _join(self, addresses: list[tuple[Any, ...]]) -> None:
+        """Take a share of the slot that the host's lowest rank has opened."""
+        group = self._group
+        if self._is_helper:
+            index, *segment = addresses[group.host[0]]
+            slot = group.memory.whole.slots[index]
+            slot.attach(Segment(*segment))
+            self._committer.whole_copier.join(self._whole, slot, self._copy_plan, group.rank)
+
+    def _copy(self) -> None:
+        if self._is_helper:
+            self._committer.whole_copier.copy()
+        for copier in self._own_copiers:
+            copier.copy()
+
+    def _seal(self) -> None:
+        for copier in self._own_copiers:
+            copier.seal()
+        if self._group.leads and lifetime.is_supervised():
+            self._mark_progress()
+        self._group.memory.drop_shards_from(len(self._group.host), self._keep)
+
+    def _mark_progress(self) -> None:
+        """A script that fails right after a last `save` makes a commit at every restart, and gets nowhere."""
+        if self._number > 0 and (self._history.has_moved or any(buffer.has_news() for buffer in self._opened.values())):
+            self._history.note_news()
+            progress.mark(self._group.memory.folder, progress.COMMITTED, self._commit.id)

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.commit.memory.slots import DoubleBuffer
-from dualplane.elastic.disk.thread import LOOK_SECONDS, DiskThread
+from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread
+from dualplane.elastic.snapshot import Commit
 from dualplane.errors import (
     DualplaneError,
     EncodeError,
@@ -36,7 +37,10 @@ class StateGroup:
 
     def __init__(self, ctx: CommContext, attempt: str, launches: set[str], memory: HostMemory) -> None:
         self.ctx = ctx
+        self.comm = communicator_of(ctx)
         self.rank: int = ctx.rank
+        self.size: int = ctx.world_size
+        self.timeout = self.comm.options.timeout
         self.attempt = attempt  # Names this start of the State, on all ranks alike.
         self.launches = launches
         self.memory = memory
@@ -71,27 +75,37 @@ class StateGroup:
         """The lowest of the ranks that share this one's directory. It has the lease, and writes the whole part."""
         return self.directory[0]
 
+    @property
+    def is_holder(self) -> bool:
+        return self.rank == self.holder
+
     def shard_buffers(self) -> list[DoubleBuffer]:
         """The shards that this rank looks after: its own, and its share of those that a resize left."""
         indices = self.memory.shard_indices()
         return [self.memory.shards(index) for index in indices if self.host[index % len(self.host)] == self.rank]
 
+    def unseal_all_but(self, keep: Commit | None) -> None:
+        """In the slots that this rank looks after, so that a commit that lost an election cannot win a later one."""
+        for buffer in self.shard_buffers() + [self.memory.whole] * self.leads:
+            for slot in buffer.slots:
+                slot.keep_if(keep)
+
     def run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         return run_on_all_ranks(self.ctx, work)
 
-    def run_aside(self, work: Callable[[], T], patience: float, worker: DiskThread | None = None) -> list[T]:
+    def run_aside(self, work: Callable[[], T], timeout: float, thread: DiskThread | None = None) -> list[T]:
         """Every rank's result of work on a disk, which may take longer than a rank waits for a call."""
         with contextlib.ExitStack() as stack:
-            if worker is None:
-                worker = DiskThread("disk")
-                stack.callback(worker.close, LOOK_SECONDS)
-            job = worker.submit(work)
-            return wait_on_all_ranks(self.ctx, functools.partial(worker.look, job, patience), job.result)
+            if thread is None:
+                thread = DiskThread("disk")
+                stack.callback(thread.close, POLL_SECONDS)
+            job = thread.submit(work)
+            return wait_on_all_ranks(self.ctx, functools.partial(thread.poll, job, timeout), job.result)
 
     def wait_while_healthy(self, job: Job[Any], seconds: float) -> None:
         """Wait for this rank's own work, but no longer than that, nor once the context has failed."""
         stopwatch = Stopwatch()
-        while not (job.wait(TICK) or communicator_of(self.ctx).monitor.fault or stopwatch.read() > seconds):
+        while not (job.wait(TICK) or self.comm.monitor.fault or stopwatch.read() > seconds):
             pass
 
     def attempt_everywhere(self, work: Callable[[], T]) -> T:
@@ -120,14 +134,16 @@ class StateGroup:
 
 def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. If it fails on any rank, every rank raises."""
-    result, failure, cause = None, None, None
+    result = failure = cause = None
     try:
         result = work()
     except DualplaneError as error:
-        failure, cause = (type(error).__name__, str(error)), error.__cause__
+        failure = type(error).__name__, str(error)
+        cause = error.__cause__
     except Exception as error:
         raise_if_interruption(error)
-        failure, cause = ("StateError", f"{type(error).__name__}: {error}"), error
+        failure = "StateError", f"{type(error).__name__}: {error}"
+        cause = error
     outcomes = ctx.all_gather((result, failure))
     first = next((failure for _, failure in outcomes if failure is not None), None)
     if first is not None:
@@ -137,16 +153,16 @@ def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
 
 
 def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Callable[[], T]) -> list[T]:
-    """Every rank's result of `finish`, once it `is_ready`. Ranks meet after each look, so a death is noticed."""
+    """Every rank's result of `finish`, once it `is_ready`. Ranks meet after each poll, so a death is noticed."""
     results: list[T] = []
 
-    def look() -> list[T]:
+    def poll() -> list[T]:
         if not results and is_ready():
             results.append(finish())
         return results
 
     while True:
-        if all(outcomes := run_on_all_ranks(ctx, look)):
+        if all(outcomes := run_on_all_ranks(ctx, poll)):
             return [result for [result] in outcomes]
 
 

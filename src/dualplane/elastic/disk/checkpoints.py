@@ -6,20 +6,34 @@ import numbers
 import os
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from dualplane import _torch
 from dualplane.elastic import probe
 from dualplane.errors import UsageError
 
 
+class CheckpointSettings(NamedTuple):
+    """The arguments of a `Checkpoints`, once checked."""
+
+    directory: Path
+    every: int | timedelta | None
+    keep: int | None
+
+
 class Checkpoints:
-    """Where a State's commits go on disk, and how often.
+    """The directory that a State's commits are written to, and how often.
 
     Args:
         directory: This State's own directory. One live job holds it at a time.
         every: A number of commits or a timedelta. With None, only `save` and the end of the job write.
         keep: How many of the newest stay, or None for all. Named ones always do.
+
+    Raises:
+        ValueError: `directory` is not a path in the file system, or `every` or `keep` is not positive.
     """
+
+    __match_args__ = ("_settings",)
 
     @_torch.not_compiled
     def __init__(
@@ -35,12 +49,15 @@ class Checkpoints:
             raise UsageError(f"Checkpoints' every must be a positive int, a positive timedelta or None, not {every!r}")
         if not (keep is None or _is_count(keep)):
             raise UsageError(f"Checkpoints' keep must be a positive int or None, not {keep!r}")
-        self._directory = probe.redirect(Path(directory).expanduser().absolute(), claim=True)
-        self._every = every if every is None or isinstance(every, timedelta) else int(every)
-        self._keep = None if keep is None else int(keep)
+        self._settings = CheckpointSettings(
+            directory=probe.redirect(Path(directory).expanduser().absolute(), claim=True),
+            every=every if every is None or isinstance(every, timedelta) else int(every),
+            keep=None if keep is None else int(keep),
+        )
 
     def __repr__(self) -> str:
-        return f"Checkpoints({str(self._directory)!r}, every={self._every!r}, keep={self._keep!r})"
+        directory, every, keep = self._settings
+        return f"Checkpoints({str(directory)!r}, every={every!r}, keep={keep!r})"
 
 
 def _is_count(value: object) -> bool:

@@ -1,7 +1,7 @@
 """A directory of checkpoints: how one appears in it whole, and how old ones leave.
 
-Files are written in a hidden draft folder, each followed by a receipt. Whoever finds every receipt there writes the
-manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
+Files are written in a hidden draft folder, each followed by a JSON sidecar. Whoever finds every sidecar there writes
+the manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from dualplane.elastic.disk import tensorfile, thread
+from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
+from dualplane.elastic.disk.thread import note_progress
 from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 
@@ -93,21 +94,22 @@ class Draft:
     """A checkpoint in the making. `ranks` are those that share the directory."""
 
     def __init__(self, target: Path, commit: Commit, ranks: Sequence[int], sharded: bool) -> None:
-        self._target, self._commit = target, commit
+        self._target = target
+        self._commit = commit
         self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.40}"
         self._files = [tensorfile.file_name(commit, rank) for rank in (None, *(ranks if sharded else ()))]
 
     def add(self, part: CommitPart, is_intact: Callable[[], bool]) -> None:
         """Write a part, unless that has been done. It counts only if its memory `is_intact` afterwards."""
         path = self._folder / tensorfile.file_name(self._commit, part.author if part.is_shards else None)
-        receipt = path.with_name(f"{path.name}.json")
-        if receipt.exists() or holds(self._target, self._commit):
+        sidecar = path.with_name(f"{path.name}.json")
+        if sidecar.exists() or holds(self._target, self._commit):
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             info = tensorfile.write(path, part)
             if is_intact():
-                write_atomically(receipt, info.model_dump_json().encode())
+                write_atomically(sidecar, info.model_dump_json().encode())
         except (OSError, StateError):
             with ignoring(OSError):  # Give a full disk its room back.
                 path.unlink(missing_ok=True)
@@ -197,14 +199,14 @@ def _remove(folder: Path, but: Collection[str] = ()) -> bool:
         for name in os.listdir(folder):
             if _OUR_FILE.fullmatch(name) and name not in but:
                 (folder / name).unlink(missing_ok=True)
-                thread.note_progress(folder)
+                note_progress(folder)
         folder.rmdir()
     return not folder.exists()
 
 
 def write_atomically(path: Path, data: bytes, *, flush: bool = True) -> None:
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    thread.note_progress(path)
+    note_progress(path)
     try:
         with temporary.open("wb") as file:
             file.write(data)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pydantic
 
-from dualplane.elastic.disk import thread
+from dualplane.elastic.disk.thread import note_progress
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 from dualplane.system import lifetime
 
@@ -38,7 +38,7 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 class HeldError(StateError):
-    """Another live job holds the directory."""
+    """The error for a directory that another live job holds."""
 
 
 class Claim(pydantic.BaseModel, frozen=True):
@@ -81,7 +81,7 @@ class Lease:
             if not rivals:
                 break
             self._path.unlink(missing_ok=True)
-            if self._outlast(rivals[0], now):
+            if self._await_expiry(rivals[0], now):
                 expired.add(rivals[0])
             time.sleep(random.SystemRandom().random() * _POLL_SECONDS)  # Two contenders must not keep in step.
         for path in self._other_claims():
@@ -142,7 +142,7 @@ class Lease:
     def _is_of_job(self, name: str) -> bool:
         return name.startswith(f"{_JOB}{self._job}-")
 
-    def _outlast(self, path: Path, now: float) -> bool:
+    def _await_expiry(self, path: Path, now: float) -> bool:
         """Watch a claim until it has expired (True) or is gone (False). Raises HeldError if it stays alive."""
         _, last = _read(path)
         start = time.monotonic()
@@ -154,7 +154,7 @@ class Lease:
             is_silent = renewed == last and time.monotonic() > expiry
             if is_silent and not self._is_local(claim):
                 return True
-            if is_silent or (renewed != last and time.monotonic() - start > self._patience_with(path)):
+            if is_silent or (renewed != last and time.monotonic() - start > self._timeout_for(path)):
                 raise HeldError(
                     f"{self._directory} is held by a live job: {claim}. Two jobs would resume from each other's "
                     "state, so end that one, or give this one a directory of its own."
@@ -162,11 +162,11 @@ class Lease:
             if renewed != last:
                 last = renewed
                 expiry = time.monotonic() + EXPIRY_SECONDS
-            thread.note_progress(self._directory)
+            note_progress(self._directory)
             time.sleep(_POLL_SECONDS)
         return True
 
-    def _patience_with(self, path: Path) -> float:
+    def _timeout_for(self, path: Path) -> float:
         """For how many seconds a live claim is waited for."""
         if path.name.startswith(_RESCUE):
             return math.inf
@@ -215,7 +215,8 @@ def _read(path: Path) -> tuple[Claim, float | None]:
     """A claim, and when it was last renewed: None if it is gone. Opening a file makes NFS ask the server."""
     try:
         with path.open("rb") as file:
-            renewed, text = os.fstat(file.fileno()).st_mtime, file.read()
+            renewed = os.fstat(file.fileno()).st_mtime
+            text = file.read()
     except OSError as error:
         raise_if_interruption(error)
         return Claim(), path.lstat().st_mtime if os.path.lexists(path) else None

@@ -105,7 +105,8 @@ def _walk(directory: Path, depth: int) -> Iterator[Path]:
     """The shallowest first. Hidden folders are drafts or tools' own, and another State's are its own business."""
     level = [directory]
     for _ in range(depth):
-        parents, level = level, []
+        parents = level
+        level = []
         for parent in parents:
             with ignoring(OSError):
                 for path in sorted(parent.iterdir()):

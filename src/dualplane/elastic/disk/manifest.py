@@ -23,21 +23,27 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class NewerFormatError(StateError):
-    """An older checkpoint must not stand in for this one: it is not damaged, and pruning would lose it."""
+    """The error for a later release's checkpoint. An older one must not take its place: pruning would lose it."""
 
 
-class _Model(BaseModel):
+class _StrictModel(BaseModel):
+    """The base of a manifest's sections."""
+
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
 
-class ShardedInfo(_Model):
+class ShardedInfo(_StrictModel):
+    """A `Sharded`, as it is stored."""
+
     path: str
     dtype: str
     shape: tuple[Count, ...]
     placements: tuple[Count | None, ...]
 
 
-class ItemInfo(_Model):
+class ItemInfo(_StrictModel):
+    """An `Entry`, as it is stored."""
+
     name: str
     rank: Count | None
     kind: Literal["value", "generator", "object", "module", "optimizer", "shards"]
@@ -68,7 +74,9 @@ class ItemInfo(_Model):
         return format_of(base64.b64decode(self.skeleton[:4])) if is_old else 2
 
 
-class FileInfo(_Model):
+class FileInfo(_StrictModel):
+    """One safetensors file, and the items in it."""
+
     name: Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
     size: Count
     checksum: str
@@ -76,7 +84,9 @@ class FileInfo(_Model):
     items: list[ItemInfo]
 
 
-class Manifest(_Model):
+class Manifest(_StrictModel):
+    """A checkpoint's commit and files."""
+
     commits: Count
     time: Annotated[float, Field(ge=0, lt=2**37)]
     id: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]

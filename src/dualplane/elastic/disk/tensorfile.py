@@ -17,10 +17,11 @@ import xxhash
 from torch import Tensor
 
 from dualplane.codec import Spec, format_of
+from dualplane.codec.paths import describe_tensor
 from dualplane.codec.pool import FEW_TENSORS
-from dualplane.elastic.disk import thread
 from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
-from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Record, describe, raw_bytes
+from dualplane.elastic.disk.thread import note_progress
+from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Record, raw_bytes
 from dualplane.errors import StateError, raise_if_interruption
 
 CHUNK_BYTES = 1 << 20
@@ -80,7 +81,7 @@ def verify(folder: Path, info: FileInfo) -> None:
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(chunk):
                 hasher.update(chunk[:count])
-                thread.note_progress(path)
+                note_progress(path)
         if hasher.hexdigest() != info.checksum:
             raise ValueError("it does not match its checksum")
 
@@ -119,7 +120,7 @@ def _stream(file: BinaryIO, buffers: Iterable[memoryview]) -> str:
             hasher.update(piece)
             file.write(piece)
             unflushed += len(piece)
-            thread.note_progress(file.name)
+            note_progress(file.name)
             if unflushed >= FLUSH_BYTES:
                 os.fsync(file.fileno())
                 unflushed = 0
@@ -144,7 +145,8 @@ def _stored(spec: Spec) -> tuple[torch.dtype, tuple[int, ...]]:
 
 def _typed(stored: Tensor, spec: Spec) -> Tensor:
     if (stored.dtype, stored.shape) != _stored(spec):
-        raise ValueError(f"it holds {describe(stored)} where the manifest has {describe(spec)}")
+        found, expected = (describe_tensor(one.dtype, one.shape) for one in (stored, spec))
+        raise ValueError(f"it holds {found} where the manifest has {expected}")
     if spec.nbytes == 0:
         return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
     return stored if stored.dtype == spec.dtype else stored.view(spec.dtype).view(spec.shape)

@@ -1,4 +1,4 @@
-"""A background thread that runs jobs in order, and waits for them that notice a stuck disk."""
+"""Work on a disk, which runs on a thread of its own so that a disk that is stuck can be noticed and left behind."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from dualplane.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
-LOOK_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _WARNING_SECONDS = 30.0
 _log = logging.getLogger("dualplane")
 
 
 class StallError(StateError):
-    """A job has made no progress for too long. It goes on in the background."""
+    """The error for a job that has made no progress for too long. The job goes on in the background."""
 
 
 class DiskThread(JobThread):
@@ -26,25 +26,28 @@ class DiskThread(JobThread):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._subject: object = "the disk"
+        self.note_progress("the disk")
+
+    def note_progress(self, subject: object) -> None:
+        self._subject = subject
         self._silence = Stopwatch()
         self._has_warned = False
 
-    def look(self, job: Job[Any], patience: float) -> bool:
-        """Whether a job is done, after a short wait. Raises StallError after `patience` seconds of no progress."""
-        if job.wait(LOOK_SECONDS):
+    def poll(self, job: Job[Any], timeout: float) -> bool:
+        """Whether a job is done, after a short wait. Raises StallError after `timeout` seconds of no progress."""
+        if job.wait(POLL_SECONDS):
             return True
         seconds = self._silence.read()
-        if seconds > min(_WARNING_SECONDS, patience / 2) and not self._has_warned:
+        if seconds > min(_WARNING_SECONDS, timeout / 2) and not self._has_warned:
             self._has_warned = True
             _log.warning("Waiting for %s, which has not answered for %.1f s.", self._subject, seconds)
-        if seconds > patience:
+        if seconds > timeout:
             raise StallError(
-                f"{self._subject} has not answered for {patience:g} s. Check its disk, or raise the context's timeout."
+                f"{self._subject} has not answered for {timeout:g} s. Check its disk, or raise the context's timeout."
             )
         return False
 
-    def wait(self, job: Job[T], patience: float) -> T:
+    def wait(self, job: Job[T], timeout: float) -> T:
         """A job's result. What signal handlers raise meanwhile is raised afterwards, but for a second Ctrl-C.
 
         A DataLoader's handler raises when its workers die, as they do of the signal that ends a job.
@@ -52,7 +55,7 @@ class DiskThread(JobThread):
         interruption: BaseException | None = None
         while not job.is_done:
             try:
-                self.look(job, patience)
+                self.poll(job, timeout)
             except StallError:
                 raise
             except KeyboardInterrupt as error:
@@ -67,13 +70,12 @@ class DiskThread(JobThread):
         return job.result()
 
     def _run_job(self, job: Job[Any]) -> None:
-        note_progress(self._subject)
+        self.note_progress(self._subject)
         job.run()
 
 
 def note_progress(subject: object) -> None:
     """Let whoever waits for the running job know that it has moved on, and to which file or directory."""
-    if isinstance(thread := threading.current_thread(), DiskThread):
-        thread._subject = subject
-        thread._silence = Stopwatch()
-        thread._has_warned = False
+    thread = threading.current_thread()
+    if isinstance(thread, DiskThread):
+        thread.note_progress(subject)

@@ -112,7 +112,7 @@ class Recovery:
 
     def _establish_run(self) -> None:
         if self._saver is not None:
-            self._saver.claimant.establish_run()
+            self._saver.ownership.establish_run()
 
     def _start_from(self, path: Path, strict: bool) -> SyncReport:
         """The checkpoint is committed again as this run's own, so nothing depends on it afterwards."""
@@ -125,14 +125,14 @@ class Recovery:
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
         report = self._load_winner(winner, strict, ())[0]
-        self._group.run_on_all_ranks(lambda: self._committer.retire(None))
+        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
         self._committer.commit(number=winner.commit.number)
         return report
 
     def _start_fresh(self) -> SyncReport:
         moved = self._follow_rank_0(self._inventory.declared)
         self._establish_run()
-        self._group.run_on_all_ranks(lambda: self._committer.retire(None))
+        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
         self._committer.commit(number=0)
         return SyncReport("fresh", 0, moved)
 

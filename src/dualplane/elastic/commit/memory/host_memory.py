@@ -10,7 +10,7 @@ import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dualplane.elastic.commit.memory import segments
@@ -34,8 +34,8 @@ class HostMemory:
         self.folder = folder
         self.token = secrets.token_hex(8)  # After `join`, the same in all the ranks that share the memory.
         # Not a bound method: in a cycle, the slots' pages would wait for the garbage collector.
-        self._healer = functools.partial(HostMemory._make_again, weakref.proxy(self))
-        self.whole = DoubleBuffer(folder, WHOLE, self._healer)
+        self._make_folder = functools.partial(HostMemory._make_again, weakref.proxy(self))
+        self.whole = DoubleBuffer(folder, WHOLE, self._make_folder)
         self._shards: dict[int, DoubleBuffer] = {}
         self._launch = ""
         self._bound: tuple[str, int] | None = None
@@ -61,7 +61,7 @@ class HostMemory:
         """Make the folder, and hold a shared lock on it, which keeps sweeps away until `close` or this process ends."""
         self._launch = launch
         while not self._is_locked_in_place():
-            self._unlock()
+            self.unlock()
             with contextlib.suppress(FileNotFoundError):  # A sweep has just freed it.
                 lifetime.claim(launch)
                 self.folder.mkdir(exist_ok=True)
@@ -90,7 +90,7 @@ class HostMemory:
     def shards(self, index: int) -> DoubleBuffer:
         """The double buffer of the host's `index`th rank."""
         if index not in self._shards:
-            self._shards[index] = DoubleBuffer(self.folder, f"shards-{index}", self._healer)
+            self._shards[index] = DoubleBuffer(self.folder, f"shards-{index}", self._make_folder)
         return self._shards[index]
 
     def shard_indices(self) -> list[int]:
@@ -145,9 +145,14 @@ class HostMemory:
             for slot in self._slots():
                 slot.publish()
         finally:
-            self._unlock()
-            self.whole = DoubleBuffer(self.folder, WHOLE, self._healer)
+            self.unlock()
+            self.whole = DoubleBuffer(self.folder, WHOLE, self._make_folder)
             self._shards = {}
+
+    def unlock(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
     def leave(self, attempt: str, rank: int, ranks_here: int) -> bool:
         """Note that a rank has ended well, and say whether all of the host's have."""
@@ -171,25 +176,18 @@ class HostMemory:
         except FileNotFoundError:
             return False
 
-    def _unlock(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
 
-
-@contextlib.contextmanager
-def seized(folder: Path) -> Iterator[bool]:
-    """Hold a State's folder alone. False if it is gone, or a live rank or another sweep has it."""
+def free_if(folder: Path, may_free: Callable[[], bool]) -> None:
+    """Hold a State's folder alone, and free it if it `may_free`. Not while a live rank or another sweep has it."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        return
     with contextlib.ExitStack() as stack:
-        try:
-            descriptor = os.open(folder, os.O_RDONLY)
-        except FileNotFoundError:
-            is_seized = False
-        else:
-            stack.callback(os.close, descriptor)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            is_seized = lifetime.try_lock(descriptor)
-        yield is_seized and folder.exists()
+        stack.callback(os.close, descriptor)
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        if lifetime.try_lock(descriptor) and folder.exists() and may_free():
+            free(folder)
 
 
 def free(folder: Path) -> None:
@@ -205,7 +203,7 @@ def free(folder: Path) -> None:
 def _unlock_in_child() -> None:
     """An orphaned DataLoader worker must not pass for a live rank."""
     for memory in list(_in_use):
-        memory._unlock()
+        memory.unlock()
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dualplane.codec import Spec
-from dualplane.elastic.snapshot import aligned
+from dualplane.elastic.snapshot import aligned, batches
 
 BLOCK_BYTES = 8 << 20
 SMALL_BYTES = 64 << 10  # Not worth sharing.
-RECEIPT_BYTES = 16
+DONE_FLAG_BYTES = 16
+
+
+class CopyMode(enum.Enum):
+    """The way that a commit's tensors take to their slots."""
+
+    HOST = enum.auto()  # No rank has any on a GPU.
+    STAGED = enum.auto()  # They are set aside on the GPU, and copied from there behind the next step.
+    BLOCKING = enum.auto()  # The GPU has no room for that, so `commit` waits for it, and for the copy.
+
+
+class CopyPlan(NamedTuple):
+    """The way that one slot is filled. Its `ranks` split the GPU's large tensors, or in HOST mode the host's."""
+
+    mode: CopyMode
+    ranks: Sequence[int] = ()  # The first opens and seals the slot. With none, it copies everything.
+    alike: Sequence[int] = ()  # The indices of the large tensors that are the same on all of them.
 
 
 class Block(NamedTuple):
@@ -18,27 +35,29 @@ class Block(NamedTuple):
 
     start: int
     stop: int
-    indices: tuple[int, ...]
+    indices: list[int]
     on_device: bool
-    copier: int  # 0 is the host's lowest rank.
+    copier: int  # A position in `CopyPlan.ranks`.
 
 
 class SlotLayout:
-    """Shared blocks come first, so their places depend only on the replicas, which every copier knows.
+    """The contents of a slot: a done flag for each copier, the shared blocks, and then the other blocks.
 
-    The slot begins with a receipt for each copier. `alike` are the indices of the tensors that all copiers have alike.
+    In that order, the places of the shared blocks depend only on the replicas, which every copier knows.
     """
 
-    def __init__(self, specs: Sequence[Spec], alike: Sequence[int], copiers: int, share_device: bool) -> None:
-        self.key = (list(specs), alike, copiers, share_device)
+    def __init__(self, specs: list[Spec], plan: CopyPlan) -> None:
         self.specs = specs
+        self.plan = plan
         self.offsets = [0] * len(specs)
         self.blocks: list[Block] = []
-        shared = [index for index in alike if copiers > 1 and specs[index].on_device == share_device]
-        runs = self._cut(shared)
-        self.nbytes = aligned(RECEIPT_BYTES * copiers)
-        total, done = sum(specs[index].nbytes for index in shared), 0
-        for run in runs:
+        copiers = len(plan.ranks) or 1
+        self.nbytes = aligned(DONE_FLAG_BYTES * copiers)
+        shares_device = plan.mode is not CopyMode.HOST
+        shared = [index for index in plan.alike if copiers > 1 and specs[index].on_device == shares_device]
+        total = sum(specs[index].nbytes for index in shared)
+        done = 0
+        for run in self._cut(shared):
             size = sum(specs[index].nbytes for index in run)
             self._place(run, copier=int(copiers * (done + size / 2) / total))
             done += size
@@ -47,24 +66,12 @@ class SlotLayout:
             for run in self._cut([index for index in rest if specs[index].on_device == on_device]):
                 self._place(run, copier=0)
 
-    def _cut(self, indices: list[int]) -> list[list[int]]:
-        runs: list[list[int]] = []
-        size = BLOCK_BYTES
-        for index in indices:
-            if size >= BLOCK_BYTES:
-                runs.append([])
-                size = 0
-            runs[-1].append(index)
-            size += self.specs[index].nbytes
-        return runs
+    def _cut(self, indices: list[int]) -> Iterator[list[int]]:
+        return batches(indices, (self.specs[index].nbytes for index in indices), BLOCK_BYTES)
 
     def _place(self, run: list[int], copier: int) -> None:
         start = self.nbytes
         for index in run:
             self.offsets[index] = self.nbytes
             self.nbytes += aligned(self.specs[index].nbytes)
-        self.blocks.append(Block(start, self.nbytes, tuple(run), self.specs[run[0]].on_device, copier))
-
-
-def is_worth_sharing(specs: Sequence[Spec]) -> bool:
-    return sum(spec.nbytes for spec in specs) >= 2 * BLOCK_BYTES
+        self.blocks.append(Block(start, self.nbytes, run, self.specs[run[0]].on_device, copier))

@@ -19,8 +19,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dualplane.elastic.snapshot import format_bytes
 from dualplane.errors import StateError, ignoring
+from dualplane.formatting import format_bytes
 from dualplane.system import lifetime
 
 _LEFT_FOR_OTHERS = 1 << 30  # DataLoader workers and NCCL crash in a full /dev/shm. They keep this, or half of it.

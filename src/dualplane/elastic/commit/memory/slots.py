@@ -70,9 +70,9 @@ class Slot:
     """
 
     def __init__(self, folder: Path, name: str, make_folder: Callable[[], None]) -> None:
-        self.name = name
+        self.is_shards = not name.startswith(WHOLE)
         self.segment: Segment | None = None
-        self.reader: Job[Any] | None = None  # A background copy out of this slot.
+        self._reader: Job[Any] | None = None
         self._data_path = folder / f"{name}.data"
         self._link_path = folder / f"{name}.seal"
         self._make_folder = make_folder
@@ -96,11 +96,15 @@ class Slot:
             self._buffer = segments.attach(self._data_path, segment)
             self.segment = segment
 
+    def reserve_for(self, reader: Job[Any]) -> None:
+        """Keep the slot from being opened again until a background copy out of it is done."""
+        self._reader = reader
+
     def open(self, seal: Seal, nbytes: int) -> None:
         """Forget what the slot holds, and make room for `nbytes` of tensors."""
-        if self.reader is not None:
-            self.reader.join()
-            self.reader = None
+        if self._reader is not None:
+            self._reader.join()
+            self._reader = None
         self.unseal()
         packed = seal.pack()
         end = nbytes + len(packed)
@@ -111,7 +115,8 @@ class Slot:
         self._pending = seal, f"{seal.commit.id} {nbytes} {end}"
 
     def seal(self) -> None:
-        self._sealed, self._pending = self._pending, None
+        self._sealed = self._pending
+        self._pending = None
         self.publish()
 
     def publish(self) -> None:
@@ -148,11 +153,13 @@ class Slot:
 
     def read(self, seal: Seal) -> CommitPart:
         """The sealed part, as views that hold until the slot is opened again."""
-        buffer, offsets, records = self.buffer, iter(seal.offsets), []
+        buffer = self.buffer
+        offsets = iter(seal.offsets)
+        records = []
         for entry in seal.entries:
             specs = HOST_CODEC.specs(entry.skeleton)
             records.append(Record(entry, specs, [view(buffer, next(offsets), spec) for spec in specs]))
-        return CommitPart(seal.commit, seal.author, records, is_shards=not self.name.startswith(WHOLE))
+        return CommitPart(seal.commit, seal.author, records, self.is_shards)
 
     def write(self, offset: int, data: bytes) -> None:
         self.buffer.numpy().data[offset : offset + len(data)] = data
@@ -196,7 +203,8 @@ class Slot:
                     raise
         if content is not None:
             buffer[: len(content)] = content
-        self.segment, self._buffer = segment, buffer
+        self.segment = segment
+        self._buffer = buffer
 
 
 Sealed = dict[Commit, list[tuple[Slot, Seal]]]  # Slots by their commit, the newest first.
@@ -214,11 +222,6 @@ class DoubleBuffer:
     def spare(self, keep: Commit | None) -> Slot:
         """The slot that does not hold `keep`."""
         return self.slots[1] if keep is not None and self.slots[0].commit == keep else self.slots[0]
-
-    def keep_only(self, keep: Commit | None) -> None:
-        """Unseal every other commit, so that one that lost an election cannot win a later one."""
-        for slot in self.slots:
-            slot.keep_if(keep)
 
     def has_news(self) -> bool:
         """Whether the two slots differ in anything but the global generators."""

@@ -7,43 +7,58 @@ the next commit's the next slice. A GPU's are read one commit later, so that the
 from __future__ import annotations
 
 import ctypes
+import enum
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
-from dualplane import accelerator
-from dualplane.context import communicator_of
+from dualplane import _torch, accelerator
 from dualplane.elastic.commit.group import StateGroup, require_same
-from dualplane.elastic.commit.memory import staging
 from dualplane.elastic.commit.replicas.repair import repair_or_raise
 from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds import ObjectItem
-from dualplane.elastic.snapshot import VARIES, Record, raw_bytes
+from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
+from dualplane.elastic.snapshot import VARIES, Record, batches, raw_bytes
+from dualplane.errors import StateError
 from dualplane.memory.chunks import is_plain
 from dualplane.memory.strides import is_dense
 
-SLICES = 16
-SMALL_BYTES = 1 << 20  # A State with no more than this to check is checked whole at every commit.
+SLICES = 16  # A `turn` is the number of one of them, or None for all.
 _SMALL_TENSOR_BYTES = 4096
+_KEY_WORDS = 1 << 21
+_BATCH_BYTES = 16 << 20
+SMALL_BYTES = 1 << 20  # A State with no more than this to check is checked whole at every commit.
 _EARLY_COMMITS = 2  # Values that ranks keep apart mostly differ by then, so these commits wait to look at a GPU's.
 
 Fingerprints = dict[str, int]  # By scope. The ranks that have a scope must agree on it.
 
 
-class Marks(NamedTuple):
+class CheckDepth(enum.Enum):
+    """How much of the replicas a commit checks."""
+
+    SLICE = enum.auto()  # What the votes cover.
+    FULL = enum.auto()  # Everything.
+    DEFERRED = enum.auto()  # Everything, but a GPU's result comes with the next commit's votes.
+
+
+class ReplicaSummary(NamedTuple):
     """What a rank says of its records in its vote."""
 
     fingerprints: Fingerprints
-    is_thorough: bool  # They cover all that must be the same, as it is now.
+    is_full: bool  # They cover all that must be the same, as it is now.
     digests: dict[str, str]  # Of each record that may differ.
 
 
 class ReplicaCheck:
-    """One rank's part in the check. `marks` and `reset` are local, and the other calls collective."""
+    """One rank's part in the check. `summarize`, `partition` and `reset` are local, and the other calls collective."""
 
     def __init__(self, group: StateGroup, inventory: Inventory) -> None:
         self._group = group
@@ -52,16 +67,17 @@ class ReplicaCheck:
         self._turn = 0
         self._count = 0  # Of this process's commits.
         self._has_warned = False
+        self._are_shards_checked = False
         self.reset()
 
     def reset(self) -> None:
         """The items are about to be restored."""
         self._pending: tuple[accelerator.Event, dict[str, Tensor]] | None = None
-        self._was_thorough = True
+        self._was_full = True
 
-    def marks(self, capture: Capture, number: int) -> Marks:
-        if self._group.ctx.world_size == 1:
-            return Marks({}, True, {})
+    def summarize(self, capture: Capture, number: int) -> ReplicaSummary:
+        if self._group.size == 1:
+            return ReplicaSummary({}, True, {})
         self._turn = number % SLICES
         digests = {name: self._digest(one, number) for name, one in _free(capture).items()}
         scopes = self._scopes(capture)
@@ -70,28 +86,37 @@ class ReplicaCheck:
         fingerprints = self._collect_pending()
         fingerprints |= self._fingerprint(scopes, None if is_small else self._turn)
         fingerprints["structure"] = _structure(capture)
-        return Marks(fingerprints, is_small and self._pending is None, digests)
+        return ReplicaSummary(fingerprints, is_small and self._pending is None, digests)
 
-    def passes(self, capture: Capture, marks: Sequence[Marks], *, thoroughly: bool, may_wait: bool) -> bool:
-        """If the host may not wait, what a thorough check finds on a GPU is in the next commit's marks."""
-        is_thorough = all(one.is_thorough for one in marks)
-        passes = _agree(one.fingerprints for one in marks)
-        if passes and thoroughly and not is_thorough:
-            passes = self._agree_now(capture, None, may_wait=may_wait)
+    def passes(self, capture: Capture, summaries: Sequence[ReplicaSummary], depth: CheckDepth) -> bool:
+        is_full = all(one.is_full for one in summaries)
+        passes = _agree(one.fingerprints for one in summaries)
+        if passes and depth is not CheckDepth.SLICE and not is_full:
+            passes = self._agree_now(capture, None, depth)
         if passes:
-            self._was_thorough = is_thorough or (thoroughly and may_wait)
+            self._was_full = is_full or depth is CheckDepth.FULL
         return passes
 
-    def require_same_batches(self, marks: Sequence[Marks]) -> None:
+    def require_same_batches(self, summaries: Sequence[ReplicaSummary]) -> None:
         """A rank that has skipped a step would train on with the others' step before. Raises MismatchError."""
-        for name in sorted(_differing([one.digests for one in marks]) & self._inventory.items.keys()):
+        for name in sorted(_differing([one.digests for one in summaries]) & self._inventory.items.keys()):
             item = self._inventory.items[name]
-            if isinstance(item, ObjectItem) and item.deals_to(len(marks)):
+            if isinstance(item, ObjectItem) and item.deals_to(len(summaries)):
                 require_same(
                     self._group.ctx.all_gather(repr(item.read())),
                     f"the position of {name!r}, so nothing was committed",
                     'Every rank must skip the same batches: decide with `ctx.all_reduce(skip, op="any")`.',
                 )
+
+    def require_whole_shards(self, capture: Capture) -> None:
+        """Shards on ranks outside the context would be missed only at the restart."""
+        if self._are_shards_checked:
+            return
+        found = self._group.ctx.all_gather((catalog_of(capture.pieces), sharded_sizes(capture.records)))
+        sizes = {key: size for _, own in found for key, size in own.items()}
+        if elements_in([catalog for catalog, _ in found]) != sum(sizes.values()):
+            raise StateError("some DTensors have shards on ranks outside this context. Give State the whole job's.")
+        self._are_shards_checked = True
 
     def reconcile(self, capture: Capture) -> None:
         """Compare everything, and repair what differs by rounding. Raises ReplicaError on every rank."""
@@ -99,22 +124,22 @@ class ReplicaCheck:
         own = {name: one.record.digest() for name, one in _free(capture).items() if _is_large_on_device(one)}
         self._varying |= _differing(self._group.ctx.all_gather(own))
         self._has_warned |= repair_or_raise(self._group, self._inventory, capture, warn=not self._has_warned)
-        self._was_thorough = True
+        self._was_full = True
 
     def clears_last_commit(self, capture: Capture) -> bool:
         """Whether a difference is newer than the last commit, as it is if it reaches into what that one checked."""
         is_late = any(not tensor.is_cpu for own in self._scopes(capture).values() for tensor in own)
         found = self._group.ctx.all_gather((is_late, _structure(capture)))
-        if self._was_thorough or len({structure for _, structure in found}) > 1:
+        if self._was_full or len({structure for _, structure in found}) > 1:
             return True
         return not any(late for late, _ in found) and not self._agree_now(capture, (self._turn - 1) % SLICES)
 
-    def sort(self, capture: Capture, marks: Sequence[Marks]) -> tuple[list[Record], list[Record]]:
+    def partition(self, capture: Capture, summaries: Sequence[ReplicaSummary]) -> tuple[list[Record], list[Record]]:
         """The records that are the same on every rank, and this rank's own."""
         self._count += 1
         common = self._inventory.common
-        varying = _differing([one.digests for one in marks])
-        common.update({name: digest for name, digest in marks[0].digests.items() if name not in varying})
+        varying = _differing([one.digests for one in summaries])
+        common.update({name: digest for name, digest in summaries[0].digests.items() if name not in varying})
         records = [record for record in capture.records if record.entry.name not in varying]
         replicas = [record for record in records if record.entry.rank is None]
         personal = [record for record in records if record.entry.rank is not None]
@@ -149,13 +174,9 @@ class ReplicaCheck:
         fingerprints = {}
         sums = {}
         for scope, tensors in scopes.items():
-            hasher = xxhash.xxh3_64()
-            for tensor in tensors:
-                if tensor.is_cpu:
-                    hasher.update(_host_slice(tensor, turn))
-            fingerprints[scope] = hasher.intdigest() >> 1
-            if parts := [_slice(tensor, turn) for tensor in tensors if not tensor.is_cpu and tensor.numel()]:
-                sums[f"{scope} on the device"] = staging.sum_up(parts)
+            fingerprints[scope] = _hash_on_host([tensor for tensor in tensors if tensor.is_cpu], turn)
+            if on_device := [tensor for tensor in tensors if not tensor.is_cpu and tensor.numel()]:
+                sums[f"{scope} on the device"] = _hash_on_device(on_device, turn)
         if sums:
             self._pending = accelerator.record_event(self._inventory.codec.placement.device, for_host=True), sums
         return fingerprints
@@ -166,12 +187,13 @@ class ReplicaCheck:
         event, sums = self._pending
         self._pending = None
         if not accelerator.has_happened(event):
-            communicator_of(self._group.ctx).world.nccl.wait_for(event)
+            self._group.comm.world.nccl.wait_for(event)
         return {scope: xxhash.xxh3_64_intdigest(raw_bytes(own)) >> 1 for scope, own in sums.items()}
 
-    def _agree_now(self, capture: Capture, turn: int | None, *, may_wait: bool = True) -> bool:
+    def _agree_now(self, capture: Capture, turn: int | None, depth: CheckDepth = CheckDepth.FULL) -> bool:
         def fingerprint() -> Fingerprints:
-            return self._fingerprint(self._scopes(capture), turn) | (self._collect_pending() if may_wait else {})
+            on_host = self._fingerprint(self._scopes(capture), turn)
+            return on_host if depth is CheckDepth.DEFERRED else on_host | self._collect_pending()
 
         return _agree(self._group.run_on_all_ranks(fingerprint))
 
@@ -207,14 +229,30 @@ def _agree(fingerprints: Iterable[Fingerprints]) -> bool:
 
 
 def _differing(digests: Sequence[dict[str, str]]) -> set[str]:
-    first = digests[0]
-    return {
-        name
-        for own in digests
-        if own != first
-        for name in own.keys() | first.keys()
-        if own.get(name) != first.get(name)
-    }
+    return {name for own in digests if own != digests[0] for name, _ in own.items() ^ digests[0].items()}
+
+
+def _hash_on_host(tensors: Sequence[Tensor], turn: int | None) -> int:
+    hasher = xxhash.xxh3_64()
+    for tensor in tensors:
+        if is_plain(tensor):  # Making a view of each would take longer than hashing it.
+            start, stop = _span(tensor.nbytes, tensor.nbytes, turn)
+            data: Any = (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
+        else:
+            data = raw_bytes(_slice(tensor, turn))
+        hasher.update(data)
+    return hasher.intdigest() >> 1
+
+
+def _hash_on_device(tensors: Sequence[Tensor], turn: int | None) -> Tensor:
+    """Sums that are on their way to the host, behind the current stream's work."""
+    sums = []
+    for batch in _batches([_slice(tensor, turn) for tensor in tensors]):
+        flat = torch.cat(batch).view(torch.uint8)
+        if padding := -len(flat) % 4:
+            flat = torch.cat([flat, flat.new_zeros(padding)])
+        sums.append(_word_sums(flat))
+    return torch.cat(sums).to("cpu", non_blocking=True)
 
 
 def _span(length: int, nbytes: int, turn: int | None) -> tuple[int, int]:
@@ -223,17 +261,30 @@ def _span(length: int, nbytes: int, turn: int | None) -> tuple[int, int]:
     return length * turn // SLICES, length * (turn + 1) // SLICES
 
 
-def _host_slice(tensor: Tensor, turn: int | None) -> Any:
-    """A buffer, which holds for as long as the tensor does."""
-    if not is_plain(tensor):
-        return raw_bytes(_slice(tensor, turn))
-    start, stop = _span(tensor.nbytes, tensor.nbytes, turn)
-    return (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
-
-
 def _slice(tensor: Tensor, turn: int | None) -> Tensor:
     """One turn's elements, in the order of memory."""
     if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
     start, stop = _span(tensor.numel(), tensor.nbytes, turn)
     return tensor.as_strided((stop - start,), (1,), int(tensor.storage_offset()) + start)
+
+
+def _batches(parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of one dtype, which are small enough to copy."""
+    by_dtype: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for part in parts:
+        for piece in part.split(_BATCH_BYTES // part.itemsize) if part.nbytes > _BATCH_BYTES else (part,):
+            by_dtype[piece.dtype].append(piece if piece.dtype in _torch.BATCHED_DTYPES else piece.view(torch.uint8))
+    for pieces in by_dtype.values():
+        yield from batches(pieces, (piece.nbytes for piece in pieces), _BATCH_BYTES)
+
+
+def _word_sums(flat: Tensor) -> Tensor:
+    """Hash bytes where they lie: sums of 32-bit words times random 64-bit keys. A change escapes 1 time in 2**32."""
+    keys = _keys(flat.device)
+    return torch.stack([(words * keys[: len(words)]).sum() for words in flat.view(torch.int32).split(_KEY_WORDS)])
+
+
+@functools.cache
+def _keys(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.PCG64(0).random_raw(_KEY_WORDS).view(np.int64)).to(device)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, describe, flatten
-from dualplane.context import codec_of
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
@@ -32,12 +31,16 @@ _log = logging.getLogger("dualplane")
 
 
 class _LeafKey(NamedTuple):
+    """The place of one value in a State."""
+
     record: str
     path: str
     offset: tuple[int, ...] | None = None  # Of a shard, which only some ranks have.
 
 
 class _DivergedLeaf(NamedTuple):
+    """A value that the `odd` ranks do not have as the `majority` has it."""
+
     place: _LeafKey
     majority: tuple[int, ...]
     odd: list[int]
@@ -46,7 +49,7 @@ class _DivergedLeaf(NamedTuple):
 def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *, warn: bool) -> bool:
     """Collective. Give every rank the majority's value where the others' differ by rounding. Returns whether any do."""
     leaves = group.attempt_everywhere(lambda: _leaves(capture))
-    codec = codec_of(group.ctx)
+    codec = inventory.codec
     own = group.attempt_everywhere(lambda: {tuple(place): _summary(codec, leaf) for place, leaf in leaves.items()})
     found: list[dict[Any, tuple[str, str, int]]] = group.ctx.all_gather(own)
     by_source: defaultdict[int, list[_DivergedLeaf]] = defaultdict(list)
@@ -69,7 +72,7 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
         first = next(iter(by_source.values()))[0]
         _log.warning(
             "%s on %s differed from rank %d's by rounding, and was made the same. Later repairs are not logged.",
-            *(_name(first.place), name_ranks(first.odd), first.majority[0]),
+            *(dotted(first.place.record, first.place.path), name_ranks(first.odd), first.majority[0]),
         )
     return bool(by_source)
 
@@ -94,18 +97,14 @@ def _repair(
 
 
 def _refuse(place: _LeafKey, odd: list[int], how: str) -> NoReturn:
-    root = root_of(place.record)
+    name = dotted(place.record, place.path)
     raise ReplicaError(
-        f"{_name(place)} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
+        f"{name} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
         f"on every rank, so nothing was committed. If each rank or pipeline stage is to have its own, declare "
-        f'"{root}": dp.PerRank(...). If not, start from sync(), and have every rank take the same steps with averaged '
-        "gradients.",
+        f'"{root_of(place.record)}": dp.PerRank(...). If not, start from sync(), and have every rank take the same '
+        "steps with averaged gradients.",
         odd,
     )
-
-
-def _name(place: _LeafKey) -> str:
-    return dotted(place.record, place.path)
 
 
 def _leaves(capture: Capture) -> dict[_LeafKey, Any]:
@@ -142,7 +141,8 @@ def _gap(own: Any, reference: Any) -> str:
         return "not"
     units = torch.finfo(own.dtype).eps * (1 if own.itemsize <= 2 else _ROUNDINGS)
     wide = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
-    own, reference = own.detach().to(wide), reference.to(own.device, wide)
+    own = own.detach().to(wide)
+    reference = reference.to(own.device, wide)
     sizes = reference.abs().nan_to_num(0, 0)
     typical = sizes.clamp(max=_OUTLIER * sizes[sizes > 0].median().nan_to_num()).mean()
     floor = float(typical) * torch.finfo(wide).eps * _ROUNDINGS  # A sum near zero has its terms' rounding.

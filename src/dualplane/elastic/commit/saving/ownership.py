@@ -1,4 +1,4 @@
-"""A job's taking of its checkpoint directory: the lease, earlier launches' commits, and the run id."""
+"""A job's ownership of its checkpoint directory: the lease, the run id, and what earlier launches have left for it."""
 
 from __future__ import annotations
 
@@ -6,67 +6,63 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.memory.slots import Destination
 from dualplane.elastic.commit.saving import rescue
-from dualplane.elastic.commit.saving.rank_writer import RankWriter
-from dualplane.elastic.commit.saving.writer import explain, is_superseded, volume_of
-from dualplane.elastic.disk.runs import Ownership, RunInfo, read_run
-from dualplane.elastic.disk.thread import DiskThread
+from dualplane.elastic.commit.saving.writer import is_superseded, volume_of
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk.lease import HeldError, Lease
+from dualplane.elastic.disk.runs import RUN_FILE, RunInfo, has_run, locate, read_run
+from dualplane.elastic.disk.thread import DiskThread, note_progress
 from dualplane.errors import StateError
 from dualplane.system import lifetime
 
 T = TypeVar("T")
 
 
-class Claimant:
-    """One rank's part in taking a directory. The public calls are collective, and come in this order."""
+class DirectoryOwnership:
+    """One rank's part in its job's hold on a directory. Of the ranks that share that, the lowest has the lease.
 
-    def __init__(
-        self, group: StateGroup, ownership: Ownership, flusher: RankWriter, worker: DiskThread, keep: int
-    ) -> None:
+    `take` and then `establish_run` are collective. The other calls are local, and run on the disk's thread.
+    """
+
+    def __init__(self, group: StateGroup, directory: Path, keep: int, thread: DiskThread) -> None:
+        self.directory = directory
+        self.run: RunInfo | None = None
         self.destination: Destination | None = None  # What this job's commits say of where they belong.
+        self.is_writable = False  # As all ranks know.
+        self.is_released = False
         self._group = group
-        self._ownership = ownership
-        self._directory = ownership.directory
-        self._flusher = flusher
-        self._worker = worker
         self._keep = keep
-        self._is_writable = False  # As all ranks know.
+        self._thread = thread
+        self._lease = Lease(directory, group.attempt)
 
-    def take_directory(self) -> None:
+    def take(self) -> None:
         """Take the lease, and write what dead launches of the run have left in memory, for the election to find."""
         group = self._group
-        self._choose_holders()
-        run = self._together(self._acquire)[group.holder]
-        orphans = self._together(lambda: self._sort_out_memory(run) if group.leads else None)
+        group.find_sharers(self.directory)
+        run = self._run_on_all_ranks(self._try_to_acquire)[group.holder]
+        orphans = self._run_on_all_ranks(lambda: self._sort_out_memory(run) if group.leads else None)
         # Hosts take turns, since they would write the same file. The one that had the lowest rank goes first.
         for _, rank in sorted((orphan, rank) for rank, orphan in enumerate(orphans) if orphan is not None):
-            adopt = functools.partial(rescue.adopt, self._directory, run or "", group.launches)
-            self._together(adopt if rank == group.rank else lambda: None)
+            adopt = functools.partial(rescue.adopt, self.directory, run or "", group.launches)
+            self._run_on_all_ranks(adopt if rank == group.rank else lambda: None)
 
     def establish_run(self) -> None:
         """Give the directory a run id. If it cannot be written, that is no obstacle until the first commit."""
-        outcomes = self._together(self._establish)
-        self._is_writable = all(is_writable for _, is_writable in outcomes)
-        if (run := outcomes[self._group.holder][0]) is not None:
-            self._bind(RunInfo.model_validate_json(run))
-
-    def require_writable(self) -> None:
-        """Before a commit: raise if the directory could not be written, and still cannot."""
-        if not self._is_writable:
-            self._choose_holders()
-            self._together(self._try_writing)
-            self.establish_run()
-
-    def _bind(self, run: RunInfo) -> None:
         group = self._group
-        real = Path(os.path.realpath(self._directory))  # A link may point elsewhere by the time that this is read.
+        outcomes = self._run_on_all_ranks(self._try_to_establish)
+        self.is_writable = all(is_writable for _, is_writable in outcomes)
+        run_json, _ = outcomes[group.holder]
+        if run_json is None:
+            return
+        run = RunInfo.model_validate_json(run_json)
+        real = Path(os.path.realpath(self.directory))  # A link may point elsewhere by the time that this is read.
         self.destination = Destination(
             directory=os.fsencode(real),
             keep=self._keep,
@@ -76,59 +72,109 @@ class Claimant:
             inode=run.inode,
             volume=volume_of(real),
         )
-        self._ownership.run = run
+        self.run = run
         if group.leads:
             group.memory.bind(run.id, group.rank)
 
-    def _choose_holders(self) -> None:
-        self._group.find_sharers(self._directory)
-        self._ownership.is_holder = self._group.rank == self._group.holder
+    def prepare_to_write(self) -> RunInfo:
+        """The job's run, if it is still the job's. A deleted directory is made again. Raises StateError or OSError."""
+        note_progress(self.directory)
+        found = self._establish() if self._group.is_holder else read_run(self.directory)
+        self.run = self.run or found
+        if self.run is None:
+            raise StateError("the job could not give the directory a run id")
+        if found is not None:
+            if found.id != self.run.id:
+                raise HeldError("the directory was emptied, and another run has started in it")
+            self._lease.require_no_successor()
+        return self.run
 
-    def _together(self, work: Callable[[], T]) -> list[T]:
-        return self._group.run_aside(work, communicator_of(self._group.ctx).options.timeout, self._worker)
+    @contextlib.contextmanager
+    def sharing_lease(self) -> Iterator[None]:
+        """Keep a successor away while this rank writes, though the holder may be dead or done."""
+        with contextlib.ExitStack() as stack:
+            if not self._group.is_holder:
+                self.prepare_to_write()
+                lease = Lease(self.directory, self._group.attempt)
+                lease.share()
+                stack.callback(lease.release)
+            yield
 
-    def _acquire(self) -> str | None:
-        if not self._ownership.is_holder:
+    def follow_rename(self) -> None:
+        if self.run is not None and (found := locate(self.directory, self.run.id, self.run.inode)) is not None:
+            self.directory = found
+            self._lease.follow(found)
+
+    def is_deleted(self) -> bool:
+        """Whether the directory has been deleted or emptied since the job took it."""
+        return self.run is not None and not has_run(self.directory, self.run.id)
+
+    def release(self) -> None:
+        self.is_released = True
+        self._lease.release()
+
+    def _run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        return self._group.run_aside(work, self._group.timeout, self._thread)
+
+    def _acquire(self) -> None:
+        """Take the lease. Raises StateError or OSError."""
+        note_progress(self.directory)
+        if folders.is_checkpoint(self.directory):
+            raise StateError(
+                f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
+                f"{self.directory.parent}. To start a new run from it, give another directory and sync(start_from=)."
+            )
+        if self.is_released:
+            raise StateError("the job has let the directory go")
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+        except FileExistsError as error:
+            raise OSError(error.errno, "it is a file, or a link to nothing", error.filename) from None
+        if not self._lease.is_acquired:
+            self._lease.acquire()
+
+    def _try_to_acquire(self) -> str | None:
+        """The id of the run that is there, if this rank is the holder."""
+        if not self._group.is_holder:
             return None
         with contextlib.suppress(OSError):
-            self._ownership.acquire()
-        run = read_run(self._directory)
+            self._acquire()
+        run = read_run(self.directory)
         return run.id if run else None
+
+    def _establish(self) -> RunInfo:
+        """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
+        self._acquire()
+        run = read_run(self.directory)
+        path = ascii(os.path.realpath(self.directory))
+        inode = self.directory.stat().st_ino
+        is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
+        if run is None or is_copy:
+            run = self.run or RunInfo(id=self._group.attempt, created=time.time())
+            run = run.model_copy(update={"path": path, "inode": inode})
+            self._lease.put()
+            folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
+        return run
+
+    def _try_to_establish(self) -> tuple[str | None, bool]:
+        """The directory's run if this rank holds it, and whether nothing is known against writing there."""
+        is_writable = not self._group.memory.has_failed_write
+        if not self._group.is_holder:
+            return None, is_writable
+        try:
+            return self._establish().model_dump_json(), is_writable
+        except OSError:
+            run = read_run(self.directory)
+            return run.model_dump_json() if run else None, False
 
     def _sort_out_memory(self, run: str | None) -> int | None:
         """Drop this launch's commits if they are not the run's. Returns the lowest rank of other launches' commits."""
         memory = self._group.memory
         if memory.run is not None and not lifetime.is_restart():
             for commit, slots in memory.sealed().items():
-                if memory.run != run or is_superseded(self._directory, commit, by_itself=False):
+                if memory.run != run or is_superseded(self.directory, commit, by_itself=False):
                     for slot, _ in slots:
                         slot.unseal()
         elif run is not None and memory.run not in (None, run):
-            raise StateError(f"{self._directory} has become another run's since this job started. Give each its own.")
+            raise StateError(f"{self.directory} has become another run's since this job started. Give each its own.")
         return next((rank for rank, _ in rescue.orphans_of(run, self._group.launches)), None) if run else None
-
-    def _establish(self) -> tuple[str | None, bool]:
-        """The directory's run if this rank holds it, and whether nothing is known against writing there."""
-        is_writable = not self._group.memory.has_failed_write
-        if not self._ownership.is_holder:
-            return None, is_writable
-        try:
-            return self._ownership.establish().model_dump_json(), is_writable
-        except OSError:
-            run = read_run(self._directory)
-            return run.model_dump_json() if run else None, False
-
-    def _try_writing(self) -> None:
-        try:
-            if self._ownership.is_holder:
-                self._ownership.prepare_to_write()
-        except OSError as error:
-            raise StateError(
-                f"checkpoints cannot be written to {self._directory}: {explain(error)}. Mend that, or give Checkpoints "
-                "another directory. This commit was not made."
-            ) from error
-        if self._group.memory.has_failed_write:
-            self._flusher.take_failure()
-            self._flusher.flush()
-            if (failure := self._flusher.take_failure()) is not None:
-                raise StateError(failure)

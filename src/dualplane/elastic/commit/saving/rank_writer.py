@@ -8,12 +8,12 @@ from pathlib import Path
 
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.memory.slots import WHOLE, Destination, Sealed, Slot
+from dualplane.elastic.commit.memory.slots import Destination, Sealed, Slot
 from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving.ownership import DirectoryOwnership
 from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError
-from dualplane.elastic.disk.runs import Ownership
 from dualplane.elastic.snapshot import Commit, CommitPart
 
 SEALING_SECONDS = 2.0
@@ -23,31 +23,36 @@ _NOTHING_IS_LOST = (
 
 
 class RankWriter:
-    """One rank's writer. In a directory, the holder writes the whole part, and each rank its own shards.
+    """One rank's writer of checkpoints. In a directory, the holder writes the whole part, and each rank its own shards.
 
     Its writes block, so they run on a DiskThread. They raise nothing, and leave a `failure`.
     """
 
-    def __init__(self, group: StateGroup, history: History, ownership: Ownership) -> None:
+    def __init__(self, group: StateGroup, history: History, ownership: DirectoryOwnership) -> None:
         self.written = 0  # The newest commit whose checkpoint this rank has seen appear.
-        self.written_everywhere = 0
-        self.damaged: set[Path] = set()
         self.failure: str | None = None
+        self._everywhere = 0  # The newest that every directory of the job is known to have.
+        self._damaged: set[Path] = set()
         self._group = group
         self._history = history
         self._ownership = ownership
 
-    @property
-    def _directory(self) -> Path:
-        return self._ownership.directory
-
     def take_failure(self) -> str | None:
-        failure, self.failure = self.failure, None
+        failure = self.failure
+        self.failure = None
         return failure
 
+    def note_written_everywhere(self, number: int) -> None:
+        self._everywhere = number
+
+    def rewind(self, damaged: set[Path]) -> None:
+        """The run goes on from an earlier commit, and the search for that has found these checkpoints `damaged`."""
+        self._damaged |= damaged
+        self.written = self._everywhere = 0
+
     def is_own(self, slot: Slot) -> bool:
-        if slot.name.startswith(WHOLE):
-            return self._ownership.is_holder
+        if not slot.is_shards:
+            return self._group.is_holder
         return any(slot in buffer.slots for buffer in self._group.shard_buffers())
 
     def write_copies(self, parts: Sequence[CommitPart], name: str | None, destination: Destination) -> None:
@@ -55,14 +60,14 @@ class RankWriter:
         commit = parts[0].commit
         with self.noting_failure(commit):
             try:
-                if self._writer().write(name, parts, destination, lambda: True) and name is None:
+                if self._prepare_writer().write(name, parts, destination, lambda: True) and name is None:
                     self._note_written(commit)
-            except FileNotFoundError:  # A rank that stood in for this one may have written a later one, and pruned.
-                if name is not None or max(folders.rotating(self._directory), default=0) <= commit.number:
+            except FileNotFoundError:  # A peer that wrote for this rank may have added a later one, and pruned.
+                if name is not None or max(folders.rotating(self._ownership.directory), default=0) <= commit.number:
                     raise
 
-    def flush(self, *, rotate: bool = True, stand_in: bool = False) -> None:
-        """Write this rank's parts straight from the host's memory. To `stand_in`, also those of ranks that may be dead.
+    def write_last(self, *, rotate: bool = True, for_peers: bool = False) -> None:
+        """Write this rank's parts straight from memory. `for_peers` adds those of ranks that may be dead.
 
         Other hosts may be a commit behind or ahead. Shards are only whole together, so then both are written.
         """
@@ -73,20 +78,20 @@ class RankWriter:
         with self.noting_failure(self._history.last):
             unwritten = self._group.memory.unwritten()
             sealed = {commit: slots for commit, slots in unwritten.items() if self._history.includes(commit)}
-            stand_in = stand_in and (self._ownership.is_holder or not self._ownership.is_deleted())
-            if not sealed or self._write_from_memory(sealed, rotate, stand_in):
+            for_peers = for_peers and (self._group.is_holder or not self._ownership.is_deleted())
+            if not sealed or self._write_from_memory(sealed, rotate, for_peers):
                 return
-            if stand_in and self._group.holder not in self._group.host:
+            if for_peers and self._group.holder not in self._group.host:
                 with contextlib.suppress(HeldError):  # The holder is alive, and has the commit too.
-                    rescue.stand_in(self._writer(), sealed, job="")
+                    rescue.write_under_own_lease(self._prepare_writer(), sealed, job="")
 
-    def flush_last(self, *, stand_in: bool, respects_deletion: bool) -> None:
+    def write_at_close(self, for_peers: bool, respects_deletion: bool) -> None:
         """At close. A directory that the program has renamed gets the commit under its new name."""
         self.failure = None  # An earlier checkpoint's no longer matters.
         with self.noting_failure(self._history.last):
             self._ownership.follow_rename()
             if not (respects_deletion and self._ownership.is_deleted()):
-                self.flush(stand_in=stand_in)
+                self.write_last(for_peers=for_peers)
 
     @contextlib.contextmanager
     def noting_failure(self, commit: Commit | None) -> Iterator[None]:
@@ -94,36 +99,35 @@ class RankWriter:
             yield
         except Exception as error:
             self._group.memory.note_failed_write()
-            what = f"commit {commit.number if commit else 0} could not be written to {self._directory}"
+            what = f"commit {commit.number if commit else 0} could not be written to {self._ownership.directory}"
             remedy = "End one of the jobs." if isinstance(error, HeldError) else _NOTHING_IS_LOST
             self.failure = self.failure or f"{what}: {explain(error)}. {remedy}"
 
-    def _write_from_memory(self, sealed: Sealed, rotate: bool, stand_in: bool) -> bool:
+    def _write_from_memory(self, sealed: Sealed, rotate: bool, for_peers: bool) -> bool:
         """Returns whether a checkpoint is now whole."""
         for commit, slots in sealed.items():
-            chosen = [one for one in slots if self.is_own(one[0]) or (stand_in and self._is_this_hosts(one[0]))]
+            chosen = [one for one in slots if self.is_own(one[0]) or (for_peers and self._is_on_this_host(one[0]))]
             if not chosen:
                 continue
-            if not self._ownership.is_holder and is_superseded(self._directory, commit):
+            if not self._group.is_holder and is_superseded(self._ownership.directory, commit):
                 self._group.memory.note_written(commit)
                 return True
-            with self._ownership.covering() if stand_in else contextlib.nullcontext():
-                is_whole = self._writer().write_sealed(chosen, rotate=rotate)
+            with self._ownership.sharing_lease() if for_peers else contextlib.nullcontext():
+                is_whole = self._prepare_writer().write_sealed(chosen, rotate=rotate)
             if is_whole:
                 if rotate:
                     self._note_written(commit)
                 return True
         return False
 
-    def _is_this_hosts(self, slot: Slot) -> bool:
-        return self._group.holder in self._group.host or not slot.name.startswith(WHOLE)
+    def _is_on_this_host(self, slot: Slot) -> bool:
+        return self._group.holder in self._group.host or slot.is_shards
 
-    def _writer(self) -> CheckpointWriter:
+    def _prepare_writer(self) -> CheckpointWriter:
         run = self._ownership.prepare_to_write().id
-        return CheckpointWriter(
-            self._group.memory, self._directory, run, self.damaged, self.written_everywhere, self._group.rank
-        )
+        directory = self._ownership.directory
+        return CheckpointWriter(self._group.memory, directory, run, self._damaged, self._everywhere, self._group.rank)
 
     def _note_written(self, commit: Commit) -> None:
         self.written = max(self.written, commit.number)
-        self.damaged.discard(self._directory / folders.rotating_name(commit))
+        self._damaged.discard(self._ownership.directory / folders.rotating_name(commit))

@@ -13,32 +13,31 @@ from pathlib import Path
 
 from dualplane.elastic import probe
 from dualplane.elastic.commit.memory import segments
-from dualplane.elastic.commit.memory.host_memory import HostMemory, free, seized
+from dualplane.elastic.commit.memory.host_memory import HostMemory, free_if
 from dualplane.elastic.commit.memory.slots import Destination, Sealed, destination_of
 from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded, volume_of
 from dualplane.elastic.disk.lease import HeldError, Lease
 from dualplane.elastic.disk.runs import locate, read_run
-from dualplane.elastic.disk.thread import DiskThread, StallError, note_progress
+from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread, note_progress
 from dualplane.errors import StateError, ignoring
 from dualplane.system import lifetime
 
 _log = logging.getLogger("dualplane")
 
-SWEEP_PATIENCE = 5.0  # Another job's directory may be on a dead server, which is no reason for this job to wait.
-RELEASE_PATIENCE = 60.0
+_SWEEP_TIMEOUT = 5.0  # Another job's directory may be on a dead server, which is no reason for this job to wait.
+_RELEASE_TIMEOUT = 60.0
 _UNSEEN_SECONDS = 24 * 3600  # For how long a commit is kept whose directory is on a volume that is not mounted here.
 
 
 class _KeptError(StateError):
-    """A commit stays in memory, since it could not be written."""
+    """The error for a commit that stays in memory, since it could not be written."""
 
 
 def release(launch: str, *, keep: bool = False) -> list[str]:
     """Write a launch's commits, and free its memory on this host unless it is to `keep` it. Returns the failures."""
-    failures: list[str] = []
     folder = lifetime.folder_of(launch)
-    if states := lifetime.state_folders(folder):
-        failures += _aside([functools.partial(rescue, state, keep=keep) for state in states], RELEASE_PATIENCE)
+    jobs = [functools.partial(rescue, state, keep=keep) for state in lifetime.state_folders(folder)]
+    failures = _run_on_disk_thread(jobs, _RELEASE_TIMEOUT)
     _remove_if_unused(folder)
     return failures
 
@@ -51,7 +50,7 @@ def sweep(directory: Path | None = None) -> None:
     states = [state for launch in over for state in lifetime.state_folders(launch.folder)]
     states.sort(key=lambda state: HostMemory(state).binding[1])  # The lowest rank's replicas win.
     jobs = [functools.partial(rescue, state, beside=directory) for state in states]
-    for failure in _aside(jobs, SWEEP_PATIENCE) if jobs else ():
+    for failure in _run_on_disk_thread(jobs, _SWEEP_TIMEOUT):
         _log.warning("An earlier job's memory is kept: %s", failure)
     for launch in over:
         _remove_if_unused(launch.folder)
@@ -72,9 +71,8 @@ def newest_left_for(directory: Path) -> int:
         run = read_run(directory)
         alive = [launch.name for launch in lifetime.launches() if not launch.is_over()]
         for _, folder in orphans_of(run.id, alive) if run else ():
-            numbers += [
-                commit.number for commit in HostMemory(folder).unwritten() if not is_superseded(directory, commit)
-            ]
+            unwritten = HostMemory(folder).unwritten()
+            numbers += [commit.number for commit in unwritten if not is_superseded(directory, commit)]
     return max(numbers)
 
 
@@ -84,46 +82,42 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
     Their holder is gone, so they can no longer change, even if some of its ranks linger.
     """
     for _, folder in orphans_of(run, members):
-        with _naming(folder, directory):
+        with _explaining_failure(folder, directory):
             memory = HostMemory(folder)
             sealed = memory.unwritten()
             original = _locate(sealed, run)
             if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
                 _write_unless_superseded(CheckpointWriter(memory, directory, run), sealed)
             if original is None and sealed:  # It has been moved here, and no sweep could tell that they are written.
-                with seized(folder) as is_seized:
-                    if is_seized:
-                        free(folder)
+                free_if(folder, lambda: True)
 
 
 def rescue(folder: Path, *, keep: bool = False, beside: Path | None = None) -> None:
     """Write the commit in a State's folder, and free that unless told to `keep` it. Raises StateError, and keeps it."""
-    with seized(folder) as is_seized, _naming(folder, "its directory"):
-        memory = HostMemory(folder)
-        if is_seized and _settle(memory, beside, may_write=True) and not keep:
-            free(folder)
+    with _explaining_failure(folder, "its directory"):
+        free_if(folder, lambda: _may_free(HostMemory(folder), beside, may_write=True) and not keep)
 
 
 def free_if_written(folder: Path) -> bool:
     """Free a State's folder if no commit in it is still to be written. Returns whether it is gone."""
-    with ignoring(OSError, StateError), seized(folder) as is_seized:
-        if is_seized and _settle(HostMemory(folder), None, may_write=False):
-            free(folder)
+    with ignoring(OSError, StateError):
+        free_if(folder, lambda: _may_free(HostMemory(folder), None, may_write=False))
     return not folder.exists()
 
 
-def stand_in(writer: CheckpointWriter, sealed: Sealed, job: str) -> None:
+def write_under_own_lease(writer: CheckpointWriter, sealed: Sealed, job: str) -> None:
     """Write commits under a lease of one's own. Raises HeldError if another job than `job` is alive to hold that."""
     if is_superseded(writer.directory, next(iter(sealed))):
         return
-    with contextlib.ExitStack() as stack:
-        lease = Lease(writer.directory, job, is_rescue=True)
-        lease.acquire()
-        stack.callback(lease.release)
+    lease = Lease(writer.directory, job, is_rescue=True)
+    lease.acquire()
+    try:
         _write_unless_superseded(writer, sealed)
+    finally:
+        lease.release()
 
 
-def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
+def _may_free(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
     """The one test of whether memory may be freed: it is on disk, has been overtaken, or has no run to go to."""
     run = memory.run
     sealed = memory.unwritten() if run is not None else {}
@@ -132,7 +126,7 @@ def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
         return True
     recorded = Path(os.fsdecode(destination.directory))
     note_progress(recorded)
-    with _naming(memory.folder, recorded):
+    with _explaining_failure(memory.folder, recorded):
         if (directory := _locate(sealed, run)) is None:
             is_here = recorded == beside and destination.host == socket.gethostname()
             was_deleted = is_here or volume_of(recorded) == destination.volume
@@ -143,7 +137,7 @@ def _settle(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
         if not may_write:
             return is_superseded(directory, next(iter(sealed)))
         try:
-            stand_in(CheckpointWriter(memory, directory, run), sealed, destination.job)
+            write_under_own_lease(CheckpointWriter(memory, directory, run), sealed, destination.job)
         except HeldError:
             return False  # Its successor's first checkpoint will supersede it.
     return True
@@ -171,7 +165,7 @@ def _locate(sealed: Sealed, run: str) -> Path | None:
 
 
 @contextlib.contextmanager
-def _naming(folder: Path, directory: Path | str) -> Iterator[None]:
+def _explaining_failure(folder: Path, directory: Path | str) -> Iterator[None]:
     try:
         yield
     except _KeptError:
@@ -183,19 +177,16 @@ def _naming(folder: Path, directory: Path | str) -> Iterator[None]:
         ) from error
 
 
-def _aside(jobs: Sequence[Callable[[], None]], patience: float) -> list[str]:
-    """Run jobs in turn on a thread that may get stuck on a disk. Returns their failures."""
+def _run_on_disk_thread(jobs: Sequence[Callable[[], None]], timeout: float) -> list[str]:
+    """Run jobs in turn, each on a thread that may get stuck on a disk. Returns their failures."""
     failures = []
-    worker = DiskThread("rescue")
     for job in jobs:
+        thread = DiskThread("rescue")
         try:
-            worker.wait(worker.submit(job), patience)
+            thread.wait(thread.submit(job), timeout)
         except StateError as error:
             failures.append(str(error))
-            if isinstance(error, StallError):
-                worker.close(patience=0)
-                worker = DiskThread("rescue")
-    worker.close()
+        thread.close(POLL_SECONDS)
     return failures
 
 

@@ -1,9 +1,15 @@
-"""Writing the last commit when a signal would end the process, and then letting the signal take its course."""
+"""Writing the last commit when a signal would end the process, and then letting the signal take its course.
+
+A signal with no handler gets a C-level one, which only notes that it has come. Any thread can install that, and a
+library that asks Python whether the signal is free, as Lightning does of SIGUSR1, is told yes. The handler is the C
+library's `siginterrupt`, which clears the SA_RESTART flag of its own signal: that is the note.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -14,7 +20,6 @@ from signal import SIG_DFL, Signals
 from types import FrameType
 from typing import Any
 
-from dualplane.elastic.commit.saving import sigaction
 from dualplane.elastic.disk import lease
 from dualplane.system import sockets
 from dualplane.system.jobs import TICK
@@ -30,10 +35,28 @@ _RARE = (16, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 _COMMON = _REQUESTS + _OTHERS
 _ALL = _COMMON + _RARE
 
+_SA_SIGINFO = 0x4  # It makes the handler's second argument a pointer, which `siginterrupt` takes for "yes".
+_SA_RESTART = 0x10000000
+
+_libc = ctypes.PyDLL(None)
+_C_HANDLER = ctypes.cast(_libc.siginterrupt, ctypes.c_void_p).value
+
+
 Flush = Callable[[], Callable[[], None]]  # It starts a write, and returns the call that waits for it.
 
 
-class _Handler:
+class _SigAction(ctypes.Structure):
+    """C's `struct sigaction`. One with no handler is the default action."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_byte * 128),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+class _FlushingHandler:
     """A Python handler that writes the last commits, and then does what the one before it did."""
 
     def __init__(self, previous: Any) -> None:
@@ -44,7 +67,7 @@ class _Handler:
             if _listener is not None:
                 _listener.answer(number, _is_fatal(number))
             elif _is_fatal(number):
-                sigaction.die_of(number)
+                _die_of(number)
         finally:
             if callable(self.previous):
                 self.previous(number, frame)
@@ -53,77 +76,78 @@ class _Handler:
 class _SignalListener:
     """A thread that writes the last commits when a signal comes, even if the main thread is stuck in gloo.
 
-    Requests get a Python handler, once the main thread has come by. Signals with no handler at all get a trap.
+    Requests get a Python handler, once the main thread has come by. Signals with no handler get a C-level one.
     """
 
     def __init__(self) -> None:
-        self.flushes: list[Flush] = []
         self.has_handlers = False
         self._flushing: list[int] = []  # The threads that are answering a signal.
-        self._heard, self._told = socket.socketpair()
-        self._told.setblocking(False)
-        self._look(_RARE)
-        self.hold()
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._thread = threading.Thread(target=self._listen, name="dualplane-signals", daemon=True)
+
+    def start(self) -> None:
+        self._poll(_RARE)
+        self.hold()
         self._thread.start()
 
     def hold(self) -> None:
         """Wait while commits are being written for a signal, and get in front of the program's new handlers."""
-        self._look(_COMMON)
+        self._poll(_COMMON)
         if _is_main_thread():
             self._install_handlers()
         while self._flushing and threading.get_ident() not in self._flushing:
             time.sleep(0.005)
 
     def close(self) -> None:
-        self._told.shutdown(socket.SHUT_WR)
+        self._wakeup_writer.shutdown(socket.SHUT_WR)
         self._thread.join()
-        self._look(_RARE)
+        self._poll(_RARE)
         self.forget()
 
     def forget(self) -> None:
         for number in _ALL:
-            sigaction.disarm(number)
+            _remove_c_handler(number)
         if self.has_handlers:
             for request in _REQUESTS:
-                if isinstance(handler := signal.getsignal(request), _Handler):
+                if isinstance(handler := signal.getsignal(request), _FlushingHandler):
                     signal.signal(request, handler.previous)
-            if (taken := signal.set_wakeup_fd(-1)) != self._told.fileno():
+            if (taken := signal.set_wakeup_fd(-1)) != self._wakeup_writer.fileno():
                 signal.set_wakeup_fd(taken)
-        self._told.close()
-        self._heard.close()
+        self._wakeup_writer.close()
+        self._wakeup_reader.close()
 
     def _install_handlers(self) -> None:
         for number in _REQUESTS:
             handler = signal.getsignal(number)
-            if not isinstance(handler, _Handler) and (callable(handler) or sigaction.is_armed(number)):
-                signal.signal(number, _Handler(handler))
+            if not isinstance(handler, _FlushingHandler) and (callable(handler) or _has_c_handler(number)):
+                signal.signal(number, _FlushingHandler(handler))
         if not self.has_handlers:
             self.has_handlers = True
-            if (taken := signal.set_wakeup_fd(self._told.fileno(), warn_on_full_buffer=False)) != -1:
+            if (taken := signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)) != -1:
                 signal.set_wakeup_fd(taken)
 
     def _listen(self) -> None:
         while True:
-            if not sockets.is_readable(self._heard, round(TICK * 1000)):
-                self._look(_ALL)
-            elif not (numbers := self._heard.recv(64)):
+            if not sockets.is_readable(self._wakeup_reader, round(TICK * 1000)):
+                self._poll(_ALL)
+            elif not (numbers := self._wakeup_reader.recv(64)):
                 return
             else:
                 for number in set(numbers) & {*_REQUESTS, Signals.SIGINT}:
-                    self._hear(number)
+                    self._on_wakeup(number)
 
-    def _hear(self, number: int) -> None:
+    def _on_wakeup(self, number: int) -> None:
         if _is_fatal(number):
             self.answer(number, is_fatal=True)
         else:  # The program's own handler decides what follows, but a SIGKILL may come before it can run.
-            for flush in list(self.flushes):
+            for flush in list(_flushes):
                 flush()
 
-    def _look(self, numbers: tuple[int, ...]) -> None:
-        """Answer a trap that has sprung, and trap the signals whose handlers the program has taken off."""
+    def _poll(self, numbers: tuple[int, ...]) -> None:
+        """Answer a signal that a C-level handler has noted, and install one where the program has taken its own off."""
         for number in numbers:
-            if sigaction.watch(number):
+            if _poll_c_handler(number):
                 self.answer(number, is_fatal=True)
 
     def answer(self, number: int, is_fatal: bool) -> None:
@@ -132,34 +156,37 @@ class _SignalListener:
             self._flushing.append(threading.get_ident())
             steps.callback(self._flushing.remove, threading.get_ident())
             if is_fatal:
-                steps.callback(sigaction.die_of, number)
+                steps.callback(_die_of, number)
                 steps.callback(lease.release_all)
             steps.callback(self._flush)  # A commit that was under way may have been sealed during the first write.
             steps.callback(self._flush)
 
     def _flush(self) -> None:
         with contextlib.ExitStack() as waits:
-            for flush in list(self.flushes):
+            for flush in list(_flushes):
                 waits.callback(flush())
 
 
 _listener: _SignalListener | None = None
+_flushes: list[Flush] = []
 
 
 def add(flush: Flush) -> None:
     """Call `flush` at each signal that would end the process, and wait for it for as long as it takes."""
     global _listener
     if _listener is None:
-        _listener = _SignalListener()
-    _listener.flushes.append(flush)
+        listener = _SignalListener()
+        listener.start()
+        _listener = listener
+    _flushes.append(flush)
 
 
 def remove(flush: Flush) -> None:
     global _listener
-    if _listener is not None and flush in _listener.flushes:
+    if _listener is not None and flush in _flushes:
         _listener.hold()
-        _listener.flushes.remove(flush)
-        if not _listener.flushes and (_is_main_thread() or not _listener.has_handlers):
+        _flushes.remove(flush)
+        if not _flushes and (_is_main_thread() or not _listener.has_handlers):
             _listener.close()
             _listener = None
 
@@ -167,13 +194,43 @@ def remove(flush: Flush) -> None:
 @atexit.register
 def hold() -> None:
     """Wait while a signal is being answered, so that no commit overwrites the one that is being written."""
-    if (watch := _listener) is not None:
-        watch.hold()
+    if (listener := _listener) is not None:
+        listener.hold()
+
+
+def _has_c_handler(number: int) -> bool:
+    return bool(_sigaction(number, None).handler == _C_HANDLER)
+
+
+def _poll_c_handler(number: int) -> bool:
+    """Install the C-level handler unless the signal is handled or ignored, and say whether the signal has come."""
+    action = _sigaction(number, None)
+    if action.handler is None:
+        action = _sigaction(number, _SigAction(handler=_C_HANDLER, flags=_SA_SIGINFO | _SA_RESTART))
+        if action.handler is not None:  # Another thread has just set it.
+            _sigaction(number, action)
+    return bool(action.handler == _C_HANDLER and not action.flags & _SA_RESTART)
+
+
+def _remove_c_handler(number: int) -> None:
+    if _has_c_handler(number):
+        _sigaction(number, _SigAction())
+
+
+def _die_of(number: int) -> None:
+    _sigaction(number, _SigAction())
+    os.kill(os.getpid(), number)
+
+
+def _sigaction(number: int, action: _SigAction | None) -> _SigAction:
+    replaced = _SigAction()
+    _libc.sigaction(number, action and ctypes.byref(action), ctypes.byref(replaced))
+    return replaced
 
 
 def _is_fatal(number: int) -> bool:
     """It is not if the program has a handler, behind ours or in its place."""
-    return isinstance(handler := signal.getsignal(number), _Handler) and not callable(handler.previous)
+    return isinstance(handler := signal.getsignal(number), _FlushingHandler) and not callable(handler.previous)
 
 
 def _is_main_thread() -> bool:
@@ -184,7 +241,7 @@ def _forget_in_child() -> None:
     """A forked DataLoader worker has no commit to write, and must not wake its parent."""
     global _listener
     if _listener is not None:
-        _listener.flushes.clear()
+        _flushes.clear()
         _listener.forget()
         _listener = None
 

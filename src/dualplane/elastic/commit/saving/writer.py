@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -29,7 +28,8 @@ class CheckpointWriter:
         self, name: str | None, parts: Sequence[CommitPart], destination: Destination, is_intact: Callable[[], bool]
     ) -> bool:
         """Add the parts to the checkpoint of that name, or the rotating one. Returns whether that is now whole."""
-        commit, is_sharded = parts[0].commit, parts[0].is_sharded
+        commit = parts[0].commit
+        is_sharded = parts[0].is_sharded
         target = self.directory / (name or folders.rotating_name(commit))
         draft = folders.Draft(target, commit, destination.ranks, is_sharded)
         for part in parts:
@@ -54,20 +54,16 @@ class CheckpointWriter:
         if destination is None:
             return False
         parts = [slot.read(seal) for slot, seal in slots]
-        names = [commit.name] * self._is_name_owed(commit) + [None] * rotate
+        is_name_owed = self._is_name_owed(commit)
 
-        outcomes: list[bool] = []
+        def write(name: str | None) -> bool:
+            return self.write(name, parts, destination, lambda: all(slot.holds(commit) for slot, _ in slots))
 
-        def is_intact() -> bool:
-            return all(slot.holds(commit) for slot, _ in slots)
-
-        def write(name: str | None) -> None:
-            outcomes.append(self.write(name, parts, destination, is_intact))
-
-        with contextlib.ExitStack() as writes:  # The rotating one is written even if the named one fails.
-            for name in reversed(names):
-                writes.callback(write, name)
-        return all(outcomes)
+        try:
+            is_named_whole = not is_name_owed or write(commit.name)
+        finally:  # The rotating one is written even if the named one fails.
+            is_rotating_whole = not rotate or write(None)
+        return is_named_whole and is_rotating_whole
 
     def _is_own(self, part: CommitPart, destination: Destination) -> bool:
         return self.rank == (part.author if part.is_shards else destination.ranks[0])
