@@ -1,4 +1,4 @@
-"""How messages name ranks, lay out tables, and say that ranks disagree."""
+"""How messages name ranks and sizes, lay out tables, and say that ranks disagree."""
 
 from __future__ import annotations
 
@@ -30,6 +30,14 @@ def name_ranks(ranks: Iterable[int], most: int = 6) -> str:
 def first_few(phrases: Sequence[str], most: int) -> str:
     """Up to `most` phrases in one line, and the number of the rest."""
     return "; ".join(phrases[:most]) + (f"; and {len(phrases) - most} more" if len(phrases) > most else "")
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), gap: str = "  ") -> list[str]:

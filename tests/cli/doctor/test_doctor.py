@@ -17,7 +17,7 @@ from dualplane.cli.doctor import gpu_checks, speeds
 from dualplane.cli.doctor.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp.traffic import GradientTraffic
-from dualplane.elastic.commit import soundness
+from dualplane.elastic.commit import abort_guard
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
@@ -214,7 +214,7 @@ def with_three_faults(rank):
     if rank == 0:
         dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
     Recovery.rollback = lambda self, keep: None if "replica_cuda" in self._inventory.names else rollback(self, keep)
-    soundness.Soundness.holds = lambda self: True
+    abort_guard.AbortGuard.holds = lambda self: True
 
 
 @pytest.mark.gpu

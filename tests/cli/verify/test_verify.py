@@ -9,7 +9,7 @@ import pytest
 
 import dualplane as dp
 from dualplane.cli import main
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 from tests.cli.verify import scripts
 from tests.support.torchrun import Job

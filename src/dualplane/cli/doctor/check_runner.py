@@ -14,7 +14,7 @@ import pydantic
 from dualplane.cli.doctor import gpu_checks
 from dualplane.cli.doctor.diagnosis import Finding, planes_of
 from dualplane.context import CommContext
-from dualplane.elastic.commit import rescue
+from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 from dualplane.system.environment import EnvironmentOverride
 

@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeVar
 
 from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.commit.slots import Seal, Slot
+from dualplane.elastic.commit.memory.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.listings import Candidates, Listing
 from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
-from dualplane.elastic.snapshot import Commit, Part
+from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, raise_if_interruption
 from dualplane.formatting import first_few
 
@@ -33,11 +33,11 @@ _log = logging.getLogger("dualplane")
 class Holding:
     """What this rank has of one commit."""
 
-    whole: Part | None = None
+    whole: CommitPart | None = None
     pieces: Pieces = field(default_factory=dict)
     folder: Path | None = None  # Set if any of it is from disk.
 
-    def add(self, part: Part) -> None:
+    def add(self, part: CommitPart) -> None:
         if part.is_shards:
             self.pieces.update(pieces_of([part]))
         elif self.whole is None or part.author < self.whole.author:

@@ -15,7 +15,7 @@ from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.saver import Saver
+from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
 from dualplane.elastic.items.capture import Capture
@@ -27,7 +27,7 @@ from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import ItemLoader
 from dualplane.elastic.restore.selection import RankSummary, Selection
 from dualplane.elastic.restore.transfer import RecordTransfer
-from dualplane.elastic.snapshot import Commit, Part, Record, encode
+from dualplane.elastic.snapshot import Commit, CommitPart, Record, encode
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
@@ -55,7 +55,7 @@ class Recovery:
         self._history = history
         self._committer = committer
         self._saver = saver
-        self._local: Part | None = None  # This rank's items that the last restored commit does not determine.
+        self._local: CommitPart | None = None  # This rank's items that the last restored commit does not determine.
         self.origin = ""
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
@@ -112,7 +112,7 @@ class Recovery:
 
     def _establish_run(self) -> None:
         if self._saver is not None:
-            self._saver.claimant.establish_run()
+            self._saver.ownership.establish_run()
 
     def _start_from(self, path: Path, strict: bool) -> SyncReport:
         """The checkpoint is committed again as this run's own, so nothing depends on it afterwards."""
@@ -125,14 +125,14 @@ class Recovery:
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
         report, *_ = self._load_winner(winner, strict, ())
-        self._group.run_on_all_ranks(lambda: self._committer.retire(None))
+        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
         self._committer.commit(number=winner.commit.number)
         return report
 
     def _start_fresh(self) -> SyncReport:
         moved = self._follow_rank_0(self._inventory.declared)
         self._establish_run()
-        self._group.run_on_all_ranks(lambda: self._committer.retire(None))
+        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
         self._committer.commit(number=0)
         return SyncReport("fresh", 0, moved)
 
@@ -156,7 +156,7 @@ class Recovery:
         }
 
         kept = [record for record in capture.records if item_of_record(record.entry.name)[1] in _KEPT_AT_START]
-        nothing = Part(Commit(0, 0, "none", group.ctx.world_size), 0, [])
+        nothing = CommitPart(Commit(0, 0, "none", group.ctx.world_size), 0, [])
         selection = Selection(inventory, nothing, None, [*kept, *transfer.records])
         decoder = ItemDecoder(inventory, selection, "rank 0's state", transfer.owned())
         group.run_on_all_ranks(lambda: decoder.decode([name for name in replicas if name in changed]))
@@ -177,7 +177,7 @@ class Recovery:
 
     def _load_winner(
         self, winner: Winner, strict: bool, keep: Collection[str]
-    ) -> tuple[SyncReport, Part, bool, list[str]]:
+    ) -> tuple[SyncReport, CommitPart, bool, list[str]]:
         """Returns also the whole part, whether it must be stored at once, and the items that it does not determine."""
         group = self._group
         inventory = self._inventory
@@ -186,7 +186,7 @@ class Recovery:
         transfer = RecordTransfer(group, inventory.codec, holding.whole.records if holding.whole else [])
         complete = [rank for rank, offer in enumerate(offers) if offer.author == author]
         transfer.run(source, complete, self._capture_readable)
-        part = Part(commit, author or 0, transfer.records)
+        part = CommitPart(commit, author or 0, transfer.records)
         self.origin = "memory" if all(offer.author is not None for offer in offers) else "peers"
         if winner.folder:
             self.origin = f"disk ({winner.folder})"
@@ -215,7 +215,7 @@ class Recovery:
         report = SyncReport("disk" if holding.folder else kind, commit.number, moved)
         return report, part, at_once, selection.undetermined()
 
-    def _select(self, part: Part) -> Selection:
+    def _select(self, part: CommitPart) -> Selection:
         local = self._local.records if self._local is not None and self._local.commit == part.commit else None
         summaries = None
         if part.commit.world_size != self._group.ctx.world_size:
@@ -228,12 +228,12 @@ class Recovery:
             return [record for record in Capture(self._inventory).records if record.entry.rank is None]
         return []
 
-    def _copy_of(self, roots: Collection[str], commit: Commit) -> Part:
+    def _copy_of(self, roots: Collection[str], commit: Commit) -> CommitPart:
         """What a rollback to this commit gives these items, which it lacks or has for another world size."""
         records = Capture(self._inventory).records if roots else []
         sharded = {root_of(record.entry.name) for record in records if record.entry.sharded}
         wanted = [record for record in records if root_of(record.entry.name) in set(roots) - sharded]
-        return Part(commit, self._group.rank, wanted).private_copy()
+        return CommitPart(commit, self._group.rank, wanted).private_copy()
 
 
 def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:

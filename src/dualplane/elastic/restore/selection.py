@@ -10,7 +10,7 @@ from dualplane.elastic.items.extras import gradients
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds import GeneratorItem
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, root_of
-from dualplane.elastic.snapshot import PARTITION, Part, Record, encode, rebuild
+from dualplane.elastic.snapshot import PARTITION, CommitPart, Record, encode, rebuild
 from dualplane.errors import StateError
 from dualplane.formatting import name_ranks
 
@@ -44,7 +44,11 @@ class Selection:
     """
 
     def __init__(
-        self, inventory: Inventory, part: Part, summaries: Sequence[RankSummary] | None, local: Sequence[Record] | None
+        self,
+        inventory: Inventory,
+        part: CommitPart,
+        summaries: Sequence[RankSummary] | None,
+        local: Sequence[Record] | None,
     ) -> None:
         self.commit = part.commit
         self.is_resized = summaries is not None

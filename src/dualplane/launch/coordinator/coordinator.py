@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.progress import ProgressTracker
 from dualplane.launch.coordinator.causes import Cause, FailureKind
 from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
 
@@ -19,7 +19,7 @@ class _SupervisorGoneError(Exception):
 class Coordinator:
     """The restart policy of a job. `links` lead to the supervisors, by rank."""
 
-    def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: Progress) -> None:
+    def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: ProgressTracker) -> None:
         self._links = links
         self._max_retries = max_retries
         self._progress = progress

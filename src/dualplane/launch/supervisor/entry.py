@@ -17,7 +17,7 @@ from typing import Any
 
 from dualplane.config import Options
 from dualplane.context import CommContext
-from dualplane.elastic.progress import Progress
+from dualplane.elastic.progress import ProgressTracker
 from dualplane.errors import StateError, UsageError
 from dualplane.launch.common import linux
 from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS, handling_signals
@@ -76,7 +76,7 @@ class _LocalRank:
         rank = self.launcher.rank if self.launcher else 0
         jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, self._agent).run()]
         if to_ranks:
-            jobs.append(Coordinator(to_ranks, self._max_retries, Progress(self.launch)).run())
+            jobs.append(Coordinator(to_ranks, self._max_retries, ProgressTracker(self.launch)).run())
         try:
             ending: Ending = (await asyncio.gather(*jobs))[0]
             return ending

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import Codec, describe, flatten
-from dualplane.context import codec_of
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
@@ -32,14 +31,18 @@ _ROUNDINGS = 64  # Units in the last place that count as rounding; in dtypes of 
 _log = logging.getLogger("dualplane")
 
 
-class _Place(NamedTuple):
+class _LeafKey(NamedTuple):
+    """The place of one value in a State."""
+
     record: str
     path: str
     offset: tuple[int, ...] | None = None  # Of a shard, which only some ranks have.
 
 
-class _Difference(NamedTuple):
-    place: _Place
+class _DivergedLeaf(NamedTuple):
+    """A value that the `odd` ranks do not have as the `majority` has it."""
+
+    place: _LeafKey
     majority: tuple[int, ...]
     odd: list[int]
 
@@ -47,17 +50,17 @@ class _Difference(NamedTuple):
 def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *, warn: bool) -> bool:
     """Collective. Give every rank the majority's value where the others' differ by rounding. Returns whether any do."""
     leaves = group.attempt_everywhere(lambda: _leaves(capture))
-    codec = codec_of(group.ctx)
+    codec = inventory.codec
     own = group.attempt_everywhere(lambda: {tuple(place): _summary(codec, leaf) for place, leaf in leaves.items()})
     found: list[dict[Any, tuple[str, str, int]]] = group.ctx.all_gather(own)
-    by_source: defaultdict[int, list[_Difference]] = defaultdict(list)
+    by_source: defaultdict[int, list[_DivergedLeaf]] = defaultdict(list)
     for key in dict.fromkeys(key for own in found for key in own):
-        place = _Place(*key)
+        place = _LeafKey(*key)
         holders = [rank for rank, own in enumerate(found) if key in own or place.offset is None]
         summaries = [found[rank].get(key, ("none", "", 0)) for rank in holders]
         if len(set(summaries)) > 1:
             majority = tuple(holders[at] for at in max(groups_of(summaries), key=len))
-            difference = _Difference(place, majority, [rank for rank in holders if rank not in majority])
+            difference = _DivergedLeaf(place, majority, [rank for rank in holders if rank not in majority])
             kinds = {rank: summary[0] for rank, summary in zip(holders, summaries, strict=True)}
             if odd := [rank for rank in holders if kinds[rank] != kinds[majority[0]]]:
                 _refuse(place, odd, f"{kinds[odd[0]]:.80} there, and {kinds[majority[0]]:.80} on rank {majority[0]}")
@@ -70,13 +73,13 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
         first = next(iter(by_source.values()))[0]
         _log.warning(
             "%s on %s differed from rank %d's by rounding, and was made the same. Later repairs are not logged.",
-            *(_name(first.place), name_ranks(first.odd), first.majority[0]),
+            *(dotted(first.place.record, first.place.path), name_ranks(first.odd), first.majority[0]),
         )
     return bool(by_source)
 
 
 def _repair(
-    group: StateGroup, inventory: Inventory, leaves: dict[_Place, Any], source: int, batch: list[_Difference]
+    group: StateGroup, inventory: Inventory, leaves: dict[_LeafKey, Any], source: int, batch: list[_DivergedLeaf]
 ) -> None:
     own = [leaves.get(one.place) for one in batch]
     references = group.ctx.broadcast([_plain(leaf) for leaf in own] if group.rank == source else None, src=source)
@@ -94,30 +97,26 @@ def _repair(
             item.set_number(batch[at].place.path, reference)
 
 
-def _refuse(place: _Place, odd: list[int], how: str) -> NoReturn:
-    root = root_of(place.record)
+def _refuse(place: _LeafKey, odd: list[int], how: str) -> NoReturn:
+    name = dotted(place.record, place.path)
     raise ReplicaError(
-        f"{_name(place)} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
+        f"{name} differs on {name_ranks(odd)}: it is {how}. Parameters and optimizer state must be the same "
         f"on every rank, so nothing was committed. If each rank or pipeline stage is to have its own, declare "
-        f'"{root}": dp.PerRank(...). If not, start from sync(), and have every rank take the same steps with averaged '
-        "gradients.",
+        f'"{root_of(place.record)}": dp.PerRank(...). If not, start from sync(), and have every rank take the same '
+        "steps with averaged gradients.",
         odd,
     )
 
 
-def _name(place: _Place) -> str:
-    return dotted(place.record, place.path)
-
-
-def _leaves(capture: Capture) -> dict[_Place, Any]:
-    leaves: dict[_Place, Any] = {_Place(*key): piece for key, piece in capture.replicated_pieces.items()}
+def _leaves(capture: Capture) -> dict[_LeafKey, Any]:
+    leaves: dict[_LeafKey, Any] = {_LeafKey(*key): piece for key, piece in capture.replicated_pieces.items()}
     for name, one in capture.captured.items():
         if one.rule in (Rule.SAME, Rule.MODULE):
-            leaves[_Place(name, "value")] = "an item"
+            leaves[_LeafKey(name, "value")] = "an item"
         if one.rule is Rule.SAME or (one.rule is not Rule.OWN and one.parameters):
             tree = flatten(one.state)
             pairs = zip(tree.paths(), tree.leaves, strict=True)
-            leaves.update({_Place(name, path): leaf for path, leaf in pairs if one.must_match(leaf)})
+            leaves.update({_LeafKey(name, path): leaf for path, leaf in pairs if one.must_match(leaf)})
     return leaves
 
 
@@ -143,7 +142,8 @@ def _gap(own: Any, reference: Any) -> str:
         return "not"
     units = torch.finfo(own.dtype).eps * (1 if own.itemsize <= 2 else _ROUNDINGS)
     wide = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
-    own, reference = own.detach().to(wide), reference.to(own.device, wide)
+    own = own.detach().to(wide)
+    reference = reference.to(own.device, wide)
     sizes = reference.abs().nan_to_num(0, 0)
     typical = sizes.clamp(max=_OUTLIER * sizes[sizes > 0].median().nan_to_num()).mean()
     floor = float(typical) * torch.finfo(wide).eps * _ROUNDINGS  # A sum near zero has its terms' rounding.

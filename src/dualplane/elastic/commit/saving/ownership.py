@@ -1,0 +1,180 @@
+"""A job's ownership of its checkpoint directory: the lease, the run id, and what earlier launches have left for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.memory.slots import Destination
+from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving.writer import is_superseded, volume_of
+from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk.lease import HeldError, Lease
+from dualplane.elastic.disk.runs import RUN_FILE, RunInfo, has_run, locate, read_run
+from dualplane.elastic.disk.thread import DiskThread, note_progress
+from dualplane.errors import StateError
+from dualplane.system import lifetime
+
+T = TypeVar("T")
+
+
+class DirectoryOwnership:
+    """One rank's part in its job's hold on a directory. Of the ranks that share that, the lowest has the lease.
+
+    `take` and then `establish_run` are collective. The other calls are local, and run on the disk's thread.
+    """
+
+    def __init__(self, group: StateGroup, directory: Path, keep: int, thread: DiskThread) -> None:
+        self.directory = directory
+        self.run: RunInfo | None = None
+        self.destination: Destination | None = None  # What this job's commits say of where they belong.
+        self.is_writable = False  # As all ranks know.
+        self.is_released = False
+        self._group = group
+        self._keep = keep
+        self._thread = thread
+        self._lease = Lease(directory, group.attempt)
+
+    def take(self) -> None:
+        """Take the lease, and write what dead launches of the run have left in memory, for the election to find."""
+        group = self._group
+        group.find_sharers(self.directory)
+        run = self._run_on_all_ranks(self._try_to_acquire)[group.holder]
+        orphans = self._run_on_all_ranks(lambda: self._sort_out_memory(run) if group.leads else None)
+        # Hosts take turns, since they would write the same file. The one that had the lowest rank goes first.
+        for _, rank in sorted((orphan, rank) for rank, orphan in enumerate(orphans) if orphan is not None):
+            adopt = functools.partial(rescue.adopt, self.directory, run or "", group.launches)
+            self._run_on_all_ranks(adopt if rank == group.rank else lambda: None)
+
+    def establish_run(self) -> None:
+        """Give the directory a run id. If it cannot be written, that is no obstacle until the first commit."""
+        group = self._group
+        outcomes = self._run_on_all_ranks(self._try_to_establish)
+        self.is_writable = all(is_writable for _, is_writable in outcomes)
+        run_json, _ = outcomes[group.holder]
+        if run_json is None:
+            return
+        run = RunInfo.model_validate_json(run_json)
+        real = Path(os.path.realpath(self.directory))  # A link may point elsewhere by the time that this is read.
+        self.destination = Destination(
+            directory=os.fsencode(real),
+            keep=self._keep,
+            ranks=group.directory,
+            job=group.attempt,
+            host=socket.gethostname(),
+            inode=run.inode,
+            volume=volume_of(real),
+        )
+        self.run = run
+        if group.leads:
+            group.memory.bind(run.id, group.rank)
+
+    def prepare_to_write(self) -> RunInfo:
+        """The job's run, if it is still the job's. A deleted directory is made again. Raises StateError or OSError."""
+        note_progress(self.directory)
+        found = self._establish() if self._group.is_holder else read_run(self.directory)
+        self.run = self.run or found
+        if self.run is None:
+            raise StateError("the job could not give the directory a run id")
+        if found is not None:
+            if found.id != self.run.id:
+                raise HeldError("the directory was emptied, and another run has started in it")
+            self._lease.require_no_successor()
+        return self.run
+
+    @contextlib.contextmanager
+    def sharing_lease(self) -> Iterator[None]:
+        """Keep a successor away while this rank writes, though the holder may be dead or done."""
+        with contextlib.ExitStack() as stack:
+            if not self._group.is_holder:
+                self.prepare_to_write()
+                lease = Lease(self.directory, self._group.attempt)
+                lease.share()
+                stack.callback(lease.release)
+            yield
+
+    def follow_rename(self) -> None:
+        if self.run is not None and (found := locate(self.directory, self.run.id, self.run.inode)) is not None:
+            self.directory = found
+            self._lease.follow(found)
+
+    def is_deleted(self) -> bool:
+        """Whether the directory has been deleted or emptied since the job took it."""
+        return self.run is not None and not has_run(self.directory, self.run.id)
+
+    def release(self) -> None:
+        self.is_released = True
+        self._lease.release()
+
+    def _run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        return self._group.run_aside(work, self._group.timeout, self._thread)
+
+    def _acquire(self) -> None:
+        """Take the lease. Raises StateError or OSError."""
+        note_progress(self.directory)
+        if folders.is_checkpoint(self.directory):
+            raise StateError(
+                f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
+                f"{self.directory.parent}. To start a new run from it, give another directory and sync(start_from=)."
+            )
+        if self.is_released:
+            raise StateError("the job has let the directory go")
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+        except FileExistsError as error:
+            raise OSError(error.errno, "it is a file, or a link to nothing", error.filename) from None
+        if not self._lease.is_acquired:
+            self._lease.acquire()
+
+    def _try_to_acquire(self) -> str | None:
+        """The id of the run that is there, if this rank is the holder."""
+        if not self._group.is_holder:
+            return None
+        with contextlib.suppress(OSError):
+            self._acquire()
+        run = read_run(self.directory)
+        return run.id if run else None
+
+    def _establish(self) -> RunInfo:
+        """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
+        self._acquire()
+        run = read_run(self.directory)
+        path = ascii(os.path.realpath(self.directory))
+        inode = self.directory.stat().st_ino
+        is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
+        if run is None or is_copy:
+            run = self.run or RunInfo(id=self._group.attempt, created=time.time())
+            run = run.model_copy(update={"path": path, "inode": inode})
+            self._lease.put()
+            folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
+        return run
+
+    def _try_to_establish(self) -> tuple[str | None, bool]:
+        """The directory's run if this rank holds it, and whether nothing is known against writing there."""
+        is_writable = not self._group.memory.has_failed_write
+        if not self._group.is_holder:
+            return None, is_writable
+        try:
+            return self._establish().model_dump_json(), is_writable
+        except OSError:
+            run = read_run(self.directory)
+            return run.model_dump_json() if run else None, False
+
+    def _sort_out_memory(self, run: str | None) -> int | None:
+        """Drop this launch's commits if they are not the run's. Returns the lowest rank of other launches' commits."""
+        memory = self._group.memory
+        if memory.run is not None and not lifetime.is_restart():
+            for commit, slots in memory.sealed().items():
+                if memory.run != run or is_superseded(self.directory, commit, by_itself=False):
+                    for slot, _ in slots:
+                        slot.unseal()
+        elif run is not None and memory.run not in (None, run):
+            raise StateError(f"{self.directory} has become another run's since this job started. Give each its own.")
+        return next((rank for rank, _ in rescue.orphans_of(run, self._group.launches)), None) if run else None
