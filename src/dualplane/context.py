@@ -402,12 +402,12 @@ class CommContext:
 
 def communicator_of(ctx: CommContext) -> Communicator:
     """The Communicator under a context, for dualplane's own layers."""
-    return ctx._comm
+    return ctx._comm  # noqa: SLF001
 
 
 def codec_of(ctx: CommContext) -> Codec:
     """The codec with which a context splits and joins values, for dualplane's own layers."""
-    return ctx._codec
+    return ctx._codec  # noqa: SLF001
 
 
 def _as_failure(error: BaseException | None) -> BaseException | None:

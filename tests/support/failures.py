@@ -18,7 +18,7 @@ PROMPTLY = 15  # seconds: generous on a busy machine, and far below any timeout 
 
 
 def parametrize_at_once(names, cases):
-    """Like `pytest.mark.parametrize`, but the cases run side by side: for jobs that mostly wait, and need no fixture."""
+    """Like `pytest.mark.parametrize`, but the cases run side by side: for jobs that mostly wait and use no fixture."""
 
     def decorate(test):
         def run_cases():

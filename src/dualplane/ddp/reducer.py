@@ -63,7 +63,7 @@ class GradientReducer:
         self._ctx = ctx
         self._comm = communicator_of(ctx)
         self._label = label
-        self._wrapper = weakref.proxy(wrapper)  # a cycle would keep averaging after `del ddp`
+        self._wrapper: Any = weakref.proxy(wrapper)  # a cycle would keep averaging after `del ddp`
         self._traffic = traffic
         self._caps = caps
         self._common_caps = common_caps

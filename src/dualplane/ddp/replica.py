@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch
 from torch.distributed.algorithms.join import Join, JoinHook
@@ -29,7 +30,7 @@ class Replica(JoinHook):
         self._ctx = ctx
         self._comm = communicator_of(ctx)
         self._label = label
-        self._wrapper = weakref.proxy(wrapper)
+        self._wrapper: Any = weakref.proxy(wrapper)
         self._buffers = buffers
         self._version = reducer.parameters.version  # at which the buffers were last looked for
         self._has_joined = False  # this rank has run out of batches under `join`
