@@ -214,7 +214,7 @@ def with_three_faults(rank):
     if rank == 0:
         dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
     Recovery.rollback = lambda self, keep: None if "replica_cuda" in self._inventory.names else rollback(self, keep)
-    abort_guard.AbortGuard.holds = lambda self: True
+    abort_guard.AbortGuard.is_clean = lambda self: True
 
 
 @pytest.mark.gpu
