@@ -161,8 +161,8 @@ def _skip_a_broadcast(ctx):
 def test_the_message_groups_ranks_by_what_they_did(ranks):
     assert re.fullmatch(
         r"ranks disagree on call \d+\n"
-        r"  ranks 1, 2: broadcast\(src=0\)   at support.py:\d+\n"
-        r"  rank 0:     barrier\(\)          at support.py:\d+\n"
+        r"  ranks 1, 2: broadcast\(src=0\)   at failures.py:\d+\n"
+        r"  rank 0:     barrier\(\)          at failures.py:\d+\n"
         r"Every rank must make the same calls in the same order, with the same root and op.",
         str(ranks(_skip_a_broadcast)[0]),
     )

@@ -15,6 +15,7 @@ from dualplane import _torch
 from dualplane.collectives import transfers
 from dualplane.collectives.reduce import reducer
 from dualplane.collectives.reduce.arithmetic import Recipe
+from dualplane.config import SIZES
 from dualplane.ddp.buffers import Buffers
 from dualplane.elastic.commit.saving import rescue
 from dualplane.testing._processes import run_ranks
@@ -122,7 +123,6 @@ def differentiates_through_transposes(ctx):
 
 def send_cpu_tensors_over_nccl():
     """As a job with a single, NCCL, group does."""
-
     sort_by_plane = Message._sort_by_plane
 
     def take_one_plane(self):
@@ -131,6 +131,7 @@ def send_cpu_tensors_over_nccl():
         self.on_cpu = []
 
     Message._sort_by_plane = take_one_plane
+    SIZES.inline = 0  # nor does it have a handshake to carry small tensors
 
 
 def broadcast_buffers_as_they_are():

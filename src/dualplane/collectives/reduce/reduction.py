@@ -42,7 +42,8 @@ class Reduction(PendingOp):
         self.streamed = [group for group in plan.groups if not (group.on_device and comm.nccl)]
         inline: list[DtypeGroup] = []
         if sum(group.nbytes for group in self.streamed) <= SIZES.inline:
-            inline, self.streamed = self.streamed, inline
+            inline = self.streamed
+            self.streamed = []
         self._inline = InlinePayload(plan, inline)
 
     def handshake(self, call: str, flags: int = 0) -> int:
