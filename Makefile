@@ -10,8 +10,8 @@ BUILD_INPUTS := pyproject.toml setup.py src/dualplane/_native/kernels.c
 QUICK := -m "not long"
 CORE_TESTS := tests/codec tests/values tests/collectives tests/transport tests/memory tests/data tests/autograd tests/ddp \
 	tests/test_context.py tests/test_compile.py tests/test_simulated_gpu.py \
-	tests/elastic/test_sync.py tests/elastic/test_items.py tests/elastic/commit/test_gpu.py tests/world/test_nccl.py \
-	tests/elastic/test_identities.py tests/elastic/test_attributes.py tests/elastic/commit/test_replicas.py tests/elastic/test_exactness.py
+	tests/elastic/restore/test_sync.py tests/elastic/items/test_items.py tests/elastic/commit/test_gpu.py tests/world/test_nccl.py \
+	tests/elastic/items/test_identities.py tests/elastic/items/test_attributes.py tests/elastic/commit/test_replicas.py tests/elastic/items/test_exactness.py
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 
