@@ -68,7 +68,7 @@ def _enter(fn, launches, args, options):
 
 
 def memory_of(state):
-    return state._runtime._parts.group.memory
+    return state._runtime._components.group.memory
 
 
 def listing(path):
