@@ -19,6 +19,7 @@ _processes.PRELOAD += [
     "torch.distributed.fsdp",
     "dualplane.autograd",
     "dualplane.ddp",
+    "dualplane.elastic.restore.reading",
     "dualplane.elastic.state",
     "dualplane.data",
     "tests.support.gpu",

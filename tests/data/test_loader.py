@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 import dualplane as dp
+from dualplane.data import cursor_of
 from tests.support import augmentations
 from tests.support.augmentations import Jitter, imported
 
@@ -382,11 +383,11 @@ def test_neither_is_a_loop_of_one_batch_nor_a_run_of_peeks():
 def test_a_run_begins_at_the_first_batch_that_was_only_looked_at():
     loader = make(range(8), global_batch_size=2, shuffle=False)
     next(iter(loader)), list(itertools.islice(loader, 3))
-    loader._begin_run()
+    cursor_of(loader).begin_run()
     assert loader.state_dict()["position"] == 0
     assert [loader.weight for _ in itertools.islice(loader, 2)] == [1, 1]
     next(iter(loader))
-    loader._begin_run()
+    cursor_of(loader).begin_run()
     assert values(loader) == [[4, 5], [6, 7]]
 
 
@@ -394,10 +395,12 @@ def test_a_half_done_step_goes_on_only_if_it_is_cut_as_before():
     options = {"global_batch_size": 7, "max_batch_size": 2, "shuffle": False}
     loaders = make_all(range(14), 2, **options)
     for loader in loaders:
-        assert len([loader.weight for _ in itertools.islice(loader, 2)]) == 2 and loader._half_step() is None
+        assert (
+            len([loader.weight for _ in itertools.islice(loader, 2)]) == 2 and cursor_of(loader).partial_step() is None
+        )
         assert len([loader.weight for _ in itertools.islice(loader, 1)]) == 1
-    state, half = loaders[0].state_dict(), loaders[0]._half_step()
-    assert half == loaders[1]._half_step()
+    state, half = loaders[0].state_dict(), cursor_of(loaders[0]).partial_step()
+    assert half == cursor_of(loaders[1]).partial_step()
     for world_size, change, expected in [
         (2, {}, [9, 10, 13]),
         (2, {"max_batch_size": 3}, [9, 10, 13]),
@@ -409,8 +412,8 @@ def test_a_half_done_step_goes_on_only_if_it_is_cut_as_before():
         resumed = make_all(range(14), world_size, **options | change)
         for loader in resumed:
             loader.load_state_dict(state)
-            assert loader._continue_step(half) is (expected is not None)
-            assert (loader.state_dict(), loader._half_step()) == (state, expected and half)
+            assert cursor_of(loader).continue_step(half) is (expected is not None)
+            assert (loader.state_dict(), cursor_of(loader).partial_step()) == (state, expected and half)
         assert expected is None or global_batches(resumed) == [expected]
 
 

@@ -420,7 +420,7 @@ def a_step_that_one_rank_skips_is_a_mismatch(ctx, choices=OPTIONS[:4]):
     for options in choices:
         ddp = dp.DDP(ctx, mlp(ctx), **options)
         backwards = 0
-        with pytest.raises(dp.MismatchError, match=r"(?s)different steps.*rank 1: 1.*op=\"any\"") as caught:
+        with pytest.raises(dp.MismatchError, match=r"(?s)different steps.*rank 1: +1.*op=\"any\"") as caught:
             for step in range(10):
                 loss = squares(ddp, batch(ctx, step))
                 if step != (2 if ctx.rank == 1 else 7):

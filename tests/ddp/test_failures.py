@@ -30,15 +30,17 @@ def _different_modules(ctx):
         model[0].weight = model[0]._parameters.pop("weight")
 
     changes = {
-        r"rank 1: parameter '5.weight' float64\[3, 8\]": lambda m: m.__setitem__(5, nn.Linear(8, 3).to(m[0].weight)),
-        r"rank 1: parameter '3.weight' float32\[8, 8\]": lambda m: m[3].float(),
-        r"rank 1: parameter '0.weight' .* frozen": lambda m: m.requires_grad_(False),
-        r"rank 1: parameter '3.bias' tied to '0.bias'": tie,
-        r"rank 1: parameter '3.weight' .* strides \(1, 8\)": transpose,
-        r"ranks 0, 2: parameter '0.weight'.*\n  rank 1: parameter '0.bias'": reorder,
-        r"ranks 0, 2: parameter '5.bias'.*\n  rank 1: no more parameters": lambda m: setattr(m[5], "bias", None),
-        r"rank 1: parameter '6.weight' not initialised": lambda m: m.append(nn.LazyLinear(2)),
-        r"rank 1: buffer 'extra'": lambda m: m.register_buffer("extra", torch.zeros(1)),
+        r"rank 1:     parameter '5.weight' float64\[3, 8\]": lambda m: m.__setitem__(
+            5, nn.Linear(8, 3).to(m[0].weight)
+        ),
+        r"rank 1:     parameter '3.weight' float32\[8, 8\]": lambda m: m[3].float(),
+        r"rank 1:     parameter '0.weight' .* frozen": lambda m: m.requires_grad_(False),
+        r"rank 1:     parameter '3.bias' tied to '0.bias'": tie,
+        r"rank 1:     parameter '3.weight' .* strides \(1, 8\)": transpose,
+        r"ranks 0, 2: parameter '0.weight'.*\n  rank 1:     parameter '0.bias'": reorder,
+        r"ranks 0, 2: parameter '5.bias'.*\n  rank 1:     no more parameters": lambda m: setattr(m[5], "bias", None),
+        r"rank 1:     parameter '6.weight' not initialised": lambda m: m.append(nn.LazyLinear(2)),
+        r"rank 1:     buffer 'extra'": lambda m: m.register_buffer("extra", torch.zeros(1)),
     }
     for message, change in changes.items():
         model = mlp(ctx)
@@ -47,7 +49,7 @@ def _different_modules(ctx):
         with pytest.raises(dp.MismatchError, match=message) as caught:
             dp.DDP(ctx, model)
         assert caught.value.ranks == (1,)
-    with pytest.raises(dp.MismatchError, match="rank 2: find_unused_parameters=True"):
+    with pytest.raises(dp.MismatchError, match="rank 2:     find_unused_parameters=True"):
         dp.DDP(ctx, mlp(ctx), find_unused_parameters=ctx.rank == 2)
     check_training(ctx, dp.DDP(ctx, mlp(ctx)))
 

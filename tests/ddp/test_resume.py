@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import dualplane as dp
 from dualplane.context import codec_of
+from dualplane.ddp import load_comm_state, read_comm_state
 from tests.support.models import batch, check_training, descend, gradients, mlp, squares
 from tests.support.setups import Pool, Setup
 
@@ -33,14 +34,14 @@ def stored(ctx, value):
 
 
 def commit(ctx, ddp):
-    return stored(ctx, (ddp.state_dict(), ddp._read_comm_state()))
+    return stored(ctx, (ddp.state_dict(), read_comm_state(ddp.module)))
 
 
 def restore(ctx, ddp, saved):
     weights, hidden = stored(ctx, saved)
     ddp.load_state_dict(weights)
     ddp.zero_grad()
-    ddp._load_comm_state(hidden)
+    load_comm_state(ddp.module, hidden)
 
 
 def train(ctx, ddp, steps):
@@ -154,7 +155,7 @@ def _resized(ctx):
         ddp = dp.DDP(part, mlp(ctx, dtype=torch.float32))
         power_sgd(ddp)
         ddp.load_state_dict(weights)
-        ddp._load_comm_state(hidden)
+        load_comm_state(ddp.module, hidden)
         trained = part.all_gather(train(part, ddp, range(2)))
         assert_close(trained[0], trained[-1], rtol=0, atol=0)
         assert ddp._comm_hooks[0][1].iter == 6

@@ -23,16 +23,16 @@ TINY = test_module.TINY
 @pytest.fixture(scope="module", params=["shm-pair", "gloo-2", "three-levels"])
 def ranks(request):
     pool = Pool(SETUPS[request.param])
-    yield lambda scenario, *args: [pool(_landing, overlap, scenario, *args) for overlap in (False, True)]
+    yield lambda scenario, *args: [pool(_with_write_back, overlap, scenario, *args) for overlap in (False, True)]
     pool.close()
 
 
-def _landing(ctx, overlap, scenario, *args):
+def _with_write_back(ctx, overlap, scenario, *args):
     SIZES.write_back, traffic._overlap_pays = 0, lambda ctx: overlap
     scenario(ctx, *args)
 
 
-def lands(ddp):
+def writes_back(ddp):
     return ddp._reducer._layout.buckets[-1].is_large
 
 
@@ -40,7 +40,7 @@ def warm(ctx, module, **options):
     """A DDP past the step that lays out its buckets."""
     ddp = dp.DDP(ctx, module, **options)
     check_training(ctx, ddp, steps=2)
-    assert lands(ddp)
+    assert writes_back(ddp)
     return ddp
 
 
@@ -77,20 +77,20 @@ def test_gradients_of_every_layout_equal_one_process(ranks):
 
 
 def _same_bits(ctx):
-    def train(dtype, landed):
-        SIZES.write_back = landed
+    def train(dtype, threshold):
+        SIZES.write_back = threshold
         ddp = dp.DDP(ctx, Layouts().to(dtype), bucket_cap_mb=0.004)
         for step in range(3):
             squares(ddp, batch(ctx, step, dtype=dtype)).backward()
             descend(ddp)
-        assert lands(ddp) == (not landed)
+        assert writes_back(ddp) == (not threshold)
         return ddp.state_dict()
 
     for dtype in (torch.float32, torch.bfloat16):
         assert_close(train(dtype, 1 << 30 if ctx.rank else 0), train(dtype, 1 << 30), rtol=0, atol=0)
 
 
-def test_the_bits_are_those_of_a_plain_copy_whichever_ranks_land(ranks):
+def test_the_bits_are_those_of_a_plain_copy_whichever_ranks_write_back(ranks):
     ranks(_same_bits)
 
 
@@ -128,7 +128,7 @@ def _shared_memory(ctx):
             assert_close(ours.grad, alone.grad)
             check_equal_everywhere(ctx, gradients(ddp))
             descend(ddp)
-        assert lands(ddp)
+        assert writes_back(ddp)
 
 
 def test_a_gradient_is_not_overwritten_while_backward_needs_its_memory(ranks):

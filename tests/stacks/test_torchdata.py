@@ -1,4 +1,4 @@
-"""The recipe of docs/elastic.md for a StatefulDataLoader that shuffles."""
+"""The recipe of docs/items.md for a StatefulDataLoader that shuffles."""
 
 import pytest
 import torch
