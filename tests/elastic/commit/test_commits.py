@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import dualplane as dp
-from dualplane.elastic.commit.memory import copier, staging
+from dualplane.elastic.commit import committer, vote
+from dualplane.elastic.commit.memory import copier, slots
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.progress import ProgressTracker
 from tests.elastic.support import (
@@ -24,7 +25,7 @@ from tests.elastic.support import (
     share_small_tensors,
 )
 
-COMMIT_CODE = tuple(f"commit/{name}.py" for name in ("committer", "transaction", "copying", "slots"))
+COMMIT_CODE = tuple(module.__file__ for module in (committer, vote, copier, slots))
 
 
 @pytest.mark.parametrize("hosts", ["a", "aa", "aab"])
@@ -51,7 +52,7 @@ def _mixed_state(ctx, where):
     """A State of many tensors that takes one of the three ways to its slot."""
     share_small_tensors()
     if where == "unstaged":
-        staging.has_room = lambda *_: False
+        copier.has_room = lambda *_: False
     place = {"dtype": torch.float64, "device": "cpu" if where == "host" else ctx.device}
     tensors = {f"t{index}": torch.zeros(40 + index, **place) for index in range(12)}
     tensors["image"] = torch.zeros(2, 3, 4, 5, **place).contiguous(memory_format=torch.channels_last)

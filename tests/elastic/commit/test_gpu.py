@@ -13,7 +13,7 @@ import torch.distributed as dist
 import dualplane as dp
 from dualplane import accelerator
 from dualplane.elastic.commit import committer
-from dualplane.elastic.commit.memory import copier, staging
+from dualplane.elastic.commit.memory import copier
 from dualplane.elastic.commit.saving import rank_writer
 from dualplane.testing._processes import run_ranks
 from dualplane.world import nccl_groups
@@ -100,7 +100,7 @@ def _resume(ctx, directory):
 
 def _fail_behind_the_gpu(ctx, directory, is_staged, lag, how):
     """Rank 1 fails once the hosts have agreed on commit 3, while its GPU is `lag` seconds from that step."""
-    staging.has_room = lambda *_: is_staged
+    copier.has_room = lambda *_: is_staged
     state, step = _training(ctx, directory)
     state.sync()
     for _ in range(2):

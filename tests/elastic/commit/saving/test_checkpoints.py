@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import dualplane as dp
 from dualplane.codec import pool
 from dualplane.elastic.commit.memory import host_memory
-from dualplane.elastic.commit.saving import schedule
+from dualplane.elastic.commit.saving import saver
 from dualplane.elastic.disk import directory, tensorfile
 from dualplane.elastic.disk.thread import DiskThread
 from dualplane.system.jobs import Job
@@ -67,7 +67,7 @@ def test_every_as_a_timedelta(tmp_path):
         for number in range(1, 6):
             state.commit()
             if number == 2:
-                state._runtime._parts.saver._schedule._last_time -= 3600
+                state._runtime._components.saver._schedule._last_time -= 3600
     assert listing(tmp_path) == names(3, 5)
 
 
@@ -166,7 +166,7 @@ def test_a_flush_never_writes_a_torn_commit(cluster, tmp_path):
 def _slow_disk(ctx, path, backlog):
     gate, write = threading.Event(), tensorfile.write
     tensorfile.write = lambda *args: (gate.wait(), write(*args))[1]
-    schedule.BACKLOG_COUNT = backlog
+    saver.BACKLOG_COUNT = backlog
     state = counter(ctx, path, every=1, keep=None)
     for _ in range(6):
         advance(ctx, state)
@@ -340,7 +340,7 @@ def _failing_disk(ctx, path, number):
         Path.mkdir = lambda *_, **__: refuse()
     advance(ctx, state)
     state.commit()
-    state._runtime._parts.saver._latest.result()
+    state._runtime._components.saver._latest.result()
     advance(ctx, state)
     with pytest.raises(dp.StateError, match=f"commit 2 could not be written.*{os.strerror(number)}"):
         state.commit()
