@@ -62,6 +62,25 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
+def defined_in(scope, dotted):
+    name, _, rest = dotted.partition(".")
+    for node in scope.body:
+        targets = getattr(node, "targets", [getattr(node, "target", None)])
+        if name in (getattr(node, "name", None), *(getattr(target, "id", None) for target in targets)):
+            return not rest or defined_in(node, rest)
+    return False
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_and_functions_of_a_tour_exist(page):
+    mentions = re.findall(r"`([\w/]+\.(?:py|c))(?:: ([\w.]+))?`", (ROOT / page).read_text())
+    assert mentions
+    for file, name in mentions:
+        path = ROOT / file if file.startswith("tests/") else ROOT / "src/dualplane" / file
+        assert path.is_file(), file
+        assert not name or defined_in(ast.parse(path.read_text()), name), (file, name)
+
+
 def members(cls):
     """What an instance of `cls` offers: the class's names, and the attributes that its methods assign."""
     trees = [ast.parse(inspect.getsource(base)) for base in cls.__mro__ if base is not object]

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,15 +29,17 @@ def parametrize_at_once(names, cases):
                 try:
                     test(*case) if isinstance(names, tuple) else test(case)
                 except BaseException as error:
-                    failures.append(error)
+                    failures.append((case, error))
 
             threads = [threading.Thread(target=run, args=(case,), daemon=True) for case in cases]
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-            if failures:
-                raise failures[0]
+            # `Process.start` polls every child, and of two threads that poll one at once, only one gets its exit code.
+            with patch("multiprocessing.process._cleanup"):
+                for thread in threads:
+                    thread.start()
+                for thread in threads:
+                    thread.join()
+            for case, error in failures:
+                raise AssertionError(f"it failed with {names} = {case}") from error
 
         return run_cases
 
