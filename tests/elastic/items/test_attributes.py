@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic.items.extras import functions
+from dualplane.elastic.items.extras import fields
 from tests.elastic.support import Copying, descend, logged, synced
 
 
@@ -62,7 +62,7 @@ def test_a_checkpoint_cannot_name_just_any_function(ctx, tmp_path, monkeypatch, 
     state = synced(ctx, tmp_path, {"model": model})
     model.act = print
     with monkeypatch.context() as patch:
-        patch.setattr(functions, "name_function", lambda *_: name)
+        patch.setattr(fields, "name_function", lambda *_: name)
         state.save()
     model = Layer(1, 1, bias=False)
     with pytest.raises(dp.StateError, match=f"was {name}, which this program lacks"):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
-from dualplane.elastic.restore import resharding
+from dualplane.elastic.restore import transfer
 from tests.elastic.support import assert_same, logged
 
 
@@ -35,7 +35,7 @@ def _train(ctx, shape, steps, directory=None, seed=0, hosts=None):
     """Shard over a mesh of this shape (None: not at all), resume, and train. Every rank sees the same batch."""
     from torch.distributed.fsdp import fully_shard
 
-    resharding.BATCH_BYTES = 64
+    transfer.SHARD_BATCH_BYTES = 64
     model = _model(seed).to(ctx.device)
     if shape is not None:
         mesh = _mesh(ctx, shape)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dualplane._version import __version__
 from dualplane.codec import format_of
-from dualplane.elastic.items.references.targets import NO_MOVES
+from dualplane.elastic.items.references.merging import NO_MOVES
 from dualplane.elastic.snapshot import Commit, Entry, Sharded
 from dualplane.errors import StateError, raise_if_interruption
 

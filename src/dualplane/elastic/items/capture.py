@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 from dualplane import rng
 from dualplane.elastic.items import shards
-from dualplane.elastic.items.extras import gradients
+from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory, reading
-from dualplane.elastic.items.kinds import GeneratorItem, Item, ModuleItem, OptimizerItem, PartitionedItem
-from dualplane.elastic.items.names import EXTRAS_WITH_TARGETS, Extra
+from dualplane.elastic.items.kinds.base import Item
+from dualplane.elastic.items.kinds.generators import GeneratorItem
+from dualplane.elastic.items.kinds.modules import ModuleItem
+from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem
+from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import ObjectsByPath, address_of, format_path
 from dualplane.elastic.items.references.deduplication import Deduplicator, refuse_undeclared
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.merging import RestoreTargets
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, encode
 from dualplane.errors import EncodeError, StateError
 from dualplane.system.collector import uncollected
@@ -59,7 +62,7 @@ class Capture:
         self._host = host
         self._targets: dict[str, ObjectsByPath] = {}
         inventory.follow_changes()
-        gradients.notice_hidden_writes()
+        steps.notice_hidden_writes()
         items = inventory.in_saving_order()
         states = self._read(items)
         refuse = functools.partial(refuse_undeclared, allow_pickle=inventory.codec.allow_pickle)
@@ -126,7 +129,7 @@ class Capture:
     def _add_extras(self, name: str, item: Item) -> None:
         with reading(name):
             extras = item.extras()
-            extras[Extra.GRADIENTS] = gradients.pending(item.trainables(self._targets.get(name, {})))
+            extras[Extra.GRADIENTS] = steps.unused_gradients(item.trainables(self._targets.get(name, {})))
         try:
             item.require_restorable(self._deduplicator)
             if item.attributes is not None:
@@ -140,7 +143,7 @@ class Capture:
     def _add_extra(self, owner: str, item: Item, extra: Extra, value: Any) -> None:
         name = extra.of(owner)
         state, found = self._deduplicator.add(name, value, may_view_modules=extra is Extra.ATTRIBUTES)
-        if extra in EXTRAS_WITH_TARGETS:
+        if extra in (Extra.ATTRIBUTES, Extra.IGNORED):  # They hold objects of the program's, to restore in place.
             self._targets[name] = found
         entry = Entry(name, None, "value", "", b"")
         layouts = self._inventory.layouts

@@ -11,17 +11,23 @@ from typing import Any
 
 import torch
 
-from dualplane.codec import Codec
+from dualplane import rng
+from dualplane.codec import Codec, Placement
 from dualplane.codec.kinds.links import Link
+from dualplane.data import cursor_of
 from dualplane.elastic.items import shards
-from dualplane.elastic.items.extras import gradients
-from dualplane.elastic.items.kinds import Item, ModuleItem, OptimizerItem, PartitionedItem, ValueItem, item_of
-from dualplane.elastic.items.kinds.generators import GlobalGenerators
+from dualplane.elastic.items.extras import steps
+from dualplane.elastic.items.kinds.base import Item
+from dualplane.elastic.items.kinds.generators import GeneratorItem, GlobalGenerators
+from dualplane.elastic.items.kinds.modules import ModuleItem
+from dualplane.elastic.items.kinds.objects import ObjectItem, ValueItem
+from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, is_partitioned
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, root_of
 from dualplane.elastic.items.per_rank import OnResize, PerRank
-from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path, category_of, format_path
+from dualplane.elastic.items.references import containers
+from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path
 from dualplane.elastic.items.references.deduplication import Deduplicator, MemberLinks, objects_in
-from dualplane.elastic.items.references.targets import Declarations, RestoreTargets
+from dualplane.elastic.items.references.merging import Declarations, RestoreTargets
 from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
 
 _SAVING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
@@ -45,7 +51,7 @@ class Inventory:
                 case PerRank(value, on_resize):
                     values[name] = value
                     self.on_resize[name] = on_resize
-        self.items = {name: item_of(values[name], codec.placement) for name in self.declared}
+        self.items = {name: _item_of(values[name], codec.placement) for name in self.declared}
         self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.declared]
         self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)
         self.on_resize[GLOBAL_GENERATORS] = None
@@ -57,7 +63,7 @@ class Inventory:
         self._is_declared = False
         self._is_in_use = False
         self._is_set_up = False
-        gradients.watch_steps()
+        steps.watch_steps()
         with ignoring(DualplaneError):  # The first call will raise it on every rank.
             self._declare()
 
@@ -80,7 +86,7 @@ class Inventory:
             raise UsageError(f"assign the value itself to state.{name}: PerRank belongs in the items given to State")
         if value is old.value:
             return
-        new = item_of(value, self.codec.placement)
+        new = _item_of(value, self.codec.placement)
         if isinstance(old, ValueItem) and isinstance(new, ValueItem):
             old.rebind(value)
         elif not self._is_in_use:
@@ -195,7 +201,8 @@ class Inventory:
         states: dict[str, Any] = {}
         while unread := [(name, item) for name, item in self.in_saving_order() if name not in states]:
             for name, item in unread:
-                item.begin()
+                if cursor := cursor_of(item.value):
+                    cursor.begin_run()
                 with reading(name):
                     states[name] = item.read()
                     item.declare(states[name])
@@ -213,12 +220,12 @@ class Inventory:
         return states
 
     def _add_inner(self, links: dict[int, Link], value: Any, holder: str, path: Path) -> None:
-        if category_of(type(value)) is Category.FUNCTION:
+        if containers.category_of(type(value)) is Category.FUNCTION:
             links[id(value)] = Link(holder, path, True)
             self._functions[links[id(value)]] = value
         else:
-            name = format_path(holder, path) if path or holder not in self.items else f"{holder}[...]"
-            self.items[name] = item_of(value, self.codec.placement)
+            name = containers.format_path(holder, path) if path or holder not in self.items else f"{holder}[...]"
+            self.items[name] = _item_of(value, self.codec.placement)
             links[id(value)] = Link(name)
 
     def _find_aliases(self) -> set[tuple[str, str]]:
@@ -238,6 +245,18 @@ def reading(name: str) -> Iterator[None]:
     except Exception as error:
         raise_if_interruption(error)
         raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
+
+
+def _item_of(value: Any, placement: Placement) -> Item:
+    if isinstance(value, torch.nn.Module):
+        return ModuleItem(value, placement)
+    if isinstance(value, torch.optim.Optimizer):
+        return PartitionedItem(value, placement) if is_partitioned(value) else OptimizerItem(value, placement)
+    if isinstance(value, rng.GENERATORS):
+        return GeneratorItem(value, placement)
+    if not isinstance(value, type) and containers.has_state_dict(value):
+        return ObjectItem(value, placement)
+    return ValueItem(value, placement)
 
 
 def _is_linked(item: Item) -> bool:

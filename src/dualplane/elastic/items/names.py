@@ -22,7 +22,6 @@ class Extra(str, enum.Enum):
         return f"{item}:{self.value}"
 
 
-EXTRAS_WITH_TARGETS = (Extra.ATTRIBUTES, Extra.IGNORED)  # They hold objects of the program's, to restore in place.
 _EXTRAS = {extra.value for extra in Extra}
 
 

@@ -70,8 +70,11 @@ class Geometry(NamedTuple):
         return cls(saved.shape, mesh, tuple(Replicate() if dim is None else Shard(dim) for dim in cuts))
 
     @property
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (keyed by value, and bounded)
     def box(self) -> Box:
-        return Box.whole(self.shape) if self.mesh is None else _box(self)
+        if self.mesh is None:
+            return Box.whole(self.shape)
+        return Box.whole((0,) * len(self.shape)) if self.mesh.get_coordinate() is None else Box(*_torch.box_of(*self))
 
     def wrap(self, local: Tensor) -> Tensor:
         if self.mesh is None:
@@ -195,13 +198,6 @@ def replace(state: Any, tensors: dict[str, Tensor]) -> Any:
     if not tensors.keys() <= set(paths):
         raise ValueError(f"it has no place for the shards of {min(tensors.keys() - set(paths))}")
     return tree.rebuild([tensors.get(path, leaf) for path, leaf in zip(paths, tree.leaves, strict=True)])
-
-
-@functools.lru_cache(maxsize=4096)
-def _box(geometry: Geometry) -> Box:
-    if geometry.mesh.get_coordinate() is None:
-        return Box.whole((0,) * len(geometry.shape))
-    return Box(*_torch.box_of(*geometry))
 
 
 @functools.lru_cache(maxsize=64)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
@@ -22,8 +22,6 @@ from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements
 from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, raise_if_interruption
 from dualplane.formatting import first_few
-
-T = TypeVar("T")
 
 _LEAST_PATIENCE = 30.0  # For a disk that does not answer, however short the timeout is.
 _log = logging.getLogger("dualplane")
@@ -88,7 +86,6 @@ class Election:
         self._list_checkpoints = list_checkpoints
         self._is_own = is_own
         self._patience = max(communicator_of(group.ctx).options.timeout, _LEAST_PATIENCE)
-        self._sharers = group.directory if is_own else group.host
         self._sealed: list[tuple[Slot, Seal]] = []
         self._listing = Listing()
         self._candidates: Candidates = {}
@@ -106,17 +103,17 @@ class Election:
         numbers = self.numbers()
         winner = next(filter(None, map(self._elect, numbers)), None)
         damage = sorted({line for lines in self._group.ctx.all_gather(self._damage) for line in lines}, reverse=True)
-        reasons = first_few(damage, 5)
+        reasons = first_few(damage, 5) or f"shards of commit {max(numbers, default=0)} were lost with a host"
         if winner is None:
             if damage or any(numbers):
                 raise StateError(
-                    f"saved state exists, but none of it is usable: {reasons or _lost(numbers[0])}. If it is being "
+                    f"saved state exists, but none of it is usable: {reasons}. If it is being "
                     "copied, wait until that is done. To start afresh, move it away or give another directory."
                 )
             return None
         if self._group.rank == 0 and (damage or (winner.folder and winner.commit.number < numbers[0])):
             where = "the checkpoint of commit" if winner.folder else "commit"
-            _log.warning("Going back to %s %d: %s.", where, winner.commit.number, reasons or _lost(numbers[0]))
+            _log.warning("Going back to %s %d: %s.", where, winner.commit.number, reasons)
         return winner
 
     def find(self, commit: Commit) -> Winner | None:
@@ -132,15 +129,12 @@ class Election:
         holdings: _Holdings = defaultdict(Holding)
         winner = _count(self._group.run_on_all_ranks(lambda: self._offer_memory(number, holdings)), holdings, only)
         while winner is None:
-            verified = self._on_disk(lambda: self._verify_next(number))
+            verified = self._group.run_aside(lambda: self._verify_next(number), self._patience)
             if not any(verified):
                 break
-            ballots = self._on_disk(functools.partial(self._offer_disk, verified[self._group.host[0]], holdings))
-            winner = _count(ballots, holdings, only)
+            offer = functools.partial(self._offer_disk, verified[self._group.host[0]], holdings)
+            winner = _count(self._group.run_aside(offer, self._patience), holdings, only)
         return winner
-
-    def _on_disk(self, work: Callable[[], T]) -> list[T]:
-        return self._group.run_aside(work, self._patience)
 
     def _look(self) -> tuple[list[int], list[int]]:
         """The numbers of this run's commits, and of other runs' checkpoints in its directory."""
@@ -183,7 +177,7 @@ class Election:
         if path is None:
             return _ballot(holdings)
         folder = Path(path)
-        ranks = self._sharers
+        ranks = self._group.directory if self._is_own else self._group.host
         with self._noting_damage(folder):
             manifest = folders.read_manifest(folder)
             shards = manifest.shards[ranks.index(self._group.rank) :: len(ranks)]
@@ -220,7 +214,3 @@ def _count(ballots: list[_Ballot], holdings: _Holdings, only: Commit | None) -> 
             if elements_in([offer.catalog for offer in offers]) == offers[source].sharded_elements:
                 return Winner(commit, holdings[commit], offers, source)
     return None
-
-
-def _lost(number: int) -> str:
-    return f"shards of commit {number} were lost with a host"

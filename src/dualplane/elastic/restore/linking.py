@@ -16,9 +16,11 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import Category, Contents, Path, format_path, made_like, refill
-from dualplane.elastic.items.references.merging import Merger
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.merging import Merger, RestoreTargets
 from dualplane.errors import StateError
+
+_Read = Callable[[str], Any]
+_TargetsOf = Callable[[str], RestoreTargets]
 
 
 class DanglingLinkError(StateError):
@@ -32,7 +34,7 @@ class Linker(abc.ABC):
         read: Gives a record's state by its name, with the Links still in it.
     """
 
-    def __init__(self, read: Callable[[str], Any]) -> None:
+    def __init__(self, read: _Read) -> None:
         self._read = read
         self._states: dict[str, Any] = {}
         self._nodes: dict[str, dict[Path, Any]] = {}
@@ -124,13 +126,7 @@ class LiveLinker(Linker):
     """
 
     def __init__(
-        self,
-        read: Callable[[str], Any],
-        targets_of: Callable[[str], RestoreTargets],
-        inventory: Inventory,
-        live: Mapping[Link, Any],
-        *,
-        is_own: bool,
+        self, read: _Read, targets_of: _TargetsOf, inventory: Inventory, live: Mapping[Link, Any], *, is_own: bool
     ) -> None:
         super().__init__(read)
         self.merger = Merger()
@@ -142,9 +138,8 @@ class LiveLinker(Linker):
 
     def _live(self, link: Link) -> Any:
         if link not in self._objects:
-            raise DanglingLinkError(
-                f"it refers to {format_path(link.item, link.path or ())}, which is not in this State"
-            )
+            where = format_path(link.item, link.path or ())
+            raise DanglingLinkError(f"it refers to {where}, which is not in this State")
         return self.merger.mark_live(self._objects[link])
 
     def _instance(self, saved: Instance, contents: Contents, name: str, path: Path) -> Any:
@@ -176,7 +171,7 @@ class LiveLinker(Linker):
 class OfflineLinker(Linker):
     """The Linker of `load_checkpoint`, for which a reference to an item is that item's state."""
 
-    def __init__(self, read: Callable[[str], Any], names: Container[str], *, allow_pickle: bool) -> None:
+    def __init__(self, read: _Read, names: Container[str], *, allow_pickle: bool) -> None:
         super().__init__(read)
         self._names = names
         self._allow_pickle = allow_pickle

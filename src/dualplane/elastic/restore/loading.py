@@ -1,41 +1,87 @@
-"""Putting decoded states into the live items: all of them on every rank, or none."""
+"""Putting a rank's selected records into the live items: all of them on every rank, or none."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from dualplane.data import cursor_of
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.items.extras import gradients
+from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.kinds import ObjectItem, OptimizerItem, SavedItem
-from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record
+from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.kinds.objects import ASSIGNED, ObjectItem, ValueItem
+from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, join_shares
+from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, records_of, root_of
 from dualplane.elastic.items.references.containers import has_state_dict
-from dualplane.elastic.restore.decoding import ItemDecoder
+from dualplane.elastic.items.references.deduplication import objects_in
+from dualplane.elastic.items.references.merging import NO_MOVES, RestoreTargets
+from dualplane.elastic.items.shards import Catalog, Pieces
+from dualplane.elastic.restore.linking import DanglingLinkError, LiveLinker
+from dualplane.elastic.restore.selection import Selection
+from dualplane.elastic.restore.transfer import ShardTransfer
+from dualplane.elastic.snapshot import PARTITION, VARIES, Record, rebuild
 from dualplane.errors import StateError, raise_if_interruption
+
+_KINDS = {"value": "a plain value or tensor", "object": "an object with a state dict", "optimizer": "an optimizer"}
 
 _log = logging.getLogger("dualplane")
 
 
 class ItemLoader:
-    """One rank's loading of the items that have been decoded, and whose shards have been filled."""
+    """One rank's restore of its items, in two steps: `decode`, which changes none of them, and the collective `load`.
 
-    def __init__(self, inventory: Inventory, decoder: ItemDecoder) -> None:
+    Args:
+        origin: What errors call the saved state.
+        owned: The ids of the saved tensors that an item may keep. Others are copied, unless it only borrows them.
+        keep: The items that are to stay as they are.
+    """
+
+    def __init__(
+        self, inventory: Inventory, selection: Selection, origin: str, owned: set[int], keep: Collection[str] = ()
+    ) -> None:
         self._inventory = inventory
-        self._decoder = decoder
-        self._blaming = decoder.blaming
-        self._saved = decoder.saved
-        self._kept = [inventory.items[name].value for name in decoder.keep]
-        self._in_order = [(name, inventory.items[name], saved) for name, saved in decoder.saved.items()]
-        self._in_order.sort(key=lambda one: one[1].load_order)
+        self._selection = selection
+        self._origin = origin
+        self._owned = owned
+        self._keep = keep
+        self._kept = [inventory.items[name].value for name in keep]
+        self._is_own = inventory.commit == selection.commit.id
+        self._shards = ShardTransfer(inventory)
+        self._chosen: dict[str, Record] = {}
+        self._saved: dict[str, SavedItem] = {}
+        self._targets: dict[str, RestoreTargets] = {}
+        self._layouts: dict[str, Any] = {}
         self._backups: dict[str, SavedItem] = {}
         self._prepared: list[OptimizerItem] = []
 
-    def run(self, group: StateGroup, names: Collection[str]) -> None:
-        """Collective. The items of these `names` forget their step in progress, loaded or not."""
+    def decode(self, names: Collection[str], *, strict: bool = False) -> None:
+        """Turn the records of these items into states, whose shards are still to be filled."""
+        self._selection.require_names(self._origin, strict=strict)
+        self._live = self._inventory.live_objects()
+        self._require_unnested(names)
+        self._linker = LiveLinker(self._read, self._targets_of, self._inventory, self._live, is_own=self._is_own)
+        self._linker.merger.keep(objects_in(self._kept).values())
+        for name in names:
+            with self._blaming(name):
+                chosen = {key: self._selection.choose(key) for key in records_of(name)}
+                self._chosen.update({key: record for key, record in chosen.items() if record is not None})
+        for name in names:
+            with self._blaming(name):
+                if (function := self._selection.function_for(name)) is not None:
+                    self._resize_with(function, name)
+                elif name in self._chosen:
+                    saved = self._saved[name] = self._saved_item(name, self._chosen, self._linker)
+                    saved.targets = self._targets_of(name)
+                    saved.attribute_targets = self._targets_of(Extra.ATTRIBUTES.of(name))
+
+    def load(self, group: StateGroup, names: Collection[str], pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
+        """The items of these `names` forget their step in progress, decoded or not. Returns the shards' bytes moved."""
+        moved = self._shards.fill(group, pieces, catalogs)
         group.run_on_all_ranks(self._check)
         try:
             group.run_on_all_ranks(self._load_fallible)
@@ -43,9 +89,132 @@ class ItemLoader:
             self._undo()
             raise
         group.run_on_all_ranks(lambda: self._load_rest(names))
+        return moved
+
+    def remember(self) -> None:
+        """After loading: leave what the next commit, and another rollback to this one, need to know."""
+        inventory = self._inventory
+        inventory.targets = (inventory.targets if self._is_own else {}) | self._targets
+        inventory.commit = self._selection.commit.id
+        for name, record in self._chosen.items():
+            if record.entry.spread == VARIES and not self._selection.is_resized:
+                inventory.common[name] = record.entry.common
+            elif record.entry.kind in ("value", "object") and (record.entry.rank is None or record.entry.spread):
+                inventory.common[name] = record.digest()
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        """Turn any failure into a StateError that names the item."""
+        try:
+            yield
+        except Exception as error:
+            raise_if_interruption(error)
+            why = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
+            raise StateError(f"item {name!r} does not fit {self._origin}: {why}") from error
+
+    def _targets_of(self, name: str) -> RestoreTargets:
+        if name not in self._targets:
+            known = self._inventory.targets.get(name) if self._is_own else None
+            self._targets[name] = known or self._inventory.declarations.targets(name, _moves_of(self._chosen.get(name)))
+        return self._targets[name]
+
+    # Decoding
+
+    def _require_unnested(self, names: Collection[str]) -> None:
+        modules = {name: item.attribute_owners() for name, item in self._inventory.modules().items()}
+        for pair in itertools.product(sorted(modules.keys() & self._keep), sorted(modules.keys() & names)):
+            for part, whole in (pair, pair[::-1]):
+                if id(modules[part][""]) in map(id, modules[whole].values()):
+                    raise StateError(
+                        f"item {part!r} is a part of {whole!r}, so one cannot be kept while the other is rolled back. "
+                        "Keep both, or neither."
+                    )
+
+    def _saved_item(self, name: str, records: dict[str, Record], linker: LiveLinker) -> SavedItem:
+        entry = records[name].entry
+        kind = self._inventory.items[name].kind
+        if entry.kind != kind:
+            was, now = (_KINDS.get(one, f"a {one}") for one in (entry.kind, kind))
+            raise StateError(f"it was saved from {was}, and is now {now}")
+        saved = SavedItem(linker.state(name), entry.fit, merger=linker.merger, is_start=self._selection.is_start)
+        saved.lacks_items = bool(self._selection.lacking) and not saved.is_start
+        for extra in Extra:
+            if extra is Extra.LAYOUT:
+                saved.extras[extra] = self._layout_of(name)
+            elif extra.of(name) in records:
+                saved.extras[extra] = linker.state(extra.of(name))
+        return saved
+
+    def _resize_with(self, function: Callable[..., Any], name: str) -> None:
+        item = self._inventory.items[name]
+        if not name.isidentifier():
+            if isinstance(self._inventory.items[root_of(name)], ValueItem):
+                raise StateError("an on_resize function cannot restore what lies inside a container. Make it an item")
+            return
+        old = [self._saved_by(name, rank) for rank in range(self._selection.commit.world_size)]
+        state = function([item.to_user(saved) for saved in old], self._inventory.rank, self._selection.world_size)
+        extras = {extra: old[0].extras.get(extra) for extra in (Extra.LAYOUT, Extra.ATTRIBUTES)}
+        self._saved[name] = SavedItem(state, old[0].signature, extras, self._linker.merger, self._targets_of(name))
+        item.from_user(self._saved[name])
+
+    def _saved_by(self, name: str, rank: int) -> SavedItem:
+        """The item as one of the old ranks saved it."""
+        records = {key: self._selection.any_of(key, rank) for key in records_of(name) if key in self._selection.saved}
+        if records[name].entry.sharded:
+            raise StateError("an on_resize function cannot be given shards. Without one, each stage gets its own")
+        linker = LiveLinker(
+            lambda key: rebuild(self._inventory.codec, self._selection.any_of(key, rank)),
+            functools.cache(lambda key: self._inventory.declarations.targets(key, NO_MOVES)),
+            self._inventory,
+            self._live,
+            is_own=self._is_own,
+        )
+        return self._saved_item(name, records, linker)
+
+    def _read(self, name: str) -> Any:
+        """A record's state, with its Links still in it."""
+        record = self._chosen.get(name) or self._selection.any_of(name, self._inventory.rank)
+        owner, extra = item_of_record(name)
+        item = self._inventory.items.get(owner)
+        borrowed = self._borrowed(item, record) if item is not None and extra is None else set()
+        records = self._selection.saved[name] if record.entry.spread == PARTITION else [record]
+        entries = [one.entry for one in records]
+        states = [rebuild(self._inventory.codec, one, borrowed | self._owned) for one in records]
+        state = join_shares(states) if record.entry.spread == PARTITION else states[0]
+        if item is not None and extra in (Extra.GRADIENTS, Extra.PARAMETERS):
+            return self._shards.plan(entries, state, functools.partial(item.trainables, {}))
+        if item is None or extra is not None or item.kind != record.entry.kind:
+            return self._shards.plan(entries, state, lambda: None)
+        layout = self._layout_of(name)
+        if isinstance(item, PartitionedItem):
+            state = item.share_of(state, layout)
+        return self._shards.plan(entries, state, functools.partial(item.sharded_like, state, layout))
+
+    def _borrowed(self, item: Item, record: Record) -> set[int]:
+        """The ids of the record's tensors that the item only reads, under every name that they have."""
+        paths = item.borrowed()
+        outline = self._inventory.codec.outline(record.entry.skeleton) if paths else ()
+        tensors = [(path, id(record.tensors[index])) for path, index in outline if index is not None]
+        return {one for path, one in tensors if path in paths} - {one for path, one in tensors if path not in paths}
+
+    def _layout_of(self, name: str) -> Any:
+        """None if the parameters have other names now, and can only be told by their positions."""
+        key = Extra.LAYOUT.of(name)
+        if key not in self._layouts:
+            self._layouts[key] = None
+            if key in self._chosen or key in self._selection.saved:
+                with contextlib.suppress(DanglingLinkError):
+                    self._layouts[key] = self._linker.state(key)
+        return self._layouts[key]
+
+    # Loading
+
+    def _in_order(self) -> list[tuple[str, Item, SavedItem]]:
+        found = [(name, self._inventory.items[name], saved) for name, saved in self._saved.items()]
+        return sorted(found, key=lambda one: one[1].load_order)
 
     def _check(self) -> None:
-        for name, item, saved in self._in_order:
+        for name, item, saved in self._in_order():
             with self._blaming(name):
                 item.check(saved)
                 if item.attributes is not None:
@@ -54,7 +223,7 @@ class ItemLoader:
     def _load_fallible(self) -> None:
         """Load the items whose own code may yet fail, having kept what they held."""
         backups = {}
-        for name, item, _ in self._in_order:
+        for name, item, _ in self._in_order():
             with self._blaming(name):
                 if item.load_may_fail():
                     backups[name] = item.backup()
@@ -65,7 +234,7 @@ class ItemLoader:
                     self._prepared.append(item)
                 elif name in self._saved:
                     item.prepare(self._saved[name])
-        for name, item, saved in self._in_order:
+        for name, item, saved in self._in_order():
             if name in backups:
                 self._backups[name] = backups[name]
                 with self._blaming(name), _without_loading(self._kept):
@@ -88,14 +257,14 @@ class ItemLoader:
 
     def _load_rest(self, names: Collection[str]) -> None:
         self._drop_step(names)
-        for name, item, saved in self._in_order:
+        for name, item, saved in self._in_order():
             if name not in self._backups:
                 with self._blaming(name):
                     item.load(saved)
         for name, item in self._inventory.items.items():
             if name not in self._saved and isinstance(item, OptimizerItem):
-                item.restore_containers(self._decoder.merger)
-        for name, item, saved in self._in_order:
+                item.restore_containers(self._linker.merger)
+        for name, item, saved in self._in_order():
             with self._blaming(name):
                 item.finish(saved)
         self._continue_step()
@@ -107,39 +276,44 @@ class ItemLoader:
         for name in names:
             with self._blaming(name):
                 items[name].drop_step()
-                for parameter in items[name].trainables(self._decoder.targets_of(name).by_path()).values():
+                for parameter in items[name].trainables(self._targets_of(name).by_path()).values():
                     parameter.grad = None
-        for name in self._decoder.keep:
+        for name in self._keep:
             if isinstance(items[name], ObjectItem):
                 items[name].drop_step()  # A scaler's half-done step has lost its gradients.
 
     def _continue_step(self) -> None:
         """Bring back the gradients of a half-done step, unless a loader has to repeat that step."""
-        steps = {name: one.extras[Extra.STEP] for name, one in self._saved.items() if one.extras.get(Extra.STEP)}
-        saved = self._decoder.selection.saved
+        partial = {name: one.extras[Extra.STEP] for name, one in self._saved.items() if one.extras.get(Extra.STEP)}
+        saved = self._selection.saved
         extras = {item_of_record(name)[1] for name in saved}
-        if steps and Extra.GRADIENTS not in extras and any(one[0].entry.sharded for one in saved.values()):
+        if partial and Extra.GRADIENTS not in extras and any(one[0].entry.sharded for one in saved.values()):
             return  # FSDP keeps those that it has not reduced out of sight.
         if Extra.STEP in extras and any(getattr(kept, "ends_step", False) for kept in self._kept):
             return  # A loader that was kept has left that step behind.
-        cursors = {name: cursor_of(self._inventory.items[name].value) for name in steps}
-        if not all([cursor and cursor.continue_step(steps[name]) for name, cursor in cursors.items()]):  # noqa: C419
+        cursors = {name: cursor_of(self._inventory.items[name].value) for name in partial}
+        if not all([cursor and cursor.continue_step(partial[name]) for name, cursor in cursors.items()]):  # noqa: C419
             return
-        for name, item, one in self._in_order:
+        for name, item, one in self._in_order():
             with self._blaming(name):
                 if pending := one.extra(Extra.GRADIENTS):
-                    gradients.restore(item.trainables(one.targets.by_path()), pending)
+                    steps.restore_gradients(item.trainables(one.targets.by_path()), pending)
+
+
+def _moves_of(record: Record | None) -> str:
+    if record is None:
+        return NO_MOVES
+    if record.entry.fit.endswith(ASSIGNED):
+        return "[[[], null]]"
+    return record.entry.moves or (NO_MOVES if record.entry.kind == "module" else "")
 
 
 @contextlib.contextmanager
 def _without_loading(kept: Collection[Any]) -> Iterator[None]:
     """An item's own `load_state_dict` may call that of one which is to stay as it is."""
-    fields = [vars(one) for one in kept if has_state_dict(one) and hasattr(one, "__dict__")]
-    fields = [own for own in fields if "load_state_dict" not in own]
-    for own in fields:
-        own["load_state_dict"] = lambda *_, **__: None
-    try:
+    with contextlib.ExitStack() as stack:
+        for one in kept:
+            if has_state_dict(one) and hasattr(one, "__dict__") and "load_state_dict" not in vars(one):
+                vars(one)["load_state_dict"] = lambda *_, **__: None
+                stack.callback(vars(one).pop, "load_state_dict", None)
         yield
-    finally:
-        for own in fields:
-            own.pop("load_state_dict", None)

@@ -27,6 +27,8 @@ from dualplane.elastic.restore.selection import by_name, of_rank
 from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, CommitPart, Record, Sharded, dtype_named, rebuild
 from dualplane.errors import StateError, UsageError, raise_if_interruption
 
+_Shards = dict[Key, dict[Box, torch.Tensor]]
+
 _log = logging.getLogger("dualplane")
 
 
@@ -67,16 +69,15 @@ def load_checkpoint(
             continue
         if damage:
             _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
-        _require_items(folder, wanted or ())
+        if wanted:
+            _require_items(folder, wanted)
         return _states(folder, codec, whole, pieces, wanted)
     if damage:
         raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
     raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
 
 
-def read_whole(
-    folder: Path, items: Collection[str] | None = None
-) -> tuple[CommitPart, dict[Key, dict[Box, torch.Tensor]]]:
+def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[CommitPart, _Shards]:
     """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
     manifest = folders.read_manifest(folder)
     chosen = [item for item in manifest.state.items if items is None or root_of(item.name) in items]
@@ -107,10 +108,9 @@ def _check_items(items: object) -> list[str]:
 
 
 def _require_items(folder: Path, wanted: Collection[str]) -> None:
-    if wanted:
-        saved = {root_of(item.name) for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
-        if missing := sorted(set(wanted) - saved):
-            raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
+    saved = {root_of(item.name) for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
+    if missing := sorted(set(wanted) - saved):
+        raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
 
 
 def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -> None:
@@ -122,13 +122,7 @@ def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -
         raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
 
 
-def _states(
-    folder: Path,
-    codec: Codec,
-    whole: CommitPart,
-    pieces: dict[Key, dict[Box, torch.Tensor]],
-    wanted: Collection[str] | None,
-) -> dict[str, Any]:
+def _states(folder: Path, codec: Codec, whole: CommitPart, pieces: _Shards, wanted: list[str] | None) -> dict[str, Any]:
     saved = by_name(whole.records)
 
     def assemble(record: Record) -> Any:

@@ -22,7 +22,6 @@ from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.names import Extra, item_of_record, root_of
 from dualplane.elastic.items.shards import catalog_of
-from dualplane.elastic.restore.decoding import ItemDecoder
 from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import ItemLoader
 from dualplane.elastic.restore.selection import RankSummary, Selection
@@ -124,7 +123,7 @@ class Recovery:
             what = "holds no checkpoint" if path.exists() else "does not exist"
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
-        report, *_ = self._load_winner(winner, strict, ())
+        report = self._restore(winner, strict, adopt=False)
         self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
         self._committer.commit(number=winner.commit.number)
         return report
@@ -158,27 +157,13 @@ class Recovery:
         kept = [record for record in capture.records if item_of_record(record.entry.name)[1] in _KEPT_AT_START]
         nothing = CommitPart(Commit(0, 0, "none", group.ctx.world_size), 0, [])
         selection = Selection(inventory, nothing, None, [*kept, *transfer.records])
-        decoder = ItemDecoder(inventory, selection, "rank 0's state", transfer.owned())
-        group.run_on_all_ranks(lambda: decoder.decode([name for name in replicas if name in changed]))
-        moved = decoder.shards.fill(group, capture.pieces, group.ctx.all_gather(catalog_of(capture.pieces)))
-        ItemLoader(inventory, decoder).run(group, names)
-        return transfer.moved + moved
+        loader = ItemLoader(inventory, selection, "rank 0's state", transfer.owned())
+        group.run_on_all_ranks(lambda: loader.decode([name for name in replicas if name in changed]))
+        catalogs = group.ctx.all_gather(catalog_of(capture.pieces))
+        return transfer.moved + loader.load(group, names, capture.pieces, catalogs)
 
-    def _restore(self, winner: Winner, strict: bool, keep: Collection[str] = ()) -> SyncReport:
-        report, part, at_once, undetermined = self._load_winner(winner, strict, keep)
-
-        def settle_in() -> None:
-            self._committer.adopt(part, at_once=at_once, is_on_disk=winner.holding.folder is not None)
-            if self._local is None or self._local.commit != part.commit:
-                self._local = self._copy_of(undetermined, part.commit)
-
-        self._group.run_on_all_ranks(settle_in)
-        return report
-
-    def _load_winner(
-        self, winner: Winner, strict: bool, keep: Collection[str]
-    ) -> tuple[SyncReport, CommitPart, bool, list[str]]:
-        """Returns also the whole part, whether it must be stored at once, and the items that it does not determine."""
+    def _restore(self, winner: Winner, strict: bool, keep: Collection[str] = (), *, adopt: bool = True) -> SyncReport:
+        """Load the winner into the items. To `adopt` it is to make it the commit that a rollback returns to."""
         group = self._group
         inventory = self._inventory
         commit, holding, offers, source = winner
@@ -198,22 +183,22 @@ class Recovery:
         origin = winner.folder or f"commit {commit.number}"
         group.run_on_all_ranks(inventory.follow_changes)
         selection = self._select(part)
-        decoder = ItemDecoder(inventory, selection, origin, owned, keep)
+        loader = ItemLoader(inventory, selection, origin, owned, keep)
         names = [name for name in inventory.items if root_of(name) not in keep]
-
-        def decode() -> None:
-            selection.require_names(origin, strict=strict)
-            decoder.decode(names)
-
-        group.run_on_all_ranks(decode)
-        moved = transfer.moved + decoder.shards.fill(group, holding.pieces, [offer.catalog for offer in offers])
-        ItemLoader(inventory, decoder).run(group, names)
-        decoder.remember()
+        group.run_on_all_ranks(lambda: loader.decode(names, strict=strict))
+        moved = transfer.moved + loader.load(group, names, holding.pieces, [offer.catalog for offer in offers])
+        loader.remember()
         if selection.new_items:
             moved += self._follow_rank_0(selection.new_items)
-        kind: Literal["peer", "memory", "disk"] = "memory" if holding.whole else "peer"
-        report = SyncReport("disk" if holding.folder else kind, commit.number, moved)
-        return report, part, at_once, selection.undetermined()
+
+        def settle_in() -> None:
+            self._committer.adopt(part, at_once=at_once, is_on_disk=holding.folder is not None)
+            if self._local is None or self._local.commit != commit:
+                self._local = self._copy_of(selection.undetermined(), commit)
+
+        if adopt:
+            group.run_on_all_ranks(settle_in)
+        return SyncReport("disk" if holding.folder else "memory" if holding.whole else "peer", commit.number, moved)
 
     def _select(self, part: CommitPart) -> Selection:
         local = self._local.records if self._local is not None and self._local.commit == part.commit else None

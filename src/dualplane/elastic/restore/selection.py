@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dualplane.elastic.items.extras import gradients
+from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.kinds import GeneratorItem
+from dualplane.elastic.items.kinds.generators import GeneratorItem
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, root_of
 from dualplane.elastic.snapshot import PARTITION, CommitPart, Record, encode, rebuild
 from dualplane.errors import StateError
@@ -126,7 +126,9 @@ class Selection:
             if (leader := self._old_leader(owner)) is not None:
                 return of_rank(records, leader)
         if first.spread and extra is Extra.GRADIENTS:
-            return encode(inventory.codec, gradients.mean_of([rebuild(inventory.codec, one) for one in records]), first)
+            return encode(
+                inventory.codec, steps.mean_gradients([rebuild(inventory.codec, one) for one in records]), first
+            )
         is_metric = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
         if first.spread and extra is Extra.ATTRIBUTES and not is_metric:
             return self._own_attributes(records)

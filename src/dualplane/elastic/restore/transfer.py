@@ -1,25 +1,33 @@
-"""Bringing the winning records to every rank. Only tensors that a rank lacks are sent, and each is checked."""
+"""Bringing the elected commit to every rank: the tensors of its records that a rank lacks, and its shards."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec import Codec, Spec
+from dualplane.codec import Codec, Spec, flatten
 from dualplane.context import CommContext
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.snapshot import Entry, Record, batches, digest
-from dualplane.errors import StateError
+from dualplane.elastic.items import shards
+from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.shards import Box, Catalog, Geometry, Key, Pieces, paste
+from dualplane.elastic.snapshot import PARTITION, Entry, Record, Sharded, batches, digest, dtype_named
+from dualplane.errors import EncodeError, StateError
 
 K = TypeVar("K", bound=Hashable)
 
 BATCH_BYTES = 32 << 20
+SHARD_BATCH_BYTES = 64 << 20
+
+_Region = tuple[Key, Box, Box]  # A tensor, one of its saved shards, and a part of that.
 
 
 class _TensorId(NamedTuple):
@@ -33,7 +41,7 @@ class _TensorId(NamedTuple):
 
 
 class RecordTransfer:
-    """One rank's side of a transfer. Afterwards `records` are the source's, on every rank."""
+    """One rank's side of a transfer, after which `records` are the source's. Each tensor that arrives is checked."""
 
     def __init__(self, group: StateGroup, codec: Codec, held: list[Record]) -> None:
         self.records = held
@@ -106,7 +114,7 @@ class RecordTransfer:
         suppliers = [supplier for supplier, receiver in pairs if receiver == self._group.rank]
         lacking = [(index, one) for index, one in enumerate(wanted) if one not in self._have]
         requests = [(supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking]
-        self.moved += fetch(self._group.ctx, requests, lambda at: self._on_its_plane(wanted[at]), receive, BATCH_BYTES)
+        self.moved += _fetch(self._group.ctx, requests, lambda at: self._on_its_plane(wanted[at]), receive, BATCH_BYTES)
 
     def _on_its_plane(self, wanted: _TensorId) -> Tensor:
         tensor = self._have[wanted]
@@ -120,7 +128,86 @@ class RecordTransfer:
                 raise StateError(f"a tensor of item {one.name!r} arrived damaged. Nothing was loaded.")
 
 
-def fetch(
+class ShardTransfer:
+    """One rank's side of a resharding. `plan` makes its DTensors empty, and `fill` fetches only their own regions."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._targets: dict[Key, tuple[Box, Tensor]] = {}
+
+    def plan(self, entries: Sequence[Entry], state: Any, sharded_like: Callable[[], Any]) -> Any:
+        """The state with a tensor for each sharded one, and with whole tensors cut if they have become DTensors."""
+        sharded = {(shards.label_of(entry), one.path): one for entry in entries for one in entry.sharded}
+        if not sharded and not shards.are_in_use():
+            return state
+        live: dict[str, Any] = {}
+        with contextlib.suppress(EncodeError):  # What it holds now may be the very reason for a rollback.
+            live = _leaves(sharded_like())
+        if not sharded and not any(map(shards.is_dtensor, live.values())):
+            return state
+        leaves = _leaves(state)
+        made = {}
+        for key, saved in sharded.items():
+            if saved.path not in leaves and entries[0].spread == PARTITION:
+                continue
+            geometry = self._geometry_of(saved, live.get(saved.path))
+            local = self._empty(geometry, dtype_named(saved.dtype))
+            self._targets[key] = geometry.box, local
+            made[saved.path] = geometry.wrap(local)
+        for path, whole in leaves.items():
+            like: Any = live.get(path)
+            if isinstance(whole, Tensor) and whole.dim() and shards.is_dtensor(like) and like.shape == whole.shape:
+                geometry = Geometry.of(like)
+                local = self._empty(geometry, whole.dtype)
+                made[path] = geometry.wrap(paste(local, geometry.box, [(Box.whole(whole.shape), whole)]))
+        return shards.replace(state, made)
+
+    def fill(self, group: StateGroup, pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
+        """Collective. Fill the tensors from this rank's pieces and from other ranks'. Returns the bytes moved."""
+        if not any(catalogs):
+            return 0
+        held = shards.by_tensor(pieces)
+        nearest_first = [group.rank, *group.host, *range(group.rank + 1, len(catalogs)), *range(group.rank)]
+        requests = []
+        for key, (box, target) in self._targets.items():
+            paste(target, box, held.get(key, {}).items())
+            holders = {source: rank for rank in reversed(nearest_first) for source in catalogs[rank].get(key, ())}
+            for source, rank in holders.items():
+                if rank != group.rank and (common := box.overlap(source)) is not None:
+                    requests.append((rank, (key, source, common), common.volume * target.itemsize))
+
+        def supply(region: _Region) -> Tensor:
+            key, source, common = region
+            return common.within(held[key][source], source.offset)
+
+        def receive(region: _Region, tensor: Tensor) -> None:
+            key, _, common = region
+            box, target = self._targets[key]
+            paste(target, box, [(common, tensor)])
+
+        return _fetch(group.ctx, requests, supply, receive, SHARD_BATCH_BYTES)
+
+    def _geometry_of(self, saved: Sharded, live: Any) -> Geometry:
+        """Follow the live tensor if there is one of this shape. Else spread it as it was, on its mesh or on any."""
+        if shards.is_dtensor(live):
+            return Geometry.of(live) if live.shape == saved.shape else Geometry.as_saved(live.device_mesh, saved)
+        mesh = None if isinstance(live, Tensor) else self._any_mesh()
+        return Geometry(saved.shape) if mesh is None else Geometry.as_saved(mesh, saved)
+
+    def _empty(self, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        if geometry.mesh is not None and geometry.mesh.device_type == "cpu":
+            return torch.empty(geometry.box.size, dtype=dtype, device="cpu")
+        return self._inventory.codec.placement.empty(geometry.box.size, dtype)
+
+    def _any_mesh(self) -> Any:
+        for item in self._inventory.items.values():
+            with contextlib.suppress(EncodeError):
+                if item.kind in ("module", "value") and (found := shards.dtensors_in(item.read())):
+                    return found[0].device_mesh
+        return None
+
+
+def _fetch(
     ctx: CommContext,
     requests: list[tuple[int, K, int]],
     supply: Callable[[K], Tensor],
@@ -169,3 +256,8 @@ def _identify(records: Sequence[Record], digests: Sequence[bytes]) -> list[_Tens
 
 def _tensors_of(records: Iterable[Record]) -> list[Tensor]:
     return [tensor for record in records for tensor in record.tensors]
+
+
+def _leaves(value: Any) -> dict[str, Any]:
+    tree = flatten(value)
+    return dict(zip(tree.paths(), tree.leaves, strict=True))

@@ -20,11 +20,11 @@ import xxhash
 from torch import Tensor
 
 from dualplane import _torch, accelerator
+from dualplane.data import cursor_of
 from dualplane.elastic.commit.group import StateGroup, require_same
 from dualplane.elastic.commit.replicas.repair import repair_or_raise
 from dualplane.elastic.items.capture import Capture, Captured, Rule
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.kinds import ObjectItem
 from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
 from dualplane.elastic.snapshot import VARIES, Record, batches, raw_bytes
 from dualplane.errors import StateError
@@ -101,7 +101,7 @@ class ReplicaCheck:
         """A rank that has skipped a step would train on with the others' step before. Raises MismatchError."""
         for name in sorted(_differing([one.digests for one in summaries]) & self._inventory.items.keys()):
             item = self._inventory.items[name]
-            if isinstance(item, ObjectItem) and item.deals_to(len(summaries)):
+            if (cursor := cursor_of(item.value)) and cursor.plan.world_size == len(summaries):
                 require_same(
                     self._group.ctx.all_gather(repr(item.read())),
                     f"the position of {name!r}, so nothing was committed",

@@ -17,7 +17,7 @@ from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.items.kinds import OptimizerItem
+from dualplane.elastic.items.kinds.optimizers import OptimizerItem
 from dualplane.elastic.items.names import root_of
 from dualplane.elastic.items.references.containers import address_of
 from dualplane.elastic.snapshot import batches, encode, raw_bytes

@@ -9,26 +9,108 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from dualplane import _torch
 from dualplane.codec import Placement
-from dualplane.elastic.items.extras import fields
-from dualplane.elastic.items.extras.baseline import DELETED, FUNCTION, AttributeDiff, Baseline
-from dualplane.elastic.items.extras.fields import fields_of, set_field
-from dualplane.elastic.items.extras.fingerprints import digest_of, fingerprint_of, is_large
-from dualplane.elastic.items.extras.functions import behaviour_of, find_function
+from dualplane.elastic.items.extras import fields, fingerprints
+from dualplane.elastic.items.extras.fields import behaviour_of, fields_of, find_function, set_field
+from dualplane.elastic.items.extras.fingerprints import UNSURE, digest_of, fingerprint_of, is_large
+from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import SCALARS, Category, ObjectsByPath, category_of
 from dualplane.elastic.items.references.deduplication import objects_in
-from dualplane.elastic.items.references.merging import Merger
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.merging import Merger, RestoreTargets
 from dualplane.errors import StateError
 
 Changes = dict[str, dict[str, Any]]  # Values by their owner's path, and by name.
 
+_DELETED = " (deleted)"
+_FUNCTION = " (function)"  # Ends the name of an attribute that is saved as its function's name.
+
 _log = logging.getLogger("dualplane")
+
+
+class _Diff(NamedTuple):
+    """How one object's attributes differ from its baseline."""
+
+    changed: dict[str, Any]
+    unsure: list[str]  # Those of them that only may have changed.
+    unsavable: list[str]  # Those that have been given something that cannot be saved.
+
+
+class _Baseline:
+    """One object's attributes, less the `builtin` names, as they were at the State's first call."""
+
+    def __init__(
+        self, owner: Any, builtin: Collection[str], placement: Placement, buffers: Collection[str] = ()
+    ) -> None:
+        self.id = id(owner)
+        self.cls = type(owner)
+        self._buffers = buffers
+        self._builtin = builtin
+        self._placement = placement
+        now = fields_of(owner, buffers)
+        self._ids = list(map(id, now.values()))
+        self.fields = {name: value for name, value in now.items() if name not in builtin}
+        self.fingerprints: dict[str, list[Any]] = {}  # Of the attributes that are data.
+        self.copies: dict[str, Any] = {}  # Of those that can change in place.
+        self.parts: dict[str, list[Any]] = {}  # The objects in those.
+        self._shallow_copies: dict[str, Any] = {}
+        for name, value in self.fields.items():
+            if not _has_fields(value) and (fingerprint := fingerprint_of(value, placement, may_wait=True)) is not None:
+                self.fingerprints[name] = fingerprint
+                if parts := [value] if is_large(value) else list(objects_in(value).values()):
+                    self.copies[name] = _copy(value)
+                    self.parts[name] = parts
+                if (shallow := fingerprints.shallow_copy(value)) is not None:
+                    self._shallow_copies[name] = shallow
+        self.others = {name: value for name, value in self.fields.items() if name not in self.fingerprints}
+
+    def compare(self, owner: Any, declared_functions: Mapping[str, Any]) -> _Diff:
+        now = fields_of(owner, self._buffers)
+        diff = _Diff({}, [], [])
+        rebound: list[str] = []
+        if list(map(id, now.values())) != self._ids:
+            diff.changed.update({name + _DELETED: True for name in self.fingerprints if name not in now})
+            rebound = [name for name, value in now.items() if self.fields.get(name, UNSURE) is not value]
+        for name in dict.fromkeys([*self.copies, *rebound]):
+            if name not in now or name in self._builtin or _is_transient(now[name]):
+                continue
+            value = now[name]
+            if type(value) is type(self.others.get(name, UNSURE)) and _has_fields(value):
+                continue  # It has a baseline of its own.
+            fingerprint = fingerprint_of(value, self._placement, may_wait=False)
+            if fingerprint and fingerprint == self.fingerprints.get(name) and self._is_unchanged(name, value):
+                continue
+            if fingerprint and fingerprints.is_data(value, self._placement):
+                diff.changed[name] = value
+                if value is self.fields.get(name) and UNSURE in fingerprint:
+                    diff.unsure.append(name)
+            elif (function := fields.name_function(owner, value, declared_functions)) is not None:
+                diff.changed[name + _FUNCTION] = function
+            elif callable(value) or type(value) is not type(self.others.get(name)):
+                diff.unsavable.append(name)
+        return diff
+
+    def revert(self, owner: Any, name: str, merger: Merger) -> None:
+        name = name.removesuffix(_DELETED).removesuffix(_FUNCTION)
+        if name not in self.fields:
+            fields.delete_field(owner, name)
+            return
+        value = self.fields[name]
+        if name in self.copies and not is_large(value):
+            value = merger.merge(_copy(self.copies[name]), RestoreTargets(objects_in(value)))
+        elif name in self._shallow_copies:
+            containers.refill(value, containers.contents_of(self._shallow_copies[name]))
+        set_field(owner, name, value)
+
+    def _is_unchanged(self, name: str, value: Any) -> bool:
+        """For a value with the declared fingerprint, which shows neither its identity nor a large one's middle."""
+        if name in self.copies and value is not self.fields[name]:
+            return False
+        return name not in self._shallow_copies or fingerprints.has_same_items(value, self._shallow_copies[name])
 
 
 class Attributes:
@@ -50,7 +132,7 @@ class Attributes:
         for path, _, name in (key.rpartition(".") for key in sorted(omitted)):
             buffers[path].append(name)
         self._baselines = {
-            path: Baseline(owner, builtin, placement, buffers.get(path, ())) for path, owner in owners.items()
+            path: _Baseline(owner, builtin, placement, buffers.get(path, ())) for path, owner in owners.items()
         }
         self._inner: dict[str, tuple[str, str]] = {}  # For the path of each object inside: its holder's, and its name.
         self._functions: dict[str, Any] = {}
@@ -101,7 +183,7 @@ class Attributes:
     def check(self, owners: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         owners = self._with_inner(owners)
         for path, values in state.get("changed", {}).items():
-            for name in (name for name in values if name.endswith(FUNCTION) and path in owners):
+            for name in (name for name in values if name.endswith(_FUNCTION) and path in owners):
                 if find_function(owners[path], values[name], self._functions) is None:
                     raise StateError(f"its attribute {_join(path, name)} was {values[name]}, which this program lacks")
 
@@ -139,7 +221,7 @@ class Attributes:
                     self._look_into(path, fields_of(value), seen, depth - 1)
                 elif fields.is_short(value) or fields.is_struct(value):
                     self._inner[path] = holder, name
-                    self._baselines[path] = Baseline(value, (), self._placement)
+                    self._baselines[path] = _Baseline(value, (), self._placement)
                     self._look_into(path, self._baselines[path].others, seen, depth - 1)
 
     def _with_inner(self, owners: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -177,7 +259,7 @@ class Attributes:
         return changes, digests
 
     def _find_sharers(self, changes: Changes) -> list[tuple[str, str]]:
-        """The attributes whose declared objects another has come to hold. SavedItem together, they stay shared."""
+        """The attributes whose declared objects another has come to hold. Saved together, they stay shared."""
         sharers: list[tuple[str, str]] = []
         for path, values in changes.items() if self._holders else ():
             for name, part in ((name, part) for name, value in values.items() for part in objects_in(value).values()):
@@ -190,13 +272,13 @@ class Attributes:
         if name not in self._set_up.get(path, ()):
             return False
         value = fields_of(owner)[name]
-        return not isinstance(value, Tensor) and behaviour_of(value) != behaviour_of(self._set_up[path][name])
+        return not isinstance(value, torch.Tensor) and behaviour_of(value) != behaviour_of(self._set_up[path][name])
 
     def _count_hooks(self, owners: Mapping[str, Any]) -> int:
         return len(_torch.hooks_of(owner for path, owner in owners.items() if path not in self._inner))
 
     def _restorable(
-        self, owner: Any, baseline: Baseline, diff: AttributeDiff, has_new_hooks: Callable[[], bool]
+        self, owner: Any, baseline: _Baseline, diff: _Diff, has_new_hooks: Callable[[], bool]
     ) -> dict[str, Any]:
         """Leave out what may only say that something which cannot be saved, such as a hook, has been set up."""
         changed = diff.changed
@@ -212,10 +294,10 @@ class Attributes:
         return changed
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        if name.endswith(DELETED):
-            fields.delete_field(owner, name.removesuffix(DELETED))
-        elif name.endswith(FUNCTION):
-            set_field(owner, name.removesuffix(FUNCTION), find_function(owner, value, self._functions))
+        if name.endswith(_DELETED):
+            fields.delete_field(owner, name.removesuffix(_DELETED))
+        elif name.endswith(_FUNCTION):
+            set_field(owner, name.removesuffix(_FUNCTION), find_function(owner, value, self._functions))
         else:
             set_field(owner, name, value)
 
@@ -231,3 +313,19 @@ class Attributes:
 
 def _join(path: str, name: str) -> str:
     return path + name if name.startswith("[") or not path else f"{path}.{name}"
+
+
+def _has_fields(value: Any) -> bool:
+    """Whether it is kept field by field even if it is all data, so that a restart's other settings stay."""
+    if type(value).__module__ in ("builtins", "collections") or isinstance(value, list):
+        return False
+    return len(value) <= fields.SHORT if isinstance(value, dict) else fields.is_struct(value)
+
+
+def _copy(value: Any) -> Any:
+    return containers.copy_of(value, lambda one: containers.is_parameter(one) or is_large(one))
+
+
+def _is_transient(value: Any) -> bool:
+    """A device is the process's own. A small activation may be a recurrent state."""
+    return type(value) is torch.device or (is_large(value) and getattr(value, "grad_fn", None) is not None)

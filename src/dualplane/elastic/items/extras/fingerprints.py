@@ -19,14 +19,8 @@ from dualplane import _torch, rng
 from dualplane.codec import Placement
 from dualplane.codec.names import find_class, name_of
 from dualplane.codec.skeleton import is_plain, pack
-from dualplane.elastic.items.references.containers import (
-    SCALARS,
-    Category,
-    address_of,
-    category_of,
-    contents_of,
-    is_parameter,
-)
+from dualplane.elastic.items.references import containers
+from dualplane.elastic.items.references.containers import SCALARS, Category, address_of, category_of
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.memory.strides import lacks_memory
 
@@ -37,6 +31,7 @@ _MANY_RECORDS = 256  # The same, if its items are records, which are slow to loo
 _TOO_MANY: dict[type, int] = {list: 1 << 20, deque: 1 << 20, dict: 1 << 16}  # Not even a shallow copy of a longer one.
 _HASHED_BYTES = 1 << 20  # A larger tensor is judged by its version and its first elements.
 _SMALL_BYTES = 64 << 10  # A smaller one on a GPU is always saved, since looking at it would wait for the GPU.
+_BUILTIN = (list, tuple, dict, set, deque)
 _ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
 
 
@@ -45,7 +40,7 @@ class _NoData(Exception):
 
 
 def is_large(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict | set | deque):
+    if isinstance(value, _BUILTIN):
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         return len(value) > (_MANY if type(first).__module__ in ("builtins", "numpy", "torch") else _MANY_RECORDS)
     return (isinstance(value, np.ndarray) or address_of(value) != 0) and value.nbytes > _LARGE_BYTES
@@ -67,11 +62,9 @@ def has_same_items(value: Any, former: Any) -> bool:
 
 def is_data(value: Any, placement: Placement) -> bool:
     """Unlike a fingerprint, this goes all through large containers."""
-    if type(value) not in (list, tuple, dict, set, deque):
-        return (
-            type(value) in SCALARS or address_of(value) != 0 or bool(fingerprint_of(value, placement, may_wait=False))
-        )
-    return all(is_data(one, placement) for one in ((*value, *value.values()) if type(value) is dict else value))
+    if type(value) in _BUILTIN:
+        return all(is_data(one, placement) for one in ((*value, *value.values()) if type(value) is dict else value))
+    return type(value) in SCALARS or address_of(value) != 0 or bool(fingerprint_of(value, placement, may_wait=False))
 
 
 def fingerprint_of(value: Any, placement: Placement, *, may_wait: bool) -> list[Any] | None:
@@ -89,14 +82,14 @@ def digest_of(fingerprint: list[Any] | None) -> int:
 def _parts(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
     """A fingerprint's parts, which are equal for two values only if those are. Raises _NoData."""
     cls = type(value)
-    if cls in (list, tuple, dict, set, deque) and is_large(value):
+    if cls in _BUILTIN and is_large(value):
         ends = itertools.islice(value.values() if cls is dict else value, 2)
         yield id(value), len(value), list(map(id, ends))
     elif is_plain((value,), 1):
         yield pack(value)
     elif cls in SCALARS or issubclass(cls, _ATOMS):
         yield repr(value)
-    elif is_parameter(value):
+    elif containers.is_parameter(value):
         yield id(value)
     elif isinstance(value, Tensor):
         yield from _tensor_parts(value, placement, may_wait)
@@ -115,7 +108,7 @@ def _parts(value: Any, placement: Placement, may_wait: bool) -> Iterator[Any]:
             yield from _parts(child, placement, may_wait)
     elif category_of(cls) in (Category.MUTABLE, Category.FROZEN) and find_class(name_of(cls)) is cls:
         yield cls
-        yield from _parts(tuple(contents_of(value)), placement, may_wait)
+        yield from _parts(tuple(containers.contents_of(value)), placement, may_wait)
     else:
         raise _NoData
 

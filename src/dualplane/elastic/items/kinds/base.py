@@ -15,8 +15,7 @@ from dualplane.elastic.items.extras.fields import stateful_attributes
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import ObjectsByPath, copy_of, format_path, is_parameter
 from dualplane.elastic.items.references.deduplication import Deduplicator
-from dualplane.elastic.items.references.merging import Merger
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.merging import Merger, RestoreTargets
 from dualplane.errors import StateError
 
 
@@ -41,7 +40,7 @@ class SavedItem:
 class Item:
     """The adapter for one of the program's objects.
 
-    Declaring calls `begin`, `read` and `declare`. A commit calls `read`, `extras` and `require_restorable`. A restore
+    Declaring calls `read` and `declare`. A commit calls `read`, `extras` and `require_restorable`. A restore
     calls `check`, which changes nothing, `prepare`, `load`, and when all items are loaded, `finish`.
     """
 
@@ -55,9 +54,6 @@ class Item:
         self._placement = placement
 
     # Declaring
-
-    def begin(self) -> None:
-        """Get ready to be read for the first time."""
 
     def declare(self, state: Any) -> None:
         """Note how the item is at the State's first call, which is how a restart will find it."""
@@ -143,7 +139,7 @@ class Item:
 
     def load_may_fail(self) -> bool:
         """Whether `load` runs code that may fail after `check` has passed."""
-        return False
+        return True
 
     def backup(self) -> SavedItem:
         """A copy from which `load` can undo a restore."""

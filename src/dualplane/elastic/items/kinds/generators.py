@@ -33,9 +33,6 @@ class GeneratorItem(Item):
             return f"a numpy {type(self.value.bit_generator).__name__} generator"
         return f"a {type(self.value).__name__}"
 
-    def load_may_fail(self) -> bool:
-        return True
-
     def load(self, saved: SavedItem) -> None:
         rng.set_state(self.value, saved.state)
 

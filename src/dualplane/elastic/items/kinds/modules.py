@@ -17,7 +17,7 @@ from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
-from dualplane.elastic.items.extras.modes import Modes
+from dualplane.elastic.items.extras.steps import Modes
 from dualplane.elastic.items.kinds.base import Item, SavedItem
 from dualplane.elastic.items.kinds.module_structure import DeclaredModule, ModuleTree, is_reshaped, key_of, unwrapped
 from dualplane.elastic.items.kinds.optimizers import OPTIMIZERS_AND_SCHEDULERS

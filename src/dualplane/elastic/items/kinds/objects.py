@@ -1,4 +1,4 @@
-"""Schedulers, scalers, loaders and all else that has a state dict, as items."""
+"""The items of which nothing more is known: plain values, and objects with a state dict, such as schedulers."""
 
 from __future__ import annotations
 
@@ -10,15 +10,59 @@ from typing import Any
 import torch
 
 from dualplane import _torch
+from dualplane.codec import describe
 from dualplane.data import cursor_of
 from dualplane.elastic.items.extras.attributes import Attributes
-from dualplane.elastic.items.extras.functions import functions_in
+from dualplane.elastic.items.extras.fields import functions_in
 from dualplane.elastic.items.kinds.base import Item, SavedItem
 from dualplane.elastic.items.kinds.optimizers import OPTIMIZER_ATTRIBUTES
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import Category, ObjectsByPath, category_of, is_parameter, memory_of
 from dualplane.elastic.items.references.deduplication import Deduplicator, objects_in
 from dualplane.errors import StateError
+
+# In format 1, ends the signature of an item that no longer held the tensor it was declared with.
+ASSIGNED = ", then assigned"
+
+
+class ValueItem(Item):
+    """A plain value, a tensor or a container."""
+
+    kind = "value"
+    load_order = 5  # After the modules, since a tensor may share memory with one.
+    _declared = ""  # The dtype and shape, if it was declared as a tensor.
+
+    def declare(self, state: Any) -> None:
+        self._declared = describe(state) if isinstance(state, torch.Tensor) else ""
+
+    def targets(self, state: Any, found: ObjectsByPath, deduplicator: Deduplicator) -> ObjectsByPath:
+        self._trained = [list(path) for path, one in found.items() if type(one) is torch.Tensor and is_parameter(one)]
+        return found
+
+    def read(self) -> Any:
+        return self.value
+
+    def extras(self) -> dict[Extra, Any]:
+        """The codec keeps `requires_grad` only for a Parameter."""
+        return {Extra.ATTRIBUTES: {"requires_grad": self._trained}} if self._trained else {}
+
+    def signature(self) -> str:
+        return self._declared
+
+    def check(self, saved: SavedItem) -> None:
+        """A tensor may have been assigned in a new shape, but must have been declared in the same one."""
+        is_declared_alike = not self._declared or saved.signature.removesuffix(ASSIGNED) == self._declared
+        if not is_declared_alike and describe(saved.state) not in (self._declared, describe(self.value)):
+            raise StateError(f"it was saved as {describe(saved.state)}, and is declared as {self._declared}")
+
+    def load_may_fail(self) -> bool:
+        return False
+
+    def load(self, saved: SavedItem) -> None:
+        self.value = saved.merger.merge(saved.state, saved.targets)
+        saved.targets.update(objects_in(self.value))
+        for path in saved.extra(Extra.ATTRIBUTES).get("requires_grad", ()):
+            saved.targets.get(tuple(path)).requires_grad_()
 
 
 class ObjectItem(Item):
@@ -28,10 +72,6 @@ class ObjectItem(Item):
     load_order = 1
     _functions: list[Any] | None = None  # Those that it held at the first commit.
     _is_replaced = False  # Since then.
-
-    def begin(self) -> None:
-        if cursor := cursor_of(self.value):
-            cursor.begin_run()
 
     def declare(self, state: Any) -> None:
         """A wrapper that passes for an optimizer tends to give the inner one's state dict, and none of its own."""
@@ -94,9 +134,6 @@ class ObjectItem(Item):
             if not (isinstance(own, Mapping) and isinstance(saved.state, Mapping) and own.keys() == saved.state.keys()):
                 super().check(saved)
 
-    def load_may_fail(self) -> bool:
-        return True
-
     def backup(self) -> SavedItem:
         backup = super().backup()
         backup.targets.update(self.targets(backup.state, {}, Deduplicator({})))
@@ -125,11 +162,6 @@ class ObjectItem(Item):
                 vars(self.value)[name] = saved.merger.merge(attribute, saved.targets, path)
                 saved.targets.update(objects_in(vars(self.value)[name], None, path))
         super().finish(saved)
-
-    def deals_to(self, ranks: int) -> bool:
-        """Whether it is an ElasticLoader that shares its batches out among that many ranks."""
-        cursor = cursor_of(self.value)
-        return cursor is not None and cursor.plan.world_size == ranks
 
     def _attributes(self) -> dict[str, Any]:
         return dict(getattr(self.value, "__dict__", {}))

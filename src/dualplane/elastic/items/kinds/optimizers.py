@@ -1,8 +1,9 @@
-"""Optimizers as items."""
+"""Optimizers as items. Their own `load_state_dict` goes by position, casts state, and replaces groups."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +16,15 @@ from dualplane import _torch
 from dualplane.codec import Placement
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
-from dualplane.elastic.items.kinds import optimizer_loading
 from dualplane.elastic.items.kinds.base import Item, SavedItem
-from dualplane.elastic.items.kinds.optimizer_loading import Groups, groups_of, keyed_parameters
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import Contents, ObjectsByPath, refill
 from dualplane.elastic.items.references.deduplication import Deduplicator, objects_in
-from dualplane.elastic.items.references.merging import Merger, can_overwrite
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.merging import Merger, RestoreTargets, can_overwrite
+from dualplane.elastic.items.shards import is_dtensor
 from dualplane.errors import StateError
+
+Groups = list[list[Tensor]]
 
 OPTIMIZERS_AND_SCHEDULERS = (Optimizer, torch.optim.lr_scheduler.LRScheduler)
 OPTIMIZER_ATTRIBUTES = _torch.OPTIMIZER_BOOKKEEPING | {"state", "param_groups", "step"}  # Not to keep.
@@ -54,7 +55,7 @@ class OptimizerItem(Item):
     def declare_groups(self, deduplicator: Deduplicator, name: str) -> None:
         """Note the groups that a restart will make, once the other items have been declared."""
         self._orphans = {str(at): one for at, one in enumerate(self.parameters()) if not deduplicator.can_link(one)}
-        groups = groups_of(self.value)
+        groups = _groups_of(self.value)
         links, _ = deduplicator.add(name, [list(filter(deduplicator.can_link, group)) for group in groups])
         described = [(sorted(map(repr, own)), len(group)) for own, group in zip(links, groups, strict=True)]
         self._declared_groups = xxhash.xxh3_64_hexdigest(repr(sorted(described)).encode())
@@ -85,14 +86,14 @@ class OptimizerItem(Item):
         self._ignored_entries = {}
         if entries is None:
             return state
-        ignored = {key for key, one in self._keyed(state) if id(one) in self.ignored} if self.ignored else set()
+        ignored = {key for key, one in _keyed(self.value, state) if id(one) in self.ignored} if self.ignored else set()
         keys = sorted(entries) if all(type(key) is int for key in entries) else list(entries)
         self._ignored_entries = {key: entries[key] for key in keys if key in ignored}
         return {**state, "state": {key: entries[key] for key in keys if key not in ignored}}
 
     def extras(self) -> dict[Extra, Any]:
         return {
-            Extra.LAYOUT: {"declared": self._declared_groups, "groups": groups_of(self.value)},
+            Extra.LAYOUT: {"declared": self._declared_groups, "groups": _groups_of(self.value)},
             Extra.PARAMETERS: {at: one.detach() for at, one in self._orphans.items() if not is_lazy(one)} or None,
             Extra.IGNORED: self._ignored_entries or None,
             **super().extras(),
@@ -100,7 +101,7 @@ class OptimizerItem(Item):
 
     def signature(self) -> str:
         parameters = self.parameters()
-        text = f"{type(self.value).__name__} over groups of {list(map(len, groups_of(self.value)))} parameters"
+        text = f"{type(self.value).__name__} over groups of {list(map(len, _groups_of(self.value)))} parameters"
         if any(map(is_lazy, parameters)):
             return text
         return f"{text} (shapes {xxhash.xxh32_hexdigest(repr([tuple(one.shape) for one in parameters]).encode())})"
@@ -117,7 +118,7 @@ class OptimizerItem(Item):
     def sharded_like(self, state: Any, layout: Any) -> Any:
         """A new optimizer has no state to go by, but each tensor of it is sharded like its parameter."""
         entries = _entries(state) or {}
-        keyed = self._keyed(state, layout)
+        keyed = _keyed(self.value, state, layout)
         return {"state": {key: dict.fromkeys(entries[key], one) for key, one in keyed if key in entries}}
 
     def to_user(self, saved: SavedItem) -> Any:
@@ -127,7 +128,7 @@ class OptimizerItem(Item):
 
     def check(self, saved: SavedItem) -> None:
         layout = saved.extra(Extra.LAYOUT)
-        groups = groups_of(self.value)
+        groups = _groups_of(self.value)
         is_same_class = saved.signature.partition(" ")[0] == type(self.value).__name__
         has_grown = layout and list(map(len, layout["groups"])) != list(map(len, groups))
         is_by_position = (not layout or self._orphans) and not has_grown
@@ -145,9 +146,9 @@ class OptimizerItem(Item):
 
     def prepare(self, saved: SavedItem) -> None:
         """Put the groups as they were saved, and note the objects that loading would replace."""
-        self._former = list(zip(self.value.param_groups, groups_of(self.value), strict=True))
+        self._former = list(zip(self.value.param_groups, _groups_of(self.value), strict=True))
         if layout := saved.extra(Extra.LAYOUT):
-            optimizer_loading.arrange_groups(self.value, layout["groups"])
+            _arrange_groups(self.value, layout["groups"])
         self._note_containers()
 
     def unprepare(self) -> None:
@@ -162,7 +163,7 @@ class OptimizerItem(Item):
             parameter.grad = None
 
     def load(self, saved: SavedItem) -> None:
-        with optimizer_loading.without_casting(self.value):
+        with _without_casting(self.value):
             self.value.load_state_dict(self.to_user(saved))
         _torch.mark_stepped(self.value)
         if saved.lacks_items:  # A new scheduler has put its settings in the groups.
@@ -204,9 +205,6 @@ class OptimizerItem(Item):
         self._containers = self.value.param_groups, self.value.state
         self._group_dicts: ObjectsByPath = {(number,): group for number, group in enumerate(self.value.param_groups)}
 
-    def _keyed(self, state: Any, layout: Mapping[str, Any] | None = None) -> list[tuple[Any, Tensor]]:
-        return keyed_parameters(state, layout["groups"] if layout else groups_of(self.value))
-
 
 class PartitionedItem(OptimizerItem):
     """An optimizer with no state dict to give, as ZeRO's, since on each rank an inner one steps a share of it.
@@ -236,17 +234,17 @@ class PartitionedItem(OptimizerItem):
 
     def share_of(self, state: Any, layout: Mapping[str, Any] | None) -> Any:
         """The part of all ranks' state that this rank steps."""
-        own = {id(one) for inner in _wrapped_by(self.value) for group in groups_of(inner) for one in group}
-        keys = [key for key, one in self._keyed(state, layout) if id(one) in own and key in state["state"]]
+        own = {id(one) for inner in _wrapped_by(self.value) for group in _groups_of(inner) for one in group}
+        keys = [key for key, one in _keyed(self.value, state, layout) if id(one) in own and key in state["state"]]
         return {**state, "state": {key: state["state"][key] for key in keys}}
 
     def load(self, saved: SavedItem) -> None:
         entries = saved.state["state"]
-        loaded = {one: entries[key] for key, one in self._keyed(saved.state) if key in entries}
+        loaded = {one: entries[key] for key, one in _keyed(self.value, saved.state) if key in entries}
         for group, settings in zip(self.value.param_groups, saved.state["param_groups"], strict=True):
-            optimizer_loading.load_settings(group, settings)
+            _load_settings(group, settings)
         for inner in _wrapped_by(self.value):
-            stepped = [one for group in groups_of(inner) for one in group if one in loaded]
+            stepped = [one for group in _groups_of(inner) for one in group if one in loaded]
             refill(inner.state, Contents({one: saved.merger.merge(loaded[one]) for one in stepped}, {}))
         _torch.mark_stepped(self.value)
 
@@ -289,3 +287,75 @@ def _without_copies(found: ObjectsByPath) -> ObjectsByPath:
 
 def _sets(groups: Groups) -> list[list[int]]:
     return sorted(sorted(map(id, group)) for group in groups)
+
+
+def _keyed(optimizer: Optimizer, state: Any, layout: Mapping[str, Any] | None = None) -> list[tuple[Any, Tensor]]:
+    """Each parameter, in the layout's order or else the optimizer's, with the key that it has in a state dict."""
+    groups = layout["groups"] if layout else _groups_of(optimizer)
+    saved = state.get("param_groups", ()) if isinstance(state, Mapping) else ()
+    keys = (key for group in saved for key in group["params"])
+    return list(zip(keys, (one for group in groups for one in group), strict=False))
+
+
+def _groups_of(optimizer: Optimizer) -> Groups:
+    return [list(group["params"]) for group in optimizer.param_groups]
+
+
+def _arrange_groups(optimizer: Optimizer, groups: Groups) -> None:
+    """Give the optimizer these groups. Each keeps the dict that holds one of its parameters now."""
+    spare = list(optimizer.param_groups)
+    arranged = []
+    for parameters in groups:
+        ids = set(map(id, parameters))
+        alike = (at for at, one in enumerate(spare) if not ids.isdisjoint(map(id, one["params"])) or not ids)
+        at = next(alike, None)
+        group = {**optimizer.defaults, "params": []} if at is None else spare.pop(at)
+        group["params"][:] = parameters
+        arranged.append(group)
+    optimizer.param_groups[:] = arranged
+
+
+def _load_settings(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    group.update({name: value for name, value in saved.items() if name != "params"})
+
+
+@contextlib.contextmanager
+def _without_casting(optimizer: Optimizer) -> Iterator[None]:
+    """Keep torch's loading from casting state to its parameter's dtype, and from copying what is shared.
+
+    It sees only the plain tensors, so that it chooses their devices.
+    """
+    withheld: list[tuple[Tensor, dict[str, Any]]] = []
+    groups: list[dict[str, Any]] = []
+
+    def withhold(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        groups[:] = state["param_groups"]
+        shown = dict(state["state"])
+        for key, parameter in _keyed(optimizer, state):
+            if isinstance(entries := shown.get(key), dict):
+                withheld.append((parameter, entries))
+                shown[key] = {name: one for name, one in entries.items() if name == "step" or _is_plain(one)}
+        return {**state, "state": shown}
+
+    def give_back(_: Optimizer) -> None:
+        for parameter, entries in withheld:
+            placed = optimizer.state[parameter]
+            for name, one in entries.items():
+                if _is_plain(one) and isinstance(placed.get(name), Tensor):
+                    entries[name] = one.to(placed[name].device)
+            optimizer.state[parameter] = entries
+        withheld.clear()
+        for group, settings in zip(optimizer.param_groups, groups, strict=False):
+            _load_settings(group, settings)
+
+    with contextlib.ExitStack() as stack:
+        # Newer releases of torch warn of the cast unless they are told to leave it out.
+        stack.enter_context(getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)())
+        if _torch.takes_load_hooks(optimizer):
+            stack.callback(optimizer.register_load_state_dict_pre_hook(withhold).remove)
+            stack.callback(optimizer.register_load_state_dict_post_hook(give_back, prepend=True).remove)
+        yield
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor or is_dtensor(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -207,12 +208,8 @@ def _are_scalars(values: Iterable[Any]) -> bool:
 def _map_list(items: list[Any], visit: Callable[[Any, Step], Any]) -> list[Any]:
     if _are_scalars(items):
         return items
-    mapped = items
-    for position, child in enumerate(items):
-        if type(child) not in SCALARS and (new := visit(child, position)) is not child:
-            mapped = list(items) if mapped is items else mapped
-            mapped[position] = new
-    return mapped
+    mapped = [child if type(child) in SCALARS else visit(child, position) for position, child in enumerate(items)]
+    return items if all(map(operator.is_, mapped, items)) else mapped
 
 
 def _map_dict(items: dict[Any, Any], visit: Callable[[Any, Step], Any]) -> dict[Any, Any]:

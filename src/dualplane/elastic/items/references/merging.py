@@ -1,10 +1,12 @@
-"""Restoring in place: writing saved values into the objects that the program may hold."""
+"""Restoring in place: finding the object of the program's that each saved value came from, and writing it there."""
 
 from __future__ import annotations
 
 import bisect
+import json
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -12,13 +14,89 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec.kinds import tensors
+from dualplane.codec.names import name_of, qualified_name
 from dualplane.elastic.items.references import containers
-from dualplane.elastic.items.references.containers import Category, Path, address_of, is_parameter, memory_of
-from dualplane.elastic.items.references.targets import RestoreTargets
+from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path, is_parameter, memory_of
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.memory import in_place
 from dualplane.memory.overlaps import span_of
 from dualplane.memory.strides import can_hold
+
+NO_MOVES = "[]"
+_LARGE_BYTES = 1 << 20
+
+
+class RestoreTargets:
+    """The objects that a record's saved values go back into, by path. It keeps no large plain tensor alive."""
+
+    def __init__(self, objects: Mapping[Path, Any] | None = None) -> None:
+        self._held: dict[Path, Any] = {}
+        self.update(objects or {})
+
+    def get(self, path: Path) -> Any:
+        held = self._held.get(path)
+        return held() if type(held) is weakref.ref else held
+
+    def update(self, objects: Mapping[Path, Any]) -> None:
+        """Small tensors are held as they are, since torch cannot swap a tensor that has a weak reference."""
+        for path, one in objects.items():
+            is_large = type(one) is Tensor and one.numel() * one.itemsize > _LARGE_BYTES
+            self._held[path] = weakref.ref(one) if is_large else one
+
+    def by_path(self) -> ObjectsByPath:
+        return {path: self.get(path) for path in self._held}
+
+
+class Declarations:
+    """The objects that a State's records held at its first call. A new process has their like at the same paths."""
+
+    def __init__(self, records: Mapping[str, ObjectsByPath]) -> None:
+        self._targets = {name: RestoreTargets(own) for name, own in records.items() if own}
+        self._instances = {id(one): one for own in records.values() for one in own.values() if _needs_target(one)}
+        examples = [one for one in self._instances.values() if type(one) is not defaultdict]
+        self._examples = {qualified_name(name_of(type(one))): one for one in examples}
+
+    def can_restore(self, value: Any) -> bool:
+        """Whether a new process will have this object, or one of its class."""
+        return id(value) in self._instances or type(self.example_of(name_of(type(value)))) is type(value)
+
+    def example_of(self, cls: str) -> Any:
+        return self._examples.get(qualified_name(cls))
+
+    def moves(self, records: Mapping[str, ObjectsByPath]) -> dict[str, str]:
+        """For each record, as JSON, the paths that hold another object than they did, and where that one began."""
+        moves: defaultdict[str, dict[Path, Any]] = defaultdict(dict)
+        locations: dict[int, tuple[str, Path]] = {}
+        for name, targets in self._targets.items():
+            now = records.get(name, {})
+            for path, declared in targets.by_path().items():
+                if declared is not None and now.get(path) is declared:
+                    continue
+                locations = locations or {id(one): (key, at) for key in records for at, one in records[key].items()}
+                found = locations.get(id(declared))
+                if found is not None and self._at(*found) is not declared:
+                    moves[found[0]][found[1]] = (name, path)
+                if path in now:
+                    moves[name].setdefault(path, None)
+                    if found is None and id(declared) not in self._instances:
+                        targets.update({path: None})  # Or it would hold what the program has let go.
+        names = [name for name in records if name in self._targets or name in moves]
+        return {name: json.dumps(list(moves[name].items())) for name in names}
+
+    def targets(self, name: str, moves: str) -> RestoreTargets:
+        """The targets for a record that another process saved with these `moves`."""
+        objects = self._targets[name].by_path() if name in self._targets else {}
+        if not moves:  # Format 1 has none, so what was declared may have been replaced, and be the program's data.
+            objects = {
+                at: one for at, one in objects.items() if is_parameter(one) or (isinstance(one, Tensor) and not at)
+            }
+        for path, origin in json.loads(moves or NO_MOVES):
+            objects[tuple(path)] = origin and self._at(origin[0], tuple(origin[1]))
+        return RestoreTargets(objects)
+
+    def _at(self, name: str, path: Path) -> Any:
+        return self._targets[name].get(path) if name in self._targets else None
+
 
 _NO_TARGETS = RestoreTargets()
 
@@ -27,20 +105,19 @@ class _RestoredTensors:
     """The tensors of one storage that have been restored, in the order of their addresses."""
 
     def __init__(self) -> None:
-        self._spans: list[tuple[int, int, int]] = []  # Start, stop, and the index of the tensor.
-        self._tensors: list[Tensor] = []
+        self._spans: list[tuple[int, int, Tensor]] = []  # With each one's start and stop.
         self._longest = 0
 
     def add(self, tensor: Tensor) -> None:
         start, stop = span_of(tensor)
-        bisect.insort(self._spans, (start, stop, len(self._tensors)))
-        self._tensors.append(tensor)
+        bisect.insort(self._spans, (start, stop, tensor), key=lambda span: span[0])
         self._longest = max(self._longest, stop - start)
 
     def overlapping(self, tensor: Tensor) -> list[Tensor]:
         start, stop = span_of(tensor)
-        first, last = (bisect.bisect_left(self._spans, (at,)) for at in (start - self._longest, stop))
-        return [self._tensors[index] for _, end, index in self._spans[first:last] if end > start]
+        first = bisect.bisect_left(self._spans, start - self._longest, key=lambda span: span[0])
+        last = bisect.bisect_left(self._spans, stop, key=lambda span: span[0])
+        return [one for _, end, one in self._spans[first:last] if end > start]
 
 
 class Merger:
@@ -90,7 +167,7 @@ class Merger:
     def protect(self, restored: Iterable[Tensor]) -> None:
         """Note tensors that have been restored. A target in their memory is used only if it agrees with them."""
         for tensor in restored:
-            if address_of(tensor):
+            if containers.address_of(tensor):
                 self._restored[tensor.untyped_storage().data_ptr()].add(tensor)
 
     def merge(self, saved: Any, targets: RestoreTargets = _NO_TARGETS, path: Path = ()) -> Any:
@@ -137,7 +214,7 @@ class Merger:
         if can_overwrite(target, saved) and self._copy_unless_it_harms(target, saved):
             self.protect([target])
             return True
-        if is_parameter(target) and address_of(target):
+        if is_parameter(target) and containers.address_of(target):
             target.grad = None
             target.data = saved.detach().to(target.device)
             return True
@@ -157,7 +234,7 @@ class Merger:
 
     def _copy_unless_it_harms(self, target: Tensor, saved: Tensor) -> bool:
         """Memory that torch does not own may be read-only, so it is written only if it has to be."""
-        storage = target.untyped_storage() if address_of(target) else None
+        storage = target.untyped_storage() if containers.address_of(target) else None
         sharers = self._restored[storage.data_ptr()].overlapping(target) if storage is not None else []
         is_foreign = storage is not None and not storage.resizable()
         if (sharers or is_foreign) and _digests([target]) == _digests([saved]):
@@ -172,9 +249,14 @@ class Merger:
 
 
 def can_overwrite(old: Any, new: Any) -> bool:
-    """Whether `old.copy_(new)` would mark_live `old` equal to `new` in every way that is saved."""
+    """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
     are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
     return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
+
+
+def _needs_target(value: Any) -> bool:
+    """Whether only the program can make it."""
+    return containers.category_of(type(value)) is Category.INSTANCE or type(value) is defaultdict
 
 
 def _digests(own: Iterable[Tensor]) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Gradients that no optimizer step has used yet, which are part of a commit."""
+"""The state that only optimizers' steps reveal: which gradients are still unused, and which modes a model trains in."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from dualplane import _torch
 from dualplane.elastic.items import shards
@@ -20,20 +20,66 @@ from dualplane.memory.strides import is_dense
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
 _SAMPLE_BYTES = 256
 
-
-class StepListener(Protocol):
-    """An object that is told of every optimizer's steps, for as long as it lives."""
-
-    def note_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+_modes: weakref.WeakSet[Modes] = weakref.WeakSet()
+_samples: weakref.WeakKeyDictionary[Optimizer, bytes] = weakref.WeakKeyDictionary()  # As of its last step.
 
 
-listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
-_samples: weakref.WeakKeyDictionary[torch.optim.Optimizer, bytes] = weakref.WeakKeyDictionary()  # As of its last step.
+class Modes:
+    """The tracker of the `training` flags of one module's tree.
+
+    A trained model is in a phase, such as a validation, if its mode is neither that of its own last step nor that of
+    any optimizer's last. A restart does not continue a phase, so then the modes of the last step count.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        self._declared = self._at_step = self._now()
+        self._has_seen_step = False
+        self._at_own_step: bool | None = None  # The root's mode. None if no optimizer has stepped its parameters.
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, bool]] = weakref.WeakKeyDictionary()
+        _modes.add(self)
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        self._at_step = self._now()
+        self._has_seen_step = True
+        if self._is_stepped_by(optimizer):
+            self._at_own_step = self._at_step[""]
+
+    def read(self, modules: Mapping[str, nn.Module]) -> dict[str, bool]:
+        """The modes that are not as they were declared."""
+        self._modules = modules
+        modes = self._at_step if self._is_in_phase() else self._now()
+        return {path: mode for path, mode in modes.items() if mode != self._declared.get(path)}
+
+    def load(self, modules: Mapping[str, nn.Module], changed: Mapping[str, bool]) -> None:
+        self._modules = modules
+        is_in_phase = self._is_in_phase()
+        self._at_step = {**self._declared, **changed}
+        if self._at_own_step is not None:
+            self._at_own_step = self._at_step[""]
+        if not is_in_phase:
+            for path, module in modules.items():
+                module.training = self._at_step.get(path, module.training)
+
+    def _now(self) -> dict[str, bool]:
+        return {path: module.training for path, module in self._modules.items()}
+
+    def _is_in_phase(self) -> bool:
+        is_trained = self._at_own_step is not None or not self._has_seen_step
+        return is_trained and self._modules[""].training not in (self._at_step[""], self._at_own_step)
+
+    def _is_stepped_by(self, optimizer: Optimizer) -> bool:
+        """The answer holds until the optimizer gains a group."""
+        groups = optimizer.param_groups
+        if self._optimizers.get(optimizer, (None,))[0] != len(groups):
+            stepped = {id(one) for group in groups for one in group["params"]}
+            self._optimizers[optimizer] = len(groups), not stepped.isdisjoint(map(id, self._modules[""].parameters()))
+        return self._optimizers[optimizer][1]
 
 
 @functools.cache
 def watch_steps() -> None:
-    """From now on, every optimizer's step marks the gradients that it has used."""
+    """From now on, every optimizer's step marks the gradients that it has used, and notes the modes."""
     register_optimizer_step_post_hook(_after_step)
 
 
@@ -46,7 +92,7 @@ def notice_hidden_writes() -> None:
                 setattr(gradient, _USED_AT, -1)
 
 
-def pending(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
+def unused_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
     """The unused gradients, if there are any. None stands for one that has been zeroed since its step."""
     unused = {key: one.grad for key, one in parameters.items() if one.grad is not None and not _is_used(one.grad)}
     reused = {key: one.any() for key, one in unused.items() if hasattr(one, _USED_AT) and address_of(one)}
@@ -56,7 +102,7 @@ def pending(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None
     return {key: None if key in zeroed else _on_host(one) for key, one in unused.items()} or None
 
 
-def restore(parameters: Mapping[str, Tensor], saved: Mapping[str, Tensor | None]) -> None:
+def restore_gradients(parameters: Mapping[str, Tensor], saved: Mapping[str, Tensor | None]) -> None:
     for key, gradient in saved.items():
         parameter = parameters.get(key)
         if parameter is None:
@@ -70,7 +116,7 @@ def restore(parameters: Mapping[str, Tensor], saved: Mapping[str, Tensor | None]
             parameter.grad = gradient.to(parameter.device)
 
 
-def mean_of(saved: Sequence[Mapping[str, Tensor | None] | None]) -> dict[str, Tensor | None]:
+def mean_gradients(saved: Sequence[Mapping[str, Tensor | None] | None]) -> dict[str, Tensor | None]:
     """What each of any number of ranks must hold, for their average to be that of these."""
     totals: dict[str, Tensor | None] = {}
     for own in saved:
@@ -91,7 +137,7 @@ def _is_used(gradient: Tensor) -> bool:
     return [getattr(gradient, _USED_AT, None)] == _torch.versions([gradient])
 
 
-def _gradients_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
     return [grad for group in optimizer.param_groups for one in group["params"] if (grad := one.grad) is not None]
 
 
@@ -100,7 +146,7 @@ def _sample(gradient: Tensor) -> bytes:
     return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, _SAMPLE_BYTES)) if is_in_sight else b""
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     gradients = _gradients_of(optimizer)
@@ -108,5 +154,5 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         _samples[optimizer] = _sample(gradients[-1])
     for gradient, version in zip(gradients, _torch.versions(gradients), strict=True):
         setattr(gradient, _USED_AT, version)
-    for listener in list(listeners):
-        listener.note_step(optimizer)
+    for modes in list(_modes):
+        modes.note_step(optimizer)
