@@ -283,6 +283,5 @@ def _check_names(items: object, reserved: Collection[str]) -> None:
                 "identifier that does not start with an underscore."
             )
         if name in reserved:
-            raise UsageError(
-                f"{name!r} cannot name an item of a State, which uses {', '.join(sorted(reserved))} itself"
-            )
+            taken = ", ".join(sorted(reserved))
+            raise UsageError(f"{name!r} cannot name an item of a State, which uses {taken} itself")

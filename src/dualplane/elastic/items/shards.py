@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded, dtype_name, dtype_named
+from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded, dtype_name
 from dualplane.errors import EncodeError
 from dualplane.memory.strides import wraps_others
 
@@ -182,11 +182,6 @@ def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Ten
         if (common := box.overlap(source)) is not None:
             _torch.copy_across(common.within(target, box.offset), common.within(piece, source.offset))
     return target
-
-
-def assemble(saved: Sharded, pieces: dict[Box, Tensor]) -> Tensor:
-    whole = torch.zeros(saved.shape, dtype=dtype_named(saved.dtype), device="cpu")
-    return paste(whole, Box.whole(saved.shape), pieces.items())
 
 
 def replace(state: Any, tensors: dict[str, Tensor]) -> Any:

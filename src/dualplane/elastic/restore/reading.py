@@ -126,9 +126,11 @@ def _states(folder: Path, codec: Codec, whole: CommitPart, pieces: _Shards, want
     saved = by_name(whole.records)
 
     def assemble(record: Record) -> Any:
-        entry = record.entry
-        label = shards.label_of(entry)
-        joined = {one.path: shards.assemble(one, pieces.get((label, one.path), {})) for one in entry.sharded}
+        joined = {}
+        for one in record.entry.sharded:
+            tensor = torch.zeros(one.shape, dtype=dtype_named(one.dtype), device="cpu")
+            own = pieces.get((shards.label_of(record.entry), one.path), {})
+            joined[one.path] = shards.paste(tensor, Box.whole(one.shape), own.items())
         return shards.replace(rebuild(codec, record), joined)
 
     def read(name: str, rank: int) -> Any:

@@ -65,7 +65,10 @@ class Recovery:
             if self._history.was_dropped:
                 raise StateError("the last commit was dropped, and no checkpoint is older. Start the script again.")
             self._require_no_trace()
-            return self._start_fresh() if start_from is None else self._start_from(start_from, strict)
+            report = self._start_fresh() if start_from is None else self._start_from(start_from, strict)
+            self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
+            self._committer.commit(number=report.commits)  # As this run's own, so nothing depends on `start_from`.
+            return report
         self._establish_run()
         report = self._restore(winner, strict)
         if self._group.leads:
@@ -114,7 +117,6 @@ class Recovery:
             self._saver.ownership.establish_run()
 
     def _start_from(self, path: Path, strict: bool) -> SyncReport:
-        """The checkpoint is committed again as this run's own, so nothing depends on it afterwards."""
         try:
             winner = Election(self._group, functools.partial(listings.of_source, path), is_own=False).run()
         except StateError as error:
@@ -123,16 +125,11 @@ class Recovery:
             what = "holds no checkpoint" if path.exists() else "does not exist"
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
-        report = self._restore(winner, strict, adopt=False)
-        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
-        self._committer.commit(number=winner.commit.number)
-        return report
+        return self._restore(winner, strict, adopt=False)
 
     def _start_fresh(self) -> SyncReport:
         moved = self._follow_rank_0(self._inventory.declared)
         self._establish_run()
-        self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
-        self._committer.commit(number=0)
         return SyncReport("fresh", 0, moved)
 
     def _follow_rank_0(self, roots: Collection[str]) -> int:

@@ -126,9 +126,8 @@ class Selection:
             if (leader := self._old_leader(owner)) is not None:
                 return of_rank(records, leader)
         if first.spread and extra is Extra.GRADIENTS:
-            return encode(
-                inventory.codec, steps.mean_gradients([rebuild(inventory.codec, one) for one in records]), first
-            )
+            mean = steps.mean_gradients([rebuild(inventory.codec, one) for one in records])
+            return encode(inventory.codec, mean, first)
         is_metric = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
         if first.spread and extra is Extra.ATTRIBUTES and not is_metric:
             return self._own_attributes(records)

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +22,10 @@ from dualplane.elastic.items.shards import Box, Catalog, Geometry, Key, Pieces, 
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, Sharded, batches, digest, dtype_named
 from dualplane.errors import EncodeError, StateError
 
-K = TypeVar("K", bound=Hashable)
-
 BATCH_BYTES = 32 << 20
 SHARD_BATCH_BYTES = 64 << 20
 
+_Request = tuple[int, Hashable, int]  # A rank, the key that `supply` and `receive` are given, and a size.
 _Region = tuple[Key, Box, Box]  # A tensor, one of its saved shards, and a part of that.
 
 
@@ -113,7 +112,9 @@ class RecordTransfer:
 
         suppliers = [supplier for supplier, receiver in pairs if receiver == self._group.rank]
         lacking = [(index, one) for index, one in enumerate(wanted) if one not in self._have]
-        requests = [(supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking]
+        requests: list[_Request] = [
+            (supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking
+        ]
         self.moved += _fetch(self._group.ctx, requests, lambda at: self._on_its_plane(wanted[at]), receive, BATCH_BYTES)
 
     def _on_its_plane(self, wanted: _TensorId) -> Tensor:
@@ -168,7 +169,7 @@ class ShardTransfer:
             return 0
         held = shards.by_tensor(pieces)
         nearest_first = [group.rank, *group.host, *range(group.rank + 1, len(catalogs)), *range(group.rank)]
-        requests = []
+        requests: list[_Request] = []
         for key, (box, target) in self._targets.items():
             paste(target, box, held.get(key, {}).items())
             holders = {source: rank for rank in reversed(nearest_first) for source in catalogs[rank].get(key, ())}
@@ -208,20 +209,16 @@ class ShardTransfer:
 
 
 def _fetch(
-    ctx: CommContext,
-    requests: list[tuple[int, K, int]],
-    supply: Callable[[K], Tensor],
-    receive: Callable[[K, Tensor], object],
-    batch_bytes: int,
+    ctx: CommContext, requests: list[_Request], supply: Callable[..., Tensor], receive: Callable[..., None], limit: int
 ) -> int:
-    """Fetch tensors from other ranks, a batch at a time, and supply those that they ask for. Returns the bytes moved.
+    """Fetch tensors from other ranks, `limit` bytes at a time, and supply those that they ask for.
 
-    A request is a rank, a key and a size. This is collective, since the program's own `recv` may be pending.
+    Returns the bytes moved. This is collective, since the program's own `recv` may be pending.
     """
-    rounds = list(batches(requests, (nbytes for _, _, nbytes in requests), batch_bytes))
+    rounds = list(batches(requests, (nbytes for _, _, nbytes in requests), limit))
     moved = 0
     for number in range(ctx.all_reduce(len(rounds), op="max")):
-        keys: list[list[K]] = [[] for _ in range(ctx.world_size)]
+        keys: list[list[Hashable]] = [[] for _ in range(ctx.world_size)]
         for rank, key, _ in rounds[number] if number < len(rounds) else ():
             keys[rank].append(key)
         asked = ctx.all_to_all(keys)

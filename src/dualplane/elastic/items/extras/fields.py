@@ -84,9 +84,9 @@ def is_struct(value: Any, depth: int = DEPTH) -> bool:
     namespaces = [vars(base) for base in cls.__mro__[:-1]]
     is_constant = any(names.get("__hash__") is not None for names in namespaces)
     is_shared = cls.__dictoffset__ and any(one is vars(value) for names in namespaces for one in names.values())
-    return not (is_constant or is_shared) and all(
-        _is_inert(one, depth) for one in objects.get_attributes(value).values()
-    )
+    if is_constant or is_shared:
+        return False
+    return all(_is_inert(one, depth) for one in objects.get_attributes(value).values())
 
 
 def behaviour_of(value: Any) -> Any:

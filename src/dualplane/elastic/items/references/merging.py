@@ -52,8 +52,10 @@ class Declarations:
 
     def __init__(self, records: Mapping[str, ObjectsByPath]) -> None:
         self._targets = {name: RestoreTargets(own) for name, own in records.items() if own}
-        self._instances = {id(one): one for own in records.values() for one in own.values() if _needs_target(one)}
-        examples = [one for one in self._instances.values() if type(one) is not defaultdict]
+        declared = [one for own in records.values() for one in own.values()]
+        examples = [one for one in declared if containers.category_of(type(one)) is Category.INSTANCE]
+        defaultdicts = [one for one in declared if type(one) is defaultdict]
+        self._instances = {id(one): one for one in (*examples, *defaultdicts)}  # Only the program can make them.
         self._examples = {qualified_name(name_of(type(one))): one for one in examples}
 
     def can_restore(self, value: Any) -> bool:
@@ -252,11 +254,6 @@ def can_overwrite(old: Any, new: Any) -> bool:
     """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
     are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
     return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
-
-
-def _needs_target(value: Any) -> bool:
-    """Whether only the program can make it."""
-    return containers.category_of(type(value)) is Category.INSTANCE or type(value) is defaultdict
 
 
 def _digests(own: Iterable[Tensor]) -> list[bytes]:
