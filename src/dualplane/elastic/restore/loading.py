@@ -62,9 +62,10 @@ class ItemLoader:
     def decode(self, names: Collection[str], *, strict: bool = False) -> None:
         """Turn the records of these items into states, whose shards are still to be filled."""
         self._selection.require_names(self._origin, strict=strict)
-        self._live = self._inventory.live_objects()
+        live = self._inventory.live_objects()
         self._require_unnested(names)
-        self._linker = LiveLinker(self._read, self._targets_of, self._inventory, self._live, is_own=self._is_own)
+        self._new_linker = functools.partial(LiveLinker, inventory=self._inventory, live=live, is_own=self._is_own)
+        self._linker = self._new_linker(self._read, self._targets_of)
         self._linker.merger.keep(objects_in(self._kept).values())
         for name in names:
             with self._blaming(name):
@@ -162,12 +163,9 @@ class ItemLoader:
         records = {key: self._selection.any_of(key, rank) for key in records_of(name) if key in self._selection.saved}
         if records[name].entry.sharded:
             raise StateError("an on_resize function cannot be given shards. Without one, each stage gets its own")
-        linker = LiveLinker(
+        linker = self._new_linker(
             lambda key: rebuild(self._inventory.codec, self._selection.any_of(key, rank)),
             functools.cache(lambda key: self._inventory.declarations.targets(key, NO_MOVES)),
-            self._inventory,
-            self._live,
-            is_own=self._is_own,
         )
         return self._saved_item(name, records, linker)
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from dualplane.errors import EncodeError, StateError
 BATCH_BYTES = 32 << 20
 SHARD_BATCH_BYTES = 64 << 20
 
-_Request = tuple[int, Hashable, int]  # A rank, the key that `supply` and `receive` are given, and a size.
+_Request = tuple[int, Any, int]  # A rank, the key that `supply` and `receive` are given, and a size.
 _Region = tuple[Key, Box, Box]  # A tensor, one of its saved shards, and a part of that.
 
 
@@ -112,9 +112,7 @@ class RecordTransfer:
 
         suppliers = [supplier for supplier, receiver in pairs if receiver == self._group.rank]
         lacking = [(index, one) for index, one in enumerate(wanted) if one not in self._have]
-        requests: list[_Request] = [
-            (supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking
-        ]
+        requests = [(supplier, index, one.spec.nbytes) for supplier in suppliers for index, one in lacking]
         self.moved += _fetch(self._group.ctx, requests, lambda at: self._on_its_plane(wanted[at]), receive, BATCH_BYTES)
 
     def _on_its_plane(self, wanted: _TensorId) -> Tensor:
@@ -169,7 +167,7 @@ class ShardTransfer:
             return 0
         held = shards.by_tensor(pieces)
         nearest_first = [group.rank, *group.host, *range(group.rank + 1, len(catalogs)), *range(group.rank)]
-        requests: list[_Request] = []
+        requests = []
         for key, (box, target) in self._targets.items():
             paste(target, box, held.get(key, {}).items())
             holders = {source: rank for rank in reversed(nearest_first) for source in catalogs[rank].get(key, ())}
@@ -218,7 +216,7 @@ def _fetch(
     rounds = list(batches(requests, (nbytes for _, _, nbytes in requests), limit))
     moved = 0
     for number in range(ctx.all_reduce(len(rounds), op="max")):
-        keys: list[list[Hashable]] = [[] for _ in range(ctx.world_size)]
+        keys: list[list[Any]] = [[] for _ in range(ctx.world_size)]
         for rank, key, _ in rounds[number] if number < len(rounds) else ():
             keys[rank].append(key)
         asked = ctx.all_to_all(keys)
