@@ -17,7 +17,7 @@ from torch import nn
 
 import dualplane as dp
 from dualplane.elastic import snapshot
-from dualplane.elastic.commit.memory import host_memory, layout
+from dualplane.elastic.commit.memory import copier, host_memory
 from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
@@ -91,7 +91,8 @@ def die(number=signal.SIGKILL):
 
 def share_small_tensors():
     """Make the ranks of a host share the copying of even a tiny state."""
-    layout.BLOCK_BYTES, layout.SMALL_BYTES = 512, 128
+    copier.BLOCK_BYTES = 512
+    copier.SMALL_BYTES = 128
 
 
 @contextlib.contextmanager

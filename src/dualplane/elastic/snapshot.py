@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -165,20 +166,14 @@ def view(buffer: Tensor, offset: int, spec: Spec) -> Tensor:
     return flat.view(spec.shape[0], *spec.shape[2:], spec.shape[1]).movedim(-1, 1)
 
 
-class _Elements:
-    """A dense host tensor's bytes, for numpy. `Tensor.numpy` would stop its storage from ever being resized."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        data = tensor.data_ptr(), False
-        self.__array_interface__ = {"data": data, "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
-
-
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order; a copy only if they do not already lie so on the host."""
     if not (tensor.is_cpu and is_plain(tensor)):
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return np.asarray(_Elements(tensor)).data if tensor.numel() else memoryview(b"")
+    # `Tensor.numpy` would stop the storage from ever being resized.
+    interface = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
+    owner = SimpleNamespace(__array_interface__=interface, tensor=tensor)
+    return np.asarray(owner).data if tensor.numel() else memoryview(b"")
 
 
 def digest(spec: Spec, tensor: Tensor) -> bytes:

@@ -13,7 +13,7 @@ import torch
 
 from dualplane import _torch
 from dualplane.context import CommContext, codec_of, communicator_of
-from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.disk.checkpoints import Checkpoints, settings_of
 from dualplane.elastic.disk.directory import ROTATING
 from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.elastic.items.inventory import Inventory
@@ -41,13 +41,7 @@ class State:
 
     @_torch.not_compiled
     def __init__(self, ctx: CommContext, items: Mapping[str, Any], *, checkpoints: Checkpoints | None = None) -> None:
-        match checkpoints:
-            case Checkpoints(settings) | (None as settings):
-                pass
-            case _:
-                raise UsageError(
-                    f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}"
-                )
+        settings = settings_of(checkpoints)
         self._comm = communicator_of(ctx)
         self._inventory = Inventory(items, _RESERVED, codec_of(ctx), ctx.rank)
         self._title = f"State({', '.join(self._inventory.names)})"

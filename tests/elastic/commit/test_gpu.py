@@ -120,7 +120,8 @@ def _fail_behind_the_gpu(ctx, directory, is_staged, lag, how):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "is_staged", "how"), [("ab", True, "kill"), ("aa", True, "raise"), ("ab", False, "kill")]
+    ("hosts", "is_staged", "how"),
+    [("ab", True, "kill"), pytest.param("aa", True, "raise", marks=pytest.mark.long), ("ab", False, "kill")],
 )
 def test_a_step_whose_gradients_were_aborted_is_never_committed(cluster, tmp_path, hosts, is_staged, how):
     survivor, _ = cluster.attempt(_fail_behind_the_gpu, hosts, tmp_path, is_staged, 3, how)
@@ -189,6 +190,7 @@ def _look(ctx):
     return state.sync().commits, state.weight.tolist()
 
 
+@pytest.mark.long
 def test_a_failure_in_the_programs_own_group_is_never_committed(cluster):
     outcomes = cluster.attempt(_time_out_in_a_group_of_ones_own, "aa")
     assert [type(outcome.error) for outcome in outcomes] == [dp.CommTimeoutError] * 2
@@ -247,7 +249,8 @@ def test_a_commit_is_not_sealed_once_its_context_has_failed_and_closed(cluster):
 
 def _commit_behind(ctx, directory, lags, ending):
     """Each rank's GPU is so many seconds behind the second commit, in work that is not NCCL's."""
-    nccl_groups.GRACE_SECONDS, rank_writer.SEALING_SECONDS, committer._LAST_CHANCE_SECONDS = 0, 0.1, 0.1
+    nccl_groups.GRACE_SECONDS = 0
+    rank_writer.SEALING_SECONDS = committer._LAST_CHANCE_SECONDS = 0.1
     weight = torch.nn.Parameter(torch.zeros(4, device=ctx.device), requires_grad=False)
     state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(directory))
     state.sync()
@@ -266,7 +269,7 @@ def test_an_ending_waits_for_the_last_commits_step(cluster, tmp_path, ending):
     assert dp.load_checkpoint(tmp_path)["weight"].tolist() == [2] * 4
 
 
-@pytest.mark.parametrize("ending", ["save", "close"])
+@pytest.mark.parametrize("ending", ["save", pytest.param("close", marks=pytest.mark.long)])
 def test_a_gpu_that_is_stuck_in_a_commits_step_times_out(cluster, tmp_path, ending):
     seconds = short_timeout() / 2
     stuck, _ = cluster.attempt(_commit_behind, "aa", tmp_path, [4 * seconds, 0], ending, timeout=seconds)

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dualplane.elastic import probe, progress
 from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.memory.copier import Copier
-from dualplane.elastic.commit.memory.layout import CopyMode, CopyPlan
+from dualplane.elastic.commit.memory.copier import Copier, CopyMode, CopyPlan
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
 from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
@@ -33,6 +32,7 @@ from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
 _LAST_CHANCE_SECONDS = 1.0
+_DROPPED = "Commit %d is dropped: NCCL work was aborted before the GPU had finished its step."
 
 _log = logging.getLogger("dualplane")
 
@@ -50,6 +50,7 @@ class Committer:
         self.whole_copier = Copier(inventory.codec.placement)
         self.shards_copier = Copier(inventory.codec.placement)
         self.sealer = JobThread("commits")  # Finishes the commits that go on in the background.
+        self._has_moved = False  # Whether any commit has held something new since the last restore.
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
@@ -68,17 +69,30 @@ class Committer:
     def adopt(self, part: CommitPart, *, at_once: bool, is_on_disk: bool) -> None:
         """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
         self.history.restore_to(part.commit)
+        self._has_moved = False
         self.group.unseal_all_but(part.commit)
         if self.group.leads and part.commit not in (slot.commit for slot in self.group.memory.whole.slots):
             # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
             is_owed = not (is_on_disk or part.is_sharded)
             destination = self.saver.ownership.destination if self.saver and is_owed else None
             copier = Copier(self.inventory.codec.placement)
-            store = functools.partial(copier.store, part, self.group.memory.whole.spare(None), destination)
+
+            def store() -> bool:
+                copier.begin(part, self.group.memory.whole.spare(None), CopyPlan(CopyMode.HOST), destination)
+                copier.copy()
+                copier.seal()
+                return True
+
             if at_once:
                 store()
             else:
                 self.history.begin_sealing(part.commit, self.sealer.submit(store))
+
+    def mark_progress(self, commit: Commit, buffers: Iterable[DoubleBuffer]) -> None:
+        """A script that fails right after a last `save` makes a commit at every restart, and gets nowhere."""
+        if self._has_moved or any(buffer.has_news() for buffer in buffers):
+            self._has_moved = True
+            progress.mark(self.group.memory.folder, progress.COMMITTED, commit.id)
 
     def close(self, *, is_healthy: bool) -> None:
         """Give the last commit time to be sealed, and end the thread that seals."""
@@ -87,11 +101,8 @@ class Committer:
                 self.group.wait_while_healthy(pending, self.group.timeout + GRACE_SECONDS + _COPYING_SECONDS)
             pending.wait(_LAST_CHANCE_SECONDS)
         self.guard.close()
-        may_unpin = is_healthy and self.history.is_sealed_here  # Otherwise the device may hang, and unpinning waits.
         for copier in (self.whole_copier, self.shards_copier):
-            copier.cancel()
-            if may_unpin:
-                copier.unpin()
+            copier.close(may_unpin=is_healthy and self.history.is_sealed_here)
         self.sealer.close(1 if is_healthy else 0.1)
 
 
@@ -102,12 +113,12 @@ class Transaction:
         self._committer = committer
         self._group = committer.group
         self._history = committer.history
+        self._saver = committer.saver
         self._number = number
         self._name = name
         self._is_save = save
         self._keep = committer.history.agreed  # The commit whose slots must be left alone.
-        self._opened: dict[Slot, DoubleBuffer] = {}  # The slots that this rank seals.
-        self._own_copiers: list[Copier] = []  # Those that fill them.
+        self._opened: dict[DoubleBuffer, Copier] = {}  # The copiers whose slots this rank seals.
 
     def run(self) -> Commit:
         """Collective. An error in any phase is raised on every rank."""
@@ -125,8 +136,8 @@ class Transaction:
             self._fill_slots()
             self._capture.remember(self._commit.id)
             self._history.agree_on(self._commit)
-        if (saver := self._committer.saver) is not None:
-            saver.schedule(self._commit, statuses, list(self._opened), save=self._is_save)
+        if (saver := self._saver) is not None:
+            saver.schedule(self._commit, statuses, [one.slot for one in self._opened.values()], save=self._is_save)
             if depth is CheckDepth.FULL:  # Otherwise the next commit starts it, once it has read the check's result.
                 saver.start_scheduled()
             saver.raise_failures([status.failure for status in statuses])
@@ -135,20 +146,17 @@ class Transaction:
     # Vote: every rank captures its items, and hears of the others'.
 
     def _vote(self) -> None:
-        self._tally = Tally(self._group.run_on_all_ranks(self._capture_items))
-
-    def _capture_items(self) -> list[tuple[Any, ...]]:
         committer = self._committer
-        require_clean(committer.guard.is_clean())
-        self._capture = capture = Capture(committer.inventory, self._group.host)
-        self._shareable = find_shareable(capture)
-        device_bytes = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
-        device_bytes += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
-        can_stage = committer.whole_copier.can_stage(device_bytes)
-        vote = Vote.of(capture, self._shareable, self._history.last, device_bytes > 0, can_stage)
-        summary = committer.check.summarize(capture, self._number)
-        status = committer.saver.status(self._number) if committer.saver else ()
-        return [tuple(vote), tuple(summary), tuple(status)]
+
+        def cast() -> list[tuple[Any, ...]]:
+            require_clean(committer.guard.is_clean())
+            self._capture = Capture(committer.inventory, self._group.host)
+            vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage)
+            summary = committer.check.summarize(self._capture, self._number)
+            status = self._saver.status(self._number) if self._saver else ()
+            return [tuple(vote), tuple(summary), tuple(status)]
+
+        self._tally = Tally(self._group.run_on_all_ranks(cast))
 
     # Check: replicas that differ are repaired or refused.
 
@@ -168,8 +176,8 @@ class Transaction:
         if not check.passes(self._capture, self._tally.summaries, depth):
             self._repair_replicas()
             self._vote()
-        if self._committer.saver is not None:
-            self._committer.saver.start_scheduled()  # The last commit's deferred check has now passed too.
+        if self._saver is not None:
+            self._saver.start_scheduled()  # The last commit's deferred check has now passed too.
         if self._tally.has_shards:
             check.require_whole_shards(self._capture)
 
@@ -178,7 +186,7 @@ class Transaction:
         try:
             self._committer.check.reconcile(self._capture)
         except ReplicaError as error:
-            if self._committer.saver is None or self._committer.check.clears_last_commit(self._capture):
+            if self._saver is None or self._committer.check.clears_last_commit(self._capture):
                 raise
             self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
             self._history.drop()
@@ -194,13 +202,14 @@ class Transaction:
         probe.report(self._commit, self._capture, self._committer.inventory.codec, group.rank, group.memory.folder)
         replicas, personal = self._committer.check.partition(self._capture, tally.summaries)
         self._whole = CommitPart(self._commit, group.rank, replicas + self._gather(personal))
+        self._is_shared = tally.can_share_copy and group.size > len(group.hosts)
+        self._copy_plan = CopyPlan(tally.mode)
+        if self._is_shared:
+            alike = list(find_shareable(self._capture, replicas))
+            self._copy_plan = CopyPlan(tally.mode, len(group.host), group.host.index(group.rank), alike)
         self._shards = None
         if tally.has_shards:
             self._shards = CommitPart(self._commit, group.rank, [self._capture.shards()], is_shards=True)
-        are_shareable = (flag for record in replicas for flag in self._shareable[record.entry.name])
-        alike = [index for index, is_shareable in enumerate(are_shareable) if is_shareable]
-        self._copy_plan = CopyPlan(tally.mode, tally.copiers(group.host), alike)
-        self._is_helper = group.rank in self._copy_plan.ranks[1:]
         self._await_clean_step = self._committer.guard.mark_step()
 
     def _gather(self, personal: list[Record]) -> list[Record]:
@@ -221,7 +230,7 @@ class Transaction:
     def _fill_slots(self) -> None:
         if self._tally.mode is CopyMode.BLOCKING:
             self._run_then_meet(lambda: require_clean(self._await_clean_step()))
-        if self._tally.is_copy_shared(self._group.hosts):
+        if self._is_shared:
             addresses = self._group.run_on_all_ranks(self._open)
             self._run_then_meet(functools.partial(self._join, addresses), self._copy)
             self._run_then_meet(self._seal)
@@ -231,7 +240,7 @@ class Transaction:
     def _stage(self) -> None:
         """In this mode, opening or joining a slot also sets the tensors aside, so that training may go on."""
         addresses = self._group.run_on_all_ranks(self._open)
-        if self._tally.is_copy_shared(self._group.hosts):
+        if self._is_shared:
             self._run_then_meet(functools.partial(self._join, addresses))
 
     def _finish_staged(self) -> bool:
@@ -241,9 +250,7 @@ class Transaction:
         if may_seal:
             self._seal()
         else:
-            _log.warning(
-                "Commit %d is dropped: NCCL work was aborted before the GPU had finished its step.", self._number
-            )
+            _log.warning(_DROPPED, self._number)
         return may_seal
 
     def _run_then_meet(self, *steps: Callable[[], object]) -> None:
@@ -265,37 +272,27 @@ class Transaction:
         return group.memory.whole.slots.index(slot), *(slot.segment or ())
 
     def _open_slot(self, buffer: DoubleBuffer, copier: Copier, part: CommitPart, plan: CopyPlan) -> Slot:
-        slot = buffer.spare(self._keep)
-        destination = self._committer.saver.ownership.destination if self._committer.saver else None
-        copier.open(part, slot, destination, plan)
-        self._opened[slot] = buffer
-        self._own_copiers.append(copier)
-        return slot
+        copier.begin(part, buffer.spare(self._keep), plan, self._saver.ownership.destination if self._saver else None)
+        self._opened[buffer] = copier
+        return copier.slot
 
     def _join(self, addresses: list[tuple[Any, ...]]) -> None:
         """Take a share of the slot that the host's lowest rank has opened."""
-        group = self._group
-        if self._is_helper:
-            index, *segment = addresses[group.host[0]]
-            slot = group.memory.whole.slots[index]
+        if not self._group.leads:
+            index, *segment = addresses[self._group.host[0]]
+            slot = self._group.memory.whole.slots[index]
             slot.attach(Segment(*segment))
-            self._committer.whole_copier.join(self._whole, slot, self._copy_plan, group.rank)
+            self._committer.whole_copier.begin(self._whole, slot, self._copy_plan)
 
     def _copy(self) -> None:
-        if self._is_helper:
+        if self._is_shared and not self._group.leads:
             self._committer.whole_copier.copy()
-        for copier in self._own_copiers:
+        for copier in self._opened.values():
             copier.copy()
 
     def _seal(self) -> None:
-        for copier in self._own_copiers:
+        for copier in self._opened.values():
             copier.seal()
-        if self._group.leads and lifetime.is_supervised():
-            self._mark_progress()
+        if self._group.leads and lifetime.is_supervised() and self._number > 0:
+            self._committer.mark_progress(self._commit, self._opened)
         self._group.memory.drop_shards_from(len(self._group.host), self._keep)
-
-    def _mark_progress(self) -> None:
-        """A script that fails right after a last `save` makes a commit at every restart, and gets nowhere."""
-        if self._number > 0 and (self._history.has_moved or any(buffer.has_news() for buffer in self._opened.values())):
-            self._history.note_news()
-            progress.mark(self._group.memory.folder, progress.COMMITTED, self._commit.id)

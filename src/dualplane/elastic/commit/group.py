@@ -8,28 +8,20 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dualplane import errors
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.commit.memory.slots import DoubleBuffer
 from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread
 from dualplane.elastic.snapshot import Commit
-from dualplane.errors import (
-    DualplaneError,
-    EncodeError,
-    MismatchError,
-    ReplicaError,
-    StateError,
-    UsageError,
-    ignoring,
-    raise_if_interruption,
-)
+from dualplane.errors import DualplaneError, StateError, ignoring, raise_if_interruption
 from dualplane.formatting import disagreement, name_ranks, ranks_by_value
 from dualplane.system.jobs import TICK, Job
 from dualplane.system.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
-_ERRORS = {error.__name__: error for error in (EncodeError, MismatchError, ReplicaError, StateError, UsageError)}
+_KEPT_ERRORS = ("EncodeError", "MismatchError", "ReplicaError", "UsageError")  # Any other becomes a StateError.
 
 
 class StateGroup:
@@ -51,19 +43,29 @@ class StateGroup:
 
     def join_memory(self, launch: str) -> None:
         """Collective. A host's ranks find that they share its memory by reading the same token."""
-
-        def join() -> str:
-            self.memory.join(launch)
-            return self.memory.token
-
-        self.hosts = self.directories = groups_of(self.run_on_all_ranks(join))
+        self.hosts = self.directories = groups_of(self.run_on_all_ranks(lambda: self.memory.join(launch)))
         self.host = self.directory = next(host for host in self.hosts if self.rank in host)
 
     def find_sharers(self, directory: Path) -> None:
         """Collective. Merge the hosts that see each other's files."""
-        if len(self.hosts) > 1:
-            self.directories = self._probe(directory)
-            self.directory = next(ranks for ranks in self.directories if self.rank in ranks)
+        if len(self.hosts) == 1:
+            return
+        prefix = f".probe-{self.attempt}-"
+        probe = directory / f"{prefix}{self.rank}"
+        seen = [self.host[0]]
+        try:
+            if self.leads:
+                with ignoring(OSError):
+                    directory.mkdir(parents=True, exist_ok=True)
+                    probe.touch()
+            self.ctx.barrier()
+            with ignoring(OSError):
+                seen += [int(path.name.removeprefix(prefix)) for path in directory.glob(f"{prefix}*")]
+            self.directories = groups_of(self.ctx.all_gather(min(seen)))
+        finally:
+            with ignoring(OSError):
+                probe.unlink()
+        self.directory = next(ranks for ranks in self.directories if self.rank in ranks)
 
     @property
     def leads(self) -> bool:
@@ -114,23 +116,6 @@ class StateGroup:
         self.run_on_all_ranks(lambda: results.append(work()))
         return results[0]
 
-    def _probe(self, directory: Path) -> list[tuple[int, ...]]:
-        first = self.host[0]
-        prefix = f".probe-{self.attempt}-"
-        lowest = first
-        try:
-            if first == self.rank:
-                with ignoring(OSError):
-                    directory.mkdir(parents=True, exist_ok=True)
-                    (directory / f"{prefix}{first}").touch()
-            self.ctx.barrier()
-            with ignoring(OSError):
-                lowest = min([first, *(int(path.name.removeprefix(prefix)) for path in directory.glob(f"{prefix}*"))])
-            return groups_of(self.ctx.all_gather(lowest))
-        finally:
-            with ignoring(OSError):
-                (directory / f"{prefix}{self.rank}").unlink()
-
 
 def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. If it fails on any rank, every rank raises."""
@@ -145,10 +130,10 @@ def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
         failure = "StateError", f"{type(error).__name__}: {error}"
         cause = error
     outcomes = ctx.all_gather((result, failure))
-    first = next((failure for _, failure in outcomes if failure is not None), None)
-    if first is not None:
-        ranks = [rank for rank, (_, failure) in enumerate(outcomes) if failure is not None]
-        raise _ERRORS.get(first[0], StateError)(f"on {name_ranks(ranks)}: {first[1]}", ranks) from cause
+    if failures := {rank: failure for rank, (_, failure) in enumerate(outcomes) if failure is not None}:
+        name, message = failures[min(failures)]
+        kind = getattr(errors, name) if name in _KEPT_ERRORS else StateError
+        raise kind(f"on {name_ranks(failures)}: {message}", list(failures)) from cause
     return [result for result, _ in outcomes]  # type: ignore[misc]
 
 

@@ -14,7 +14,6 @@ class History:
         self.last: Commit | None = None
         self.agreed: Commit | None = None  # The newest commit that is known to be sealed on every host.
         self.sealing: Job[bool] | None = None  # Whether `last` has been sealed here, if that goes on in the background.
-        self.has_moved = False  # Whether any commit has held something new since the last restore.
         self.was_dropped = False  # Whether the replica check has dropped the commits in memory.
         self._is_settled = True  # False while some host may still be sealing the last commit.
 
@@ -61,11 +60,7 @@ class History:
     def restore_to(self, commit: Commit) -> None:
         """Other hosts may still have to store it, in the background."""
         self.agree_on(commit)
-        self.has_moved = False
         self._is_settled = False
-
-    def note_news(self) -> None:
-        self.has_moved = True
 
     def drop(self) -> None:
         self.agree_on(None)

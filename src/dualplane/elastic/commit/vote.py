@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
 
 from dualplane.elastic.commit.group import require_same
-from dualplane.elastic.commit.memory import layout
-from dualplane.elastic.commit.memory.layout import CopyMode
+from dualplane.elastic.commit.memory import copier
 from dualplane.elastic.commit.replicas.check import ReplicaSummary
 from dualplane.elastic.commit.saving.saver import DiskStatus
 from dualplane.elastic.items.capture import Capture, Rule
 from dualplane.elastic.snapshot import Commit, Record
-
-Shareable = dict[str, list[bool]]  # For each replica, which of its tensors any rank of a host may copy.
 
 
 class Vote(NamedTuple):
@@ -34,17 +30,19 @@ class Vote(NamedTuple):
     can_stage: bool
 
     @classmethod
-    def of(cls, capture: Capture, shareable: Shareable, last: Commit | None, on_device: bool, can_stage: bool) -> Vote:
+    def of(cls, capture: Capture, last: Commit | None, can_stage: Callable[[int], bool]) -> Vote:
         replicas = [record for record in capture.records if record.entry.rank is None]
+        device_bytes = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
+        device_bytes += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
         return cls(
             last=f"commit {last.number} ({last.id})" if last else "none",
             id=secrets.token_hex(8),
             time=max(time.time(), last.time + 1e-6 if last else 0),
-            sharing_key=_sharing_key(replicas, shareable),
+            sharing_key=_sharing_key(capture, replicas),
             sharded=tuple(record.entry.name for record in replicas if record.entry.sharded),
             has_shards=any(record.entry.sharded for record in capture.records),
-            on_device=on_device,
-            can_stage=can_stage,
+            on_device=device_bytes > 0,
+            can_stage=can_stage(device_bytes),
         )
 
 
@@ -56,41 +54,32 @@ class Tally:
         self.summaries = [ReplicaSummary(*summary) for _, summary, _ in messages]
         self.statuses = [DiskStatus(*status) for _, _, status in messages if status]  # Empty without checkpoints.
         self.has_shards = any(vote.has_shards for vote in self.votes)
-        self.mode = CopyMode.HOST
+        self.can_share_copy = all(vote.sharing_key == self.votes[0].sharing_key != 0 for vote in self.votes)
+        self.mode = copier.CopyMode.HOST
         if any(vote.on_device for vote in self.votes):
-            self.mode = CopyMode.STAGED if all(vote.can_stage for vote in self.votes) else CopyMode.BLOCKING
+            self.mode = (
+                copier.CopyMode.STAGED if all(vote.can_stage for vote in self.votes) else copier.CopyMode.BLOCKING
+            )
 
     def require_agreement(self) -> None:
         require_same([vote.last for vote in self.votes], "their last commit", "Use each State in the same order.")
         sharded = [", ".join(vote.sharded) or "none" for vote in self.votes]
         require_same(sharded, "which items hold DTensors", "Shard the same items on every rank.")
 
-    def copiers(self, host: Sequence[int]) -> list[int]:
-        """A host's lowest rank, and those that have the same large tensors in the same order."""
-        key = self.votes[host[0]].sharing_key
-        return [rank for rank in host if self.votes[rank].sharing_key == key] if key else [host[0]]
 
-    def is_copy_shared(self, hosts: Sequence[Sequence[int]]) -> bool:
-        return any(len(host) > 1 and self.votes[host[0]].sharing_key for host in hosts)
-
-
-def find_shareable(capture: Capture) -> Shareable:
-    """The large tensors that are the same on every rank. A module's buffers must come from the lowest."""
-    shareable = {}
-    for entry, specs, _ in capture.records:
-        if entry.rank is None:
-            captured = capture.captured[entry.name]
-            shareable[entry.name] = [
-                (is_checked or captured.rule is Rule.FREE) and spec.nbytes >= layout.SMALL_BYTES
-                for spec, is_checked in zip(specs, captured.checked, strict=True)
-            ]
-    return shareable
+def find_shareable(capture: Capture, replicas: list[Record]) -> dict[int, int]:
+    """The sizes, by index, of the large tensors that any rank may copy. A module's buffers are the lowest rank's."""
+    sizes = []
+    for entry, specs, _ in replicas:
+        captured = capture.captured[entry.name]
+        for spec, is_checked in zip(specs, captured.checked, strict=True):
+            sizes.append(spec.nbytes if is_checked or captured.rule is Rule.FREE else 0)
+    return {index: nbytes for index, nbytes in enumerate(sizes) if nbytes >= copier.SMALL_BYTES}
 
 
-def _sharing_key(replicas: list[Record], shareable: Shareable) -> int:
+def _sharing_key(capture: Capture, replicas: list[Record]) -> int:
     """Copiers go by a tensor's position, so their keys must be in the same order."""
-    specs = (spec for entry, specs, _ in replicas for spec in itertools.compress(specs, shareable[entry.name]))
-    if sum(spec.nbytes for spec in specs) < 2 * layout.BLOCK_BYTES:
+    if sum(find_shareable(capture, replicas).values()) < 2 * copier.BLOCK_BYTES:
         return 0
-    large = (entry for entry, specs, _ in replicas if any(spec.nbytes >= layout.SMALL_BYTES for spec in specs))
+    large = (entry for entry, specs, _ in replicas if any(spec.nbytes >= copier.SMALL_BYTES for spec in specs))
     return xxhash.xxh3_64_intdigest(b"".join(entry.name.encode() + entry.skeleton for entry in large)) >> 1

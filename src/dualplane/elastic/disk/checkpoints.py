@@ -33,8 +33,6 @@ class Checkpoints:
         ValueError: `directory` is not a path in the file system, or `every` or `keep` is not positive.
     """
 
-    __match_args__ = ("_settings",)
-
     @_torch.not_compiled
     def __init__(
         self,
@@ -58,6 +56,12 @@ class Checkpoints:
     def __repr__(self) -> str:
         directory, every, keep = self._settings
         return f"Checkpoints({str(directory)!r}, every={every!r}, keep={keep!r})"
+
+
+def settings_of(checkpoints: Checkpoints | None) -> CheckpointSettings | None:
+    if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
+        raise UsageError(f"State's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}")
+    return checkpoints._settings if checkpoints else None  # noqa: SLF001
 
 
 def _is_count(value: object) -> bool:

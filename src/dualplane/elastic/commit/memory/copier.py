@@ -1,13 +1,16 @@
 """Filling a slot, alone or with the host's other ranks.
 
+Sharing divides the traffic on each GPU's link to the host, and the staging buffer on each GPU, by the number of ranks.
 Only tensors that the replica check covers are shared out. A helper sets its done flag when its share is in the slot.
 GPU tensors are packed on the training stream, and go from there to pinned memory on a side stream.
 """
 
 from __future__ import annotations
 
+import enum
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +18,72 @@ from torch import Tensor
 from dualplane import _torch, accelerator
 from dualplane.codec import Placement, Spec
 from dualplane.config import SIZES
-from dualplane.elastic.commit.memory.layout import DONE_FLAG_BYTES, Block, CopyMode, CopyPlan, SlotLayout
 from dualplane.elastic.commit.memory.slots import Destination, Seal, Slot
-from dualplane.elastic.snapshot import CommitPart, Record, view
+from dualplane.elastic.snapshot import CommitPart, aligned, batches, view
 from dualplane.errors import StateError
 from dualplane.memory.chunks import copy_tensor
 
+BLOCK_BYTES = 8 << 20
+SMALL_BYTES = 64 << 10  # Not worth sharing.
+_FLAG_BYTES = 16
 _POLL_SECONDS = 0.001
+
+
+class CopyMode(enum.Enum):
+    """The way that a commit's tensors take to their slots."""
+
+    HOST = enum.auto()  # By plain copies, as when no rank has any on a GPU.
+    STAGED = enum.auto()  # They are set aside on the GPU, and copied from there behind the next step.
+    BLOCKING = enum.auto()  # The GPU has no room for that, so `commit` waits for it, and for the copy.
+
+
+class CopyPlan(NamedTuple):
+    """One rank's share in filling a slot. Copiers split the GPU's large tensors, or in HOST mode the host's."""
+
+    mode: CopyMode
+    copiers: int = 1
+    position: int = 0  # This rank's among them. The first opens and seals the slot, and the others are its helpers.
+    alike: Sequence[int] = ()  # The indices of the large tensors that are the same on all of them.
+
+
+class Block(NamedTuple):
+    """A run of tensors that one rank copies."""
+
+    start: int
+    stop: int
+    indices: list[int]
+    on_device: bool
+
+
+class SlotLayout:
+    """The contents of a slot: a done flag for each copier, the shared blocks, and then the other blocks.
+
+    In that order, the places of the shared blocks depend only on the replicas, which every copier knows.
+    """
+
+    def __init__(self, specs: list[Spec], plan: CopyPlan) -> None:
+        self.specs = specs
+        self.plan = plan
+        self.offsets = [0] * len(specs)
+        self.blocks: list[list[Block]] = [[] for _ in range(plan.copiers)]  # By the position of their copier.
+        self.nbytes = aligned(_FLAG_BYTES * plan.copiers)
+        uses_device = plan.mode is not CopyMode.HOST
+        shared = [index for index in plan.alike if specs[index].on_device == uses_device]
+        blocks = list(self._place(shared, uses_device))
+        for block in blocks:  # Each goes to the copier whose part of the slot has its middle.
+            self.blocks[plan.copiers * (block.start + block.stop) // (2 * self.nbytes)].append(block)
+        rest = sorted(set(range(len(specs))) - set(shared))
+        self.blocks[0] += self._place([index for index in rest if specs[index].on_device], uses_device)
+        self.blocks[0] += self._place([index for index in rest if not specs[index].on_device], on_device=False)
+
+    def _place(self, indices: list[int], on_device: bool) -> Iterator[Block]:
+        """Put these tensors at the end, cut into blocks."""
+        for run in batches(indices, (self.specs[index].nbytes for index in indices), BLOCK_BYTES):
+            start = self.nbytes
+            for index in run:
+                self.offsets[index] = self.nbytes
+                self.nbytes += aligned(self.specs[index].nbytes)
+            yield Block(start, self.nbytes, run, on_device)
 
 
 def has_room(device: torch.device, nbytes: int) -> bool:
@@ -55,8 +117,8 @@ class StagingBuffer:
 class Copier:
     """The copier of one part, commit after commit, which keeps whatever can be used again.
 
-    The rank that owns the slot calls `open`, `copy` and `seal`, and its helpers `join` and `copy`. In STAGED mode only
-    the first of these reads the part's tensors, so the rest can run on another thread.
+    The rank that owns the slot calls `begin`, `copy` and `seal`, and its helpers the first two. In STAGED mode only
+    `begin` reads the part's tensors, so the rest can run on another thread.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -76,68 +138,46 @@ class Copier:
             self._has_room = has_room(self._placement.device, nbytes)
         return self._has_room
 
-    def open(self, part: CommitPart, slot: Slot, destination: Destination | None, plan: CopyPlan) -> None:
-        self._lay_out(part.specs, plan)
-        entries = [record.entry for record in part.records]
-        slot.open(Seal(part.commit, part.author, entries, self._layout.offsets, destination), self._layout.nbytes)
-        self._start(part, slot, position=0)
-
-    def join(self, part: CommitPart, slot: Slot, plan: CopyPlan, rank: int) -> None:
-        self._lay_out(part.specs, plan)
-        self._start(part, slot, plan.ranks.index(rank))
+    def begin(self, part: CommitPart, slot: Slot, plan: CopyPlan, destination: Destination | None = None) -> None:
+        """Lay the part out, and open the slot unless this rank is a helper."""
+        if (specs := part.specs) != self._layout.specs or plan != self._layout.plan:
+            self._layout = SlotLayout(specs, plan)
+            self._views = {}
+            self._staging = None
+        if plan.position == 0:
+            entries = [record.entry for record in part.records]
+            slot.open(Seal(part.commit, part.author, entries, self._layout.offsets, destination), self._layout.nbytes)
+        self.slot = slot
+        self._commit = part.commit
+        self._tensors = part.tensors
+        self._buffer = slot.buffer
+        self._blocks = self._layout.blocks[plan.position]
+        if slot not in self._views or self._views[slot][0] is not self._buffer:
+            self._views[slot] = self._buffer, {}
+        if plan.mode is CopyMode.STAGED:
+            self._stage()
 
     def copy(self) -> None:
         """Copy this rank's share."""
         for block in self._blocks:
             self._copy_block(block)
-        self._tensors: list[Tensor] = []
-        if self._position != 0:
-            self._slot.write(self._position * DONE_FLAG_BYTES, self._commit.id.encode())
+        self._tensors = []
+        if position := self._layout.plan.position:
+            self.slot.write(position * _FLAG_BYTES, self._commit.id.encode())
 
     def seal(self) -> None:
         """Wait for the helpers' shares, and seal the slot."""
-        for helper in {block.copier for block in self._layout.blocks} - {0}:
-            while self._slot.fetch(helper * DONE_FLAG_BYTES, DONE_FLAG_BYTES) != self._commit.id.encode():
+        for helper, blocks in enumerate(self._layout.blocks[1:], start=1):
+            while blocks and self.slot.fetch(helper * _FLAG_BYTES, _FLAG_BYTES) != self._commit.id.encode():
                 if self._cancelled.wait(_POLL_SECONDS):
                     raise StateError(f"commit {self._commit.number} was left unfinished by a rank of this host")
-        self._slot.seal()
+        self.slot.seal()
 
-    def store(self, part: CommitPart, slot: Slot, destination: Destination | None) -> bool:
-        """Fill and seal a slot alone, with plain copies from wherever the tensors are. Returns that it is sealed."""
-        records = [
-            Record(entry, [spec._replace(on_device=False) for spec in specs], [tensor.detach() for tensor in tensors])
-            for entry, specs, tensors in part.records
-        ]
-        self.open(CommitPart(part.commit, part.author, records), slot, destination, CopyPlan(CopyMode.HOST))
-        self.copy()
-        self.seal()
-        return True
-
-    def cancel(self) -> None:
-        """Stop waiting for helpers."""
+    def close(self, *, may_unpin: bool) -> None:
+        """Stop waiting for helpers. Unpinning waits for the device, so it must be left out if that may hang."""
         self._cancelled.set()
-
-    def unpin(self) -> None:
-        while self._pinned:
+        while may_unpin and self._pinned:
             accelerator.unpin(self._pinned.popitem()[1], self._placement.device)
-
-    def _lay_out(self, specs: list[Spec], plan: CopyPlan) -> None:
-        if (specs, plan) != (self._layout.specs, self._layout.plan):
-            self._layout = SlotLayout(specs, plan)
-            self._views = {}
-            self._staging = None
-
-    def _start(self, part: CommitPart, slot: Slot, position: int) -> None:
-        self._position = position  # Among the ranks that share the copy.
-        self._commit = part.commit
-        self._tensors = part.tensors
-        self._slot = slot
-        self._buffer = slot.buffer
-        self._blocks = [block for block in self._layout.blocks if block.copier == position]
-        if slot not in self._views or self._views[slot][0] is not self._buffer:
-            self._views[slot] = self._buffer, {}
-        if self._layout.plan.mode is CopyMode.STAGED:
-            self._stage()
 
     def _stage(self) -> None:
         """Set the device's tensors aside, and copy the host's, so that training may change both."""
@@ -154,7 +194,7 @@ class Copier:
         if block.on_device:
             self._copy_from_device(block)
             return
-        _, views = self._views[self._slot]
+        _, views = self._views[self.slot]
         for index in block.indices:
             if index not in views:
                 views[index] = view(self._buffer, self._layout.offsets[index], self._layout.specs[index])
@@ -176,9 +216,9 @@ class Copier:
             accelerator.wait_for(accelerator.record_event(device, for_host=True))
 
     def _pin_slot(self) -> None:
-        old = self._pinned.get(self._slot)
+        old = self._pinned.get(self.slot)
         if old is not self._buffer:
             if old is not None:
                 accelerator.unpin(old, self._placement.device)
-            self._pinned[self._slot] = self._buffer
+            self._pinned[self.slot] = self._buffer
             accelerator.pin(self._buffer, self._placement.device)

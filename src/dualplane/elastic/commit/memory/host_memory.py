@@ -32,7 +32,7 @@ class HostMemory:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.token = secrets.token_hex(8)  # After `join`, the same in all the ranks that share the memory.
+        self._token = secrets.token_hex(8)  # After `join`, the same in all the ranks that share the memory.
         # Not a bound method: in a cycle, the slots' pages would wait for the garbage collector.
         self._make_folder = functools.partial(HostMemory._make_again, weakref.proxy(self))
         self.whole = DoubleBuffer(folder, WHOLE, self._make_folder)
@@ -57,8 +57,8 @@ class HostMemory:
         """Whether the last write to disk failed, in this start of the job or an earlier one."""
         return os.path.lexists(self.folder / _FAILED)
 
-    def join(self, launch: str) -> None:
-        """Make the folder, and hold a shared lock on it, which keeps sweeps away until `close` or this process ends."""
+    def join(self, launch: str) -> str:
+        """Make the folder, and hold a shared lock on it, which keeps sweeps away. Returns the memory's token."""
         self._launch = launch
         while not self._is_locked_in_place():
             self.unlock()
@@ -69,8 +69,9 @@ class HostMemory:
                 fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         _in_use.add(self)
         with contextlib.suppress(FileExistsError):
-            (self.folder / _TOKEN).symlink_to(self.token)  # Made with its content in one step; the first rank wins.
-        self.token = os.readlink(self.folder / _TOKEN)
+            (self.folder / _TOKEN).symlink_to(self._token)  # Made with its content in one step; the first rank wins.
+        self._token = os.readlink(self.folder / _TOKEN)
+        return self._token
 
     def bind(self, run: str, rank: int) -> None:
         self._bound = run, rank

@@ -105,8 +105,9 @@ class RankWriter:
 
     def _write_from_memory(self, sealed: Sealed, rotate: bool, for_peers: bool) -> bool:
         """Returns whether a checkpoint is now whole."""
+        has_holder = self._group.holder in self._group.host
         for commit, slots in sealed.items():
-            chosen = [one for one in slots if self.is_own(one[0]) or (for_peers and self._is_on_this_host(one[0]))]
+            chosen = [one for one in slots if self.is_own(one[0]) or (for_peers and (has_holder or one[0].is_shards))]
             if not chosen:
                 continue
             if not self._group.is_holder and is_superseded(self._ownership.directory, commit):
@@ -119,9 +120,6 @@ class RankWriter:
                     self._note_written(commit)
                 return True
         return False
-
-    def _is_on_this_host(self, slot: Slot) -> bool:
-        return self._group.holder in self._group.host or slot.is_shards
 
     def _prepare_writer(self) -> CheckpointWriter:
         run = self._ownership.prepare_to_write().id

@@ -38,31 +38,23 @@ class DiskStatus(NamedTuple):
     """What each rank says of its writes at the start of a commit. Rank 0's `is_due` counts."""
 
     is_due: bool
-    is_busy: bool
+    is_busy: bool  # Another write would pile copies up faster than the disk takes them.
     written: int
     failure: str | None
 
 
 class Schedule:
-    """One rank's timetable of checkpoints, and its backlog of writes."""
+    """One rank's timetable of checkpoints."""
 
     def __init__(self, every: int | timedelta | None) -> None:
         self._every = every
         self._last_time = time.monotonic()
         self._is_overdue = False
-        self._backlog: list[tuple[Job[None], int]] = []
-        self._queued: list[int] = []
-        self.skip_below = 0  # Queued rotating checkpoints of earlier commits are no longer worth writing.
 
     def is_due(self, number: int) -> bool:
         if isinstance(self._every, timedelta):
             return self._is_overdue or time.monotonic() - self._last_time >= self._every.total_seconds()
         return self._is_overdue or (self._every is not None and number % self._every == 0)
-
-    def is_busy(self) -> bool:
-        """Whether another write would pile copies up faster than the disk takes them."""
-        self._backlog = [(job, size) for job, size in self._backlog if not job.is_done]
-        return len(self._backlog) >= BACKLOG_COUNT or sum(size for _, size in self._backlog) >= BACKLOG_BYTES
 
     def postpone(self) -> None:
         self._is_overdue = True
@@ -70,21 +62,6 @@ class Schedule:
     def restart_clock(self) -> None:
         self._last_time = time.monotonic()
         self._is_overdue = False
-
-    def note_rotation(self, number: int) -> None:
-        self.restart_clock()
-        self._queued = [*self._queued[-BACKLOG_COUNT:], number]
-
-    def note_queued(self, job: Job[None], nbytes: int) -> None:
-        self._backlog.append((job, nbytes))
-
-    def skip_all_but(self, newest: int) -> None:
-        if len(self._queued) > newest:
-            self.skip_below = self._queued[-newest]
-
-    def rewind(self) -> None:
-        self._queued = []
-        self.skip_below = 0
 
     def catch_up(self, commit: Commit, directory: Path, run_created: float) -> None:
         """Go on from a commit in memory. A restart neither cancels a checkpoint nor sets the clock back."""
@@ -114,6 +91,9 @@ class Saver:
         self._writer = RankWriter(group, history, self.ownership)
         self._scheduled: tuple[Commit, Callable[[], None]] | None = None
         self._latest: Job[None] | None = None
+        self._backlog: dict[Job[None], int] = {}  # The queued writes, with their sizes.
+        self._rotating: list[int] = []  # The latest commits that were queued as rotating checkpoints.
+        self._skip_below = 0  # Those of earlier commits are no longer worth writing.
         self._closing: Job[None] | None = None
         self._signal_count = 0
         self._reported: str | None = None
@@ -125,7 +105,9 @@ class Saver:
 
     def status(self, number: int) -> DiskStatus:
         is_due = number > 0 and self._schedule.is_due(number)
-        return DiskStatus(is_due, self._schedule.is_busy(), self._writer.written, self._writer.failure)
+        self._backlog = {job: nbytes for job, nbytes in self._backlog.items() if not job.is_done}
+        is_busy = len(self._backlog) >= BACKLOG_COUNT or sum(self._backlog.values()) >= BACKLOG_BYTES
+        return DiskStatus(is_due, is_busy, self._writer.written, self._writer.failure)
 
     def require_writable(self) -> None:
         """Collective. Before a commit: raise if the directory could not be written, and still cannot."""
@@ -176,7 +158,8 @@ class Saver:
     def rewind(self, commit: Commit, from_disk: bool, damaged: set[Path]) -> None:
         """Collective. Go on from a restored commit, and finish its `save` if a failure cut that short."""
         self._writer.rewind(damaged)
-        self._schedule.rewind()
+        self._rotating = []
+        self._skip_below = 0
         if not from_disk and self._group.rank == 0 and self.ownership.run is not None:
             self._schedule.catch_up(commit, self.directory, self.ownership.run.created)
         if not from_disk and commit.name is not None:
@@ -190,7 +173,7 @@ class Saver:
     def begin_closing(self, *, has_failed: bool = False, respects_deletion: bool = False) -> None:
         """Start to write the last commit, and whatever pruning would leave."""
         if self._closing is None:
-            self._schedule.skip_all_but(self._keep)
+            self._skip_all_but(self._keep)
             write = functools.partial(self._writer.write_at_close, has_failed, respects_deletion)
             self._closing = self._disk_thread.submit(write)
 
@@ -219,6 +202,10 @@ class Saver:
 
     def _is_over(self, job: Job[None] | None) -> bool:
         return job is None or self._disk_thread.poll(job, self._group.timeout)
+
+    def _skip_all_but(self, newest: int) -> None:
+        if len(self._rotating) > newest:
+            self._skip_below = self._rotating[-newest]
 
     def _try_writing(self) -> None:
         try:
@@ -255,7 +242,7 @@ class Saver:
             parts = copies.result()
             if parts and destination and commit.name is not None:
                 self._writer.write_copies(parts, commit.name, destination)
-            if parts and destination and rotate and commit.number >= self._schedule.skip_below:
+            if parts and destination and rotate and commit.number >= self._skip_below:
                 self._writer.write_copies(parts, None, destination)
             parts.clear()  # The slots remember the job that made them.
 
@@ -263,9 +250,9 @@ class Saver:
         for slot in slots:
             slot.reserve_for(copies)
         if rotate:
-            self._schedule.note_rotation(commit.number)
+            self._rotating = [*self._rotating[-BACKLOG_COUNT:], commit.number]
         self._latest = self._disk_thread.submit(write)
-        self._schedule.note_queued(self._latest, sum(len(slot.buffer) for slot in slots))
+        self._backlog[self._latest] = sum(len(slot.buffer) for slot in slots)
 
     def _flush_for_signal(self) -> Callable[[], None]:
         def flush() -> None:
@@ -282,6 +269,6 @@ class Saver:
                 _log.error("The last commit is not on disk: %s", failure)
 
         self._signal_count += 1
-        self._schedule.skip_all_but(1)
+        self._skip_all_but(1)
         job = self._disk_thread.submit(flush)
         return wait_and_report

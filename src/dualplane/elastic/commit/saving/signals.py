@@ -107,7 +107,8 @@ class _SignalListener:
 
     def forget(self) -> None:
         for number in _ALL:
-            _remove_c_handler(number)
+            if _has_c_handler(number):
+                _sigaction(number, _SigAction())
         if self.has_handlers:
             for request in _REQUESTS:
                 if isinstance(handler := signal.getsignal(request), _FlushingHandler):
@@ -210,11 +211,6 @@ def _poll_c_handler(number: int) -> bool:
         if action.handler is not None:  # Another thread has just set it.
             _sigaction(number, action)
     return bool(action.handler == _C_HANDLER and not action.flags & _SA_RESTART)
-
-
-def _remove_c_handler(number: int) -> None:
-    if _has_c_handler(number):
-        _sigaction(number, _SigAction())
 
 
 def _die_of(number: int) -> None:
