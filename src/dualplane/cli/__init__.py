@@ -1,4 +1,4 @@
-"""The `dualplane` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
+"""The `dualplane` command. Each subcommand is a module with `main(words) -> int`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dualplane.errors import DualplaneError
 
 __all__ = ["main"]
 
-_COMMANDS = {
+COMMANDS = {
     "run": "start torchrun with the settings under which hosts can come and go",
     "verify": "check that a script resumes with the same bits",
     "doctor": "check that a job could run here, and measure its links",
@@ -24,12 +24,15 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
-    name = _top_parser().parse_args(words[:1]).command
+    parser = argparse.ArgumentParser(prog="dualplane", epilog="See `dualplane COMMAND --help` for a command's options.")
+    parser.add_argument("--version", action="version", version=f"dualplane {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(words[:1]).command
     command = importlib.import_module(f"{__name__}.{name}")  # Only now, since each of them imports torch.
-    parser = argparse.ArgumentParser(prog=f"dualplane {name}", description=_COMMANDS[name])
-    command.add_arguments(parser)
     try:
-        code: int = command.run(parser.parse_args(words[1:]))
+        code: int = command.main(words[1:])
         sys.stdout.flush()
     except DualplaneError as error:
         print(f"dualplane {name}: {error}", file=sys.stderr)
@@ -40,12 +43,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return code
-
-
-def _top_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dualplane", epilog="See `dualplane COMMAND --help` for a command's options.")
-    parser.add_argument("--version", action="version", version=f"dualplane {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    return parser

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from dualplane.cli import COMMANDS
 from dualplane.elastic.disk import directory
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
@@ -21,14 +22,13 @@ from dualplane.formatting import format_bytes, table
 _SHOWN = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def main(words: Sequence[str]) -> int:
+    """Exit with 1 if any checkpoint is unusable."""
+    parser = argparse.ArgumentParser("dualplane inspect", description=COMMANDS["inspect"])
     parser.add_argument("path", type=Path, help="a checkpoint, or a directory of them")
     parser.add_argument("--all", action="store_true", help=f"list every tensor, not the first {_SHOWN} of the newest")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
-
-
-def run(args: argparse.Namespace) -> int:
-    """Exit with 1 if any checkpoint is unusable."""
+    args = parser.parse_args(words)
     reports = [_report(folder) for folder in _find(args.path.expanduser())]
     ok = all(report["ok"] for report in reports)
     if args.json:

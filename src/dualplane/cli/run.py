@@ -26,13 +26,8 @@ _RESTARTS = 3
 _RESTARTS_WHEN_RESIZING = 20  # Each lost host costs one.
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.prefix_chars = "\0"  # Nothing is an option here: every word is torchrun's, --help included.
-    parser.add_argument("words", nargs=argparse.REMAINDER)
-
-
-def run(args: argparse.Namespace) -> int:
-    settings = parse(args.words)
+def main(words: Sequence[str]) -> int:
+    settings = parse(words)
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:

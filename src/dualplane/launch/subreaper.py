@@ -18,7 +18,6 @@ from dualplane.launch.common import files, linux
 from dualplane.launch.common.forking import fork_for
 from dualplane.launch.common.messages import StatusChange
 from dualplane.launch.common.pipes import BlockingPipe
-from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS, handling_signals
 
 
 def main(descriptor: int, output_files: list[int]) -> None:
@@ -55,9 +54,8 @@ def _serve_supervisor(pipe: BlockingPipe, signals: int) -> int | None:
             request, descriptors = pipe.receive()
             if request is None:
                 break
-            if fork_for(os.getpid()):
+            if fork_for(os.getpid(), descriptors[0]):
                 return descriptors[0]
-            os.close(descriptors[0])
     return None
 
 
@@ -65,7 +63,8 @@ def _serve_supervisor(pipe: BlockingPipe, signals: int) -> int | None:
 def _signals_as_input() -> Iterator[int]:
     """Turn SIGCHLD into a readable pipe, and outlive the signals that a scheduler sends to a whole job."""
     readable, writable = os.pipe2(os.O_NONBLOCK)
-    with handling_signals((signal.SIGCHLD, *ENDING_SIGNALS, *LIMIT_SIGNALS, *USER_SIGNALS), lambda *_: None):
+    numbers = (signal.SIGCHLD, *linux.ENDING_SIGNALS, *linux.LIMIT_SIGNALS, *linux.USER_SIGNALS)
+    with linux.handling_signals(numbers, lambda *_: None):
         signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
         yield readable
         signal.set_wakeup_fd(-1)

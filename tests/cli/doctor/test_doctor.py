@@ -14,6 +14,7 @@ import dualplane as dp
 from dualplane.cli import doctor as cli_doctor
 from dualplane.cli import main
 from dualplane.cli.doctor import gpu_checks, speeds
+from dualplane.cli.doctor.check_runner import CheckRunner
 from dualplane.cli.doctor.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp.traffic import GradientTraffic
@@ -249,12 +250,19 @@ def test_an_exception_ends_the_checks():
 def with_a_death(rank):
     if rank == 1:
         gpu_checks.WORK["all_gather"] = lambda ctx, device: os._exit(9)
+    run = CheckRunner.run
+
+    def run_and_skip_to_the_limit(self, give_up):
+        run(self, give_up)
+        self.deadline = time.monotonic()  # The survivor would wait that long for the dead rank's report.
+
+    CheckRunner.run = run_and_skip_to_the_limit
     cli_doctor._REPORT_SECONDS = 0.5
 
 
 @pytest.mark.gpu
 def test_a_rank_that_dies_is_named():
-    survivor, _ = run_ranks(doctor_gpu, 2, with_a_death, f"--timeout={short_timeout()}")
+    survivor, _ = run_ranks(doctor_gpu, 2, with_a_death)
     code, report = report_of([survivor])
     assert code == 1
     assert [(one["check"], one["ranks"]) for one in report["findings"][-2:]] == [

@@ -55,7 +55,7 @@ def test_an_idle_rank_is_kept_and_a_silent_one_is_lost():
         verdict = asyncio.create_task(links[0].receive())
         await asyncio.sleep(0.8)
         assert not verdict.done()
-        links[1]._write = lambda _: None
+        links[1]._writer.write = lambda _: None
         return await verdict
 
     verdict = play(script, 2, silence=0.5)

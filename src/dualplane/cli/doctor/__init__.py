@@ -8,11 +8,13 @@ import dataclasses
 import math
 import os
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 import pydantic
 import torch.distributed as dist
 
+from dualplane.cli import COMMANDS
 from dualplane.cli.doctor.check_runner import CheckRunner, CheckVerdict, RankChecks, gaps, judge
 from dualplane.cli.doctor.diagnosis import Facts, Finding, diagnose, gather_facts, planes_of, require_gpus
 from dualplane.cli.doctor.speeds import Speeds, measure, measure_with_a_partner
@@ -40,23 +42,18 @@ class DoctorReport(pydantic.BaseModel):
         return all(finding.severity != "error" for finding in self.findings)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def main(words: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("dualplane doctor", description=COMMANDS["doctor"])
     parser.epilog = "For a whole job, give torchrun its usual flags and then `-m dualplane doctor`."
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "--gpu",
-        action="store_true",
-        help="in place of measuring, check collectives, DDP, a commit and an abort on the GPUs, against the CPU",
-    )
-    parser.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=60,
-        help="seconds to wait for other ranks, and for all the checks of --gpu (default: 60)",
-    )
+    gpu = "in place of measuring, check collectives, DDP, a commit and an abort on the GPUs, against the CPU"
+    parser.add_argument("--gpu", action="store_true", help=gpu)
+    timeout = "seconds to wait for other ranks, and for all the checks of --gpu (default: 60)"
+    parser.add_argument("--timeout", type=_seconds, default=60, help=timeout)
+    return _examine(parser.parse_args(words))
 
 
-def run(args: argparse.Namespace) -> int:
+def _examine(args: argparse.Namespace) -> int:
     report = DoctorReport()
     rank = 0
     try:
@@ -154,7 +151,7 @@ class _Doctor:
             facts.planes = theirs.planes
         report.checks, findings = judge(outcomes)
         report.findings += findings
-        report.not_covered = gaps(len(report.ranks), runner.outcomes.planes)
+        report.not_covered = list(gaps(len(report.ranks), runner.outcomes.planes))
 
 
 def _failure(check: str, error: Exception, rank: int) -> Finding:
@@ -174,11 +171,12 @@ def _render(report: DoctorReport, as_json: bool) -> str:
     parts = [_rank_table(report.ranks)] if report.ranks else []
     if (speeds := report.speeds) is not None:
         who = f"{speeds.ranks} ranks" if len(report.ranks) > 1 else "two processes of this host"
-        lines = [f"Between {who}:", f"  {'latency':16}{speeds.latency_us:8.0f} us"]
-        lines += [f"  {name:16}{rate:8.2f} GB/s" for name, rate in speeds.bandwidth_gb_s.items()]
-        parts.append("\n".join(lines))
+        rows = [("  latency", f"{speeds.latency_us:.0f}", "us")]
+        rows += [(f"  {name}", f"{rate:.2f}", "GB/s") for name, rate in speeds.bandwidth_gb_s.items()]
+        parts.append("\n".join([f"Between {who}:", *table(rows, right=[1])]))
     if report.checks:
-        parts.append("\n".join(["On the GPU, against the CPU's results:", *map(_check_line, report.checks)]))
+        lines = table([_check_row(check) for check in report.checks], right=[2])
+        parts.append("\n".join(["On the GPU, against the CPU's results:", *lines]))
     parts += [f"Not covered: {gap}" for gap in report.not_covered]
     for finding in report.findings:
         fix = f"\n  fix: {finding.fix}" if finding.fix else ""
@@ -186,11 +184,9 @@ def _render(report: DoctorReport, as_json: bool) -> str:
     return "\n\n".join([*parts, "A job can run here." if report.ok else "A job could not run here."])
 
 
-def _check_line(check: CheckVerdict) -> str:
-    if check.status == "not run":
-        return f"  {check.name:19}not run"
-    blame = f"  {name_ranks(check.ranks)}" if check.ranks else ""
-    return f"  {check.name:19}{check.status}{check.seconds:7.2f} s{blame}"
+def _check_row(check: CheckVerdict) -> tuple[str, ...]:
+    seconds = "" if check.status == "not run" else f"{check.seconds:.2f} s"
+    return f"  {check.name}", check.status, seconds, name_ranks(check.ranks) if check.ranks else ""
 
 
 def _rank_table(ranks: list[Facts]) -> str:

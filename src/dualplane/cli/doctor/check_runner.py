@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 import time
@@ -68,7 +67,7 @@ class CheckRunner:
         self._launch = f"{lifetime.current_launch()}-doctor-{token}"  # so that its commits are apart from any job's
         self._name = _NAMES[0]
         self._start = time.monotonic()
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()  # Whoever ends the run keeps it: this thread, or the timer's.
 
     def run(self, give_up: Callable[[], NoReturn]) -> None:
         """Nothing frees a thread that is stuck in the driver, so at the limit another one calls `give_up`."""
@@ -100,8 +99,12 @@ class CheckRunner:
                 ctx.barrier()  # so that a failure meets every rank in the same check
                 self._note(problem)
         self._begin("abort")
-        with _without_warnings():
+        level = _log.level
+        _log.setLevel(max(level, logging.ERROR))  # The abort drops a commit on purpose, which is logged.
+        try:
             self._note(gpu_checks.abort(self._open_context))
+        finally:
+            _log.setLevel(level)
 
     def _open_context(self) -> CommContext:
         return CommContext(timeout=self._seconds / 2)  # Its timeout comes first, since it can say who is late.
@@ -111,19 +114,16 @@ class CheckRunner:
         self._start = time.monotonic()
 
     def _note(self, problem: str | None, blamed: Sequence[int] = ()) -> None:
-        if not self._ending.locked():
-            self._record(problem, blamed)
-
-    def _record(self, problem: str | None, blamed: Sequence[int] = ()) -> None:
         outcome = CheckOutcome(seconds=round(time.monotonic() - self._start, 3))
         if problem is not None:
             outcome.problem = problem[:_LONGEST_PROBLEM]
             outcome.blamed = list(blamed) or [self._rank]
-        self.outcomes.checks[self._name] = outcome
+        with self._ending:
+            self.outcomes.checks[self._name] = outcome
 
     def _time_out(self, give_up: Callable[[], NoReturn]) -> None:
-        if self._ending.acquire(blocking=False):
-            self._record(f"it had not finished when the {self._seconds:g} s for all checks were over.")
+        with self._ending:
+            self._note(f"it had not finished when the {self._seconds:g} s for all checks were over.")
             give_up()
 
 
@@ -138,33 +138,19 @@ def judge(ranks: Sequence[RankChecks]) -> tuple[list[CheckVerdict], list[Finding
         check = CheckVerdict(name=name, status="passed", seconds=seconds, ranks=blamed)
         if problem := next((outcome.problem for outcome in outcomes if outcome.problem), None):
             check.status = "failed"
-            text = f"The check `{name}` failed: {problem}"
-            findings.append(Finding("error", name, blamed, text, _FIX))
+            findings.append(Finding("error", name, blamed, f"The check `{name}` failed: {problem}", _FIX))
         elif len(outcomes) < len(ranks):
             check.status = "incomplete" if outcomes else "not run"
         checks.append(check)
     return checks, findings
 
 
-def gaps(world_size: int, planes: dict[str, str] | None) -> list[str]:
+def gaps(world_size: int, planes: dict[str, str] | None) -> Iterator[str]:
     """What the checks cannot show in this job."""
-    found = []
     if world_size == 1:
-        found.append(
+        yield (
             "Traffic between GPUs, and an abort of pending NCCL work, since this is a world of one. For those, run "
             "`torchrun --nproc-per-node=gpu -m dualplane doctor --gpu` on two GPUs or more."
         )
     if planes is not None and planes["data"] == "gloo":
-        found.append("NCCL and its abort. The data backend is gloo, so GPU tensors were staged through the CPU.")
-    return found
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The abort drops a commit on purpose, which is logged."""
-    level = _log.level
-    _log.setLevel(max(level, logging.ERROR))
-    try:
-        yield
-    finally:
-        _log.setLevel(level)
+        yield "NCCL and its abort. The data backend is gloo, so GPU tensors were staged through the CPU."

@@ -25,6 +25,7 @@ from dualplane.health import liveness
 from dualplane.memory import kernels
 from dualplane.system import lifetime
 from dualplane.world import devices
+from dualplane.world.host import BOOT_ID
 
 _ENOUGH_SHM = 1 << 30
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
@@ -68,8 +69,7 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
     facts.has_extension = kernels.IS_NATIVE
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        facts.network = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+        facts.network = f"{BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
     with contextlib.suppress(OSError):
         facts.shm_free = shutil.disk_usage(lifetime.SHM).free if os.access(lifetime.SHM, os.W_OK) else 0
     with _noting_errors(facts):

@@ -9,7 +9,7 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from torch.distributed import run as torchrun
@@ -19,10 +19,9 @@ from dualplane.cli.verify.comparison import Divergence, RunComparison
 from dualplane.cli.verify.local_job import CommitFingerprints, LocalJob, ScriptError
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
-from dualplane.launch.common.signals import ENDING_SIGNALS
+from dualplane.launch.common import linux
+from dualplane.launch.supervisor.waiting import first_of
 from dualplane.launch.worker.program import Script
-
-add_arguments = run_command.add_arguments
 
 _QUIET_SECONDS = 120
 _EARLY_COMMITS = 2  # That of sync(), and the first step's. A resume from there may go wrong only much later.
@@ -46,13 +45,13 @@ A global generator also differs if the script seeds it or draws from it after sy
 does. Move that before sync(), or give it a generator of its own."""
 
 
-def run(args: argparse.Namespace) -> int:
+def main(words: Sequence[str]) -> int:
     """Exit with 0 only if every commit has the same bits."""
     parser = torchrun.get_args_parser()
     parser.prog = "dualplane verify"
     parser.description = "Check that a script resumes with the same bits. The other arguments are `dualplane run`'s."
     parser.add_argument("--commits", type=_count, default=10, metavar="N", help="how many commits to compare (10)")
-    settings = run_command.parse(args.words, parser)
+    settings = run_command.parse(words, parser)
     world_size = _world_size(settings.nproc_per_node)
     if torchrun.parse_min_max_nnodes(settings.nnodes) != (1, 1):
         _say(f"Only this host takes part, so the world size is {world_size}.")
@@ -60,25 +59,22 @@ def run(args: argparse.Namespace) -> int:
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory(prefix="dp-verify-") as scratch:
         script = _script(settings, Path(scratch).resolve())
-        return asyncio.run(_until_signalled(_Verifier(LocalJob(script, world_size), settings.commits)))
+        return asyncio.run(_until_signalled(LocalJob(script, world_size), settings.commits))
 
 
-async def _until_signalled(verifier: _Verifier) -> int:
-    verdict = asyncio.create_task(verifier.run())
-    received: list[int] = []
-
-    def interrupt(number: int) -> None:
-        if not received:  # A second signal must not cut the cleaning up short.
-            verdict.cancel()
-        received.append(number)
-
-    for number in ENDING_SIGNALS:
+async def _until_signalled(job: LocalJob, count: int) -> int:
+    """A signal ends the runs, but never cuts the cleaning up short."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in linux.ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
-    try:
-        return 0 if await verdict else 1
-    except asyncio.CancelledError:
-        return 128 + received[0]
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    signalled = asyncio.create_task(signals.get())
+    async with job:
+        verdict = asyncio.create_task(_Verifier(job, count).run())
+        await first_of(verdict, signalled)
+        verdict.cancel()
+        await first_of(verdict)
+    return 128 + signalled.result() if signalled.done() else verdict.result()
 
 
 class _Verifier:
@@ -92,16 +88,15 @@ class _Verifier:
         self._kills = 0  # in the present run
         self._has_used_disk = False
 
-    async def run(self) -> bool:
-        """Print the verdict, and return whether the script has passed."""
-        async with self._job:
-            try:
-                failure = await self._verify()
-            except ScriptError as error:
-                failure = f"The script failed {'after a kill' if self._kills else 'with no kill'}: {error}"
-            if failure is not None:
-                _say(f"FAILED. {failure}")
-        return failure is None
+    async def run(self) -> int:
+        """Print the verdict, and return the exit code."""
+        try:
+            failure = await self._verify()
+        except ScriptError as error:
+            failure = f"The script failed {'after a kill' if self._kills else 'with no kill'}: {error}"
+        if failure is not None:
+            _say(f"FAILED. {failure}")
+        return 0 if failure is None else 1
 
     async def _verify(self) -> str | None:
         _say(f"Running {_plural(self._count, 'commit')} undisturbed, on {_plural(self._job.world_size, 'rank')}.")
@@ -124,7 +119,8 @@ class _Verifier:
         _say("That run differs. Running undisturbed once more, to find the cause.")
         if (drift := await self._replay(kills_after=())) is not None:
             return f"{drift.text}\n{_NOT_DETERMINISTIC}"
-        return f"{divergence.text}\n{_explain(divergence)}"
+        undeclared = _UNDECLARED + _EXTRA_DRAW * (GLOBAL_GENERATORS in divergence.items)
+        return f"{divergence.text}\n{_NO_RESUME if divergence.is_fresh_start else undeclared}"
 
     async def _record(self) -> int:
         """Run undisturbed. Returns the number of commits, less each State's first, which is usually that of sync()."""
@@ -136,10 +132,9 @@ class _Verifier:
         return count
 
     async def _replay(self, *, kills_after: Container[int]) -> Divergence | None:
-        """Each kill comes as late as it can: when the next commit is due, so that a whole step is lost.
+        """Run again, with a resume from each commit in `kills_after`, counted from 1.
 
-        Args:
-            kills_after: The commits to resume from, counted from 1.
+        Each kill comes as late as it can: when the next commit is due, so that a whole step is lost.
         """
         await self._job.start_over()
         self._kills = 0
@@ -171,12 +166,6 @@ class _Verifier:
             return await self._job.next_commit()
         finally:
             notice.cancel()
-
-
-def _explain(divergence: Divergence) -> str:
-    if divergence.is_fresh_start:
-        return _NO_RESUME
-    return _UNDECLARED + _EXTRA_DRAW * (GLOBAL_GENERATORS in divergence.items)
 
 
 def _script(settings: argparse.Namespace, scratch: Path) -> Script:

@@ -83,11 +83,10 @@ class LocalJob:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        closing = asyncio.create_task(self._close())
-        try:
-            await first_of(closing)
-        finally:
-            await closing  # also after a Ctrl-C just now
+        for pool in self._pools:
+            await pool.close()
+        await self._discard_run()
+        self._server.close()
 
     async def start_over(self) -> None:
         """End this run, and let the next begin with no trace of it."""
@@ -116,7 +115,7 @@ class LocalJob:
             arrival.cancel()
         self._waiting = arrival.result()
         self._may_give_up = False
-        return self._snapshot()
+        return self._join_fingerprints()
 
     async def kill(self, *, to_disk: bool) -> bool:
         """SIGKILL the ranks before they make their commit, so that they go on from the one before.
@@ -196,12 +195,6 @@ class LocalJob:
             self._waiting += self._arrived.get_nowait()
         self._release()
 
-    async def _close(self) -> None:
-        for pool in self._pools:
-            await pool.close()
-        await self._discard_run()
-        self._server.close()
-
     async def _discard_run(self) -> None:
         await self._stop()
         self._launches = 0
@@ -233,7 +226,7 @@ class LocalJob:
             del self._arriving[report.commit.id]
             self._arrived.put_nowait(sorted(waiters, key=lambda waiter: waiter.report.rank))
 
-    def _snapshot(self) -> CommitFingerprints:
+    def _join_fingerprints(self) -> CommitFingerprints:
         reports = [waiter.report for waiter in self._waiting]
         lowest = reports[0]
         known = self._states[lowest.job_rank]

@@ -34,9 +34,11 @@ def flush_output() -> None:
     _flush(sys.stdout, sys.stderr)
 
 
-def remember_all() -> None:
-    """Keep track of the files that are open now, which `gc.freeze` is about to hide."""
+def freeze() -> None:
+    """Before forking: flush, or each copy would write the buffers again, and `gc.freeze` without losing the files."""
     _frozen.update(_open_files())
+    flush_all()
+    gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of the imported modules.
 
 
 def hand_down() -> list[int]:

@@ -22,14 +22,15 @@ from dualplane.launch.common import files, linux
 _HARMLESS_THREADS = ("jemalloc_bg_thd", "cuda")
 
 
-def fork_for(subreaper: int) -> bool:
+def fork_for(subreaper: int, descriptor: int) -> bool:
     """Fork a child of the subreaper in a session of its own, so that no process but the subreaper matters to it.
 
-    Returns True in the copy.
+    Returns True in the copy, which alone keeps `descriptor`.
     """
     files.flush_output()
     if middle := _fork():
         _reap(middle)
+        os.close(descriptor)
         return False
     middle = os.getpid()
     if _fork():

@@ -1,4 +1,4 @@
-"""What the launcher needs from Linux beyond the standard library and psutil."""
+"""Processes and signals: what the launcher needs from Linux beyond the standard library and psutil."""
 
 from __future__ import annotations
 
@@ -7,12 +7,20 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import psutil
 
 from dualplane.system.lifetime import read_stat
 
+# A supervisor passes these on to its worker, and its subreaper outlives them.
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# These end a process too, but the caller may have a use of its own for them.
+LIMIT_SIGNALS = (signal.SIGXCPU, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGPWR, signal.SIGIO)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+# It tells a worker that the job has failed, and means nothing to State, to a scheduler or to a training script.
+UNWIND_SIGNAL = signal.SIGRTMIN + 7
 KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
 
 _PR_SET_PDEATHSIG = 1
@@ -63,17 +71,11 @@ def signal_group(leader: int, number: int) -> None:
 
 
 @contextlib.contextmanager
-def setting_variable(name: str, value: str) -> Iterator[None]:
-    """Set an environment variable for a block."""
-    old = os.environ.get(name)
-    os.environ[name] = value
-    try:
+def handling_signals(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
-    finally:
-        if old is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = old
 
 
 def _prctl(option: int, value: int) -> None:

@@ -7,11 +7,9 @@ import signal
 
 from dualplane.launch.common import linux
 from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
-from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.coordinator.causes import Cause, FailureKind
 from dualplane.launch.supervisor.children import ChildProcess
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker import unwinding
 from dualplane.system.stopwatch import Stopwatch
 
 _DYING_SECONDS = 5.0  # A process with much memory takes a while to go.
@@ -48,7 +46,7 @@ class Attempt:
     def forward(self, number: int) -> None:
         """Pass on a signal. SIGTERM goes only once, so that a second cannot cut short what the first has begun."""
         if self.worker is not None and not (number == signal.SIGTERM and self._is_terminated):
-            self.was_interrupted |= number in (*ENDING_SIGNALS, *LIMIT_SIGNALS) and not self.ended.done()
+            self.was_interrupted |= number in (*linux.ENDING_SIGNALS, *linux.LIMIT_SIGNALS) and not self.ended.done()
             self._is_terminated |= number == signal.SIGTERM
             self.worker.send_signal(number)
             self.worker.send_signal(signal.SIGCONT)
@@ -59,7 +57,7 @@ class Attempt:
         while self.worker is not None and not self.ended.done() and stopwatch.read() < _UNWINDING_SECONDS:
             if linux.is_stopped(self.worker.pid):
                 return
-            self.worker.send_signal(unwinding.SIGNAL)
+            self.worker.send_signal(linux.UNWIND_SIGNAL)
             await first_of(self.ended, timeout=_INTERRUPT_SECONDS)
 
     def abandon(self) -> int | None:
@@ -77,17 +75,14 @@ class Attempt:
 
     async def _watch(self, spare: ChildProcess | Raised | Exited, request: RunRequest) -> None:
         report = await spare.ask(request) if isinstance(spare, ChildProcess) else spare
-        if report is None and self.worker is not None:
-            if self.worker.stalled:
-                what = "stalled: its process was stopped beyond the timeout"
-                self.failure = Cause.of_rank(FailureKind.STALLED, self._rank, what)
-                return
-            report = Exited(self.worker.exit_code.result())
         if isinstance(report, Returned):
             self.result = report.result
         elif isinstance(report, Raised):
             self.raised = report
             self.failure = Cause.of_error(self._rank, report)
+        elif self.worker is not None and self.worker.stalled:
+            what = "stalled: its process was stopped beyond the timeout"
+            self.failure = Cause.of_rank(FailureKind.STALLED, self._rank, what)
         elif isinstance(report, Exited):
             self.exit_code = report.code if report.code >= 0 else None
             self.failure = Cause.of_exit(self._rank, report.code) if report.code else None

@@ -13,7 +13,7 @@ import sys
 from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]  # It has no public name.
 
 from dualplane.launch.common import files, linux
-from dualplane.launch.common.messages import ForkRequest, Started, StatusChange
+from dualplane.launch.common.messages import Exited, ForkRequest, Started, StatusChange
 from dualplane.launch.common.pipes import AsyncPipe
 from dualplane.launch.supervisor.waiting import first_of, sleep
 
@@ -36,12 +36,9 @@ class ChildProcess:
         self._reader = asyncio.create_task(self._read())
 
     async def ask(self, request: object) -> object:
-        """Send a request, and wait for the reply. None if the process ends instead."""
+        """Send a request, and wait for the reply. That is `Exited` if the process ends instead."""
         await self.pipe.send(request)
-        reply = await self._replies.get()
-        if reply is None:
-            await first_of(self.exit_code)
-        return reply
+        return await self._replies.get()
 
     def send_signal(self, number: int) -> None:
         if not self.exit_code.done():
@@ -86,8 +83,8 @@ class ChildProcess:
                     logging.getLogger(message.name).handle(message)
                 else:
                     self._replies.put_nowait(message)
-            self._replies.put_nowait(None)
             await first_of(self.exit_code)
+        self._replies.put_nowait(Exited(self.exit_code.result()))
 
 
 class Subreaper:

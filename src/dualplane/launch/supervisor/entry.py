@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
+import fcntl
 import inspect
 import logging
 import math
@@ -17,19 +17,17 @@ from typing import Any
 
 from dualplane.config import Options
 from dualplane.context import CommContext
+from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.progress import ProgressTracker
 from dualplane.errors import StateError, UsageError
 from dualplane.launch.common import linux
-from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS, USER_SIGNALS, handling_signals
-from dualplane.launch.coordinator.connecting import CoordinatorSockets, connect
 from dualplane.launch.coordinator.coordinator import Coordinator
-from dualplane.launch.coordinator.links import CoordinatorLink
-from dualplane.launch.supervisor.memory_hold import MemoryHold
+from dualplane.launch.coordinator.links import CoordinatorLink, connect
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.supervisor import Ending, Supervisor
 from dualplane.launch.worker.program import Program, UserCall, loads
 from dualplane.system import lifetime
-from dualplane.world.launcher import read_launcher
+from dualplane.world.launcher import Launcher, read_launcher
 
 _LEAST_SILENCE_SECONDS = 5.0
 
@@ -39,12 +37,29 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
         raise UsageError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}.")
     timeout = _check_options(context_options).timeout
     program = Program.capture(UserCall(fn, args, context_options))
-    local = _LocalRank(program, max_retries, timeout)
-    sockets = connect(local.launcher, timeout, max_retries, _silence(timeout))
+    launcher = read_launcher()
+    launch = lifetime.current_launch()  # names the commit memory
+    sockets = connect(launcher, timeout, max_retries, _silence(timeout))
+
+    async def supervise(signals: asyncio.Queue[int]) -> Ending:
+        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
+        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
+        pool = SparePool(program, _worker_environment(launcher, launch), timeout)
+        jobs: list[Awaitable[Any]] = [Supervisor(launcher.rank if launcher else 0, launch, ours, pool, signals).run()]
+        if to_ranks:
+            jobs.append(Coordinator(to_ranks, max_retries, ProgressTracker(launch)).run())
+        try:
+            ending: Ending = (await asyncio.gather(*jobs))[0]
+            return ending
+        finally:
+            for link in (ours, *to_ranks):
+                link.close()
+            await pool.close()
+
     numbers = _signals_to_take()
-    with _deferring_signals(numbers), contextlib.closing(MemoryHold(local.launch)) as hold:
-        ending = _run_in_thread(functools.partial(local.supervise, sockets), numbers)
-        hold.is_wanted = local.may_come_back(ending)
+    with _deferring_signals(numbers), contextlib.closing(_MemoryHold(launch)) as hold:
+        ending = _run_in_thread(supervise, numbers)
+        hold.is_wanted = ending.may_come_back
     if hold.failures and ending.is_finished:
         raise StateError(hold.failures[0])
     for failure in hold.failures:
@@ -57,53 +72,42 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     raise ending.error or SystemExit(0)
 
 
-class _LocalRank:
-    """This rank's place in the job, from which its supervisor and its workers are set up."""
+class _MemoryHold:
+    """A shared lock on a launch's commit memory, which the last of a host's supervisors to let go writes and frees.
 
-    def __init__(self, program: Program, max_retries: int, timeout: float) -> None:
-        self.launcher = read_launcher()
-        self.launch = lifetime.current_launch()  # names the commit memory
-        self._program = program
-        self._max_retries = max_retries
-        self._timeout = timeout
-        pid = int(self.launch.partition("-")[0])  # Under torchrun, a launch is named after the agent.
-        self._agent = pid if "TORCHELASTIC_RUN_ID" in os.environ and pid != os.getpid() else None
+    Until it is closed, this rank's worker may be writing a checkpoint.
+    """
 
-    async def supervise(self, sockets: CoordinatorSockets, signals: asyncio.Queue[int]) -> Ending:
-        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
-        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
-        pool = SparePool(self._program, self._worker_environment(), self._timeout)
-        rank = self.launcher.rank if self.launcher else 0
-        jobs: list[Awaitable[Any]] = [Supervisor(rank, ours, pool, signals, self._agent).run()]
-        if to_ranks:
-            jobs.append(Coordinator(to_ranks, self._max_retries, ProgressTracker(self.launch)).run())
-        try:
-            ending: Ending = (await asyncio.gather(*jobs))[0]
-            return ending
-        finally:
-            for link in (ours, *to_ranks):
-                link.close()
-            await pool.close()
+    def __init__(self, launch: str) -> None:
+        self.is_wanted = False  # by a later start of this rank
+        self.failures: list[str] = []  # why some commits are not on disk, after `close`
+        self._launch = launch
+        self._folder: int | None = None
+        with contextlib.suppress(OSError):  # If there is no such memory, it is State that says so.
+            self._folder = os.open(lifetime.claim(launch), os.O_RDONLY)
+            fcntl.flock(self._folder, fcntl.LOCK_SH)
 
-    def may_come_back(self, ending: Ending) -> bool:
-        """Whether torchrun may start this rank again, and so find a use for the commits in memory."""
-        if ending.is_finished or self._agent is None or linux.is_ending(self._agent):
-            return False
-        has_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
-        return ending.was_terminated or (has_restarts and ending.signal is None)  # SIGTERM is also how it resizes.
+    def close(self) -> None:
+        if self._folder is None:
+            return
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._folder, fcntl.LOCK_UN)
+            fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.failures = rescue.release(self._launch, keep=self.is_wanted)
+        os.close(self._folder)
 
-    def _worker_environment(self) -> dict[str, str]:
-        environment = {**os.environ, "DUALPLANE_LAUNCH": self.launch, "DUALPLANE_SUPERVISED": "1"}
-        environment.pop("TORCHELASTIC_ERROR_FILE", None)  # A failure that a restart has mended is not torchrun's.
-        if self.launcher is not None and self.launcher.world_size > 1:
-            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # The store outlives workers, so none hosts it.
-        return environment
+
+def _worker_environment(launcher: Launcher | None, launch: str) -> dict[str, str]:
+    environment = {**os.environ, "DUALPLANE_LAUNCH": launch, "DUALPLANE_SUPERVISED": "1"}
+    environment.pop("TORCHELASTIC_ERROR_FILE", None)  # A failure that a restart has mended is not torchrun's.
+    if launcher is not None and launcher.world_size > 1:
+        environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # The store outlives workers, so none hosts it.
+    return environment
 
 
 def _check_options(options: dict[str, Any]) -> Options:
     """Refuse here what every worker would refuse."""
-    known = set(inspect.signature(CommContext).parameters)
-    if unknown := sorted(set(options) - known):
+    if unknown := sorted(options.keys() - inspect.signature(CommContext).parameters):
         raise UsageError(
             f"run_elastic got {unknown[0]}=, which CommContext does not take. Pass fn's arguments by position."
         )
@@ -141,7 +145,7 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Awaitable[Ending]], numb
     with concurrent.futures.ThreadPoolExecutor(1, "dualplane-supervisor") as thread:
         ending = thread.submit(asyncio.run, start())
         loop = started.result()
-        with handling_signals(numbers, queue):
+        with linux.handling_signals(numbers, queue):
             while not concurrent.futures.wait([ending], timeout=0.25).done:
                 pass  # A handler runs only when this thread wakes, and the kernel may give a signal to another.
     return ending.result()
@@ -151,8 +155,8 @@ def _signals_to_take() -> list[int]:
     """None that are ignored, as under nohup, and none at all off the main thread."""
     if threading.current_thread() is not threading.main_thread():
         return []
-    unclaimed = [number for number in LIMIT_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    numbers = (*ENDING_SIGNALS, *unclaimed, *USER_SIGNALS, signal.SIGTSTP)
+    unclaimed = [number for number in linux.LIMIT_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    numbers = (*linux.ENDING_SIGNALS, *unclaimed, *linux.USER_SIGNALS, signal.SIGTSTP)
     return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
@@ -166,7 +170,7 @@ def _deferring_signals(numbers: list[int]) -> Iterator[None]:
             raise KeyboardInterrupt
         late.append(number)
 
-    with handling_signals(numbers, defer):
+    with linux.handling_signals(numbers, defer):
         yield
     for number in late:
         signal.raise_signal(number)

@@ -11,7 +11,6 @@ import signal
 from dualplane import accelerator
 from dualplane.launch.common import linux
 from dualplane.launch.common.messages import Raised, RunRequest
-from dualplane.launch.common.signals import ENDING_SIGNALS, LIMIT_SIGNALS
 from dualplane.launch.coordinator.causes import Cause, FailureKind, name_signal, tell_torchrun, to_error
 from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
 from dualplane.launch.supervisor.attempt import Attempt
@@ -35,20 +34,21 @@ class Ending:
     error: BaseException | None = None
     signal: int | None = None
     is_finished: bool = False  # on every rank
-    was_terminated: bool = False  # by SIGTERM, however the worker answered it
+    may_come_back: bool = False  # torchrun may start this rank again, and so find a use for the commits in memory
 
 
 class Supervisor:
-    """One rank's side of a job. `agent` is the process id of torchrun's agent, if there is one."""
+    """One rank's side of a job. It starts a worker for each attempt, reports how that ends, and passes on signals."""
 
     def __init__(
-        self, rank: int, link: CoordinatorLink, pool: SparePool, signals: asyncio.Queue[int], agent: int | None
+        self, rank: int, launch: str, link: CoordinatorLink, pool: SparePool, signals: asyncio.Queue[int]
     ) -> None:
         self._rank = rank
         self._link = link
         self._pool = pool
         self._signals = signals
-        self._agent = agent
+        pid = int(launch.partition("-")[0])  # Under torchrun, a launch is named after the agent.
+        self._agent = pid if "TORCHELASTIC_RUN_ID" in os.environ and pid != os.getpid() else None
         self._attempt = Attempt(rank)
         self._has_gpu = accelerator.device_count() > 0
         self._errors: dict[Cause, Raised | None] = {}  # what this rank's workers have raised
@@ -71,8 +71,7 @@ class Supervisor:
             ending = await self._conclude(decision.result())
         for watcher in watchers:
             watcher.cancel()
-        was_terminated = self._signalled.done() and self._signalled.result() == signal.SIGTERM
-        return dataclasses.replace(ending, was_terminated=was_terminated)
+        return dataclasses.replace(ending, may_come_back=self._may_come_back(ending))
 
     async def _listen(self) -> CoordinatorMessage:
         """Queue the coordinator's commands, and return its last: `finish` or `quit`."""
@@ -168,6 +167,13 @@ class Supervisor:
                 logger.warning("%s", attempt.failure)  # After Ctrl-C, this shows where the function was.
         return Ending(signal=number)
 
+    def _may_come_back(self, ending: Ending) -> bool:
+        if ending.is_finished or self._agent is None or linux.is_ending(self._agent):
+            return False
+        was_terminated = self._signalled.done() and self._signalled.result() == signal.SIGTERM
+        has_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+        return was_terminated or (has_restarts and ending.signal is None)  # SIGTERM is also how torchrun resizes.
+
     async def _pass_signals(self) -> None:
         while True:
             number = await self._signals.get()
@@ -178,7 +184,7 @@ class Supervisor:
                 worker.kill()  # The second Ctrl-C.
             else:
                 self._attempt.forward(number)
-            if number in (*ENDING_SIGNALS, *LIMIT_SIGNALS) and not self._signalled.done():
+            if number in (*linux.ENDING_SIGNALS, *linux.LIMIT_SIGNALS) and not self._signalled.done():
                 self._signalled.set_result(number)
 
     async def _watch_agent(self) -> None:

@@ -13,12 +13,14 @@ import os
 import random
 from collections.abc import Iterator
 
-from dualplane.launch.common import files, linux, messages
+from dualplane.launch.common import files, messages
 from dualplane.launch.common.forking import find_hazard, fork_for, read_generators
 from dualplane.launch.common.pipes import BlockingPipe
-from dualplane.launch.worker import unwinding, worker
+from dualplane.launch.worker import worker
 from dualplane.launch.worker.program import Script
+from dualplane.system.environment import EnvironmentOverride
 
+# This lets `torch.cuda.is_available()` answer without initialising CUDA, which would rule out forking.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -26,23 +28,19 @@ def serve(descriptor: int, subreaper: int) -> None:
     """Answer requests. Returns only in a worker whose function has ended, so that it exits as any program does."""
     pipe = _announce(descriptor)
     unseeded = None  # the generators that the user's module has neither seeded nor used, once it is loaded
-    unwinding.ignore()
+    worker.stop_unwinding()
     atexit.register(files.flush_all)  # It runs after the handlers that the user's code registers.
     while True:
         request, descriptors = pipe.receive()
         if isinstance(request, messages.ForkRequest):
             python_seed = random.getstate()  # `random` reseeds itself in a forked child.
-            if fork_for(subreaper):
+            if fork_for(subreaper, descriptors[0]):
                 random.setstate(python_seed)
                 pipe.socket.close()
                 pipe = _announce(descriptors[0])
-            else:
-                os.close(descriptors[0])
         elif isinstance(request, messages.ImportRequest):
             with _preparing(pipe):
-                for name in request.modules:
-                    importlib.import_module(name)
-                _build_validators()
+                _warm_up(request.modules)
         elif isinstance(request, messages.LoadRequest):
             with _preparing(pipe):
                 before = read_generators()
@@ -59,8 +57,10 @@ def serve(descriptor: int, subreaper: int) -> None:
             os._exit(0)
 
 
-def _build_validators() -> None:
-    """Build, once for all workers, the validators that opening a context would otherwise build."""
+def _warm_up(modules: tuple[str, ...]) -> None:
+    """Once for all workers: import the modules, and build the validators that opening a context would build."""
+    for name in modules:
+        importlib.import_module(name)
     from dualplane.config import Options
     from dualplane.world.launcher import Launcher
 
@@ -81,14 +81,11 @@ def _announce(descriptor: int) -> BlockingPipe:
 def _preparing(pipe: BlockingPipe) -> Iterator[None]:
     """Report how a block of imports went."""
     try:
-        # This lets `torch.cuda.is_available()` answer without initialising CUDA, which would rule out forking.
-        with linux.setting_variable(_NVML_CHECK, os.environ.get(_NVML_CHECK, "1")):
+        with EnvironmentOverride(lambda: {} if _NVML_CHECK in os.environ else {_NVML_CHECK: "1"}):
             yield
     except BaseException as error:
         files.flush_output()
         pipe.send(messages.Raised.capture(error, fatal=True))
         os._exit(1)
-    files.flush_all()  # Each copy would write the buffers again.
-    files.remember_all()
-    gc.freeze()  # A collection in a copy would otherwise write to, and so copy, every page of these modules.
+    files.freeze()
     pipe.send(messages.Prepared(find_hazard(pipe.socket.fileno())))

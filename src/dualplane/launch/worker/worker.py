@@ -6,18 +6,29 @@ import contextlib
 import logging
 import logging.handlers
 import os
+import signal
 import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from dualplane.errors import UsageError
 from dualplane.launch.common import files, linux
 from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
 from dualplane.launch.common.pipes import BlockingPipe
-from dualplane.launch.worker import unwinding
 from dualplane.launch.worker.program import UserCall, dumps
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
+
+
+class JobFailed(BaseException):
+    """What a worker's function gets when the job has failed elsewhere. `except Exception` does not catch it."""
+
+
+class _ResultError(UsageError):
+    """The error of a function that has ended well, but whose result cannot be handed back."""
 
 
 def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
@@ -37,7 +48,7 @@ def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
             pipe.send(outcome)
 
     try:
-        with unwinding.interruptible():
+        with _interruptible():
             ctx = CommContext(**call.context_options)
         with ctx:
             try:
@@ -54,21 +65,17 @@ def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
         report(outcome)
     finally:
         if os.getpid() == worker:
-            _await_hang_up(pipe)
+            # Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one.
+            with contextlib.suppress(KeyboardInterrupt):
+                pipe.receive()
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
     """Wait until the last workers' memory, locks and ports are free. The context was opened meanwhile, to save time."""
-    with unwinding.interruptible():
+    with _interruptible():
         if predecessor is not None:
             linux.await_reaping(predecessor)
         ctx.barrier(timeout=2 * linux.KILL_SECONDS)
-
-
-def _await_hang_up(pipe: BlockingPipe) -> None:
-    """Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one."""
-    with contextlib.suppress(KeyboardInterrupt):
-        pipe.receive()
 
 
 def _describe(error: BaseException) -> Exited | Raised:
@@ -77,13 +84,9 @@ def _describe(error: BaseException) -> Exited | Raised:
     return Raised.capture(error, fatal=isinstance(error, KeyboardInterrupt | _ResultError))
 
 
-class _ResultError(UsageError):
-    """The error of a function that has ended well, but whose result cannot be handed back."""
-
-
 def _call(call: UserCall, ctx: object) -> Returned | Exited:
     try:
-        with unwinding.interruptible():
+        with _interruptible():
             result = call.fn(ctx, *call.args)
     except SystemExit as error:
         if error.code in (0, None):
@@ -95,6 +98,30 @@ def _call(call: UserCall, ctx: object) -> Returned | Exited:
         raise _ResultError(
             f"the result of {call.fn!r} must be picklable for run_elastic to return it: {error}"
         ) from error
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Let `UNWIND_SIGNAL` raise `JobFailed` in the block, so that a healthy worker runs its `finally` blocks."""
+    signal.signal(linux.UNWIND_SIGNAL, _interrupt)  # The supervisor repeats it until the block has ended.
+    try:
+        yield
+    finally:
+        stop_unwinding()
+
+
+def stop_unwinding() -> None:
+    """Let `UNWIND_SIGNAL` interrupt nothing. A kill follows it, so files are still flushed."""
+    signal.signal(linux.UNWIND_SIGNAL, lambda *_: files.flush_all())
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # In a `__del__`, Python would print the exception and drop it.
+    is_in_finalizer = any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
+    if sys.exc_info()[1] is None and not is_in_finalizer:
+        raise JobFailed("another rank has failed")
+    # The function is cleaning up already, as after a PeerLostError, and may not finish before it is killed.
+    files.flush_all()
 
 
 class _LogForwarder(logging.handlers.QueueHandler):
