@@ -159,7 +159,7 @@ FAULTS = [
     ),
     Fault(
         "a communicator that DDP shares is shut down twice",
-        "_torch/nccl.py",
+        "_torch/groups.py",
         " and type(group) is dist.ProcessGroup",
         "",
         "failures",

@@ -105,7 +105,7 @@ def _launch_sizes_after_a_restore(ctx):
 def _retry_on_one_rank(ctx):
     ddp = dp.DDP(ctx, mlp(ctx), bucket_cap_mb=test_module.TINY)
     check_training(ctx, ddp, steps=1)
-    ddp._reducer._gradients._launch = lambda *_: None  # or the ranks would leave NCCL out of step
+    ddp._reducer._traffic._launch = lambda *_: None  # or the ranks would leave NCCL out of step
     if ctx.rank == 1:
         hook = ddp.module[3].weight.register_hook(lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):

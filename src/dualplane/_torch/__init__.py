@@ -5,5 +5,4 @@ from dualplane._torch.compiler import *
 from dualplane._torch.ddp import *
 from dualplane._torch.groups import *
 from dualplane._torch.modules import *
-from dualplane._torch.nccl import *
 from dualplane._torch.tensors import *

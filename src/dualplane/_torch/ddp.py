@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
 
 from dualplane._torch.compiler import not_compiled
 from dualplane.errors import UsageError
@@ -16,11 +17,18 @@ def ignored_by_ddp(module: torch.nn.Module) -> frozenset[str]:
     return frozenset(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+def names_left_alone(ddp: DistributedDataParallel) -> Container[str]:
+    """Those of the parameters whose gradients are not for another reducer to average."""
+    if ddp._use_python_reducer:
+        return {name for name, _ in ddp.module.named_parameters(remove_duplicate=False)}
+    return ddp.parameters_to_ignore
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
 
-def note_buckets(ddp: torch.nn.parallel.DistributedDataParallel, *, are_final: bool) -> None:
+def note_buckets(ddp: DistributedDataParallel, *, are_final: bool) -> None:
     """The hooks of ZeroRedundancyOptimizer wait for this."""
     ddp._has_rebuilt_buckets = are_final
 
@@ -35,7 +43,7 @@ class _IdleReducer:
         pass
 
 
-class DDPBase(torch.nn.parallel.DistributedDataParallel):
+class DDPBase(DistributedDataParallel):
     """torch's class without its reducer. A subclass gives the two steps around a forward, marked `not_compiled`.
 
     Under the compiler's "python_reducer" mode, torch's own traced hooks do the averaging, and neither step runs.
@@ -43,12 +51,6 @@ class DDPBase(torch.nn.parallel.DistributedDataParallel):
 
     _before_module: Callable[[tuple[Any, ...], dict[str, Any]], Any]  # returns the module's arguments
     _after_module: Callable[[Any], Any]  # returns its output
-
-    def _names_left_alone(self) -> Container[str]:
-        """Those of the parameters whose gradients are not for the subclass to average."""
-        if self._use_python_reducer:
-            return {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
-        return self.parameters_to_ignore
 
     def _use_group(self, group: dist.ProcessGroup, like: dist.ProcessGroup) -> None:
         """Make `group` the module's public one. It takes the ranks of `like`, and its backends for what it lacks."""

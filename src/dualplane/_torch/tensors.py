@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -12,7 +12,10 @@ BATCHED_DTYPES = {*_HALVES, torch.float32, torch.float64, torch.uint8, torch.int
 implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")  # `swap_tensors` changes it
 # Some gradients, such as that of `sgn`, are zeros that take no memory.
 is_symbolic_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
-scale_each = torch._foreach_mul_
+# A DTensor's `to_local` without its autograd node, which costs ten times as much.
+local_shard: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
+# Consecutive views of a flat tensor, shaped like the others.
+views_like: Callable[[torch.Tensor, list[torch.Tensor]], Any] = torch._utils._unflatten_dense_tensors
 
 
 def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:
@@ -49,22 +52,12 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def local_shard(tensor: Any) -> torch.Tensor:
-    """`to_local` without its autograd node, which costs ten times as much."""
-    return cast(torch.Tensor, tensor._local_tensor)
-
-
 def box_of(shape: Iterable[int], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Where this rank's shard of a DTensor would start, and its size, as torch's own checkpoints reckon them."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     size, offset = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
     return tuple(offset), tuple(size)
-
-
-def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Consecutive views of `flat`, shaped like `tensors`."""
-    return list(torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
 def copy_across(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

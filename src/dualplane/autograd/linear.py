@@ -7,8 +7,8 @@ function, given such a pair, serves every collective.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,38 +19,27 @@ Pieces = list[list[Tensor]]
 """A map's tensors, in one list for each rank that they go to or come from."""
 
 Map = Callable[[Pieces], Pieces]
-
-
-class _Pair(NamedTuple):
-    """A map and its adjoint, with the number of tensors in each piece of the map's input and output."""
-
-    forward: Map
-    adjoint: Map
-    sizes_in: list[int]
-    sizes_out: list[int]
-
-    def transposed(self) -> _Pair:
-        return _Pair(self.adjoint, self.forward, self.sizes_out, self.sizes_in)
+_FlatMap = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def attach(inputs: Pieces, outputs: Pieces, forward: Map, adjoint: Map) -> Pieces:
     """Return `outputs`, which are `forward(inputs)` worked out already, as differentiable functions of `inputs`."""
-    pair = _Pair(forward, adjoint, [len(piece) for piece in inputs], [len(piece) for piece in outputs])
+    pair = _flattened(forward, inputs), _flattened(adjoint, outputs)
     link = torch.empty(0, device="cpu", requires_grad=True)
     _, *attached = _Linear.apply(pair, _chain(outputs), link, *_chain(inputs))
-    return _cut(attached, pair.sizes_out)
+    return _cut(attached, list(map(len, outputs)))
 
 
 class _Linear(torch.autograd.Function):
-    """The node of a pair's map. An empty `link` goes in and another comes out, so that all ranks' graphs agree.
+    """The node of a pair's first map. An empty `link` goes in and another comes out, so that all ranks' graphs agree.
 
     The link that goes in puts the node in the graph of a rank whose inputs need no gradient. The one that comes out
     ties the backward pass to this node, so that a second pass visits both, even where the loss was linear.
     """
 
     @staticmethod
-    def forward(node: Any, pair: _Pair, known: list[Tensor] | None, link: Tensor, *inputs: Tensor) -> Any:
-        outputs = _untied(_chain(pair.forward(_cut(inputs, pair.sizes_in)))) if known is None else known
+    def forward(node: Any, pair: Sequence[_FlatMap], known: list[Tensor] | None, link: Tensor, *inputs: Tensor) -> Any:
+        outputs = _untied(pair[0](inputs)) if known is None else known
         node.pair = pair
         node.link_device = link.device
         node.layouts = [output.layout for output in outputs]
@@ -63,7 +52,7 @@ class _Linear(torch.autograd.Function):
     def backward(node: Any, link: Tensor, *grads: Tensor) -> Any:
         if torch.is_grad_enabled():
             (link,) = node.saved_tensors
-        _, *results = _Linear.apply(node.pair.transposed(), None, link, *map(_in_layout, grads, node.layouts))
+        _, *results = _Linear.apply(node.pair[::-1], None, link, *map(_in_layout, grads, node.layouts))
         return None, None, link.new_empty(0, device=node.link_device), *results
 
 
@@ -83,10 +72,16 @@ def _untied(tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
+def _flattened(function: Map, like: Pieces) -> _FlatMap:
+    """The same map on flat lists, as autograd has them. Its input is cut into pieces as `like` is."""
+    sizes = list(map(len, like))
+    return lambda tensors: _chain(function(_cut(tensors, sizes)))
+
+
 def _chain(pieces: Pieces) -> list[Tensor]:
     return [tensor for piece in pieces for tensor in piece]
 
 
-def _cut(tensors: Iterable[Tensor], sizes: list[int]) -> Pieces:
+def _cut(tensors: Sequence[Tensor], sizes: list[int]) -> Pieces:
     rest = iter(tensors)
     return [list(itertools.islice(rest, size)) for size in sizes]

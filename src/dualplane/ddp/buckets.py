@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -64,8 +64,6 @@ class Bucket:
         first = parameters[0]
         sizes = [parameter.numel() for parameter in self.parameters]
         storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
-        self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self._small = {id(each) for each in self.parameters if each.nbytes < SIZES.write_back}
         self._orders = list(map(dense_order, self.parameters))
         *self._spans, _ = storage.split_with_sizes([*sizes, 1])
         self._views = list(map(_laid_out_like, self._spans, self.parameters, self._orders))
@@ -73,41 +71,29 @@ class Bucket:
         # A CPU bucket can carry a flag in one more element, which saves a round between the ranks.
         self.flagged = _as_real(storage) if first.is_cpu else None
         self.flag = _as_real(storage)[-1:]
-        self.may_be_flagged = False
         # Summing straight into the gradients costs some Python for each, so it pays only if they are large on average.
         self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.write_back * len(sizes)
 
-    def take_early(self, parameter: Tensor, scale: float) -> bool:
-        """Put in one gradient, times `scale`, while it is still in the cache. False if it is left to `fill`."""
-        if self.as_views or id(parameter) in self._small:
-            return False
-        gradient = parameter.grad
-        if gradient is None or not _is_plain(gradient):
-            return False
-        torch.mul(gradient, _factor(scale, gradient.dtype), out=self._views[self._indices[id(parameter)]])
-        return True
-
-    def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
-        """Put in the `gradients` times `scale`, or zeros for None, except for the parameters whose ids are `taken`."""
+    def fill(self, scale: float, gradients: Sequence[Tensor | None]) -> None:
+        """Put in the `gradients` times `scale`, or zeros for None."""
+        factor = _factor(scale, self.flat.dtype)
         views = []
         sources = []
         for parameter, view, gradient in zip(self.parameters, self._views, gradients, strict=True):
             if gradient is None:
                 view.zero_()
-            elif id(parameter) not in taken:
-                views.append(view)
-                sources.append(gradient if _is_plain(gradient) else _as_plain(gradient))
-                if self.as_views:
-                    parameter.grad = None
-        if self.is_large and any(view.nbytes >= SIZES.write_back for view in views):  # in one pass over the memory
+                continue
+            views.append(view)
+            sources.append(_as_plain(gradient))
+            if self.as_views:
+                parameter.grad = None
+        if self.is_large:  # in one pass over the memory
             for view, source in zip(views, sources, strict=True):
-                torch.mul(source, _factor(scale, source.dtype), out=view)
+                torch.mul(source, factor, out=view)
         elif views:  # in few calls
             _torch.copy_values(views, sources)
-            if scale != 1 and self.is_large:
-                _torch.scale_each(views, _factor(scale, self.flat.dtype))
-            elif scale != 1:
-                self.flat.mul_(_factor(scale, self.flat.dtype))
+            if scale != 1:
+                self.flat.mul_(factor)
 
     def receive(self, total: Tensor) -> None:
         """Take what a communication hook has made of the bucket."""
@@ -125,14 +111,11 @@ class Bucket:
                 parts.append(gradient if order is None else gradient.permute(order))
         return parts
 
-    def write_back(self, skipped: Collection[int]) -> None:
+    def write_back(self, skipped: Container[int]) -> None:
         """Make the bucket's contents the gradients, except for the parameters whose ids are `skipped`."""
-        parameters = self.parameters
-        views = self._views
-        if skipped:
-            kept = [id(parameter) not in skipped for parameter in parameters]
-            parameters = list(itertools.compress(parameters, kept))
-            views = list(itertools.compress(views, kept))
+        kept = [id(parameter) not in skipped for parameter in self.parameters]
+        parameters = list(itertools.compress(self.parameters, kept))
+        views = list(itertools.compress(self._views, kept))
         if self.as_views:
             for parameter, view in zip(parameters, views, strict=True):
                 parameter.grad = view.detach()  # an object of its own, whose `.data` the program may assign
@@ -145,8 +128,11 @@ class Bucket:
         elif gradients:
             _torch.copy_values(gradients, views)
 
-    def add_to_gradient(self, parameter: Tensor) -> None:
-        _writable_gradient(parameter).add_(self._views[self._indices[id(parameter)]])
+    def add_to_gradients(self, chosen: Container[int]) -> None:
+        """Add the bucket's contents to the gradients of the parameters whose ids are `chosen`."""
+        for index, parameter in enumerate(self.parameters):
+            if id(parameter) in chosen:
+                _writable_gradient(parameter).add_(self._views[index])
 
 
 class SparseBucket(Bucket):
@@ -157,7 +143,7 @@ class SparseBucket(Bucket):
         self.as_views = self.is_large = False
         self.flagged = None
 
-    def fill(self, scale: float, gradients: Sequence[Tensor | None], taken: Container[int] = ()) -> None:
+    def fill(self, scale: float, gradients: Sequence[Tensor | None]) -> None:
         [parameter] = self.parameters
         [gradient] = gradients
         if gradient is None:
@@ -170,7 +156,7 @@ class SparseBucket(Bucket):
     def receive(self, total: Tensor) -> None:
         self.flat = total
 
-    def write_back(self, skipped: Collection[int]) -> None:
+    def write_back(self, skipped: Container[int]) -> None:
         [parameter] = self.parameters
         if id(parameter) not in skipped:
             was_dense = parameter.grad is not None and not parameter.grad.is_sparse  # it is tied to a dense layer
@@ -227,12 +213,10 @@ def _laid_out_like(span: Tensor, parameter: Tensor, order: list[int] | None) -> 
     return span.view(parameter.shape) if order is None else span.as_strided(parameter.shape, parameter.stride())
 
 
-def _is_plain(gradient: Tensor) -> bool:
-    return not (gradient.requires_grad or gradient.is_sparse or _torch.is_symbolic_zero(gradient))
-
-
 def _as_plain(gradient: Tensor) -> Tensor:
-    return torch.zeros_like(gradient) if _torch.is_symbolic_zero(gradient) else gradient.detach().to_dense()
+    if _torch.is_symbolic_zero(gradient):
+        return torch.zeros_like(gradient)
+    return gradient.detach().to_dense() if gradient.requires_grad or gradient.is_sparse else gradient
 
 
 def _writable_gradient(parameter: Tensor) -> Tensor:

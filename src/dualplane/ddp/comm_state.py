@@ -36,7 +36,7 @@ def load_comm_state(module: nn.Module, state: Any) -> None:
 def _live_state_of(module: nn.Module) -> CommState | None:
     """The program may still hold the wrapper of a context that has closed, and be about to make the next."""
     live = _live.get(id(module))
-    return live if live is not None and live.reducer.is_open else None
+    return live if live is not None and not live.comm.is_closed else None
 
 
 class CommState:
@@ -46,9 +46,9 @@ class CommState:
     """
 
     def __init__(self, comm: Communicator, replica: Replica, module: nn.Module) -> None:
-        self.reducer = replica.reducer
+        self.comm = comm
+        self._reducer = replica.reducer
         self._replica = replica
-        self._sums_follow_buckets = comm.size > 2 and comm.world.backend == "nccl"
         self._hook_state: object = None
         self._initial: HookRecord | None = None  # for a rollback to a commit from before the hook
         self._waiting: HookRecord | None = None  # restored for a hook that the program has yet to register
@@ -61,18 +61,18 @@ class CommState:
         self._hook_state = state
         self._initial = copy.deepcopy(self._read_hook_state())
         if self._waiting is None:
-            self.reducer.replan(None)  # whatever came before, a hook starts from the same buckets
+            self._reducer.replan(None)  # whatever came before, a hook starts from the same buckets
         else:
             self._load_hook_state(self._waiting)
             self._waiting = None
-            self.reducer.replan(self.reducer.plan)
+            self._reducer.replan(self._reducer.plan)
 
     def read(self) -> Any:
         """A value that holds the hook's live tensors, or None."""
         hook = self._read_hook_state()
-        if hook is None and not self._sums_follow_buckets:
+        if hook is None and (self.comm.size <= 2 or self.comm.world.backend != "nccl"):
             return None
-        plan = self.reducer.plan
+        plan = self._reducer.plan
         return {"buckets": None if plan is None else ["\n".join(names) for names in plan], "hook": hook}
 
     def load(self, state: Any) -> None:
@@ -82,20 +82,20 @@ class CommState:
         """
         state = state or {"buckets": None, "hook": None}
         buckets = state["buckets"]
-        if state["hook"] is None and self.reducer.hook is not None:
+        if state["hook"] is None and self._reducer.hook is not None:
             buckets = None  # as when the hook was registered
-        self.reducer.reset(None if buckets is None else [names.split("\n") for names in buckets])
+        self._reducer.reset(None if buckets is None else [names.split("\n") for names in buckets])
         self._load_hook_state(state["hook"])
         self._replica.is_in_step = False
 
     def _read_hook_state(self) -> HookRecord | None:
-        if self.reducer.hook is None:
+        if self._reducer.hook is None:
             return self._waiting
-        return HookStateRecorder(self.reducer.parameters.names).read(self._hook_state)
+        return HookStateRecorder(self._reducer.parameters.names).read(self._hook_state)
 
     def _load_hook_state(self, record: HookRecord | None) -> None:
-        if self.reducer.hook is None:
+        if self._reducer.hook is None:
             self._waiting = record
         else:
-            restorer = HookStateRestorer(self.reducer.parameters.named)
+            restorer = HookStateRestorer(self._reducer.parameters.named)
             restorer.load(record or copy.deepcopy(self._initial), self._hook_state)

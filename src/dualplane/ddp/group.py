@@ -8,17 +8,14 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch
-from dualplane.context import CommContext
 from dualplane.ddp.traffic import GradientTraffic
 
 
 class ContextGroup(dist.ProcessGroup):
     """A group with the collectives that `Join` and torch's hooks use. Any other goes to the context's data group."""
 
-    def __init__(self, ctx: CommContext, label: str, traffic: GradientTraffic) -> None:
-        super().__init__(ctx.rank, ctx.world_size)
-        self._ctx = ctx
-        self._label = label
+    def __init__(self, traffic: GradientTraffic) -> None:
+        super().__init__(traffic.comm.rank, traffic.comm.size)
         self._traffic = traffic
 
     def getBackendName(self) -> str:
@@ -27,18 +24,15 @@ class ContextGroup(dist.ProcessGroup):
     @_torch.not_compiled
     def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
-        if self._traffic.comm.size > 1:
-            with self._traffic.comm.labelled(self._label):
-                work = self._traffic.reduce_for_group(tensor, getattr(opts, "reduceOp", opts))
-            if work is not None:
-                return work
-        return _torch.finished_work([tensor])
+        with self._traffic.comm.labelled(self._traffic.label):
+            work = self._traffic.reduce_for_group(tensor, getattr(opts, "reduceOp", opts)) if self.size() > 1 else None
+        return work or _torch.finished_work([tensor])
 
     @_torch.not_compiled
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
         tensor = _only(tensors)
-        with self._traffic.comm.labelled(self._label):
-            self._ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
+        with self._traffic.comm.labelled(self._traffic.label):
+            self._traffic.ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
         return _torch.finished_work([tensor])
 
 

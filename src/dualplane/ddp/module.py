@@ -14,17 +14,15 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from dualplane import _torch
-from dualplane.context import CommContext, communicator_of
+from dualplane.context import CommContext
 from dualplane.ddp.buffers import Buffers
 from dualplane.ddp.comm_state import CommState
 from dualplane.ddp.compare import check_same, describe
 from dualplane.ddp.group import ContextGroup
-from dualplane.ddp.reducer import GradientReducer, weakly
 from dualplane.ddp.replica import Replica
 from dualplane.ddp.traffic import GradientTraffic
 from dualplane.errors import UsageError
 
-_ONE_BUCKET_MB = 1024
 # These only tell torch's reducer when to expect a gradient, or when to send it.
 _NEEDLESS_OPTIONS = ("static_graph", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
 _made: weakref.WeakKeyDictionary[CommContext, Counter[str]] = weakref.WeakKeyDictionary()  # by the module's class
@@ -58,28 +56,22 @@ class DDP(_torch.DDPBase):
             check_same(ctx, list(describe(module, ignored, buffers.current(), ddp_kwargs)))
             _made[ctx][type(module).__name__] += 1
 
-        traffic = GradientTraffic(ctx)
-        group = ContextGroup(ctx, label, traffic)
+        traffic = GradientTraffic(ctx, label)
+        group = ContextGroup(traffic)
         options = {name: value for name, value in ddp_kwargs.items() if name not in _NEEDLESS_OPTIONS}
         options |= {"process_group": group, "init_sync": False}
-        if not traffic.overlaps and _may_merge_buckets(module, ddp_kwargs):
-            options["bucket_cap_mb"] = _ONE_BUCKET_MB
         super().__init__(module, **options)
         self.static_graph = ddp_kwargs.get("static_graph", False)
         self._use_group(group, like=ctx.data_group)
 
         self._ctx = ctx
         self._options = ddp_kwargs
-        caps = _bucket_caps(options)
-        common_caps = _bucket_caps(ddp_kwargs)
-        self._reducer = GradientReducer(
-            ctx, label, self, self._names_left_alone(), traffic, caps, common_caps, weakly(self._after_averaging)
-        )
-        self._replica = Replica(ctx, label, self, self._reducer, buffers)
+        self._replica = Replica(traffic, self, ddp_kwargs, buffers)
+        self._reducer = self._replica.reducer
         if init_sync:
             with_buffers = self.broadcast_buffers or ddp_kwargs.get("forward_sync_buffers") is not None
             self._replica.broadcast_module(0, with_buffers)
-        self._comm_state = CommState(communicator_of(ctx), self._replica, _torch.uncompiled(module))
+        self._comm_state = CommState(traffic.comm, self._replica, _torch.uncompiled(module))
 
     @_torch.not_compiled
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -135,9 +127,6 @@ class DDP(_torch.DDPBase):
             self._reducer.watch_outputs(output, syncs, is_step=syncs and self.module.training)
         return output
 
-    def _after_averaging(self) -> None:
-        self._replica.end_step()
-
 
 def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
     """A name that tells twin modules apart. Only a DDP that all ranks make together can have a number."""
@@ -146,21 +135,6 @@ def _label(ctx: CommContext, module: nn.Module, *, numbered: bool) -> str:
     if not numbered:
         return f"unsynced DDP({name})"
     return f"DDP({name} #{earlier + 1})" if earlier else f"DDP({name})"
-
-
-def _bucket_caps(options: dict[str, Any]) -> list[float]:
-    """In bytes. torch's default starts with a small bucket, to get the traffic going."""
-    cap = options.get("bucket_cap_mb")
-    return [size * 2**20 for size in options.get("bucket_cap_mb_list") or ([1, 25] if cap is None else [cap])]
-
-
-def _may_merge_buckets(module: nn.Module, options: dict[str, Any]) -> bool:
-    """Buckets that overlap nothing only make ranks wait for each other more often.
-
-    Ranks may differ on this, since rank 0 lays the buckets out, except with `find_unused_parameters`.
-    """
-    is_chosen = any(options.get(name) is not None for name in ("bucket_cap_mb", "bucket_cap_mb_list"))
-    return not (is_chosen or options.get("find_unused_parameters")) and all(p.is_cpu for p in module.parameters())
 
 
 def _check_arguments(ctx: object, module: object, options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Container, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -15,9 +15,6 @@ from torch.nn.parameter import is_lazy
 
 from dualplane import _torch
 from dualplane.errors import UsageError
-
-if TYPE_CHECKING:
-    from dualplane.ddp.reducer import GradientReducer
 
 _MEMBER_TABLES = (_torch.parameter_table, _torch.children)
 _traits = operator.attrgetter("requires_grad", "dtype", "grad_dtype", "shape", "device")
@@ -29,6 +26,7 @@ class ParameterTracker:
     """The parameters under a DDP `wrapper`, less the `ignored` names. Frozen ones count, since they may be unfrozen.
 
     torch tells nobody of most changes to a module, so they are found by comparison, without a walk of the tree.
+    `on_gradient` runs in a backward, once a parameter's `.grad` has grown and the program's own hooks have seen it.
 
     Attributes:
         named: Each parameter once, by its first name in the wrapped module.
@@ -36,8 +34,8 @@ class ParameterTracker:
         version: Grows with each change that is found.
     """
 
-    def __init__(self, wrapper: nn.Module, ignored: Container[str], reducer: GradientReducer) -> None:
-        self.reducer = reducer
+    def __init__(self, wrapper: nn.Module, ignored: Container[str], on_gradient: Callable[[Tensor], None]) -> None:
+        self.on_gradient = on_gradient
         self.version = 0
         self._wrapper = weakref.proxy(wrapper)
         self._ignored = ignored
@@ -109,9 +107,14 @@ class ParameterTracker:
                 name = name.removeprefix("module.") if path else f"<wrapper>.{name}"
                 is_ignored = name in self._ignored or f".{name}" in self._ignored  # torch's spelling at the top level
                 is_stand_in = not parameter.is_leaf or _torch.is_under_transform(parameter)  # from `functional_call`
-                if not is_ignored and not is_stand_in:
-                    _check_supported(name, parameter)
-                    yield name.replace("_orig_mod.", ""), owner, parameter  # the same with `torch.compile` or without
+                if is_ignored or is_stand_in:
+                    continue
+                if _torch.steps_in_backward(parameter):
+                    raise UsageError(
+                        f"parameter {name!r} has an optimizer that steps inside the backward pass, before dp.DDP has "
+                        "averaged its gradient. Call `optimizer.step()` after `backward()` instead."
+                    )
+                yield name.replace("_orig_mod.", ""), owner, parameter  # the same with `torch.compile` or without
 
     def _hook_into(self, parameter: Tensor, claim: bool) -> _GradientHook:
         hook = _GradientHook.of(parameter)
@@ -154,9 +157,9 @@ class _GradientHook:
         if tracker is None:
             return
         if len(self._hooks) == 1:
-            tracker.reducer.on_gradient(parameter)
+            tracker.on_gradient(parameter)
         else:  # the program's own hooks may yet change the gradient
-            _torch.after_this_node(functools.partial(tracker.reducer.on_gradient, parameter))
+            _torch.after_this_node(functools.partial(tracker.on_gradient, parameter))
 
 
 def _newest_tracker_of(parameter: Tensor) -> ParameterTracker | None:
@@ -175,11 +178,3 @@ def _on_registration(owner: nn.Module, name: str, member: nn.Module | Tensor | N
     if member is not None:
         for tracker in _trackers:
             tracker.notice_registration(owner, member)
-
-
-def _check_supported(name: str, parameter: Tensor) -> None:
-    if _torch.steps_in_backward(parameter):
-        raise UsageError(
-            f"parameter {name!r} has an optimizer that steps inside the backward pass, before dp.DDP has averaged its "
-            "gradient. Call `optimizer.step()` after `backward()` instead."
-        )

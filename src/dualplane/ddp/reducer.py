@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
 
 from dualplane import _torch
-from dualplane.context import CommContext, communicator_of
 from dualplane.ddp.buckets import BucketPlan, make_buckets, make_plan
 from dualplane.ddp.compare import describe_parameter, summarize
 from dualplane.ddp.parameters import ParameterTracker
-from dualplane.ddp.reduction import BackwardReduction, BackwardSummary, BucketLayout, Hook
+from dualplane.ddp.reduction import BackwardReduction, BucketLayout, Hook
 from dualplane.ddp.skips import NO_STEP, ForwardLog, Skips, check_skips
 from dualplane.ddp.traffic import GradientTraffic
 from dualplane.errors import MismatchError, UsageError
+
+_ONE_BUCKET = 1 << 30  # bytes
 
 
 class _Backward:
@@ -40,41 +40,30 @@ class GradientReducer:
     set off by the gradients themselves, and then looks at what the module has become.
 
     Args:
-        caps: The bytes in each bucket, if this rank is the one to lay them out. The last repeats.
-        common_caps: The same, as every rank has them.
+        options: The wrapper's keyword arguments.
         on_averaged: Runs at the end of each backward that was averaged.
 
     Attributes:
         plan: The buckets, as ranks have agreed on them after a first backward. Parameters that come later are appended.
-        is_open: Whether the context is. Afterwards the module can be trained by itself.
     """
 
     def __init__(
-        self,
-        ctx: CommContext,
-        label: str,
-        wrapper: DistributedDataParallel,
-        ignored: Container[str],
-        traffic: GradientTraffic,
-        caps: Sequence[float],
-        common_caps: Sequence[float],
-        on_averaged: Callable[[], None],
+        self, traffic: GradientTraffic, wrapper: Any, options: Mapping[str, Any], on_averaged: Callable[[], None]
     ) -> None:
-        self._ctx = ctx
-        self._comm = communicator_of(ctx)
-        self._label = label
-        self._wrapper: Any = weakref.proxy(wrapper)  # a cycle would keep averaging after `del ddp`
         self._traffic = traffic
-        self._caps = caps
-        self._common_caps = common_caps
+        self._comm = traffic.comm
+        self._label = traffic.label
+        self._wrapper: Any = weakref.proxy(wrapper)  # a cycle would keep averaging after `del ddp`
+        self._common_caps = _bucket_caps(options)
+        # Buckets that overlap nothing only make ranks wait for each other more often.
+        merges = not traffic.overlaps and _may_merge_buckets(wrapper.module, options)
+        self._own_caps = [_ONE_BUCKET] if merges else self._common_caps
         self._on_averaged = on_averaged
         self._forwards = ForwardLog()
         self._on_output = weakly(self._reach)
-        self.parameters = ParameterTracker(wrapper, ignored, weakref.proxy(self))
+        self.parameters = ParameterTracker(wrapper, _torch.names_left_alone(wrapper), weakly(self._on_gradient))
         self.hook: Hook | None = None
         self.divisor = self._comm.size
-        self.is_open = True
-        self._comm.on_close(weakly(self._close))
         self.reset(None)
 
     def reset(self, plan: BucketPlan | None) -> None:
@@ -112,24 +101,11 @@ class GradientReducer:
         for node in nodes:
             node.register_prehook(hook)
 
-    def on_gradient(self, parameter: Tensor) -> None:
-        """Runs in a backward, once `parameter.grad` has grown and the program's own hooks have seen it."""
-        backward = self._backward
-        if backward is None or backward.task != _torch.backward_id():
-            backward = self._enter()
-        try:
-            reduction = backward.reduction or self._on_first_gradient(backward, parameter)
-            if reduction is not None:
-                reduction.add(parameter)
-        except MismatchError:
-            self._has_failed = True
-            raise
-
     def replicate_new_parameters(self, src: int) -> None:
         """Give parameters that were added since the wrapping the values of `src`, as the others got rank 0's."""
         new = self.parameters.new
         with self._comm.labelled(f"{self._label} new parameters {summarize(self._describe(new))}"):
-            theirs = self._ctx.broadcast(new if self._comm.rank == src else None, src=src)
+            theirs = self._traffic.ctx.broadcast(new if self._comm.rank == src else None, src=src)
         if self._comm.rank != src:
             _torch.copy_unnoticed(list(new.values()), [theirs[name].to(new[name].device) for name in new])
         self.parameters.mark_replicated()
@@ -143,9 +119,6 @@ class GradientReducer:
         reduction = self._start(is_shadow=True)
         if reduction is not None:
             self._conclude(reduction, Skips())
-
-    def _close(self, error: BaseException | None) -> None:
-        self.is_open = False
 
     def _enter(self) -> _Backward:
         """The backward that is running, whose end is awaited from its first event on."""
@@ -168,6 +141,18 @@ class GradientReducer:
         backward.earliest = min(backward.earliest, number)
         self._forwards.reach(number)
 
+    def _on_gradient(self, parameter: Tensor) -> None:
+        backward = self._backward
+        if backward is None or backward.task != _torch.backward_id():
+            backward = self._enter()
+        try:
+            reduction = backward.reduction or self._on_first_gradient(backward, parameter)
+            if reduction is not None:
+                reduction.add(parameter)
+        except MismatchError:
+            self._has_failed = True
+            raise
+
     def _on_first_gradient(self, backward: _Backward, parameter: Tensor) -> BackwardReduction | None:
         if not self._syncs(backward):
             self._local.add(id(parameter))
@@ -189,7 +174,7 @@ class GradientReducer:
             return backward.syncs
         if self._opaque_syncs is not None:
             return self._opaque_syncs
-        return bool(self._wrapper.require_backward_grad_sync) and self.is_open
+        return bool(self._wrapper.require_backward_grad_sync) and not self._comm.is_closed  # then it trains by itself
 
     def _finish(self, backward: _Backward) -> None:
         if backward is not self._backward:
@@ -259,32 +244,44 @@ class GradientReducer:
         skipped_steps = None if self._has_failed else skips.steps
         self._forwards.clear()
         self._has_failed = True  # unless `finish` returns
-        summary = reduction.finish(skipped_steps)
+        reduction.finish(skipped_steps)
         self._has_failed = False
         self._local.clear()
         self._agreed = self._description
         if self.plan is not None:
             self.plan = self._extended_plan
-        if summary is not None:
-            self._act_on(summary, reduction, skips)
+        if reduction.lowest_rank is not None:
+            self._reconcile(reduction, reduction.lowest_rank, skips)
         self._on_averaged()
 
-    def _act_on(self, summary: BackwardSummary, reduction: BackwardReduction, skips: Skips) -> None:
-        src = summary.lowest_rank
+    def _reconcile(self, reduction: BackwardReduction, src: int, skips: Skips) -> None:
+        """After an irregular backward, take the new parameters and the buckets of `src`, and check the steps."""
         if self.parameters.new:
             self.replicate_new_parameters(src)
         with self._comm.labelled(f"{self._label} gradients"):
             if self.plan is None:
                 observed = self._observed_plan(reduction) if self._comm.rank == src else None
-                self.replan(self._ctx.broadcast(observed, src=src))
-            if summary.skips_differ:
-                check_skips(self._label, self._ctx.all_gather(tuple(skips)))
+                self.replan(self._traffic.ctx.broadcast(observed, src=src))
+            if reduction.skips_differ:
+                check_skips(self._label, self._traffic.ctx.all_gather(tuple(skips)))
 
     def _observed_plan(self, reduction: BackwardReduction) -> BucketPlan:
         """Buckets in the order in which the gradients came, so that each can leave early."""
         parameters = self.parameters
         names = (parameters.names[key] for key in [*reduction.arrivals, *reduction.layout.places])
-        return make_plan({name: parameters.named[name] for name in names}, parameters.sparse, self._caps)
+        return make_plan({name: parameters.named[name] for name in names}, parameters.sparse, self._own_caps)
+
+
+def _bucket_caps(options: Mapping[str, Any]) -> list[float]:
+    """In bytes, of which the last repeats. torch's default starts with a small bucket, to get the traffic going."""
+    cap = options.get("bucket_cap_mb")
+    return [size * 2**20 for size in options.get("bucket_cap_mb_list") or ([1, 25] if cap is None else [cap])]
+
+
+def _may_merge_buckets(module: nn.Module, options: Mapping[str, Any]) -> bool:
+    """Ranks may differ on merging, since rank 0 lays the buckets out, except with `find_unused_parameters`."""
+    is_chosen = any(options.get(name) is not None for name in ("bucket_cap_mb", "bucket_cap_mb_list"))
+    return not (is_chosen or options.get("find_unused_parameters")) and all(p.is_cpu for p in module.parameters())
 
 
 def weakly(method: Any) -> Callable[..., None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ Hook = Callable[[GradBucket], Future[Any]]
 
 
 class BucketLayout:
-    """The buckets for one version of a module's parameters. ParameterTracker are known by their ids."""
+    """The buckets for one version of a module's parameters. Parameters are known by their ids."""
 
     def __init__(self, buckets: list[Bucket], parameters: ParameterTracker) -> None:
         self.buckets = buckets
@@ -29,14 +29,12 @@ class BucketLayout:
         self.named = parameters.named
         self.sparse = parameters.sparse
         self.places = {id(each): number for number, bucket in enumerate(buckets) for each in bucket.parameters}
+        self.viewed = {key for key, number in self.places.items() if buckets[number].as_views}  # `.grad` is a view
         self.is_free = True  # no reduction is using the buckets, and none has left them in flight
         self.is_compared = False  # ranks have compared their use of it
         self.unused: set[int] = set()  # those for which no rank had a gradient, when they last did
         self._is_large = any(bucket.is_large and not bucket.as_views for bucket in buckets)
         self._anchor: torch.UntypedStorage | None = None
-
-    def is_view(self, parameter: Tensor) -> bool:
-        return id(parameter) in self.places and self.buckets[self.places[id(parameter)]].as_views
 
     def keep_pages(self) -> None:
         """Or `zero_grad` would hand the gradients' pages to the system, and each backward fault them in again."""
@@ -44,13 +42,6 @@ class BucketLayout:
             gradients = (parameter.grad for bucket in self.buckets for parameter in bucket.parameters)
             storages = [each.untyped_storage() for each in gradients if each is not None and not each.is_sparse]
             self._anchor = pages.highest_on_heap(storages if self._anchor is None else [self._anchor, *storages])
-
-
-class BackwardSummary(NamedTuple):
-    """What the ranks that ran a backward have found out from each other."""
-
-    lowest_rank: int
-    skips_differ: bool
 
 
 class BackwardReduction:
@@ -71,6 +62,8 @@ class BackwardReduction:
         self.layout = layout
         self.arrivals: dict[int, None] = {}  # in the order of each one's last gradient
         self.late: set[int] = set()  # those whose `.grad` has more than their bucket took
+        self.lowest_rank: int | None = None  # of those that ran the backward, once the ranks have compared
+        self.skips_differ = False  # likewise
         self._comm = traffic.comm
         self._traffic = traffic
         self._label = label
@@ -80,7 +73,6 @@ class BackwardReduction:
         self._is_shadow = is_shadow
         self._missing = [len(bucket.parameters) for bucket in layout.buckets]
         self._absent: set[int] = set()  # those whose places hold zeros
-        self._taken: set[int] = set()  # those that went into their buckets as they came
         self._sent = 0
         self._futures: list[Future[Any]] = []
         layout.is_free = False
@@ -93,11 +85,6 @@ class BackwardReduction:
         if number < self._sent:
             self.late.add(key)
             return
-        bucket = self.layout.buckets[number]
-        if bucket.is_large:
-            self._taken.discard(key)
-            if bucket.take_early(parameter, self._scale):
-                self._taken.add(key)
         if key in self.arrivals:
             self.arrivals[key] = self.arrivals.pop(key)
             return
@@ -106,35 +93,28 @@ class BackwardReduction:
         while not self._missing[self._sent] and self._sent < len(self._missing) - 1:
             self._send_next()
 
-    def finish(self, skips: int | None) -> BackwardSummary | None:
-        """Leave the averages in `.grad`. Returns None if the ranks had no need to compare.
-
-        Args:
-            skips: How many steps this rank has skipped since its last backward, or None if it cannot tell.
-        """
+    def finish(self, skips: int | None) -> None:
+        """Leave the averages in `.grad`. This rank has skipped `skips` steps before it, or None if it cannot tell."""
         layout = self.layout
         while self._sent < len(layout.buckets) - 1:
             self._send_next()
         self._fill(layout.buckets[-1])
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
-        summary = None
-        late: list[Bucket] = []
         with self._comm.labelled(self._label):
             is_irregular, is_written = self._send_last(is_irregular)
             self._traffic.wait()
-            self._collect_from_hook()
-            if is_irregular:
-                summary, names = self._compare_ranks(skips)
-                late = self._reduce_late(names)
+            for bucket, future in zip(layout.buckets, self._futures, strict=False):
+                total = future.wait()
+                bucket.receive(total if isinstance(total, Tensor) else total[0])
+            late = self._reduce_late(self._compare_ranks(skips)) if is_irregular else []
         if not self._is_shadow:
             self._write_back(is_written, late)
         layout.is_free = True
-        return summary
 
     def _fill(self, bucket: Bucket) -> None:
         gradients = [each.grad if each.requires_grad and not self._is_shadow else None for each in bucket.parameters]
         self._absent.update([id(each) for each, got in zip(bucket.parameters, gradients, strict=True) if got is None])
-        bucket.fill(self._scale, gradients, self._taken)
+        bucket.fill(self._scale, gradients)
 
     def _send_next(self) -> None:
         number = self._sent
@@ -158,25 +138,17 @@ class BackwardReduction:
             return flag, False
         is_direct = bucket.is_large and not bucket.as_views
         parts = [*bucket.destinations(self._absent), bucket.flag] if is_direct else ()
-        if flag or bucket.may_be_flagged:
-            bucket.flag.fill_(flag)
-        bucket.may_be_flagged = True
+        bucket.flag.fill_(flag)
         self._traffic.reduce(bucket.flagged, parts=parts)
-        bucket.may_be_flagged = bool(bucket.flag.item())
-        return bucket.may_be_flagged, is_direct
+        return bool(bucket.flag.item()), is_direct
 
     def _run_hook(self, hook: Hook, number: int) -> None:
         buckets = self.layout.buckets
         bucket = GradBucket(buckets[number], number, number == len(buckets) - 1)
         self._futures.append(self._traffic.run_hook(lambda: hook(bucket)))
 
-    def _collect_from_hook(self) -> None:
-        for bucket, future in zip(self.layout.buckets, self._futures, strict=False):
-            total = future.wait()
-            bucket.receive(total if isinstance(total, Tensor) else total[0])
-
-    def _compare_ranks(self, skips: int | None) -> tuple[BackwardSummary, list[str]]:
-        """Also returns the names of the parameters that were late on any rank.
+    def _compare_ranks(self, skips: int | None) -> list[str]:
+        """Find out what was irregular, and return the names of the parameters that were late on any rank.
 
         It all takes one all-reduce with "max", in which a minimum goes negated, and a rank with no say sends -_FAR.
         """
@@ -190,8 +162,9 @@ class BackwardReduction:
         negated_rank, is_unsure, most, negated_fewest, *flags = highest.tolist()
         layout.is_compared = True
         layout.unused = layout.places.keys() - itertools.compress(layout.places, flags)
-        summary = BackwardSummary(-negated_rank, skips_differ=not is_unsure and most != -negated_fewest)
-        return summary, list(itertools.compress(layout.named, flags[len(used) :]))
+        self.lowest_rank = -negated_rank
+        self.skips_differ = not is_unsure and most != -negated_fewest
+        return list(itertools.compress(layout.named, flags[len(used) :]))
 
     def _reduce_late(self, names: list[str]) -> list[Bucket]:
         """These take no hook, whose state expects each bucket once."""
@@ -210,8 +183,6 @@ class BackwardReduction:
         if is_last_written and self._absent != layout.unused:  # totals that had no gradient here to go into
             layout.buckets[-1].write_back(layout.unused | (layout.places.keys() - self._absent))
         for bucket in late:  # where `.grad` is a view, the late gradient was only the part that its bucket lacked
-            viewed = list(filter(layout.is_view, bucket.parameters))
-            bucket.write_back(set(map(id, viewed)))
-            for parameter in viewed:
-                bucket.add_to_gradient(parameter)
+            bucket.write_back(layout.viewed)
+            bucket.add_to_gradients(layout.viewed)
         layout.keep_pages()

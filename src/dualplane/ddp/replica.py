@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch.distributed.algorithms.join import Join, JoinHook
-from torch.nn.parallel import DistributedDataParallel
 
 from dualplane import _torch
-from dualplane.context import CommContext, communicator_of
 from dualplane.ddp.buffers import Buffers
-from dualplane.ddp.reducer import GradientReducer
+from dualplane.ddp.reducer import GradientReducer, weakly
+from dualplane.ddp.traffic import GradientTraffic
 
 
 class Replica(JoinHook):
@@ -21,18 +20,16 @@ class Replica(JoinHook):
     It is also the wrapper's `JoinHook`, with which a rank that has no batches left shadows the others' calls.
     """
 
-    def __init__(
-        self, ctx: CommContext, label: str, wrapper: DistributedDataParallel, reducer: GradientReducer, buffers: Buffers
-    ) -> None:
-        self.reducer = reducer
+    def __init__(self, traffic: GradientTraffic, wrapper: Any, options: dict[str, Any], buffers: Buffers) -> None:
+        self.reducer = GradientReducer(traffic, wrapper, options, on_averaged=weakly(self._end_step))
         self.is_in_step = False  # a training forward has run, and its backward has not
         self.divides_by_world_size = True  # under `join`, and not by the number of ranks that have batches
-        self._ctx = ctx
-        self._comm = communicator_of(ctx)
-        self._label = label
+        self._ctx = traffic.ctx
+        self._comm = traffic.comm
+        self._label = traffic.label
         self._wrapper: Any = weakref.proxy(wrapper)
         self._buffers = buffers
-        self._version = reducer.parameters.version  # at which the buffers were last looked for
+        self._version = self.reducer.parameters.version  # at which the buffers were last looked for
         self._has_joined = False  # this rank has run out of batches under `join`
 
     def before_forward(self, is_training: bool, syncs: bool, is_joining: bool) -> None:
@@ -48,12 +45,7 @@ class Replica(JoinHook):
             if is_training or is_joining:
                 self._begin_step(syncs)
         if self.is_in_step and not is_training and not is_joining:
-            self.end_step()  # the backward never came
-
-    def end_step(self) -> None:
-        self.is_in_step = False
-        if self._has_buffers_to_send():
-            self._buffers.follow(self._leader())
+            self._end_step()  # the backward never came
 
     def broadcast_module(self, src: int, with_buffers: bool) -> None:
         module = self._wrapper.module
@@ -99,6 +91,11 @@ class Replica(JoinHook):
             if are_stale:
                 self._buffers.follow(self._leader())
         self.is_in_step = True
+
+    def _end_step(self) -> None:
+        self.is_in_step = False
+        if self._has_buffers_to_send():
+            self._buffers.follow(self._leader())
 
     def _has_buffers_to_send(self) -> bool:
         if self._version != self.reducer.parameters.version:

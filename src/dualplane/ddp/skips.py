@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class ForwardLog:
         self.has_forwards = False  # in any mode
         self._numbers = itertools.count()
         self._unreached: dict[int, int] = {}  # the paths of training forwards that no backward has gone through
-        self._counts: dict[int, int] = {}  # of all training forwards, by path
+        self._counts: Counter[int] = Counter()  # of all training forwards, by path
         self._step_paths: set[int] = set()  # those from which a forward has ever got a backward
 
     def add(self, is_step: bool) -> int:
@@ -39,7 +40,7 @@ class ForwardLog:
         self.has_forwards = True
         if is_step:
             path = self._unreached[number] = call_path()
-            self._counts[path] = self._counts.get(path, 0) + 1
+            self._counts[path] += 1
             if len(self._unreached) > _MOST_UNREACHED:
                 del self._unreached[next(iter(self._unreached))]
         return number
@@ -51,15 +52,10 @@ class ForwardLog:
 
     def count_skips(self, before: float, is_through: bool) -> Skips:
         """Only forwards with a number below `before` count as skipped, since later ones may yet get a backward."""
-        steps = forwards = candidates = 0
-        for number, path in self._unreached.items():
-            if number < before:
-                forwards += 1
-                steps += path in self._step_paths
-        for path, count in self._counts.items():
-            if path in self._step_paths:
-                candidates += count
-        return Skips(steps, forwards, candidates, is_through)
+        skipped = [path for number, path in self._unreached.items() if number < before]
+        steps = sum(path in self._step_paths for path in skipped)
+        candidates = sum(count for path, count in self._counts.items() if path in self._step_paths)
+        return Skips(steps, len(skipped), candidates, is_through)
 
     def clear(self) -> None:
         self.has_forwards = False

@@ -17,16 +17,17 @@ from dualplane.errors import DualplaneError, raise_if_interruption
 
 
 class GradientTraffic:
-    """The all-reduces of one DDP, each on its plane. The caller labels them.
+    """The all-reduces of one DDP, each on its plane. The caller labels them, after the DDP's own `label`.
 
     A backward's traffic opens with a handshake, which finds a rank that is doing something else before data moves.
     """
 
-    def __init__(self, ctx: CommContext) -> None:
+    def __init__(self, ctx: CommContext, label: str) -> None:
+        self.ctx = ctx
+        self.label = label
         self.comm = communicator_of(ctx)
         self.overlaps = _overlap_pays(self.comm)
         self._is_async = self.overlaps or len(self.comm.hosts) > 1  # over gloo, that at least hides the latency
-        self._all_reduce_sparse = ctx.all_reduce  # the Communicator moves dense tensors only
         self._all_have_come = False  # all ranks are known to be in this backward
         self._pending: list[Any] = []
         self._launches: list[dist.Work] = []
@@ -120,8 +121,8 @@ class GradientTraffic:
         return not tensor.is_sparse and self.comm.takes_nccl(tensor)
 
     def _reduce_now(self, tensor: Tensor, op: Any, parts: Sequence[Tensor] = ()) -> None:
-        if tensor.is_sparse:
-            tensor.copy_(self._all_reduce_sparse(tensor, op=op))
+        if tensor.is_sparse:  # the Communicator moves dense tensors only
+            tensor.copy_(self.ctx.all_reduce(tensor, op=op))
         else:
             self.comm.all_reduce(tensor, op, parts)
 
