@@ -376,7 +376,6 @@ def test_gradients_are_the_mean_of_each_ranks_own(pools):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("setup", "is_eager"), [("alone", False), ("shm-2", True), ("shm-3", False)])
-@pytest.mark.long
 def test_so_they_are_with_every_option_and_from_the_first_step(pools, setup, is_eager):
     pools(setup)(_programs, is_eager)
 

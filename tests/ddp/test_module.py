@@ -18,6 +18,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dualplane as dp
+from dualplane.context import communicator_of
+from dualplane.ddp import skips
 from dualplane.testing._processes import run_ranks
 from tests.support.models import batch, check_equal_everywhere, check_training, descend, gradients, mlp, squares
 
@@ -370,3 +372,19 @@ def _as_an_object(ctx):
 
 def test_its_group_copies_and_lifetime():
     dp.testing.spawn(_as_an_object, 2)
+
+
+def _long_run(ctx):
+    closers = len(communicator_of(ctx).closers)
+    skips._MOST_UNREACHED = 8
+    teacher = dp.DDP(ctx, mlp(ctx))
+    for _ in range(20):
+        copy.deepcopy(teacher)
+        teacher(batch(ctx))
+    log = teacher._reducer._forwards
+    assert (len(log._unreached), len(log._counts)) == (8, 1)
+    assert len(communicator_of(ctx).closers) == closers
+
+
+def test_copies_and_forwards_with_no_backward_leave_nothing_that_grows():
+    dp.testing.spawn(_long_run, 2, device="cpu")

@@ -12,11 +12,6 @@ from dualplane.data.plan import BatchPlan, Position, Task
 from dualplane.errors import UsageError
 
 
-def cursor_of(value: Any) -> Cursor | None:
-    """The cursor of one of dualplane's loaders, for a State. None for any other value."""
-    return value.__dualplane_cursor__() if hasattr(type(value), "__dualplane_cursor__") else None
-
-
 class Cursor:
     """A position in a plan, shared by a loader and its iterations. `fetch` loads the batches of a run of tasks."""
 

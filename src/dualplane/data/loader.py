@@ -126,8 +126,10 @@ class ElasticLoader:
         plan = replace(self._cursor.plan, seed=state["seed"])
         self._cursor.restore(plan, Position(state["epoch"], state["position"]))
 
-    def __dualplane_cursor__(self) -> Cursor:
-        return self._cursor
+
+def cursor_of(value: Any) -> Cursor | None:
+    """The cursor of one of dualplane's loaders, for a State. None for any other value."""
+    return value._cursor if issubclass(type(value), ElasticLoader) else None  # noqa: SLF001
 
 
 def _map_style_size(dataset: Any) -> int:

@@ -18,9 +18,8 @@ from dualplane.context import CommContext
 from dualplane.ddp.buffers import Buffers
 from dualplane.ddp.comm_state import CommState
 from dualplane.ddp.compare import check_same, describe
-from dualplane.ddp.group import ContextGroup
 from dualplane.ddp.replica import Replica
-from dualplane.ddp.traffic import GradientTraffic
+from dualplane.ddp.traffic import ContextGroup, GradientTraffic
 from dualplane.errors import UsageError
 
 # These only tell torch's reducer when to expect a gradient, or when to send it.

@@ -85,11 +85,13 @@ class GradientReducer:
         self._layout: BucketLayout | None = None
         _torch.note_buckets(self._wrapper, are_final=self.plan is not None)
 
-    def forget_backward(self) -> None:
-        """A forward begins, which may run a backward of its own."""
+    def begin_forward(self) -> None:
+        """Catch up with the module, and forget an earlier backward, since the forward may run one of its own."""
         if _torch.backward_id() == -1:
             self._backward = None
             self._opaque_syncs = None
+        self.parameters.find_replacements(claim=True)
+        self.divisor = self._comm.size
 
     def watch_outputs(self, output: object, syncs: bool, is_step: bool) -> None:
         """Have a backward that goes through a forward's `output` say so."""

@@ -36,9 +36,7 @@ class Replica(JoinHook):
         """Buffers are sent after each backward, so before a forward they are only sent if something changed them."""
         self._comm.keep_backward_on_this_thread()
         if torch.is_grad_enabled():
-            self.reducer.forget_backward()
-            self.reducer.parameters.find_replacements(claim=True)
-            self.reducer.divisor = self._comm.size
+            self.reducer.begin_forward()
             if is_joining:
                 Join.notify_join_context(self._wrapper)
                 self._count_active_ranks(syncs)

@@ -1,4 +1,4 @@
-"""The traffic of one backward's gradients, which fails with dualplane's errors and never hangs."""
+"""The traffic of a DDP's gradients and of its hooks, which fails with dualplane's errors and never hangs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from dualplane import _torch
 from dualplane.collectives.communicator import Communicator
 from dualplane.context import CommContext, communicator_of
 from dualplane.errors import DualplaneError, raise_if_interruption
@@ -139,6 +140,37 @@ class GradientTraffic:
     def _wait_for_pending(self) -> None:
         while self._pending:
             self._pending.pop(0).wait()
+
+
+class ContextGroup(dist.ProcessGroup):
+    """A process group with the collectives that `Join` and hooks use. Any other goes to the context's data group."""
+
+    def __init__(self, traffic: GradientTraffic) -> None:
+        super().__init__(traffic.comm.rank, traffic.comm.size)
+        self._traffic = traffic
+
+    def getBackendName(self) -> str:
+        return "dualplane"
+
+    @_torch.not_compiled
+    def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
+        tensor = _only(tensors)
+        with self._traffic.comm.labelled(self._traffic.label):
+            work = self._traffic.reduce_for_group(tensor, getattr(opts, "reduceOp", opts)) if self.size() > 1 else None
+        return work or _torch.finished_work([tensor])
+
+    @_torch.not_compiled
+    def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:  # type: ignore[override]
+        tensor = _only(tensors)
+        with self._traffic.comm.labelled(self._traffic.label):
+            self._traffic.ctx.broadcast(tensor, src=getattr(opts, "rootRank", opts), out=tensor)
+        return _torch.finished_work([tensor])
+
+
+def _only(tensors: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+    """A group's methods take a tensor with an op or a root, or else a list of one tensor with options."""
+    [tensor] = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    return tensor
 
 
 def _overlap_pays(comm: Communicator) -> bool:
