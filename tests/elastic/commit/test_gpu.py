@@ -218,6 +218,26 @@ def test_work_that_the_program_aborts_is_never_committed(cluster, tmp_path, is_p
     assert dp.load_checkpoint(tmp_path)["weight"].tolist() == [2 if is_pending else 4] * 4
 
 
+def _abort_while_a_commit_waits(ctx):
+    copier.has_room = lambda *_: False
+    group = dist.new_group()
+    weight = torch.nn.Parameter(torch.zeros(4, device=ctx.device), requires_grad=False)
+    state = dp.State(ctx, {"weight": weight})
+    state.sync()
+    dist.all_reduce(weight, group=group)
+    state.commit()
+    if ctx.rank == 0:
+        dist.all_reduce(weight, group=group)
+        threading.Timer(0.5, group.abort).start()
+    with pytest.raises(dp.StateError, match=r"rollback\(\)"):
+        state.commit()
+    return state.commits
+
+
+def test_a_commit_that_waits_for_the_gpu_refuses_work_that_is_aborted_meanwhile(cluster):
+    assert cluster.run(_abort_while_a_commit_waits, "aa") == [1] * 2
+
+
 def _lose_a_peer_of_an_adopted_group(launch):
     """The program aborts its own group, but only after the context has closed."""
     os.environ["DUALPLANE_LAUNCH"] = launch
