@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-MODULE_BOOKKEEPING = frozenset({"_is_full_backward_hook", "_compiled_call_impl", "_initialize_hook", "_load_hook"})
+LAZY_HOOKS = ("_initialize_hook", "_load_hook")  # the handles that a lazy module drops at its first forward
+MODULE_BOOKKEEPING = frozenset({"_is_full_backward_hook", "_compiled_call_impl", *LAZY_HOOKS})
 OPTIMIZER_BOOKKEEPING = frozenset(
     {"_opt_called", "_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"}
     | {
@@ -18,8 +19,8 @@ OPTIMIZER_BOOKKEEPING = frozenset(
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # A module's own tables. Writing to one runs no registration hook.
-buffer_table: Callable[[torch.nn.Module], Mapping[str, object]] = operator.attrgetter("_buffers")
-parameter_table: Callable[[torch.nn.Module], Mapping[str, object]] = operator.attrgetter("_parameters")
+buffer_table: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+parameter_table: Callable[[torch.nn.Module], Mapping[str, Any]] = operator.attrgetter("_parameters")
 children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = operator.attrgetter("_modules")
 
 
@@ -38,10 +39,6 @@ def persistent_buffers(owners: Mapping[str, torch.nn.Module]) -> dict[str, torch
     }
 
 
-def set_persistent_buffer(owner: torch.nn.Module, name: str, buffer: torch.Tensor | None) -> None:
-    owner._buffers[name] = buffer
-
-
 def other_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's own buffers that are not persistent."""
     buffers = module._buffers
@@ -57,34 +54,6 @@ def hooks_of(owners: Iterable[object], tensors: Iterable[torch.Tensor] = ()) -> 
 def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A wrapper may never have called its base class's constructor."""
     return all(hasattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks") for when in ("pre", "post"))
-
-
-class LazyStart:
-    """A lazy module's class, hooks and tensors as they are before its first forward, which changes them all."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        tensors = (*module._parameters.values(), *module._buffers.values())
-        self._module = module
-        self._classes = [(one, type(one)) for one in tensors if one is not None and torch.nn.parameter.is_lazy(one)]
-        self._class = type(module)
-        self._handles = {name: vars(module)[name] for name in ("_initialize_hook", "_load_hook")}
-        self._hooks = [
-            (table, handle.id, table[handle.id])
-            for handle in self._handles.values()
-            for table in (handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref))
-            if handle.id in table
-        ]
-
-    def restore(self) -> None:
-        for tensor, cls in self._classes:
-            if type(tensor) is not cls:
-                tensor.grad = None
-                tensor.data = tensor.new_empty(0)
-                tensor.__class__ = cls
-        self._module.__class__ = self._class
-        vars(self._module).update(self._handles)
-        for table, key, hook in self._hooks:
-            table[key] = hook
 
 
 def unreduced_gradients(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, str]]:

@@ -8,6 +8,8 @@ import torch
 
 _HALVES = (torch.float16, torch.bfloat16)
 BATCHED_DTYPES = {*_HALVES, torch.float32, torch.float64, torch.uint8, torch.int16, torch.int32, torch.int64}
+# The classes registered with torch's pytree, each with its `flatten_fn` and `unflatten_fn`.
+PYTREE_NODES: Mapping[Any, Any] = torch.utils._pytree.SUPPORTED_NODES
 
 implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")  # `swap_tensors` changes it
 # Some gradients, such as that of `sgn`, are zeros that take no memory.
@@ -60,17 +62,6 @@ def box_of(shape: Iterable[int], mesh: Any, placements: Any) -> tuple[tuple[int,
     return tuple(offset), tuple(size)
 
 
-def copy_across(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`target.copy_(source)`, for tensors that may be on different devices.
-
-    There CUDA makes a conj or neg source contiguous, which applies its sign, and then sets the bit again. A target's
-    bits are safe: they go on a temporary that holds nothing yet.
-    """
-    if source.device != target.device:
-        source = source.resolve_conj().resolve_neg()
-    return target.copy_(source)
-
-
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy many tensors of one dtype bit for bit, with few kernels where torch has them."""
     if targets[0].dtype not in BATCHED_DTYPES or any(tensor.is_neg() for tensor in (*targets, *sources)):
@@ -97,8 +88,3 @@ def copy_unnoticed(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> 
     with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(targets)):
         for into, values in kinds.values():
             copy_each(into, values)
-
-
-def pytree_nodes() -> Mapping[Any, Any]:
-    """The classes registered with torch's pytree, each with its `flatten_fn` and `unflatten_fn`."""
-    return torch.utils._pytree.SUPPORTED_NODES

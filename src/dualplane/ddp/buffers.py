@@ -77,6 +77,6 @@ class Buffers:
                 targets[id(old)] = old
             else:
                 path, dot, attribute = name.rpartition(".")
-                _torch.set_persistent_buffer(self._owners[path + dot], attribute, new)
+                _torch.buffer_table(self._owners[path + dot])[attribute] = new
                 mine[name] = new
         _torch.copy_unnoticed(list(targets.values()), list(sources.values()))

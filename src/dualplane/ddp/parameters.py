@@ -96,7 +96,7 @@ class ParameterTracker:
                     self.new[name] = parameter
         self._module_ids = set(map(id, modules.values()))
         self._tables = [table(module).values() for module in modules.values() for table in _MEMBER_TABLES]
-        self._members = list(self._current_members())  # held, so that no other object can take one's id
+        self._members = list(map(list, self._tables))  # held, so that no other object can take one's id
         self._identities = self._current_identities()
         self._traits = self._current_traits()
         self.version += 1
@@ -125,11 +125,8 @@ class ParameterTracker:
             hook.tracker = weakref.ref(self)
         return hook
 
-    def _current_members(self) -> Iterator[object]:
-        return itertools.chain.from_iterable(self._tables)
-
     def _current_identities(self) -> list[int]:
-        members = map(id, self._current_members())
+        members = map(id, itertools.chain.from_iterable(self._tables))
         return [*members, *map(_torch.implementation_id, self.named.values()), *map(is_lazy, self._lazy)]
 
     def _current_traits(self) -> list[object]:

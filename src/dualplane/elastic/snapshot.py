@@ -17,10 +17,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dualplane import _torch
 from dualplane.codec import Codec, Placement, Spec
 from dualplane.memory import pages
-from dualplane.memory.chunks import is_plain
+from dualplane.memory.chunks import copy_across, is_plain
 
 T = TypeVar("T")
 
@@ -118,7 +117,7 @@ class CommitPart:
         records = []
         for entry, specs, tensors in self.records:
             rooms = [view(buffer, next(offsets), spec) for spec in specs]
-            copies = [_torch.copy_across(room, tensor.detach()) for room, tensor in zip(rooms, tensors, strict=True)]
+            copies = [copy_across(room, tensor.detach()) for room, tensor in zip(rooms, tensors, strict=True)]
             records.append(Record(entry, specs, copies))
         return replace(self, records=records)
 
@@ -137,7 +136,7 @@ def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> 
     }
     pages.prepare(list(copies.values()))
     for at, copy in copies.items():
-        tensors[at] = _torch.copy_across(copy, tensors[at].detach())
+        tensors[at] = copy_across(copy, tensors[at].detach())
     return codec.join(record.entry.skeleton, tensors)
 
 

@@ -132,6 +132,17 @@ def cut(tensors: Sequence[Tensor], alone: int, bucket: int, longest: int) -> lis
     return chunks
 
 
+def copy_across(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, for tensors that may be on different devices.
+
+    There CUDA makes a conj or neg source contiguous, which applies its sign, and then sets the bit again. A target's
+    bits are safe: they go on a temporary that holds nothing yet.
+    """
+    if source.device != target.device:
+        source = source.resolve_conj().resolve_neg()
+    return target.copy_(source)
+
+
 def copy_tensor(source: Tensor, target: Tensor, cold: bool = False) -> None:
     """Copy bit for bit, whatever the dtype and the strides."""
     if source.is_cpu and target.is_cpu and is_plain(source) and is_plain(target) and source.data_ptr():
@@ -141,7 +152,7 @@ def copy_tensor(source: Tensor, target: Tensor, cold: bool = False) -> None:
         if not any(tensor.is_conj() or tensor.is_neg() for tensor in (source, target)):
             source = _as_integers(source)
             target = _as_integers(target)
-        _torch.copy_across(target, source)
+        copy_across(target, source)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -181,7 +192,7 @@ def _copy_piece(tensor: Tensor, start: int, raw: Tensor, *, outward: bool) -> No
             part = flat[done : done + box.numel()].view(box.shape)
             done += box.numel()
             if outward:
-                _torch.copy_across(part, box)
+                copy_across(part, box)
             else:
                 box.copy_(part)
 

@@ -54,7 +54,7 @@ def _latest_named(name: str, classes: Iterable[Any]) -> type | None:
 
 
 def _flatten_pytree(value: Any) -> Parts:
-    children, context = _torch.pytree_nodes()[type(value)].flatten_fn(value)
+    children, context = _torch.PYTREE_NODES[type(value)].flatten_fn(value)
     return [context], list(children)
 
 
@@ -114,11 +114,11 @@ REGISTERED = Kind(
 PYTREE = Kind(
     81,
     _flatten_pytree,
-    lambda cls, children, context: _torch.pytree_nodes()[cls].unflatten_fn(children, context),
+    lambda cls, children, context: _torch.PYTREE_NODES[cls].unflatten_fn(children, context),
     (object,),
     list,
-    accepts=lambda cls: cls in _torch.pytree_nodes(),
-    find=lambda name: _latest_named(name, _torch.pytree_nodes()),
+    accepts=lambda cls: cls in _torch.PYTREE_NODES,
+    find=lambda name: _latest_named(name, _torch.PYTREE_NODES),
     structural=True,
 )
 PICKLED = Kind(82, _flatten_pickled, lambda _cls, children, data: _Unpickler(data, children).load(), (bytes,), list)

@@ -15,6 +15,7 @@ from dualplane import _torch
 from dualplane.codec import flatten
 from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded, dtype_name
 from dualplane.errors import EncodeError
+from dualplane.memory.chunks import copy_across
 from dualplane.memory.strides import wraps_others
 
 Index = tuple[int, ...]
@@ -180,7 +181,7 @@ def paste(target: Tensor, box: Box, pieces: Iterable[tuple[Box, Tensor]]) -> Ten
     """Fill `target`, which stands for `box`, from the pieces that overlap it."""
     for source, piece in pieces:
         if (common := box.overlap(source)) is not None:
-            _torch.copy_across(common.within(target, box.offset), common.within(piece, source.offset))
+            copy_across(common.within(target, box.offset), common.within(piece, source.offset))
     return target
 
 

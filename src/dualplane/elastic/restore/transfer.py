@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dualplane import _torch
 from dualplane.codec import Codec, Spec, flatten
 from dualplane.context import CommContext
 from dualplane.elastic.commit.group import StateGroup
@@ -21,6 +20,7 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import Box, Catalog, Geometry, Key, Pieces, paste
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, Sharded, batches, digest, dtype_named
 from dualplane.errors import EncodeError, StateError
+from dualplane.memory.chunks import copy_across
 
 BATCH_BYTES = 32 << 20
 SHARD_BATCH_BYTES = 64 << 20
@@ -118,7 +118,7 @@ class RecordTransfer:
     def _on_its_plane(self, wanted: _TensorId) -> Tensor:
         tensor = self._have[wanted]
         if wanted.spec.on_device and not self._codec.placement.holds(tensor):
-            return _torch.copy_across(self._codec.placement.room_for(wanted.spec), tensor)
+            return copy_across(self._codec.placement.room_for(wanted.spec), tensor)
         return tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
 
     def _require_intact(self) -> None:

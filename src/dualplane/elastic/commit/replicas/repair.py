@@ -11,7 +11,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dualplane import _torch
 from dualplane.codec import Codec, describe, flatten
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
@@ -23,6 +22,7 @@ from dualplane.elastic.items.references.containers import address_of
 from dualplane.elastic.snapshot import batches, encode, raw_bytes
 from dualplane.errors import ReplicaError
 from dualplane.formatting import name_ranks
+from dualplane.memory.chunks import copy_across
 
 _BATCH_BYTES = 64 << 20
 _OUTLIER = 100  # Times the median. A larger element, such as a mask's -1e9, says nothing of the others' rounding.
@@ -92,7 +92,7 @@ def _repair(
     for at, (leaf, reference) in pairs.items():
         item = inventory.items.get(batch[at].place.record)
         if isinstance(leaf, Tensor):
-            _torch.copy_across(leaf.detach(), reference)
+            copy_across(leaf.detach(), reference)
         elif isinstance(item, OptimizerItem):
             item.set_number(batch[at].place.path, reference)
 

@@ -29,6 +29,7 @@ from dualplane.elastic.items.references.deduplication import Deduplicator
 from dualplane.elastic.items.references.merging import can_overwrite
 from dualplane.errors import StateError, raise_if_interruption
 from dualplane.formatting import first_few
+from dualplane.memory.chunks import copy_across
 
 _BUILTIN = frozenset(vars(nn.Module())) | _torch.MODULE_BOOKKEEPING
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -195,7 +196,7 @@ class ModuleItem(Item):
             module.load_state_dict(state, **({"strict": False} if is_lenient else {}))
         for key, value in saved.extra(Extra.PARAMETERS).items():
             if can_overwrite(self.tensor_at(key), value):
-                _torch.copy_across(self.tensor_at(key), value)
+                copy_across(self.tensor_at(key), value)
         borrowed = {address_of(state.get(key)) for key in self._tree.parameters} - {0}
         for parameter in module.parameters():
             if before.get(id(parameter)) != address_of(parameter) in borrowed:  # Its own code has adopted the tensor.
@@ -245,9 +246,9 @@ class ModuleItem(Item):
                 can_take = is_lazy(target) or can_overwrite(target, new)
                 if not can_take or sources.setdefault(id(target), new) is not new:
                     target = new.to(old.device) if old is not None and new.is_cpu else new
-                _torch.set_persistent_buffer(self._tree.modules[path], name, target)
+                _torch.buffer_table(self._tree.modules[path])[name] = target
             elif key in own and key not in saved.state and key not in self._declared.lazy_keys:
-                _torch.set_persistent_buffer(self._tree.modules[path], name, None)
+                _torch.buffer_table(self._tree.modules[path])[name] = None
                 if key not in self._declared.buffers:
                     delattr(self._tree.modules[path], name)
 
@@ -297,7 +298,7 @@ class _DeclaredModule:
         self._ties = tree.count_ties()
         self._unset_buffers = {key for key, buffer in buffers.items() if buffer is None}
         lazy = {path: one for path, one in tree.modules.items() if isinstance(one, nn.modules.lazy.LazyModuleMixin)}
-        self._lazy = {path: _torch.LazyStart(one) for path, one in lazy.items() if one.has_uninitialized_params()}
+        self._lazy = {path: _LazyStart(one) for path, one in lazy.items() if one.has_uninitialized_params()}
         self._classes: dict[str, tuple[type, ...]] | None = None  # What each submodule may be, once set up.
         self._hooks: int | None = None  # How many it had then. None once a gain has been logged.
 
@@ -426,3 +427,31 @@ def _size(parameters: Iterable[Tensor]) -> int:
 def _is_marked(parameter: Tensor) -> bool:
     """Libraries keep their own notes on a parameter in subclasses, or under private names."""
     return type(parameter) is nn.Parameter and any(not name.startswith("_") for name in vars(parameter))
+
+
+class _LazyStart:
+    """A lazy module's class, hooks and tensors as they are before its first forward, which changes them all."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tensors = (*_torch.parameter_table(module).values(), *_torch.buffer_table(module).values())
+        self._module = module
+        self._classes = [(one, type(one)) for one in tensors if one is not None and nn.parameter.is_lazy(one)]
+        self._class = type(module)
+        self._handles = {name: vars(module)[name] for name in _torch.LAZY_HOOKS}
+        self._hooks = [
+            (table, handle.id, table[handle.id])
+            for handle in self._handles.values()
+            for table in (handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref))
+            if handle.id in table
+        ]
+
+    def restore(self) -> None:
+        for tensor, cls in self._classes:
+            if type(tensor) is not cls:
+                tensor.grad = None
+                tensor.data = tensor.new_empty(0)
+                tensor.__class__ = cls
+        self._module.__class__ = self._class
+        vars(self._module).update(self._handles)
+        for table, key, hook in self._hooks:
+            table[key] = hook

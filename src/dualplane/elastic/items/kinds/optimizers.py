@@ -23,6 +23,7 @@ from dualplane.elastic.items.references.deduplication import Deduplicator, objec
 from dualplane.elastic.items.references.merging import Merger, RestoreTargets, can_overwrite
 from dualplane.elastic.items.shards import is_dtensor
 from dualplane.errors import StateError
+from dualplane.memory.chunks import copy_across
 
 Groups = list[list[Tensor]]
 
@@ -189,7 +190,7 @@ class OptimizerItem(Item):
     def finish(self, saved: SavedItem) -> None:
         for at, value in saved.extra(Extra.PARAMETERS).items():
             if can_overwrite(self._orphans.get(at), value):
-                _torch.copy_across(self._orphans[at], value)
+                copy_across(self._orphans[at], value)
         entries = {at: self.value.state[one] for at, one in enumerate(self.parameters()) if one in self.value.state}
         saved.targets.update(_without_copies(objects_in({"state": entries, "param_groups": self.value.param_groups})))
         super().finish(saved)

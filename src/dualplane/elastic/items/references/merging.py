@@ -12,13 +12,13 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from dualplane import _torch
 from dualplane.codec.kinds import tensors
 from dualplane.codec.names import name_of, qualified_name
 from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path, is_parameter, memory_of
 from dualplane.elastic.snapshot import raw_bytes
 from dualplane.memory import in_place
+from dualplane.memory.chunks import copy_across
 from dualplane.memory.overlaps import span_of
 from dualplane.memory.strides import can_hold
 
@@ -243,7 +243,7 @@ class Merger:
             return True
         digests = _digests(sharers)
         former = target.clone() if sharers else target
-        _torch.copy_across(target, saved)
+        copy_across(target, saved)
         if _digests(sharers) == digests:
             return True
         target.copy_(former)
