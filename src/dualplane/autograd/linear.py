@@ -6,8 +6,8 @@ function, given such a pair, serves every collective.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def attach(inputs: Pieces, outputs: Pieces, forward: Map, adjoint: Map) -> Piece
     """Return `outputs`, which are `forward(inputs)` worked out already, as differentiable functions of `inputs`."""
     pair = _flattened(forward, inputs), _flattened(adjoint, outputs)
     link = torch.empty(0, device="cpu", requires_grad=True)
-    _, *attached = _Linear.apply(pair, _chain(outputs), link, *_chain(inputs))
+    _, *attached = _Linear.apply(pair, list(chain(*outputs)), link, *chain(*inputs))
     return _cut(attached, list(map(len, outputs)))
 
 
@@ -75,13 +75,9 @@ def _untied(tensors: list[Tensor]) -> list[Tensor]:
 def _flattened(function: Map, like: Pieces) -> _FlatMap:
     """The same map on flat lists, as autograd has them. Its input is cut into pieces as `like` is."""
     sizes = list(map(len, like))
-    return lambda tensors: _chain(function(_cut(tensors, sizes)))
-
-
-def _chain(pieces: Pieces) -> list[Tensor]:
-    return [tensor for piece in pieces for tensor in piece]
+    return lambda tensors: list(chain(*function(_cut(tensors, sizes))))
 
 
 def _cut(tensors: Sequence[Tensor], sizes: list[int]) -> Pieces:
     rest = iter(tensors)
-    return [list(itertools.islice(rest, size)) for size in sizes]
+    return [list(islice(rest, size)) for size in sizes]

@@ -122,7 +122,16 @@ class ElasticLoader:
         Raises:
             StateError: If `state` is no loader's, or is for another size or `shuffle`. Then nothing has changed.
         """
-        _check_state(state, self.state_dict())
+        own = self.state_dict()
+        typed = isinstance(state, Mapping) and all(type(state.get(key)) is type(value) for key, value in own.items())
+        if not typed or state["epoch"] < 0 or not 0 <= state["position"] <= state["size"]:
+            raise StateError(f"This is not the state of an ElasticLoader, which looks like {own}: {state!r:.200}")
+        if (state["size"], state["shuffle"]) != (own["size"], own["shuffle"]):
+            raise StateError(
+                f"The loader's state is for {state['size']} samples with shuffle={state['shuffle']}, but this loader "
+                f"has {own['size']} samples with shuffle={own['shuffle']}. Give every rank and every restart the same "
+                "dataset, or start a new run in another checkpoint directory."
+            )
         plan = replace(self._cursor.plan, seed=state["seed"])
         self._cursor.restore(plan, Position(state["epoch"], state["position"]))
 
@@ -147,15 +156,3 @@ def _integer(name: str, value: Any, least: int | None = None) -> int:
         rule = "an integer" if least is None else f"an integer of at least {least}"
         raise UsageError(f"ElasticLoader's {name} must be {rule}; got {value!r}.")
     return operator.index(value)
-
-
-def _check_state(state: Any, own: dict[str, Any]) -> None:
-    typed = isinstance(state, Mapping) and all(type(state.get(key)) is type(value) for key, value in own.items())
-    if not typed or state["epoch"] < 0 or not 0 <= state["position"] <= state["size"]:
-        raise StateError(f"This is not the state of an ElasticLoader, which looks like {own}: {state!r:.200}")
-    if (state["size"], state["shuffle"]) != (own["size"], own["shuffle"]):
-        raise StateError(
-            f"The loader's state is for {state['size']} samples with shuffle={state['shuffle']}, but this loader has "
-            f"{own['size']} samples with shuffle={own['shuffle']}. Give every rank and every restart the same "
-            "dataset, or start a new run in another checkpoint directory."
-        )

@@ -85,11 +85,9 @@ class BackwardReduction:
         if number < self._sent:
             self.late.add(key)
             return
-        if key in self.arrivals:
-            self.arrivals[key] = self.arrivals.pop(key)
-            return
-        self.arrivals[key] = None
-        self._missing[number] -= 1
+        if key not in self.arrivals:
+            self._missing[number] -= 1
+        self.arrivals[key] = self.arrivals.pop(key, None)  # to the end
         while not self._missing[self._sent] and self._sent < len(self._missing) - 1:
             self._send_next()
 
