@@ -20,9 +20,8 @@ from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets
 from dualplane.codec.names import is_user_module
 from dualplane.codec.paths import describe
-from dualplane.codec.placement import Placement
 from dualplane.codec.skeleton import format_of
-from dualplane.codec.specs import Spec
+from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.tree import Tree, flatten
 
 __all__ = [

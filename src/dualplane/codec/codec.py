@@ -10,11 +10,10 @@ from torch import Tensor
 from dualplane.codec.errors import raise_damaged, raise_encode_error
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
-from dualplane.codec.placement import Placement
 from dualplane.codec.pool import PoolWriter
 from dualplane.codec.reader import Reader
 from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, is_plain, pack, parse, unpack, unpack_skeleton
-from dualplane.codec.specs import Spec
+from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.writer import Writer, split_lone_tensor
 from dualplane.system.collector import uncollected
 

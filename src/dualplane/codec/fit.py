@@ -21,10 +21,9 @@ from dualplane.codec.specs import DTYPE_NAMES, Spec
 from dualplane.codec.writer import fingerprint
 from dualplane.errors import MismatchError
 from dualplane.memory.overlaps import Footprint, overlap_alike
-from dualplane.memory.strides import lacks_memory, overlaps_itself
+from dualplane.memory.strides import ORDINARY, lacks_memory, overlaps_itself
 
 MISSING: Any = object()  # stands at a place that only the other side has
-_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Misfit(PathError):
@@ -47,7 +46,7 @@ def misplaced(out: Tensor, here: object, there: object, source: str) -> Misfit:
 
 def check_tensor(out: Any, dtype: torch.dtype, shape: tuple[int, ...], layout: torch.layout, source: str) -> None:
     """Raise a PathError unless `out` is such a tensor, with a place of its own for each element, on any device."""
-    if isinstance(out, Tensor) and (type(out) not in _ORDINARY or out.is_nested):
+    if isinstance(out, Tensor) and (type(out) not in ORDINARY or out.is_nested):
         require_own_data(out)
     if not isinstance(out, Tensor) or out.dtype is not dtype or out.layout is not layout or out.shape != shape:
         raise differs(out, describe_tensor(dtype, shape, layout), source)

@@ -21,10 +21,9 @@ from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER
 from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
 from dualplane.codec.paths import step
-from dualplane.codec.placement import Placement
 from dualplane.codec.reader import Reader, unpack_node
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
-from dualplane.codec.specs import Spec
+from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.writer import descend, fingerprint, identity
 from dualplane.errors import raise_if_interruption
 from dualplane.memory.overlaps import Footprint, overlapping

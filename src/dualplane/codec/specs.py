@@ -1,12 +1,15 @@
-"""What a receiver must know of each tensor before its bytes arrive."""
+"""What a receiver must know of each tensor before its bytes arrive, and where it makes room for them."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from dualplane import accelerator
 
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -15,6 +18,7 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # By their number in a skeleton: each memory format, and the order in which it lays out the dimensions.
 MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _DIMENSION_ORDER = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+_CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
@@ -82,3 +86,28 @@ def spec_of_row(dtype_name: str, on_device: bool, format_number: int, *sizes: in
     if nbytes >= 2**63:
         raise ValueError("a tensor is larger than any memory")
     return Spec(dtype, shape, on_device, MEMORY_FORMATS[format_number], nbytes)
+
+
+class Placement:
+    """The home of this rank's device tensors. A rank whose device is the CPU has none."""
+
+    def __init__(self, device: torch.device) -> None:
+        if accelerator.is_gpu(device) and device.index is None:
+            device = accelerator.current_device()
+        self.device = device
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is a device tensor, which travels on the data plane."""
+        return not tensor.is_cpu and tensor.device == self.device
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> torch.Tensor:
+        """An uninitialised tensor on the device."""
+        return torch.empty(shape, dtype=dtype, device=self.device, memory_format=memory_format)
+
+    def room_for(self, spec: Spec) -> torch.Tensor:
+        """An uninitialised tensor that fits `spec`, on its plane."""
+        if spec.on_device:
+            return self.empty(spec.shape, spec.dtype, spec.memory_format)
+        return torch.empty(spec.shape, dtype=spec.dtype, device=_CPU, memory_format=spec.memory_format)

@@ -17,10 +17,9 @@ from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts
 from dualplane.codec.kinds.tensors import materialize, require_own_data
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
-from dualplane.codec.placement import Placement
 from dualplane.codec.pool import FEW_TENSORS, POOLABLE, PoolWriter, can_pool
 from dualplane.codec.skeleton import LONE_TENSOR, MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, pack_skeleton
-from dualplane.codec.specs import Spec, row_key, spec_and_row
+from dualplane.codec.specs import Placement, Spec, row_key, spec_and_row
 from dualplane.memory.strides import lacks_memory
 from dualplane.system.collector import uncollected
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.config import SIZES
-from dualplane.memory.aliasing import mark_written
 from dualplane.memory.chunks import copy_tensor
+from dualplane.memory.overlaps import mark_written
 from dualplane.memory.strides import dense_order
 
 Named = Mapping[str, Tensor]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ORDINARY = (Tensor, torch.nn.Parameter)
+
 
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether it has elements and no address for them: its storage was freed, or it is one of autograd's zeros."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from dualplane.errors import raise_if_interruption
-from dualplane.system.threads import is_over
+from dualplane.errors import ignoring, raise_if_interruption
 
 T = TypeVar("T")
 
@@ -80,9 +81,9 @@ class JobThread(threading.Thread):
 
     def close(self, patience: float = 1.0) -> None:
         """Let the thread end after the jobs that it has, and wait that long at most."""
-        if self.ident is not None:
+        if self.is_alive():
             self._jobs.put(None)
-            is_over(self, patience)
+            self.join(patience)
 
     def run(self) -> None:
         while (job := self._jobs.get()) is not None:
@@ -114,3 +115,18 @@ def run_interruptibly(work: Callable[[], T], check: Callable[[], None]) -> T:
         return job.result()
     finally:
         job.error = None  # Its traceback leads back to the job, and that cycle would keep sockets open.
+
+
+@contextlib.contextmanager
+def without_preempting() -> Iterator[None]:
+    """Threads that start in here keep their share of the CPU, but do not push a running thread aside when they wake.
+
+    gloo's thread spins while another holds a connection's lock. If it has just taken that one's core, it spins for
+    a whole time slice, which on a busy host doubles the cost of a message.
+    """
+    with contextlib.ExitStack() as restore:
+        with ignoring(OSError):  # some sandboxes have one policy only
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

@@ -123,11 +123,9 @@ def launches() -> Iterator[Launch]:
 
 
 def state_folders(launch_folder: Path) -> list[Path]:
-    try:
+    with ignoring(OSError):
         return sorted(Path(entry) for entry in os.scandir(launch_folder) if entry.is_dir(follow_symlinks=False))
-    except OSError as error:
-        raise_if_interruption(error)
-        return []
+    return []
 
 
 def has_ended(name: str) -> bool:
@@ -145,11 +143,9 @@ def has_ended(name: str) -> bool:
 
 def idle_seconds(folder: Path) -> float:
     """For how long nothing has been committed in a launch's or a State's folder."""
-    try:
+    with ignoring(OSError):
         return time.time() - max(path.stat().st_mtime for path in (folder, *state_folders(folder)))
-    except OSError as error:
-        raise_if_interruption(error)
-        return 0
+    return 0
 
 
 @functools.cache
@@ -184,11 +180,10 @@ def try_lock(descriptor: int) -> bool:
 
 def _is_own(folder: Path) -> bool:
     """Anyone can make a folder of any name in /dev/shm, and its commits say where they are to be written."""
-    try:
+    with ignoring(FileNotFoundError):
         found = folder.lstat()
-    except FileNotFoundError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+    return False
 
 
 def _is_locked(folder: Path) -> bool:
@@ -215,8 +210,6 @@ def _started_as_worker(process: psutil.Process) -> bool:
 
 
 def _pid_namespace() -> int:
-    try:
+    with ignoring(OSError):
         return os.stat("/proc/self/ns/pid").st_ino
-    except OSError as error:
-        raise_if_interruption(error)
-        return 0
+    return 0

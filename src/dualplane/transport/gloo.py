@@ -27,9 +27,8 @@ from dualplane.health.deadline import Deadline
 from dualplane.health.monitor import Monitor
 from dualplane.memory.buffer_pool import BufferPool
 from dualplane.memory.chunks import Chunk, host_bytes, view_bytes
-from dualplane.system.jobs import TICK, JobThread, start_job
+from dualplane.system.jobs import TICK, JobThread, start_job, without_preempting
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.system.threads import without_preempting
 from dualplane.world.groups import break_gloo
 
 _HEADER = struct.Struct("<QqQ")  # a frame's length, the length's complement, and its checksum

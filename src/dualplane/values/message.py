@@ -23,9 +23,8 @@ from dualplane.codec import Codec, Spec, Targets
 from dualplane.collectives.transfers import from_bytes, to_bytes
 from dualplane.errors import DecodeError
 from dualplane.memory import pages
-from dualplane.memory.aliasing import is_same_view, mark_written, shield
 from dualplane.memory.chunks import copy_tensor, host_bytes, view_bytes
-from dualplane.memory.overlaps import Footprint
+from dualplane.memory.overlaps import Footprint, is_same_view, mark_written, shield
 from dualplane.system.collector import uncollected
 
 # Flags in the handshake. With none, every header is BARE.

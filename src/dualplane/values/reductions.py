@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -52,26 +53,17 @@ def may_launch(comm: Communicator, value: Any) -> bool:
     return any(isinstance(leaf, Tensor) and comm.takes_nccl(leaf) for leaf in leaves)
 
 
+@dataclasses.dataclass(eq=False)
 class _ValueReduction(PendingOp):
     """A Reduction of the leaves of one value for each of `dsts`, whose totals are built into a value again."""
 
-    def __init__(
-        self,
-        comm: Communicator,
-        codec: Codec,
-        call: str,
-        dsts: Sequence[int | None],
-        op: Any,
-        scale: Any = None,
-        out: Any = None,
-    ) -> None:
-        self._comm = comm
-        self._codec = codec
-        self._call = call
-        self._dsts = dsts
-        self._op = op
-        self._scale = scale
-        self._out = out
+    _comm: Communicator
+    _codec: Codec
+    _call: str
+    _dsts: Sequence[int | None]
+    _op: Any
+    _scale: Any = None
+    _out: Any = None
 
     def start(self, values: Sequence[Any]) -> PendingOp:
         """All steps up to the launch. Nothing is written unless the ranks agree."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from dualplane.codec import unwrapped
 from dualplane.collectives.reduce.plans import DtypeGroup
 from dualplane.memory import pages
-from dualplane.memory.aliasing import mark_written, shield
+from dualplane.memory.overlaps import mark_written, shield
 from dualplane.system.collector import uncollected
 from dualplane.values.operands import Operands
 from dualplane.values.sparse import SparseLeaf, overwrite

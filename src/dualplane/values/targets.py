@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dualplane.codec import describe, fit, flatten, unwrapped
 from dualplane.codec.errors import PathError
-from dualplane.collectives.reduce.arithmetic import ORDINARY
 from dualplane.memory.overlaps import Footprint, overlapping
+from dualplane.memory.strides import ORDINARY
 from dualplane.values import sparse
 from dualplane.values.operands import Operands
 

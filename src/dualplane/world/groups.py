@@ -14,7 +14,7 @@ from dualplane import _torch, accelerator
 from dualplane.config import LONGEST_TIMEOUT
 from dualplane.errors import ignoring
 from dualplane.memory.chunks import host_bytes
-from dualplane.system.threads import without_preempting
+from dualplane.system.jobs import without_preempting
 from dualplane.world.group_settings import below_debug_level_detail, eager_gloo, passive_watchdog
 from dualplane.world.job_spec import JobSpec
 from dualplane.world.nccl_groups import GRACE_SECONDS, NcclGroups

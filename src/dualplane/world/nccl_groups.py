@@ -22,7 +22,6 @@ from dualplane.health.faults import Fault
 from dualplane.health.monitor import Monitor
 from dualplane.system.jobs import Job, run_interruptibly, start_job
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.system.threads import is_over
 
 GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come first
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
@@ -136,7 +135,8 @@ class NcclGroups:
     def close(self) -> None:
         """Shut the groups down, and keep torch from doing it again, which it would with no time limit."""
         self._over.set()
-        is_over(self._poller, _SHUTDOWN_SECONDS)
+        if self._poller.is_alive():
+            self._poller.join(_SHUTDOWN_SECONDS)
         groups = self._groups()
         if not self.is_aborted:
             _run_at_once(group.shutdown for group in self._live_groups())

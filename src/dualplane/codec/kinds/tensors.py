@@ -14,7 +14,7 @@ from dualplane.codec.kinds.kind import CONTENT, Dense, NoneType, Parts, content_
 from dualplane.codec.kinds.objects import get_attributes, set_attributes
 from dualplane.codec.names import inherits
 from dualplane.codec.specs import DTYPE_NAMES, checked_shape, dtype_named
-from dualplane.memory.strides import wraps_others
+from dualplane.memory.strides import ORDINARY, wraps_others
 
 
 def is_dtensor(cls: type) -> bool:
@@ -50,7 +50,7 @@ def _refuse_unless_whole(tensor: torch.Tensor) -> None:
 
 def unwrapped(value: Any) -> Any:
     """The ordinary tensor that a replicated DTensor, or a functional collective's result, stands for. Else `value`."""
-    if type(value) in (torch.Tensor, Parameter) or not isinstance(value, torch.Tensor):
+    if type(value) in ORDINARY or not isinstance(value, torch.Tensor):
         return value
     tensor: Any = value
     if is_dtensor(type(tensor)):

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from dualplane.errors import MismatchError
 from dualplane.memory.kernels import add_natively
+from dualplane.memory.strides import ORDINARY
 
-ORDINARY = (Tensor, torch.nn.Parameter)
 OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
 _REDUCE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 

@@ -13,8 +13,8 @@ from dualplane.collectives.reduce import arithmetic
 from dualplane.collectives.reduce.plans import ReducedValue, ReductionPlan, describe_form, plan_for
 from dualplane.collectives.reduce.reduction import Reduction
 from dualplane.errors import EncodeError, MismatchError, raise_if_interruption
-from dualplane.memory.aliasing import mark_written
 from dualplane.memory.chunks import Chunk
+from dualplane.memory.overlaps import mark_written
 from dualplane.memory.strides import lacks_memory, overlaps_itself
 
 if TYPE_CHECKING:
