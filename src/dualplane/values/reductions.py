@@ -19,9 +19,8 @@ from dualplane.collectives.reduce.reduction import Reduction
 from dualplane.errors import EncodeError, MismatchError
 from dualplane.values import adapting, deliveries
 from dualplane.values.operands import Operands
-from dualplane.values.results import Results
+from dualplane.values.results import Results, find_targets
 from dualplane.values.sparse import SparseLeaf
-from dualplane.values.targets import find_targets
 
 _SPARSE = 2  # a flag in the handshake: a rank has sparse tensors
 

@@ -1,4 +1,4 @@
-"""Where a reduction's totals are written, and how they become the value that the caller gets."""
+"""Where a reduction's totals are written, in its out= or in new tensors, and how they become the caller's value."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualplane.codec import unwrapped
+from dualplane.codec import describe, fit, flatten, unwrapped
+from dualplane.codec.errors import PathError
 from dualplane.collectives.reduce.plans import DtypeGroup
 from dualplane.memory import pages
-from dualplane.memory.overlaps import mark_written, shield
+from dualplane.memory.overlaps import Footprint, mark_written, overlapping, shield
+from dualplane.memory.strides import ORDINARY
 from dualplane.system.collector import uncollected
 from dualplane.values.operands import Operands
-from dualplane.values.sparse import SparseLeaf, overwrite
+from dualplane.values.sparse import SparseLeaf, format_of, overwrite
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SOURCE = "the result"
 
 
 class Results:
@@ -108,3 +111,67 @@ def _as_numpy(total: Tensor, original: Any) -> Any:
     if array.dtype == original.dtype.newbyteorder("="):
         array = array.view(original.dtype) if original.dtype.isnative else array.astype(original.dtype)
     return array[()] if isinstance(original, np.generic) else array
+
+
+def find_targets(operands: Operands, out: Any) -> dict[int, Any]:
+    """The tensors and arrays of `out`, by the index of their leaf. Raises MismatchError unless they all fit."""
+    targets = {}
+    for index, target in enumerate(_line_up(operands, out)):
+        original = operands.originals[index]
+        leaf = operands.leaves[index]
+        try:
+            if isinstance(original, Tensor):
+                _check_tensor(operands, leaf, unwrapped(target))
+            elif isinstance(target, Tensor):
+                raise fit.differs(target, describe(original), _SOURCE)
+            elif isinstance(leaf, Tensor) and isinstance(target, np.ndarray):
+                dtype = operands.recipe(leaf.dtype, wraps=target.dtype.name == original.dtype.name).result
+                fit.check_array(target, dtype, leaf.shape, _SOURCE)
+            else:
+                continue  # An array need not have a target, and a number has none.
+        except PathError as problem:
+            raise fit.as_mismatch(problem, operands.trees[0].paths("out")[index]) from None
+        targets[index] = target
+    if len(targets) > 1:
+        _check_overlaps(operands, targets)
+    return targets
+
+
+def _line_up(operands: Operands, out: Any) -> list[Any]:
+    """What `out` has at the place of each leaf, if anything."""
+    tree = flatten(out)
+    if tree.key == operands.trees[0].key:
+        return tree.leaves
+    places = dict(zip(tree.paths("out"), tree.leaves, strict=True))
+    found = [places.pop(path, fit.MISSING) for path in operands.trees[0].paths("out")]
+    for path, spare in places.items():
+        if isinstance(spare, Tensor):
+            raise fit.as_mismatch(fit.differs(spare, "nothing", _SOURCE), path)
+    return found
+
+
+def _check_tensor(operands: Operands, leaf: Tensor, target: Any) -> None:
+    """Integers go into int64, or wrap around in their own dtype. A sparse result may go into a dense tensor."""
+    wraps = isinstance(target, Tensor) and target.dtype is leaf.dtype
+    layout = torch.strided if _is_dense(target) else leaf.layout
+    fit.check_tensor(target, operands.recipe(leaf.dtype, wraps).result, leaf.shape, layout, _SOURCE)
+    if type(target) not in ORDINARY:
+        raise fit.Misfit(f"is of the subclass {type(target).__qualname__}. Pass an ordinary tensor")
+    if target.device != leaf.device:
+        raise fit.misplaced(target, target.device, leaf.device, _SOURCE)
+    if layout is not torch.strided and format_of(target) != format_of(leaf):
+        raise fit.Misfit("has other blocks or dense dimensions than the result. Pass a dense tensor")
+
+
+def _check_overlaps(operands: Operands, targets: dict[int, Any]) -> None:
+    dense = {index: unwrapped(target) for index, target in targets.items() if _is_dense(target)}
+    for pair in overlapping(dense):
+        first, second = (unwrapped(operands.originals[index]) for index in pair)
+        reduce_alike = _is_dense(first) and _is_dense(second) and first.dtype == second.dtype
+        sources = [Footprint.of(first), Footprint.of(second)] if reduce_alike else None
+        paths = (operands.trees[0].paths("out")[index] for index in pair)
+        fit.check_overlap([Footprint.of(dense[index]) for index in pair], sources, paths)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return leaf.layout is torch.strided if isinstance(leaf, Tensor) else isinstance(leaf, np.ndarray)
