@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 
 # The `gpu` tests by where they lie, the most valuable first. The last part takes the rest.
 GPU_PARTS = {
-    "streams": ("collectives/test_gpu.py", "collectives/test_launches.py", "collectives/test_founding_cases.py"),
+    "streams": ("collectives/test_gpu.py", "collectives/test_launches.py", "values/test_founding_cases.py"),
     "training": ("ddp/",),
     "state": ("elastic/",),
     "failures": ("world/", "health/"),

@@ -45,6 +45,7 @@ class CommContext:
 
     Every communicating call takes `timeout=`, and `async_op=True`, which gives a handle with `done()` and `wait()`.
     Inputs are never changed, and results share no memory with them, except for `broadcast` on `src` and `out=`.
+    Any of them may raise what is listed below.
 
     Args:
         group: A process group to adopt, in place of the default one. Only its own ranks take part.
@@ -59,7 +60,7 @@ class CommContext:
     DUALPLANE_SHARED_MEMORY where those are set.
 
     Raises:
-        UsageError: An option or a launcher variable is wrong, or the context is closed.
+        ValueError: An option or a launcher variable is wrong, or the context is closed.
         EncodeError, MismatchError: On every rank of a call, if one's value cannot be sent or their calls differ.
         DecodeError: On a rank that cannot rebuild what it received.
         PeerLostError, RemoteError, CommTimeoutError: A peer has died, failed or is late. These close the context.
@@ -161,7 +162,10 @@ class CommContext:
     @overload
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_gather(self, value: Any, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Send every rank's value to all. The values may differ in any way.
+        """Send every rank's value to all.
+
+        Args:
+            value: This rank's. The ranks' values may differ in any way.
 
         Returns:
             The values, by rank.
@@ -178,7 +182,11 @@ class CommContext:
         self, value: T, *, dst: int = 0, timeout: _Timeout = None, async_op: _Async
     ) -> Handle[list[T] | None]: ...
     def gather(self, value: Any, *, dst: int = 0, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Send every rank's value to `dst`. The values may differ in any way.
+        """Send every rank's value to one.
+
+        Args:
+            value: This rank's. The ranks' values may differ in any way.
+            dst: The receiving rank.
 
         Returns:
             On `dst`, the values by rank. Elsewhere, None.
@@ -197,7 +205,11 @@ class CommContext:
     def scatter(
         self, values: Sequence[Any] | None = None, *, src: int = 0, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """Send each rank its own item of the list that `src` passes.
+        """Send each rank its own item of one rank's list.
+
+        Args:
+            values: On `src`, one value for each rank. The other ranks' is ignored.
+            src: The sending rank.
 
         Returns:
             `src`'s `values[rank]`.
@@ -210,7 +222,10 @@ class CommContext:
     @overload
     def all_to_all(self, values: Sequence[T], *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
     def all_to_all(self, values: Sequence[Any], *, timeout: _Timeout = None, async_op: bool = False) -> Any:
-        """Send `values[i]` to rank i, from every rank.
+        """Send a value from every rank to every rank.
+
+        Args:
+            values: One value for each rank.
 
         Returns:
             What this rank was sent, by sender.
@@ -276,7 +291,11 @@ class CommContext:
     def reduce(
         self, value: Any, *, dst: int = 0, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """Reduce the ranks' values for one rank. `value` and `op` are as for `all_reduce`.
+        """Reduce the ranks' values for one rank.
+
+        Args:
+            value, op: As for `all_reduce`.
+            dst: The receiving rank.
 
         Returns:
             On `dst`, what `all_reduce` would give. Elsewhere, None.
@@ -296,7 +315,10 @@ class CommContext:
     def reduce_scatter(
         self, values: Sequence[Any], *, op: _Op = "sum", timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
-        """Reduce one value for each rank. Each of `values`, and `op`, are as for `all_reduce`.
+        """Reduce one value for each rank.
+
+        Args:
+            values, op: One value for each rank, and the op, as for `all_reduce`.
 
         Returns:
             The reduction of every rank's `values[rank]`.
@@ -312,9 +334,9 @@ class CommContext:
     def send(self, value: Any, *, dst: int, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Send a value to one rank. It waits until that rank's `recv` has started. Messages keep their order.
 
-        A send to this rank itself is copied, and returns at once.
-
-        GPU tensors take NCCL if the `send` and the `recv` both block. If either is async, they go through the CPU.
+        Args:
+            value: Its GPU tensors take NCCL if the `send` and the `recv` both block, and otherwise go through the CPU.
+            dst: The receiving rank. A send to this rank itself is copied, and returns at once.
         """
         return self._point_to_point.send(value, dst, timeout, async_op)
 
@@ -365,7 +387,11 @@ class CommContext:
 
     @_torch.not_compiled
     def explain(self, value: Any) -> Explanation:
-        """Each leaf's `path`, `plane` and `bytes`, as a list that prints as a table. Nothing is sent."""
+        """Say how `value` would travel, without sending it.
+
+        Returns:
+            Each leaf's `path`, `plane` and `bytes`, as a list that prints as a table.
+        """
         return explain(self._codec, value, self._has_nccl)
 
     @_torch.not_compiled

@@ -26,39 +26,39 @@ class DualplaneError(RuntimeError):
 
 
 class EncodeError(DualplaneError):
-    """A rank's value cannot be sent. Every rank of the call raises it, and the context stays usable."""
+    """The error for a value that cannot be sent. Every rank of the call raises it, and the context stays usable."""
 
 
 class DecodeError(DualplaneError):
-    """This rank cannot rebuild what it received. The context stays usable."""
+    """The error for a received value that this rank cannot rebuild. The context stays usable."""
 
 
 class MismatchError(DualplaneError):
-    """Ranks disagree on what to do. Every rank of the call raises it, and the context stays usable."""
+    """The error for ranks that disagree on what to do. All of them raise it, and the context stays usable."""
 
 
 class RemoteError(DualplaneError):
-    """A peer failed with an exception, whose traceback is in the message. The context is closed."""
+    """The error for a peer that failed with an exception, with its traceback. The context is closed."""
 
 
 class PeerLostError(DualplaneError):
-    """A peer died or left. The context is closed."""
+    """The error for a peer that died or left. The context is closed."""
 
 
 class CommTimeoutError(DualplaneError, TimeoutError):
-    """Some ranks did not come in time. The context is closed."""
+    """The error for ranks that did not come in time. The context is closed."""
 
 
 class StateError(DualplaneError):
-    """Saved state is unusable or does not fit. Nothing was loaded, and the context stays usable."""
+    """The error for saved state that is unusable or does not fit. Nothing was loaded, and the context stays usable."""
 
 
 class ReplicaError(StateError, MismatchError):
-    """What must be the same on every rank of a State is not. Every rank raises it."""
+    """The error for a State whose replicas differ between ranks. Every rank raises it."""
 
 
 class UsageError(DualplaneError, ValueError):
-    """An argument, an option or a launcher variable is wrong in a way that one process can see alone."""
+    """The error for an argument, an option or a launcher variable that one process can see alone to be wrong."""
 
 
 def is_interruption(error: BaseException) -> bool:

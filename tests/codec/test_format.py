@@ -13,6 +13,7 @@ import torch
 
 from dualplane import DecodeError
 from dualplane.codec import format_of
+from dualplane.codec.kinds import BY_TAG, KINDS
 from tests.codec.roundtrip import CODEC, carry, picture
 from tests.codec.samples import SAMPLES, Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
 
@@ -47,6 +48,10 @@ def test_a_format_1_skeleton_still_opens():
 def test_only_a_skeleton_with_a_newer_kind_has_format_2():
     newer = {name for name, value in SAMPLES.items() if format_of(CODEC.split(value)[0]) == 2}
     assert newer == {"exceptions", "wrapper subclasses"}
+
+
+def test_no_two_kinds_have_one_tag():
+    assert len(BY_TAG) == len(KINDS)
 
 
 def test_a_newer_format_is_named():

@@ -11,6 +11,7 @@ import secrets
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -113,6 +114,8 @@ def logged():
 @contextlib.contextmanager
 def before_each_line(files, action):
     """Call `action` before this thread runs each line of these files."""
+    for file in files:
+        assert any(str(path).endswith(file) for path in Path(dp.__file__).parent.rglob("*.py")), f"{file} has moved"
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith(files):

@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import dualplane as dp
 from dualplane.codec import format_of
+from tests.codec.kinds.test_custom import install
 from tests.codec.roundtrip import CODEC, picture, send
 from tests.codec.samples import Scaled
-from tests.codec.test_custom import install
 
 pytestmark = pytest.mark.long
 

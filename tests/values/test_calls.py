@@ -15,7 +15,7 @@ from dualplane.context import communicator_of
 from tests.support.setups import on
 from tests.support.tensors import assert_fresh, assert_same, portrait
 
-KINDS = ["bare", "riding", "long skeleton", "bulk", "mixed"]
+KINDS = ["bare", "inline", "long skeleton", "bulk", "mixed"]
 
 
 def make(ctx, kind, seed):
@@ -23,7 +23,7 @@ def make(ctx, kind, seed):
     device = torch.arange(3 + seed, device=ctx.device) + seed
     if kind == "bare":
         return {"seed": seed, "text": "é" * seed, "none": None}
-    if kind == "riding":
+    if kind == "inline":
         return (torch.tensor([seed], dtype=torch.int16), np.arange(seed))
     if kind == "long skeleton":
         return [list(range(seed, 700)), torch.tensor(seed)]

@@ -43,6 +43,7 @@ class Communicator:
 
     1. Prepare: check the arguments. If this rank cannot go on, `refuse` stops the call on every rank.
     2. `handshake`: the ranks confirm that they are making the same call, and small payloads travel with that.
+       A `Reduction` makes its own, on `handshakes`, since its payloads are merged on the way.
     3. Launch: enqueue the GPU tensors on `nccl_transfer`. The function then returns a `PendingOp`.
     4. `PendingOp.move`: stream the CPU tensors through `host_transfer`, in the background for an async call.
     5. `PendingOp.finish`: build the result.
@@ -53,6 +54,12 @@ class Communicator:
         world: The connected ranks. The Communicator closes it.
         routers: The world's shared memory and gloo transports.
         parent: The Communicator that this one was split from. This one fails and closes with it.
+
+    Attributes:
+        rank, size, device, options, hosts: This rank's place. `hosts` lists each host's ranks.
+        world, monitor: torch's groups and the store; and the context's fault, if it has one.
+        executor, channels: The queue of collectives, and those of send and recv.
+        nccl, nccl_transfer: The data plane, or None where GPU tensors are staged through the CPU.
     """
 
     def __init__(self, world: World, routers: Routers, parent: Communicator | None = None) -> None:
@@ -68,7 +75,7 @@ class Communicator:
         self.closers: list[Callable[[BaseException | None], None]] = []
 
         self.executor = Executor(world, routers, None, lambda: self.channels.deadlocks.check_collective())
-        self.channels: Channels = Channels(world, routers, self.executor, self._dissent)
+        self.channels: Channels = Channels(world, routers, self.executor, self._refuse_with)
         self.router = routers.for_collectives(self.executor.deadline)
         self.nccl = self.executor.open_nccl("all", self.rank, self.size) if world.backend == "nccl" else None
         self.handshakes = Handshake(self.router, world.topology)
@@ -168,7 +175,7 @@ class Communicator:
 
     def refuse(self, call: str, problem: DualplaneError) -> DualplaneError:
         """In place of a handshake: stop the call on every rank. Returns the error, which all of them raise."""
-        return self._dissent(self.executor.report(call).with_problem(problem))
+        return self._refuse_with(self.executor.report(call).with_problem(problem))
 
     def compare(self, report: CallReport) -> mismatch.Sides:
         """After a handshake that ended in a conflict: what every rank was doing."""
@@ -191,7 +198,7 @@ class Communicator:
             return operator.index(rank)
         raise MismatchError(f"{argument}={rank!r} is not a rank of this context, whose ranks are 0 to {self.size - 1}.")
 
-    def _dissent(self, report: CallReport) -> DualplaneError:
+    def _refuse_with(self, report: CallReport) -> DualplaneError:
         """Take part in a handshake only to stop it."""
         self.handshakes.exchange(NO_CALL, CONFLICT)
         return self.explain(self.compare(report))

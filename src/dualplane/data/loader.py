@@ -119,6 +119,9 @@ class ElasticLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved position, in the saved seed's order.
 
+        Args:
+            state: What `state_dict` gave, at any world size.
+
         Raises:
             StateError: If `state` is no loader's, or is for another size or `shuffle`. Then nothing has changed.
         """

@@ -93,13 +93,14 @@ class DDP(_torch.DDPBase):
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
     ) -> Join:
-        """As torch's: inside the block, ranks may have different numbers of training batches."""
+        """A `with` block in which ranks may have different numbers of training batches. Its arguments are torch's."""
         return _torch.ScopedJoin(
             [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
         )
 
     @_torch.not_compiled
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        """The hook with which torch's `Join` stands in for this rank once its batches have run out."""
         self._replica.divides_by_world_size = kwargs.get("divide_by_initial_world_size", True)
         return self._replica
 

@@ -39,7 +39,7 @@ def run_elastic(fn: Callable[..., _T], *args: Any, max_retries: int = 3, **conte
         What `fn` returned on this rank.
 
     Raises:
-        UsageError: The arguments are not valid, or cannot be sent to a worker.
+        ValueError: The arguments are not valid, or cannot be sent to a worker.
         RemoteError: `fn` kept raising on another rank. That rank raises `fn`'s own exception.
         PeerLostError: A worker kept dying, or a supervisor is gone.
         CommTimeoutError: A rank kept stalling, or never called this.

@@ -23,6 +23,7 @@ import xxhash
 
 from dualplane.errors import UsageError, ignoring, raise_if_interruption
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 SHM = Path("/dev/shm")
 ROOT = SHM if os.access(SHM, os.W_OK) else Path(tempfile.gettempdir())
 
@@ -151,7 +152,7 @@ def idle_seconds(folder: Path) -> float:
 @functools.cache
 def machine() -> str:
     """A name that processes share only if their process ids mean the same."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}-{_pid_namespace()}"
+    return f"{BOOT_ID.read_text().strip()}-{_pid_namespace()}"
 
 
 def set_link(path: Path, text: str) -> None:

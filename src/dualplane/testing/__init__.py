@@ -32,7 +32,7 @@ def spawn(fn: Callable[..., _T], world_size: int, *args: Any, **context_options:
         What `fn` returned on each rank.
 
     Raises:
-        UsageError: `world_size` is not valid, or the call cannot be sent to another process.
+        ValueError: `world_size` is not valid, or the call cannot be sent to another process.
         PeerLostError: A rank ended with neither a result nor an exception.
     """
     outcomes = _processes.run_ranks(_with_context, world_size, fn, args, context_options)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from dualplane import accelerator
 from dualplane.errors import UsageError, raise_if_interruption
 from dualplane.formatting import name_ranks, ranks_by_value
-from dualplane.world.host import BOOT_ID
+from dualplane.system.lifetime import BOOT_ID
 
 _KNOWS_SLICES = (2, 30)  # from this version, NCCL tells MIG slices apart, and has NCCL_MULTI_RANK_GPU_ENABLE
 _log = logging.getLogger("dualplane")

@@ -14,14 +14,13 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from dualplane.config import SIZES
 from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.system import sockets
+from dualplane.system.lifetime import BOOT_ID
 
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 SOCKETS_PER_PAIR = 6  # messages and acknowledgements, for collectives and for each direction of send and recv
 _log = logging.getLogger("dualplane")
 

@@ -243,7 +243,7 @@ def _interrupted(ctx, line):
     """A signal handler raises before this line of rank 0's calls. Returns what each rank gets."""
     signal.signal(signal.SIGUSR1, _preempt)
     state, lines = dp.State(ctx, training(ctx)), itertools.count()
-    files = ("items/inventory.py", "restore/loading.py", "restore/election.py", "commit/slots.py", "commit/group.py")
+    files = ("items/inventory.py", "restore/loading.py", "restore/election.py", "memory/slots.py", "commit/group.py")
     try:
         with before_each_line(files, lambda: (ctx.rank, next(lines)) == (0, line) and die(signal.SIGUSR1)):
             state.sync()

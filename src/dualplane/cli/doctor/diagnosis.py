@@ -25,7 +25,6 @@ from dualplane.health import liveness
 from dualplane.memory import kernels
 from dualplane.system import lifetime
 from dualplane.world import devices
-from dualplane.world.host import BOOT_ID
 
 _ENOUGH_SHM = 1 << 30
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
@@ -69,7 +68,7 @@ def gather_facts(rank: int, local_rank: int) -> Facts:
     facts.has_extension = kernels.IS_NATIVE
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
-        facts.network = f"{BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+        facts.network = f"{lifetime.BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
     with contextlib.suppress(OSError):
         facts.shm_free = shutil.disk_usage(lifetime.SHM).free if os.access(lifetime.SHM, os.W_OK) else 0
     with _noting_errors(facts):

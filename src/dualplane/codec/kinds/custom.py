@@ -33,7 +33,7 @@ def register_type(cls: type[T], to_plain: Callable[[T], Any], from_plain: Callab
         from_plain: Rebuilds the instance from that value.
 
     Raises:
-        UsageError: `cls` is no class or is already plain, such as `dict` or `Tensor`, or a conversion is not callable.
+        ValueError: `cls` is no class or is already plain, such as `dict` or `Tensor`, or a conversion is not callable.
     """
     if not isinstance(cls, type):
         raise UsageError(f"register_type: cls must be a class, got {cls!r}")

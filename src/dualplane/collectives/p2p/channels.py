@@ -15,17 +15,17 @@ from dualplane.world.world import World
 
 
 class Channels:
-    """A rank's open channels. `collectives` and `dissent` are for their DeadlockDetector."""
+    """A rank's open channels. `collectives` and `refuse_with` are for their DeadlockDetector."""
 
     def __init__(
-        self, world: World, routers: Routers, collectives: Executor, dissent: Callable[[CallReport], DualplaneError]
+        self, world: World, routers: Routers, collectives: Executor, refuse_with: Callable[[CallReport], DualplaneError]
     ) -> None:
         self._world = world
         self._routers = routers
         self._open: dict[tuple[int, int], Channel] = {}
         self._lock = threading.Lock()
         self._home_thread = threading.get_ident()
-        self.deadlocks = DeadlockDetector(world.monitor, collectives, dissent, self._open, self._get_or_open)
+        self.deadlocks = DeadlockDetector(world.monitor, collectives, refuse_with, self._open, self._get_or_open)
 
     def __iter__(self) -> Iterator[Channel]:
         return iter(list(self._open.values()))

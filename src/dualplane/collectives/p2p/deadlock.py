@@ -47,7 +47,7 @@ class DeadlockDetector:
     Args:
         monitor: Carries the chains.
         collectives: The executor of the context's collectives.
-        dissent: Stops a collective on every rank, and returns their error.
+        refuse_with: Stops a collective on every rank, and returns their error.
         channels: The open channels, by sender and receiver.
         open_channel: Gives one of them, or opens it.
     """
@@ -56,14 +56,14 @@ class DeadlockDetector:
         self,
         monitor: Monitor,
         collectives: Executor,
-        dissent: Callable[[CallReport], DualplaneError],
+        refuse_with: Callable[[CallReport], DualplaneError],
         channels: Mapping[tuple[int, int], Channel],
         open_channel: Callable[[int, int], Channel],
     ) -> None:
         self.is_enabled = True  # only while one thread makes all sends and receives is a blocked rank really stuck
         self._monitor = monitor
         self._collectives = collectives
-        self._dissent = dissent
+        self._refuse_with = refuse_with
         self._channels = channels
         self._open_channel = open_channel
         self._chains: list[_Chain] = []
@@ -107,7 +107,7 @@ class DeadlockDetector:
     def resolve(self, report: CallReport, deadlock: Any) -> DualplaneError:
         """This rank's call was refused. Release whoever waits for it in turn, and return the error."""
         if deadlock == _IN_A_COLLECTIVE:
-            error: DualplaneError = self._collectives.run(report.call, "", None, self._dissent, (report,))
+            error: DualplaneError = self._collectives.run(report.call, "", None, self._refuse_with, (report,))
             return error
         cycle = [_BlockedCall(*call) for call in deadlock]
         ranks = [call.rank for call in cycle]

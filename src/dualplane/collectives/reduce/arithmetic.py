@@ -22,7 +22,7 @@ OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
 _REDUCE_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "prod"}
 
 _SMALL_FLOATS = [dtype for name, dtype in vars(torch).items() if name.startswith("float8_")]
-# The dtype in which each one is added up. Wider integers wrap to the same bits when they are narrowed.
+# The dtype that stands in for each one, in torch and in NCCL. Wider integers wrap to the same bits when narrowed.
 WORKING_DTYPE: dict[torch.dtype, torch.dtype] = {
     **{dtype: dtype for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64)},
     **{dtype: dtype for dtype in (torch.complex64, torch.complex128)},

@@ -17,7 +17,7 @@ from dualplane.launch.common.messages import Exited, ForkRequest, Started, Statu
 from dualplane.launch.common.pipes import AsyncPipe
 from dualplane.launch.supervisor.waiting import first_of, sleep
 
-logger = logging.getLogger("dualplane")
+_log = logging.getLogger("dualplane")
 
 _SUBREAPER_POLL_SECONDS = 0.2
 
@@ -148,7 +148,7 @@ class Subreaper:
             if await first_of(self._reader, timeout=_SUBREAPER_POLL_SECONDS):
                 return
             stopped_for = stopped_for + _SUBREAPER_POLL_SECONDS if linux.is_stopped(self._child.pid) else 0.0
-        logger.warning("The subreaper (pid %d) was stopped beyond the timeout: its worker ends too.", self._child.pid)
+        _log.warning("The subreaper (pid %d) was stopped beyond the timeout: its worker ends too.", self._child.pid)
         await self.close()
 
     async def _read(self) -> None:

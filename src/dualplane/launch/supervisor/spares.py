@@ -11,7 +11,7 @@ from dualplane.launch.supervisor.children import ChildProcess, Subreaper
 from dualplane.launch.supervisor.waiting import first_of
 from dualplane.launch.worker.program import Program, Script
 
-logger = logging.getLogger("dualplane")
+_log = logging.getLogger("dualplane")
 
 # What a training function needs, and what torch would import on the way to the first step.
 WARM_IMPORTS = (
@@ -92,7 +92,7 @@ class SparePool:
                 process, done = await self._fork_best()
             elif reply.hazard not in self._hazards:
                 self._hazards.add(reply.hazard)
-                logger.info("Importing the program %s, so each spare worker imports it anew.", reply.hazard)
+                _log.info("Importing the program %s, so each spare worker imports it anew.", reply.hazard)
         return process or Exited(1)
 
     async def _fork_best(self) -> tuple[ChildProcess | None, int]:

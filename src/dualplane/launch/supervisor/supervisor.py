@@ -17,7 +17,7 @@ from dualplane.launch.supervisor.attempt import Attempt
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.waiting import first_of, sleep
 
-logger = logging.getLogger("dualplane")
+_log = logging.getLogger("dualplane")
 
 _NOTICE_SECONDS = 0.5  # for a worker to see for itself that the job has failed
 _FLUSH_SECONDS = 20.0  # for it to write its last commit then
@@ -109,7 +109,7 @@ class Supervisor:
         self._attempt.start(await self._pool.ready(), request)
         self._pool.replace()
         if command.cause is not None and command.cause.rank == self._rank:
-            logger.warning("Starting again (%s): %s", command.note, command.cause)
+            _log.warning("Starting again (%s): %s", command.note, command.cause)
 
     async def _watch(self, attempt: Attempt) -> CoordinatorMessage:
         """Tell the coordinator how the attempt ends, and return the next command, which may come sooner."""
@@ -130,7 +130,7 @@ class Supervisor:
         await self._wind_down()
         error = to_error(decision.cause, decision.note, self._errors.get(decision.cause))
         if isinstance(error, SystemExit) and decision.cause.rank == self._rank:
-            logger.error("%s", error)  # Python prints nothing for it.
+            _log.error("%s", error)  # Python prints nothing for it.
         return Ending(error=error)
 
     async def _follow_departure(self, cause: Cause) -> Ending:
@@ -164,7 +164,7 @@ class Supervisor:
             if attempt.exit_code is not None:
                 return Ending(error=SystemExit(attempt.exit_code))
             if attempt.failure is not None and attempt.failure.kind is FailureKind.RAISED:
-                logger.warning("%s", attempt.failure)  # After Ctrl-C, this shows where the function was.
+                _log.warning("%s", attempt.failure)  # After Ctrl-C, this shows where the function was.
         return Ending(signal=number)
 
     def _may_come_back(self, ending: Ending) -> bool:
