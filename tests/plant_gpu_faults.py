@@ -118,13 +118,13 @@ FAULTS = [
     Fault(
         "an unstaged commit is sealed whatever became of its step",
         "elastic/commit/committer.py",
-        "require_clean(self._await_clean_step())",
+        "_require_clean(self._await_clean_step())",
         "None",
         "state",
     ),
     Fault(
         "a commit is judged before the GPU has finished its step",
-        "elastic/commit/abort_guard.py",
+        "elastic/commit/committer.py",
         "self._world.nccl.wait_for(end)",
         "pass",
         "state",

@@ -19,7 +19,7 @@ from torch import nn
 import dualplane as dp
 from dualplane.elastic import snapshot
 from dualplane.elastic.commit.memory import copier, host_memory
-from dualplane.elastic.disk.runs import RUN_FILE
+from dualplane.elastic.disk.directory import RUN_FILE
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
 
@@ -69,7 +69,7 @@ def _enter(fn, launches, args, options):
 
 
 def memory_of(state):
-    return state._runtime._components.group.memory
+    return state._runtime._committer.group.memory
 
 
 def listing(path):

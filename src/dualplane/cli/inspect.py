@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from dualplane.cli import COMMANDS
+from dualplane.codec.specs import DTYPE_NAMES
 from dualplane.elastic.disk import directory
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
-from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_name, dtype_named
+from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_named
 from dualplane.errors import DualplaneError, StateError
 from dualplane.formatting import format_bytes, table
 
@@ -89,7 +90,7 @@ def _item(record: Record) -> dict[str, Any]:
         tensors.append(
             {
                 "name": dotted(entry.name, path),
-                "dtype": dtype_name(dtype),
+                "dtype": DTYPE_NAMES[dtype],
                 "shape": list(shape),
                 "bytes": 0 if index in seen else math.prod(shape) * dtype.itemsize,  # A tied tensor is stored once.
                 "sharded": index is None,

@@ -14,12 +14,10 @@ import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic import probe, progress
-from dualplane.elastic.commit.abort_guard import require_clean
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
@@ -39,20 +37,11 @@ _log = logging.getLogger("dualplane")
 
 _DROPPED = "the last commit was dropped, since its GPU work failed or did not finish. The one before it is kept."
 
-_open: list[Runtime] = []
+_open_runtimes: list[Runtime] = []
 _known_folders: set[Path] = set()  # The memory of every State that this process has opened.
 _abandoned: set[Path] = set()  # Memory that this process's next context may want, and that it releases at exit.
-os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_open_runtimes.clear)
 os.register_at_fork(after_in_child=_abandoned.clear)
-
-
-class _Components(NamedTuple):
-    """What an open State works with."""
-
-    group: StateGroup
-    committer: Committer
-    recovery: Recovery
-    saver: Saver | None
 
 
 class Runtime:
@@ -69,7 +58,7 @@ class Runtime:
         self._settings = settings
         self._identity = Identity(title, self.directory, ctx.world_size)
         self._pid = os.getpid()
-        self._components: _Components | None = None
+        self._committer: Committer | None = None  # While it is open.
         self._group: StateGroup | None = None  # For as long as this rank has a share in the memory.
         self._is_ready = False
         self._is_replaced = False
@@ -79,43 +68,43 @@ class Runtime:
     @property
     def saver(self) -> Saver | None:
         """None unless the State is open and has checkpoints."""
-        return self._components.saver if self._components else None
+        return self._committer.saver if self._committer else None
 
     def commit(self, name: str | None = None, *, save: bool = False) -> Commit:
-        _, committer, recovery, saver = self._open()
+        committer = self._open()
         if self.history.last is None:
-            recovery.begin_without_sync()
-        if saver is not None:
-            saver.require_writable()
+            Recovery(committer).begin_without_sync()
+        if committer.saver is not None:
+            committer.saver.require_writable()
         commit = committer.commit(name, save=save)
-        recovery.release()
         self._inventory.end_set_up()
         return commit
 
     def save(self, name: str | None) -> Path:
-        group, _, _, saver = self._open()
-        if saver is None:
+        committer = self._open()
+        if committer.saver is None:
             raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
         commit = self.commit(name, save=True)
-        require_clean(self.history.settle(group))
-        return saver.wait_for_checkpoint(commit)
+        committer.await_last_commit()
+        return committer.saver.wait_for_checkpoint(commit)
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()
         self._is_syncing = True
         self._may_rename = not strict
-        components = self._open()
+        committer = self._open()
         is_first = self.history.last is None
         if start_from is not None:
             start_from = probe.redirect(start_from)
             self._write_source(os.path.realpath(start_from))
-        report = components.recovery.sync(start_from, strict=strict)
+        recovery = Recovery(committer)
+        report = recovery.sync(start_from, strict=strict)
         if is_first and self._ctx.rank == 0:
-            self._log_recovery(components, report, time.perf_counter() - start)
+            self._log_recovery(committer.group, report, recovery.origin, time.perf_counter() - start)
         return report
 
     def rollback(self, keep: Collection[str]) -> None:
-        self._open().recovery.rollback(keep)
+        Recovery(self._open()).rollback(keep)
 
     @_torch.not_compiled
     def mark_finished(self) -> None:
@@ -144,32 +133,36 @@ class Runtime:
 
     # Opening
 
-    def _open(self) -> _Components:
+    def _open(self) -> Committer:
         if self._is_replaced:
             raise UsageError(
                 f"a later {self.title} has taken {self.directory} over, and the two would replace each other's "
                 "checkpoints. To use both, give each a directory of its own."
             )
-        if self._components is None:
+        if self._committer is None:
             heed_deterministic_mode()  # Training may go on to connect torch's default group, as FSDP does.
             self._retire_others()
-            self._components = self._assemble()
-            _open.append(self)
+            self._group = self._form_group()
+            saver = Saver(self._settings, self._group, self.history) if self._settings else None
+            if saver is not None:
+                saver.start()
+            self._committer = Committer(self._group, self._inventory, self.history, saver)
+            _open_runtimes.append(self)
         if not self._is_ready:
             if self.saver is not None:
                 self.saver.ownership.take()
-            group = self._components.group
+            group = self._committer.group
             sweep = functools.partial(rescue.sweep, Path(self.directory) if self.directory else None)
             group.run_aside(sweep if group.leads else lambda: None, math.inf)
             self._is_ready = True
-        return self._components
+        return self._committer
 
     def _retire_others(self) -> None:
         """Write and release the States that the program has dropped, and the one that this is a remake of."""
         retiring: list[Runtime] = []
 
         def begin() -> None:
-            for other in _open:
+            for other in _open_runtimes:
                 if other.is_finished or self._replaces(other):
                     other.begin_retiring()
                     retiring.append(other)
@@ -187,7 +180,7 @@ class Runtime:
 
     def _write_source(self, path: str) -> None:
         """The run that this one starts from may be an earlier stage's, whose State is still open."""
-        sources = [other for other in _open if other is not self and other.directory == path]
+        sources = [other for other in _open_runtimes if other is not self and other.directory == path]
         polls = [source.saver.write_last() for source in sources if source.saver]
         wait_on_all_ranks(self._ctx, lambda: all(is_over() for is_over in polls), lambda: None)
 
@@ -200,21 +193,6 @@ class Runtime:
                 f"checkpoints. Give {self.title} a directory of its own."
             )
         return True
-
-    def _assemble(self) -> _Components:
-        group = self._group = self._form_group()
-        if self._identity.serial == 1 and group.rank == 0 and not lifetime.is_unlaunched():
-            _log.warning(
-                "This is the job's second %s without checkpoints, so only their order tells them apart: a restart "
-                "that skips a finished one hands its commit to the next. Give each a checkpoint directory of its own, "
-                "or make all of them again after a restart.",
-                self.title,
-            )
-        saver = Saver(self._settings, group, self.history) if self._settings else None
-        if saver is not None:
-            saver.start()
-        committer = Committer(group, self._inventory, self.history, saver)
-        return _Components(group, committer, Recovery(group, self._inventory, self.history, committer, saver), saver)
 
     def _form_group(self) -> StateGroup:
         ctx = self._ctx
@@ -234,13 +212,20 @@ class Runtime:
         group.join_memory(launch)
         _abandoned.discard(group.memory.folder)
         _known_folders.add(group.memory.folder)
+        if self._identity.serial == 1 and group.rank == 0 and not lifetime.is_unlaunched():
+            _log.warning(
+                "This is the job's second %s without checkpoints, so only their order tells them apart: a restart "
+                "that skips a finished one hands its commit to the next. Give each a checkpoint directory of its own, "
+                "or make all of them again after a restart.",
+                self.title,
+            )
         return group
 
-    def _log_recovery(self, components: _Components, report: SyncReport, seconds: float) -> None:
+    def _log_recovery(self, group: StateGroup, report: SyncReport, origin: str, seconds: float) -> None:
         cause = os.environ.get("DUALPLANE_RESTART_CAUSE")
         if not cause and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
             cause = "torchrun restarted the workers"
-        folders = lifetime.state_folders(components.group.memory.folder.parent)
+        folders = lifetime.state_folders(group.memory.folder.parent)
         if cause and report.source == "fresh" and len(folders) > len(_known_folders) == 1:
             _log.warning("This start is fresh, though an earlier one made commits. %s", progress.KEEP_THE_DIRECTORY)
         last = self.history.last
@@ -250,7 +235,6 @@ class Runtime:
         with ignoring(KeyError, ValueError):  # The time counts from the failure, where that is known.
             seconds = max(seconds, time.time() - float(os.environ["DUALPLANE_RESTART_TIME"]))
         if cause or report.source != "fresh":
-            origin = "a fresh start" if report.source == "fresh" else components.recovery.origin
             _log.log(
                 logging.WARNING if cause else logging.INFO,
                 "Recovered commit %d from %s in %.3f s. Cause: %s",
@@ -261,15 +245,14 @@ class Runtime:
 
     def begin_retiring(self) -> None:
         """Make way for a later State: take no more calls, and start to write the last commit."""
-        if self._components is None or self._is_replaced:
+        if self._committer is None or self._is_replaced:
             return
-        group, committer, _, saver = self._components
-        committer.close(is_healthy=True)
+        self._committer.close(is_healthy=True)
         self._is_replaced = True
-        if saver is not None:
-            saver.begin_closing(respects_deletion=True)
+        if self.saver is not None:
+            self.saver.begin_closing(respects_deletion=True)
         elif self.history.agreed is not None:
-            group.memory.drop_older(self.history.agreed)
+            self._committer.group.memory.drop_older(self.history.agreed)
 
     def finish_retiring(self) -> None:
         """Without a directory, the last commit stays in memory, for a restart that makes this State again."""
@@ -281,17 +264,17 @@ class Runtime:
 
     def _shut_down(self, *, is_healthy: bool, has_failed: bool) -> str | None:
         """Write the last commit, and end the threads and mappings. Returns why the commit is not safe."""
-        if self._components is None:
+        committer = self._committer
+        if committer is None:
             return None
-        group, committer, _, saver = self._components
-        self._components = None
-        _open.remove(self)
-        with contextlib.closing(group.memory):
+        self._committer = None
+        _open_runtimes.remove(self)
+        with contextlib.closing(committer.group.memory):
             if not self._is_replaced:  # Otherwise `begin_retiring` has closed it.
                 committer.close(is_healthy=is_healthy)
             has_heard = not is_healthy or self._monitor.was_raised  # The program has met the fault that dropped it.
             dropped = None if has_heard or self.history.is_sealed_here else _DROPPED
-            if saver is None:
+            if (saver := committer.saver) is None:
                 return dropped
             if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
                 saver.begin_closing(has_failed=has_failed or self._monitor.fault is not None)

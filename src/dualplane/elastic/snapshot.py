@@ -52,10 +52,10 @@ class Entry(NamedTuple):
     """One item's state, less its tensors."""
 
     name: str
-    rank: int | None  # None for a replica.
-    kind: str
-    fit: str  # What the item looked like, for kinds whose state does not tell.
-    skeleton: bytes
+    rank: int | None = None  # None for a replica.
+    kind: str = "value"
+    fit: str = ""  # What the item looked like, for kinds whose state does not tell.
+    skeleton: bytes = b""
     sharded: tuple[Sharded, ...] = ()
     spread: str = ""  # Why it has a rank although it was not declared per rank: VARIES or PARTITION.
     common: str = ""  # If it varies: its digest when all ranks last had the same.
@@ -125,7 +125,7 @@ class CommitPart:
 def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
     """A value's record. Its tensors are the value's own."""
     skeleton, tensors, specs = codec.split(value, pool=pool)
-    return Record((like or Entry("", None, "", "", b""))._replace(skeleton=skeleton), specs, tensors)
+    return Record((like or Entry(""))._replace(skeleton=skeleton), specs, tensors)
 
 
 def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:
@@ -177,10 +177,6 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def digest(spec: Spec, tensor: Tensor) -> bytes:
     return xxhash.xxh3_128_digest(raw_bytes(spec.row_major(tensor)))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -14,8 +14,7 @@ import torch
 from dualplane import _torch
 from dualplane.context import CommContext, codec_of, communicator_of
 from dualplane.elastic.disk.checkpoints import Checkpoints, settings_of
-from dualplane.elastic.disk.directory import ROTATING
-from dualplane.elastic.disk.runs import RUN_FILE
+from dualplane.elastic.disk.directory import ROTATING, RUN_FILE
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.restore.recovery import SyncReport
 from dualplane.elastic.runtime import Runtime

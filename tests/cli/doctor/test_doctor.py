@@ -18,7 +18,7 @@ from dualplane.cli.doctor.check_runner import CheckRunner
 from dualplane.cli.doctor.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp.traffic import GradientTraffic
-from dualplane.elastic.commit import abort_guard
+from dualplane.elastic.commit.committer import AbortGuard
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks
@@ -215,7 +215,7 @@ def with_three_faults(rank):
     if rank == 0:
         dp.CommContext.scatter = lambda *args: {name: tensor.cpu() for name, tensor in scatter(*args).items()}
     Recovery.rollback = lambda self, keep: None if "replica_cuda" in self._inventory.names else rollback(self, keep)
-    abort_guard.AbortGuard.is_clean = lambda self: True
+    AbortGuard.is_clean = lambda self: True
 
 
 @pytest.mark.gpu

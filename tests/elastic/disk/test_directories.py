@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 
 import dualplane as dp
 from dualplane.elastic.disk import lease, tensorfile
+from dualplane.elastic.disk.directory import RUN_FILE
 from dualplane.elastic.disk.lease import Lease
-from dualplane.elastic.disk.runs import RUN_FILE
 from dualplane.system import lifetime
 from dualplane.testing import _processes
 from tests.elastic.support import advance, commit_to, count_to, counter, listing, names, run_alone

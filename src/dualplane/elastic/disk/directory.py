@@ -1,4 +1,4 @@
-"""A directory of checkpoints: how one appears in it whole, and how old ones leave.
+"""A directory of checkpoints: the run that it belongs to, how one appears in it whole, and how old ones leave.
 
 Files are written in a hidden draft folder, each followed by a JSON sidecar. Whoever finds every sidecar there writes
 the manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
@@ -13,6 +13,8 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+import pydantic
+
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
 from dualplane.elastic.disk.thread import note_progress
@@ -20,10 +22,50 @@ from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 MANIFEST = "manifest.json"
+RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 ROTATING = re.compile(r"commit-(\d{8}|[1-9]\d{8,})")
 
 _DRAFT = re.compile(r"\.(?:draft|pruned)-(\d+)-[0-9a-f]{16}-.*")
 _OUR_FILE = re.compile(rf"({FILE_NAME}(\.json)?|manifest\.json)(\.[0-9a-f]{{8}}\.tmp)?")
+
+
+class RunInfo(pydantic.BaseModel, frozen=True):
+    """The contents of a directory's run file, which ties commits in memory to it until it is deleted or emptied."""
+
+    id: str = pydantic.Field(pattern="^[0-9a-f]{16}$")
+    created: float
+    path: str = ""  # With the inode, this tells the directory from a copy of it.
+    inode: int = 0
+
+
+def read_run(directory: Path) -> RunInfo | None:
+    """None if the directory has no run. Raises StateError."""
+    path = directory / RUN_FILE
+    try:
+        text = path.read_bytes()
+        # A power cut may empty it, and takes the memory too.
+        return RunInfo.model_validate_json(text) if text else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise_if_interruption(error)
+        raise StateError(f"{path} cannot be read: {error.strerror}") from error
+    except pydantic.ValidationError:
+        raise StateError(f"{path} is damaged. Delete it to go on from the checkpoints beside it.") from None
+
+
+def has_run(directory: Path, run: str) -> bool:
+    found = read_run(directory)
+    return found is not None and found.id == run
+
+
+def locate(directory: Path, run: str, inode: int) -> Path | None:
+    """A run's directory: where it was, or beside that under another name. Raises StateError."""
+    if has_run(directory, run):
+        return directory
+    with ignoring(OSError), os.scandir(directory.parent) as entries:
+        return next((Path(entry) for entry in entries if entry.inode() == inode and has_run(Path(entry), run)), None)
+    return None
 
 
 def rotating_name(commit: Commit) -> str:
@@ -79,10 +121,9 @@ def sharded_drafts(directory: Path) -> list[int]:
 
 def commit_in(folder: Path) -> Commit | None:
     """The commit that a checkpoint says it holds, or None if there is no readable manifest."""
-    try:
+    with contextlib.suppress(StateError):
         return read_manifest(folder).commit
-    except StateError:
-        return None
+    return None
 
 
 def holds(target: Path, commit: Commit) -> bool:

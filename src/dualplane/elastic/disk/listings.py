@@ -12,7 +12,6 @@ from pathlib import Path
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import lease
 from dualplane.elastic.disk.manifest import FILE_NAME, NewerFormatError
-from dualplane.elastic.disk.runs import read_run
 from dualplane.errors import StateError, ignoring
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".pth.tar")
@@ -69,7 +68,7 @@ def of_source(path: Path) -> Listing:
 
 def require_no_trace(directory: Path) -> None:
     """Raise StateError if a directory with no checkpoint of its own has any sign of saved work."""
-    has_run = read_run(directory) is not None
+    has_run = folders.read_run(directory) is not None
     for path in itertools.islice(_walk(directory, 2 if has_run else _DEEPEST), _MOST_ENTRIES):
         is_ours = folders.ROTATING.fullmatch(path.name) or re.search(FILE_NAME, path.name)
         if is_ours and folders.ROTATING.fullmatch(path.name) and path.parent != directory:
@@ -93,7 +92,7 @@ def require_no_trace(directory: Path) -> None:
 
 def _runs_of(directory: Path, rotating: Collection[Path]) -> set[str | None]:
     """The directory's run, and that of its newest rotating checkpoint, which may have been copied here."""
-    run = read_run(directory)
+    run = folders.read_run(directory)
     runs = {None, run.id if run else None}
     for folder in itertools.islice(rotating, 1):
         with contextlib.suppress(StateError):

@@ -87,11 +87,11 @@ class Capture:
         return {format_path(name, path): one for path, one in found.items() if isinstance(one, rng.GENERATORS)}
 
     def shards(self) -> Record:
-        return self._encode(Entry("shards", self._inventory.rank, "shards", "", b""), self.pieces)
+        return self._encode(Entry("shards", self._inventory.rank, "shards"), self.pieces)
 
     def nothing(self, name: str) -> Record:
         """The record of an extra that other ranks have, and this one does not."""
-        return self._encode(Entry(name, None, "value", "", b""), None)
+        return self._encode(Entry(name), None)
 
     def remember(self, commit_id: str) -> None:
         """Let a rollback to this commit write into the objects that the items hold now."""
@@ -117,7 +117,7 @@ class Capture:
             linked, found = self._deduplicator.add(name, state, may_view_modules=item.kind in ("value", "object"))
             self._targets[name] = item.targets(state, found, self._deduplicator)
             state = linked
-        entry = Entry(name, None, item.kind, item.signature(), b"")
+        entry = Entry(name, kind=item.kind, fit=item.signature())
         if item.is_rank_local:
             self._add(entry, name, Rule.FREE, state, set())
             return
@@ -145,7 +145,7 @@ class Capture:
         state, found = self._deduplicator.add(name, value, may_view_modules=extra is Extra.ATTRIBUTES)
         if extra in (Extra.ATTRIBUTES, Extra.IGNORED):  # They hold objects of the program's, to restore in place.
             self._targets[name] = found
-        entry = Entry(name, None, "value", "", b"")
+        entry = Entry(name)
         layouts = self._inventory.layouts
         if extra is not Extra.LAYOUT:
             trained = item.trainables({}).values() if extra is Extra.PARAMETERS else ()

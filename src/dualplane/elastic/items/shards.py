@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec import flatten
-from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded, dtype_name
+from dualplane.codec.specs import DTYPE_NAMES
+from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Entry, Record, Sharded
 from dualplane.errors import EncodeError
 from dualplane.memory.chunks import copy_across
 from dualplane.memory.strides import wraps_others
@@ -132,7 +133,7 @@ def extract(label: str, state: Any, rank: int, device: torch.device | None) -> t
             continue
         _require_plain_shard(path, geometry, local)
         cuts = tuple(getattr(placement, "dim", None) for placement in geometry.placements)
-        found.append(Sharded(path, dtype_name(tensor.dtype), geometry.shape, cuts))
+        found.append(Sharded(path, DTYPE_NAMES[tensor.dtype], geometry.shape, cuts))
         leaves[index] = None
         if local.numel():
             held[label, path, geometry.box.offset] = local, _holders_of(geometry.mesh, cuts, rank) if cuts else []

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.context import communicator_of
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.memory.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
@@ -85,7 +84,7 @@ class Election:
         self._group = group
         self._list_checkpoints = list_checkpoints
         self._is_own = is_own
-        self._patience = max(communicator_of(group.ctx).options.timeout, _LEAST_PATIENCE)
+        self._patience = max(group.timeout, _LEAST_PATIENCE)
         self._sealed: list[tuple[Slot, Seal]] = []
         self._listing = Listing()
         self._candidates: Candidates = {}

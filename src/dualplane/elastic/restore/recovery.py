@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Literal
 
 from dualplane import rng
-from dualplane.context import codec_of
+from dualplane.codec import Codec
 from dualplane.elastic import progress
 from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup
-from dualplane.elastic.commit.history import History
-from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk import listings
 from dualplane.elastic.disk.listings import Listing
 from dualplane.elastic.items.capture import Capture
-from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.names import Extra, item_of_record, root_of
 from dualplane.elastic.items.shards import catalog_of
 from dualplane.elastic.restore.election import Election, Winner
@@ -44,28 +41,28 @@ class SyncReport:
 
 
 class Recovery:
-    """One rank's restorer of a State's items. Its calls are collective."""
+    """One rank's share in one `sync` or `rollback`, as a Transaction is in one commit. Its calls are collective."""
 
-    def __init__(
-        self, group: StateGroup, inventory: Inventory, history: History, committer: Committer, saver: Saver | None
-    ) -> None:
-        self._group = group
-        self._inventory = inventory
-        self._history = history
+    def __init__(self, committer: Committer) -> None:
+        self.origin = "a fresh start"  # Where the items' state has come from, in words.
         self._committer = committer
-        self._saver = saver
-        self._local: CommitPart | None = None  # This rank's items that the last restored commit does not determine.
-        self.origin = ""
+        self._group = committer.group
+        self._inventory = committer.inventory
+        self._saver = committer.saver
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         self._committer.prepare_to_restore()
         election = self._election()
         winner = election.run()
         if winner is None:
-            if self._history.was_dropped:
+            if self._committer.history.was_dropped:
                 raise StateError("the last commit was dropped, and no checkpoint is older. Start the script again.")
             self._require_no_trace()
-            report = self._start_fresh() if start_from is None else self._start_from(start_from, strict)
+            if start_from is None:
+                report = SyncReport("fresh", 0, self._follow_rank_0(self._inventory.declared))
+                self._establish_run()
+            else:
+                report = self._start_from(start_from, strict)
             self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
             self._committer.commit(number=report.commits)  # As this run's own, so nothing depends on `start_from`.
             return report
@@ -79,18 +76,13 @@ class Recovery:
 
     def rollback(self, keep: Collection[str]) -> None:
         self._committer.prepare_to_restore()
-        last = self._history.last
+        last = self._committer.history.last
         if last is None:
             raise StateError("there is no commit to roll back to. Call sync() first.")
         winner = self._election().find(last)
         if winner is None:
             raise StateError(f"commit {last.number} is no longer whole in memory or on disk. Call sync().")
         self._restore(winner, strict=False, keep=keep)
-
-    def release(self) -> None:
-        """Free what only a rollback to an earlier commit would need."""
-        if self._local is not None and self._local.commit != self._history.agreed:
-            self._local = None
 
     def begin_without_sync(self) -> None:
         """For a State whose first call is a commit: make sure that it buries no saved work."""
@@ -109,7 +101,7 @@ class Recovery:
 
     def _require_no_trace(self) -> None:
         if (saver := self._saver) is not None:
-            is_holder = self._group.rank == self._group.holder
+            is_holder = self._group.is_holder
             self._group.run_on_all_ranks(lambda: listings.require_no_trace(saver.directory) if is_holder else None)
 
     def _establish_run(self) -> None:
@@ -127,19 +119,14 @@ class Recovery:
         self._establish_run()
         return self._restore(winner, strict, adopt=False)
 
-    def _start_fresh(self) -> SyncReport:
-        moved = self._follow_rank_0(self._inventory.declared)
-        self._establish_run()
-        return SyncReport("fresh", 0, moved)
-
     def _follow_rank_0(self, roots: Collection[str]) -> int:
         """Give every rank rank 0's value of these items, but for what is its own. Returns the bytes moved."""
         group = self._group
         inventory = self._inventory
-        capture = group.attempt_everywhere(lambda: Capture(inventory, range(group.ctx.world_size)))
+        capture = group.attempt_everywhere(lambda: Capture(inventory, range(group.size)))
         names = [name for name in inventory.items if root_of(name) in roots]
         replicas = [name for name in names if not (inventory.is_per_rank(name) or inventory.items[name].is_rank_local)]
-        _require_same_generators(group, capture, replicas)
+        _require_same_generators(group, inventory.codec, capture, replicas)
 
         keys = [key for name in replicas for key in (name, Extra.LAYOUT.of(name), Extra.PARAMETERS.of(name))]
         own = [capture.captured[key].record for key in keys if key in capture.captured]
@@ -152,7 +139,7 @@ class Recovery:
         }
 
         kept = [record for record in capture.records if item_of_record(record.entry.name)[1] in _KEPT_AT_START]
-        nothing = CommitPart(Commit(0, 0, "none", group.ctx.world_size), 0, [])
+        nothing = CommitPart(Commit(0, 0, "none", group.size), 0, [])
         selection = Selection(inventory, nothing, None, [*kept, *transfer.records])
         loader = ItemLoader(inventory, selection, "rank 0's state", transfer.owned())
         group.run_on_all_ranks(lambda: loader.decode([name for name in replicas if name in changed]))
@@ -179,7 +166,10 @@ class Recovery:
         owned = set() if stores and not at_once else transfer.owned()
         origin = winner.folder or f"commit {commit.number}"
         group.run_on_all_ranks(inventory.follow_changes)
-        selection = self._select(part)
+        is_resized = commit.world_size != group.size
+        summaries = group.run_on_all_ranks(lambda: RankSummary.of(inventory)) if is_resized else None
+        local = self._committer.local_records.get(commit)
+        selection = Selection(inventory, part, summaries, local)
         loader = ItemLoader(inventory, selection, origin, owned, keep)
         names = [name for name in inventory.items if root_of(name) not in keep]
         group.run_on_all_ranks(lambda: loader.decode(names, strict=strict))
@@ -190,19 +180,12 @@ class Recovery:
 
         def settle_in() -> None:
             self._committer.adopt(part, at_once=at_once, is_on_disk=holding.folder is not None)
-            if self._local is None or self._local.commit != commit:
-                self._local = self._copy_of(selection.undetermined(), commit)
+            if local is None:
+                self._committer.local_records = {commit: self._copy_of(selection.undetermined(), commit)}
 
         if adopt:
             group.run_on_all_ranks(settle_in)
         return SyncReport("disk" if holding.folder else "memory" if holding.whole else "peer", commit.number, moved)
-
-    def _select(self, part: CommitPart) -> Selection:
-        local = self._local.records if self._local is not None and self._local.commit == part.commit else None
-        summaries = None
-        if part.commit.world_size != self._group.ctx.world_size:
-            summaries = self._group.run_on_all_ranks(lambda: RankSummary.of(self._inventory))
-        return Selection(self._inventory, part, summaries, local)
 
     def _capture_readable(self) -> list[Record]:
         """What the items hold now may be the very reason for a rollback."""
@@ -210,17 +193,17 @@ class Recovery:
             return [record for record in Capture(self._inventory).records if record.entry.rank is None]
         return []
 
-    def _copy_of(self, roots: Collection[str], commit: Commit) -> CommitPart:
+    def _copy_of(self, roots: Collection[str], commit: Commit) -> list[Record]:
         """What a rollback to this commit gives these items, which it lacks or has for another world size."""
         records = Capture(self._inventory).records if roots else []
         sharded = {root_of(record.entry.name) for record in records if record.entry.sharded}
         wanted = [record for record in records if root_of(record.entry.name) in set(roots) - sharded]
-        return CommitPart(commit, self._group.rank, wanted).private_copy()
+        return CommitPart(commit, self._group.rank, wanted).private_copy().records
 
 
-def _require_same_generators(group: StateGroup, capture: Capture, names: Collection[str]) -> None:
+def _require_same_generators(group: StateGroup, codec: Codec, capture: Capture, names: Collection[str]) -> None:
     states = {path: rng.get_state(one) for name in names for path, one in capture.generators(name).items()}
-    own = {path: encode(codec_of(group.ctx), state).digest() for path, state in states.items()}
+    own = {path: encode(codec, state).digest() for path, state in states.items()}
     found = group.ctx.all_gather(own)
     for path in found[0]:
         if odd := [rank for rank, theirs in enumerate(found) if theirs.get(path) != found[0][path]]:

@@ -54,7 +54,7 @@ class RecordTransfer:
     def run(self, source: int, complete: Collection[int], capture: Callable[[], list[Record]]) -> None:
         """Ranks in `complete` are known to hold the source's very records. One that holds none uses its live ones."""
         group = self._group
-        if len(complete) == group.ctx.world_size:
+        if len(complete) == group.size:
             return
         entries, digests = group.run_on_all_ranks(lambda: self._take_stock(source, complete, capture))[source]
         records = [Record.of(entry, ()) for entry in entries]

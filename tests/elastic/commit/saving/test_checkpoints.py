@@ -67,7 +67,7 @@ def test_every_as_a_timedelta(tmp_path):
         for number in range(1, 6):
             state.commit()
             if number == 2:
-                state._runtime._components.saver._schedule._last_time -= 3600
+                state._runtime.saver._schedule._last_time -= 3600
     assert listing(tmp_path) == names(3, 5)
 
 
@@ -340,7 +340,7 @@ def _failing_disk(ctx, path, number):
         Path.mkdir = lambda *_, **__: refuse()
     advance(ctx, state)
     state.commit()
-    state._runtime._components.saver._latest.result()
+    state._runtime.saver._latest.result()
     advance(ctx, state)
     with pytest.raises(dp.StateError, match=f"commit 2 could not be written.*{os.strerror(number)}"):
         state.commit()

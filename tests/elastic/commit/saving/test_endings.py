@@ -228,7 +228,7 @@ def _killed_before_its_checkpoint(ctx, path, every):
 
 def _one_more_commit(ctx, path, settings):
     state = commit_to(ctx, path, 8, **settings)
-    state._runtime._components.saver._latest.result()
+    state._runtime.saver._latest.result()
     return listing(path)
 
 

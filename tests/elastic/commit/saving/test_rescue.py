@@ -134,7 +134,7 @@ def _lose_the_first_host(ctx, path):
     ctx.barrier()
     if ctx.rank == 0:
         lifetime.machine = lambda: "elsewhere"
-        _state._runtime._components.saver.ownership._lease.put()
+        _state._runtime.saver.ownership._lease.put()
         die()
     ctx.barrier()
 

@@ -17,7 +17,6 @@ from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.commit.saving.writer import is_superseded, volume_of
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.elastic.disk.runs import RUN_FILE, RunInfo, has_run, locate, read_run
 from dualplane.elastic.disk.thread import DiskThread, note_progress
 from dualplane.errors import StateError
 from dualplane.system import lifetime
@@ -33,7 +32,7 @@ class DirectoryOwnership:
 
     def __init__(self, group: StateGroup, directory: Path, keep: int, thread: DiskThread) -> None:
         self.directory = directory
-        self.run: RunInfo | None = None
+        self.run: folders.RunInfo | None = None
         self.destination: Destination | None = None  # What this job's commits say of where they belong.
         self.is_writable = False  # As all ranks know.
         self.is_released = False
@@ -61,7 +60,7 @@ class DirectoryOwnership:
         run_json, _ = outcomes[group.holder]
         if run_json is None:
             return
-        run = RunInfo.model_validate_json(run_json)
+        run = folders.RunInfo.model_validate_json(run_json)
         real = Path(os.path.realpath(self.directory))  # A link may point elsewhere by the time that this is read.
         self.destination = Destination(
             directory=os.fsencode(real),
@@ -76,10 +75,10 @@ class DirectoryOwnership:
         if group.leads:
             group.memory.bind(run.id, group.rank)
 
-    def prepare_to_write(self) -> RunInfo:
+    def prepare_to_write(self) -> folders.RunInfo:
         """The job's run, if it is still the job's. A deleted directory is made again. Raises StateError or OSError."""
         note_progress(self.directory)
-        found = self._establish() if self._group.is_holder else read_run(self.directory)
+        found = self._establish() if self._group.is_holder else folders.read_run(self.directory)
         self.run = self.run or found
         if self.run is None:
             raise StateError("the job could not give the directory a run id")
@@ -101,13 +100,13 @@ class DirectoryOwnership:
             yield
 
     def follow_rename(self) -> None:
-        if self.run is not None and (found := locate(self.directory, self.run.id, self.run.inode)) is not None:
+        if self.run is not None and (found := folders.locate(self.directory, self.run.id, self.run.inode)) is not None:
             self.directory = found
             self._lease.follow(found)
 
     def is_deleted(self) -> bool:
         """Whether the directory has been deleted or emptied since the job took it."""
-        return self.run is not None and not has_run(self.directory, self.run.id)
+        return self.run is not None and not folders.has_run(self.directory, self.run.id)
 
     def release(self) -> None:
         self.is_released = True
@@ -139,21 +138,21 @@ class DirectoryOwnership:
             return None
         with contextlib.suppress(OSError):
             self._acquire()
-        run = read_run(self.directory)
+        run = folders.read_run(self.directory)
         return run.id if run else None
 
-    def _establish(self) -> RunInfo:
+    def _establish(self) -> folders.RunInfo:
         """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
         self._acquire()
-        run = read_run(self.directory)
+        run = folders.read_run(self.directory)
         path = ascii(os.path.realpath(self.directory))
         inode = self.directory.stat().st_ino
         is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
         if run is None or is_copy:
-            run = self.run or RunInfo(id=self._group.attempt, created=time.time())
+            run = self.run or folders.RunInfo(id=self._group.attempt, created=time.time())
             run = run.model_copy(update={"path": path, "inode": inode})
             self._lease.put()
-            folders.write_atomically(self.directory / RUN_FILE, run.model_dump_json().encode(), flush=False)
+            folders.write_atomically(self.directory / folders.RUN_FILE, run.model_dump_json().encode(), flush=False)
         return run
 
     def _try_to_establish(self) -> tuple[str | None, bool]:
@@ -164,7 +163,7 @@ class DirectoryOwnership:
         try:
             return self._establish().model_dump_json(), is_writable
         except OSError:
-            run = read_run(self.directory)
+            run = folders.read_run(self.directory)
             return run.model_dump_json() if run else None, False
 
     def _sort_out_memory(self, run: str | None) -> int | None:

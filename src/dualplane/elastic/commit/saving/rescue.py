@@ -16,8 +16,8 @@ from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.memory.host_memory import HostMemory, free_if
 from dualplane.elastic.commit.memory.slots import Destination, Sealed, destination_of
 from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded, volume_of
+from dualplane.elastic.disk.directory import locate, read_run
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.elastic.disk.runs import locate, read_run
 from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread, note_progress
 from dualplane.errors import StateError, ignoring
 from dualplane.system import lifetime
