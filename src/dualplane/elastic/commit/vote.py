@@ -11,6 +11,7 @@ import xxhash
 
 from dualplane.elastic.commit.group import require_same
 from dualplane.elastic.commit.memory import copier
+from dualplane.elastic.commit.memory.copier import CopyMode
 from dualplane.elastic.commit.replicas.check import ReplicaSummary
 from dualplane.elastic.commit.saving.saver import DiskStatus
 from dualplane.elastic.items.capture import Capture, Rule
@@ -55,11 +56,9 @@ class Tally:
         self.statuses = [DiskStatus(*status) for _, _, status in messages if status]  # Empty without checkpoints.
         self.has_shards = any(vote.has_shards for vote in self.votes)
         self.can_share_copy = all(vote.sharing_key == self.votes[0].sharing_key != 0 for vote in self.votes)
-        self.mode = copier.CopyMode.HOST
+        self.mode = CopyMode.HOST
         if any(vote.on_device for vote in self.votes):
-            self.mode = (
-                copier.CopyMode.STAGED if all(vote.can_stage for vote in self.votes) else copier.CopyMode.BLOCKING
-            )
+            self.mode = CopyMode.STAGED if all(vote.can_stage for vote in self.votes) else CopyMode.BLOCKING
 
     def require_agreement(self) -> None:
         require_same([vote.last for vote in self.votes], "their last commit", "Use each State in the same order.")

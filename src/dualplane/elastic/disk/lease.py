@@ -66,7 +66,7 @@ class Lease:
         self._path = directory / f"{_RESCUE if is_rescue else _JOB + job}-{secrets.token_hex(6)}"
         self._released = threading.Event()
         _names_in_use.add(self._path.name)
-        self._renewer: threading.Thread | None = None
+        self._renewer = threading.Thread(target=self._renew, name="dualplane-lease", daemon=True)
 
     @property
     def is_acquired(self) -> bool:
@@ -130,7 +130,7 @@ class Lease:
             self._released.set()
             with ignoring(OSError):
                 self._path.unlink()
-            if self._renewer is not None:
+            if self._renewer.is_alive():
                 self._renewer.join(RENEWAL_SECONDS)
 
     def _other_claims(self) -> list[Path]:
@@ -187,17 +187,15 @@ class Lease:
         return lifetime.has_ended(claim.process) or not self._is_local(claim)
 
     def _keep_renewing(self) -> None:
-        def renew() -> None:
-            while not self._released.wait(RENEWAL_SECONDS):
-                with ignoring(OSError):
-                    os.utime(self._path)
-
         _held.add(self)
         _ever_held.add(os.path.realpath(self._directory))
-        renewer = threading.Thread(target=renew, name="dualplane-lease", daemon=True)
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
-            renewer.start()
-            self._renewer = renewer
+            self._renewer.start()
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEWAL_SECONDS):
+            with ignoring(OSError):
+                os.utime(self._path)
 
 
 def is_held_here(directory: Path) -> bool:
@@ -220,7 +218,6 @@ def _read(path: Path) -> tuple[Claim, float | None]:
     except OSError as error:
         raise_if_interruption(error)
         return Claim(), path.lstat().st_mtime if os.path.lexists(path) else None
-    try:
+    with contextlib.suppress(pydantic.ValidationError):
         return Claim.model_validate_json(text), renewed
-    except pydantic.ValidationError:
-        return Claim(), renewed
+    return Claim(), renewed

@@ -24,16 +24,28 @@ Candidates = dict[int, list[Path]]  # Checkpoints by the number of their commit.
 
 @dataclass
 class Listing:
-    """A directory's checkpoints, none of which has been verified."""
+    """A directory's checkpoints, which their reader has yet to verify."""
 
     own: Candidates = field(default_factory=dict)
     guests: Candidates = field(default_factory=dict)  # Named ones of other runs, which count only if nothing else does.
-    damage: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)  # What has been found wrong so far.
+    damaged: set[Path] = field(default_factory=set)
 
     def in_order(self) -> Iterator[Path]:
         """The newest first."""
         for _, found in sorted((self.own or self.guests).items(), reverse=True):
             yield from found
+
+    @contextlib.contextmanager
+    def noting_damage(self, folder: Path) -> Iterator[None]:
+        """Note why a checkpoint is unusable, and go on. One of a newer format is no damage, and ends the search."""
+        try:
+            yield
+        except NewerFormatError:
+            raise
+        except StateError as error:
+            self.damage.append(str(error))
+            self.damaged.add(folder)
 
 
 def of_directory(directory: Path) -> Listing:
@@ -42,16 +54,12 @@ def of_directory(directory: Path) -> Listing:
     listing = Listing({number: [folder] for number, folder in rotating.items()})
     for number in folders.sharded_drafts(directory):
         listing.own.setdefault(number, [])  # Nothing to try, but no fresh start either.
-    runs: Collection[str | None] = ()
+    manifests = {}
     for folder in folders.named(directory):
-        try:
-            manifest = folders.read_manifest(folder)
-        except NewerFormatError:
-            raise
-        except StateError as error:
-            listing.damage.append(str(error))
-            continue
-        runs = runs or _runs_of(directory, rotating.values())
+        with listing.noting_damage(folder):
+            manifests[folder] = folders.read_manifest(folder)
+    runs = _runs_of(directory, rotating.values()) if manifests else ()
+    for folder, manifest in manifests.items():
         is_own = manifest.run in runs and (manifest.run is not None or manifest.saved_as == folder.name)
         (listing.own if is_own else listing.guests).setdefault(manifest.commits, []).append(folder)
     return listing

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,6 @@ from dualplane.elastic.commit.memory.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.listings import Candidates, Listing
-from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
 from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.errors import StateError, raise_if_interruption
@@ -86,22 +84,20 @@ class Election:
         self._is_own = is_own
         self._patience = max(group.timeout, _LEAST_PATIENCE)
         self._sealed: list[tuple[Slot, Seal]] = []
-        self._listing = Listing()
+        self.listing = Listing()
         self._candidates: Candidates = {}
-        self._damage: list[str] = []
-        self.damaged: set[Path] = set()
 
     def numbers(self) -> list[int]:
         """The commits that any rank has a trace of, newest first."""
         own, guests = zip(*self._group.run_on_all_ranks(self._look), strict=True)
-        self._candidates = self._listing.own if any(own) else self._listing.guests
+        self._candidates = self.listing.own if any(own) else self.listing.guests
         return sorted(set().union(*(own if any(own) else guests)), reverse=True)
 
     def run(self) -> Winner | None:
         """None if nothing was ever saved. Raises StateError if something was, and none of it is usable."""
         numbers = self.numbers()
         winner = next(filter(None, map(self._elect, numbers)), None)
-        damage = sorted({line for lines in self._group.ctx.all_gather(self._damage) for line in lines}, reverse=True)
+        damage = sorted(set().union(*self._group.ctx.all_gather(self.listing.damage)), reverse=True)
         reasons = first_few(damage, 5) or f"shards of commit {max(numbers, default=0)} were lost with a host"
         if winner is None:
             if damage or any(numbers):
@@ -120,7 +116,7 @@ class Election:
         self._group.run_on_all_ranks(self._look_in_memory)
         if (winner := self._elect(commit.number, only=commit)) is None:
             self.numbers()
-            self._candidates = self._listing.guests | self._listing.own
+            self._candidates = self.listing.guests | self.listing.own
             winner = self._elect(commit.number, only=commit)
         return winner
 
@@ -139,9 +135,8 @@ class Election:
         """The numbers of this run's commits, and of other runs' checkpoints in its directory."""
         self._look_in_memory()
         if self._group.leads:
-            self._listing = self._list_checkpoints()
-            self._damage = list(self._listing.damage)
-        return [*(seal.commit.number for _, seal in self._sealed), *self._listing.own], list(self._listing.guests)
+            self.listing = self._list_checkpoints()
+        return [*(seal.commit.number for _, seal in self._sealed), *self.listing.own], list(self.listing.guests)
 
     def _look_in_memory(self) -> None:
         if self._is_own:
@@ -156,14 +151,15 @@ class Election:
                     holdings[part.commit].add(part)
                 except (OSError, RuntimeError, ValueError) as error:
                     raise_if_interruption(error)
-                    self._damage.append(f"commit {number} in rank {self._group.rank}'s memory is damaged: {error}")
+                    where = f"rank {self._group.rank}'s memory"
+                    self.listing.damage.append(f"commit {number} in {where} is damaged: {error}")
         return _ballot(holdings)
 
     def _verify_next(self, number: int) -> str | None:
         """The next checkpoint of that number whose unsharded part is sound, if this rank has listed one."""
         while self._candidates.get(number):
             folder = self._candidates[number].pop(0)
-            with self._noting_damage(folder):
+            with self.listing.noting_damage(folder):
                 manifest = folders.read_manifest(folder)
                 if manifest.commits != number:
                     raise StateError(f"{folder} holds commit {manifest.commits}, so it was renamed")
@@ -177,7 +173,7 @@ class Election:
             return _ballot(holdings)
         folder = Path(path)
         ranks = self._group.directory if self._is_own else self._group.host
-        with self._noting_damage(folder):
+        with self.listing.noting_damage(folder):
             manifest = folders.read_manifest(folder)
             shards = manifest.shards[ranks.index(self._group.rank) :: len(ranks)]
             for info in shards:
@@ -187,16 +183,6 @@ class Election:
                 holdings[part.commit].add(part)
                 holdings[part.commit].folder = folder
         return _ballot(holdings)
-
-    @contextlib.contextmanager
-    def _noting_damage(self, folder: Path) -> Iterator[None]:
-        try:
-            yield
-        except NewerFormatError:
-            raise
-        except StateError as error:
-            self._damage.append(str(error))
-            self.damaged.add(folder)
 
 
 def _ballot(holdings: _Holdings) -> _Ballot:

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from dualplane.data import cursor_of
@@ -32,26 +33,20 @@ _KINDS = {"value": "a plain value or tensor", "object": "an object with a state 
 _log = logging.getLogger("dualplane")
 
 
+@dataclass
 class ItemLoader:
-    """One rank's restore of its items, in two steps: `decode`, which changes none of them, and the collective `load`.
+    """One rank's restore of its items, in two steps: `decode`, which changes none, and the collective `load`."""
 
-    Args:
-        origin: What errors call the saved state.
-        owned: The ids of the saved tensors that an item may keep. Others are copied, unless it only borrows them.
-        keep: The items that are to stay as they are.
-    """
+    _inventory: Inventory
+    _selection: Selection
+    _origin: str  # What errors call the saved state.
+    _owned: set[int]  # The ids of the saved tensors that an item may keep. Others are copied, unless only borrowed.
+    _keep: Collection[str] = ()  # The items that are to stay as they are.
 
-    def __init__(
-        self, inventory: Inventory, selection: Selection, origin: str, owned: set[int], keep: Collection[str] = ()
-    ) -> None:
-        self._inventory = inventory
-        self._selection = selection
-        self._origin = origin
-        self._owned = owned
-        self._keep = keep
-        self._kept = [inventory.items[name].value for name in keep]
-        self._is_own = inventory.commit == selection.commit.id
-        self._shards = ShardTransfer(inventory)
+    def __post_init__(self) -> None:
+        self._kept = [self._inventory.items[name].value for name in self._keep]
+        self._is_own = self._inventory.commit == self._selection.commit.id
+        self._shards = ShardTransfer(self._inventory)
         self._chosen: dict[str, Record] = {}
         self._saved: dict[str, SavedItem] = {}
         self._targets: dict[str, RestoreTargets] = {}

@@ -17,7 +17,6 @@ from dualplane.elastic import probe
 from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
-from dualplane.elastic.disk.manifest import NewerFormatError
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.kinds.optimizers import join_shares
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, root_of
@@ -54,18 +53,15 @@ def load_checkpoint(
     wanted = None if items is None else _check_items(items)
     codec = Codec(HOST_CODEC.placement, allow_pickle=allow_pickle)
     listing = listings.of_source(path)
-    damage = list(listing.damage)
+    damage = listing.damage
     if newer := rescue.newest_left_for(path):
         _log.warning(
             "Commit %d of %s is only in memory. Run the job again on this host to have it written.", newer, path
         )
     for folder in listing.in_order():
-        try:
+        with listing.noting_damage(folder):
             whole, pieces = read_whole(folder, wanted)
-        except NewerFormatError:
-            raise
-        except StateError as error:
-            damage.append(str(error))
+        if folder in listing.damaged:
             continue
         if damage:
             _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))

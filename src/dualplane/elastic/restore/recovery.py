@@ -71,7 +71,7 @@ class Recovery:
         if self._group.leads:
             progress.mark(self._group.memory.folder, progress.RESUMED, self._group.attempt)
         if self._saver is not None:
-            self._saver.rewind(winner.commit, winner.folder is not None, election.damaged)
+            self._saver.rewind(winner.commit, winner.folder is not None, election.listing.damaged)
         return report
 
     def rollback(self, keep: Collection[str]) -> None:
@@ -101,8 +101,8 @@ class Recovery:
 
     def _require_no_trace(self) -> None:
         if (saver := self._saver) is not None:
-            is_holder = self._group.is_holder
-            self._group.run_on_all_ranks(lambda: listings.require_no_trace(saver.directory) if is_holder else None)
+            group = self._group
+            group.run_on_all_ranks(lambda: listings.require_no_trace(saver.directory) if group.is_holder else None)
 
     def _establish_run(self) -> None:
         if self._saver is not None:
@@ -140,7 +140,7 @@ class Recovery:
 
         kept = [record for record in capture.records if item_of_record(record.entry.name)[1] in _KEPT_AT_START]
         nothing = CommitPart(Commit(0, 0, "none", group.size), 0, [])
-        selection = Selection(inventory, nothing, None, [*kept, *transfer.records])
+        selection = Selection(inventory, nothing, [], [*kept, *transfer.records])
         loader = ItemLoader(inventory, selection, "rank 0's state", transfer.owned())
         group.run_on_all_ranks(lambda: loader.decode([name for name in replicas if name in changed]))
         catalogs = group.ctx.all_gather(catalog_of(capture.pieces))
@@ -167,7 +167,7 @@ class Recovery:
         origin = winner.folder or f"commit {commit.number}"
         group.run_on_all_ranks(inventory.follow_changes)
         is_resized = commit.world_size != group.size
-        summaries = group.run_on_all_ranks(lambda: RankSummary.of(inventory)) if is_resized else None
+        summaries = group.run_on_all_ranks(lambda: RankSummary.of(inventory)) if is_resized else []
         local = self._committer.local_records.get(commit)
         selection = Selection(inventory, part, summaries, local)
         loader = ItemLoader(inventory, selection, origin, owned, keep)

@@ -39,24 +39,20 @@ class Selection:
     """One rank's choice among a commit's records.
 
     Args:
-        summaries: Every rank's, if the world size has changed.
+        summaries: Every rank's, if the world size has changed, and otherwise none.
         local: Records that take the place of the commit's for their items, if it has been restored here before.
     """
 
     def __init__(
-        self,
-        inventory: Inventory,
-        part: CommitPart,
-        summaries: Sequence[RankSummary] | None,
-        local: Sequence[Record] | None,
+        self, inventory: Inventory, part: CommitPart, summaries: Sequence[RankSummary], local: Sequence[Record] | None
     ) -> None:
         self.commit = part.commit
-        self.is_resized = summaries is not None
+        self.is_resized = bool(summaries)
         self.is_start = not part.records
-        self.world_size = len(summaries) if summaries else part.commit.world_size
+        self.world_size = len(summaries) or part.commit.world_size
         self.saved = by_name(part.records)
         self._inventory = inventory
-        self._summaries = summaries or []
+        self._summaries = summaries
         self._is_first = local is None
         self._local = {record.entry.name: record for record in local or ()}
         self._local_roots = set(map(root_of, self._local))
@@ -120,9 +116,10 @@ class Selection:
         inventory = self._inventory
         item = inventory.items[owner]
         first = records[0].entry
+        own = records[inventory.rank] if inventory.rank < len(records) else None  # Old ranks mostly keep theirs.
         if not is_refused:
             if isinstance(item, GeneratorItem) and extra is None:
-                return self._continue_streams(item, records)
+                return own or self._new_streams(item, records)
             if (leader := self._old_leader(owner)) is not None:
                 return of_rank(records, leader)
         if first.spread and extra is Extra.GRADIENTS:
@@ -130,9 +127,9 @@ class Selection:
             return encode(inventory.codec, mean, first)
         is_metric = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
         if first.spread and extra is Extra.ATTRIBUTES and not is_metric:
-            return self._own_attributes(records)
+            return own or self._common_attributes(records)
         if first.spread and item.is_rank_local:
-            return records[inventory.rank] if inventory.rank < len(records) else None
+            return own
         if first.spread and extra in (Extra.COMM, Extra.STEP):
             return records[0]
         if first.spread and not is_refused:
@@ -146,11 +143,9 @@ class Selection:
             "size. Nothing is lost"
         )
 
-    def _own_attributes(self, records: list[Record]) -> Record:
-        """Old ranks keep theirs. A new one takes those that all had alike, and starts the others afresh."""
+    def _common_attributes(self, records: list[Record]) -> Record:
+        """A new rank takes those that all had alike, and starts the others afresh."""
         codec = self._inventory.codec
-        if self._inventory.rank < len(records):
-            return records[self._inventory.rank]
         first, *others = (rebuild(codec, record) or {} for record in records)
 
         def is_common(path: str, name: str) -> bool:
@@ -173,12 +168,10 @@ class Selection:
         place = list(new).index(self._inventory.rank if own is None else own)
         return list(old.values())[place] if len(old) == len(new) else None
 
-    def _continue_streams(self, item: GeneratorItem, records: list[Record]) -> Record:
-        """Old ranks go on. A new one joins a stream that all share, or else starts one that nobody has drawn from."""
+    def _new_streams(self, item: GeneratorItem, records: list[Record]) -> Record:
+        """A new rank joins a stream that all share, or else starts one that nobody has drawn from."""
         inventory = self._inventory
         first = records[0].entry
-        if inventory.rank < len(records):
-            return records[inventory.rank]
         old = [item.streams(rebuild(inventory.codec, record)) for record in records]
         shared = {}
         for key, state in old[0].items():

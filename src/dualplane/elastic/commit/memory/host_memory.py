@@ -172,10 +172,9 @@ class HostMemory:
             self.bind(*self._bound)
 
     def _is_locked_in_place(self) -> bool:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self.folder.stat())
-        except FileNotFoundError:
-            return False
+        return False
 
 
 def free_if(folder: Path, may_free: Callable[[], bool]) -> None:

@@ -72,7 +72,7 @@ class Slot:
     def __init__(self, folder: Path, name: str, make_folder: Callable[[], None]) -> None:
         self.is_shards = not name.startswith(WHOLE)
         self.segment: Segment | None = None
-        self._reader: Job[Any] | None = None
+        self.reader: Job[Any] | None = None  # A background copy out of it, which `open` waits for.
         self._data_path = folder / f"{name}.data"
         self._link_path = folder / f"{name}.seal"
         self._make_folder = make_folder
@@ -96,15 +96,11 @@ class Slot:
             self._buffer = segments.attach(self._data_path, segment)
             self.segment = segment
 
-    def reserve_for(self, reader: Job[Any]) -> None:
-        """Keep the slot from being opened again until a background copy out of it is done."""
-        self._reader = reader
-
     def open(self, seal: Seal, nbytes: int) -> None:
         """Forget what the slot holds, and make room for `nbytes` of tensors."""
-        if self._reader is not None:
-            self._reader.join()
-            self._reader = None
+        if self.reader is not None:
+            self.reader.join()
+            self.reader = None
         self.unseal()
         packed = seal.pack()
         end = nbytes + len(packed)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 class DirectoryOwnership:
     """One rank's part in its job's hold on a directory. Of the ranks that share that, the lowest has the lease.
 
-    `take` and then `establish_run` are collective. The other calls are local, and run on the disk's thread.
+    `take`, `establish_run` and `run_on_disk` are collective. The other calls are local, and run on the disk's thread.
     """
 
     def __init__(self, group: StateGroup, directory: Path, keep: int, thread: DiskThread) -> None:
@@ -45,17 +45,17 @@ class DirectoryOwnership:
         """Take the lease, and write what dead launches of the run have left in memory, for the election to find."""
         group = self._group
         group.find_sharers(self.directory)
-        run = self._run_on_all_ranks(self._try_to_acquire)[group.holder]
-        orphans = self._run_on_all_ranks(lambda: self._sort_out_memory(run) if group.leads else None)
+        run = self.run_on_disk(self._try_to_acquire)[group.holder]
+        orphans = self.run_on_disk(lambda: self._sort_out_memory(run) if group.leads else None)
         # Hosts take turns, since they would write the same file. The one that had the lowest rank goes first.
         for _, rank in sorted((orphan, rank) for rank, orphan in enumerate(orphans) if orphan is not None):
             adopt = functools.partial(rescue.adopt, self.directory, run or "", group.launches)
-            self._run_on_all_ranks(adopt if rank == group.rank else lambda: None)
+            self.run_on_disk(adopt if rank == group.rank else lambda: None)
 
     def establish_run(self) -> None:
         """Give the directory a run id. If it cannot be written, that is no obstacle until the first commit."""
         group = self._group
-        outcomes = self._run_on_all_ranks(self._try_to_establish)
+        outcomes = self.run_on_disk(self._try_to_establish)
         self.is_writable = all(is_writable for _, is_writable in outcomes)
         run_json, _ = outcomes[group.holder]
         if run_json is None:
@@ -112,7 +112,7 @@ class DirectoryOwnership:
         self.is_released = True
         self._lease.release()
 
-    def _run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+    def run_on_disk(self, work: Callable[[], T]) -> list[T]:
         return self._group.run_aside(work, self._group.timeout, self._thread)
 
     def _acquire(self) -> None:

@@ -31,7 +31,7 @@ class RankWriter:
     def __init__(self, group: StateGroup, history: History, ownership: DirectoryOwnership) -> None:
         self.written = 0  # The newest commit whose checkpoint this rank has seen appear.
         self.failure: str | None = None
-        self._everywhere = 0  # The newest that every directory of the job is known to have.
+        self.everywhere = 0  # The newest that every directory of the job is known to have.
         self._damaged: set[Path] = set()
         self._group = group
         self._history = history
@@ -42,13 +42,10 @@ class RankWriter:
         self.failure = None
         return failure
 
-    def note_written_everywhere(self, number: int) -> None:
-        self._everywhere = number
-
     def rewind(self, damaged: set[Path]) -> None:
         """The run goes on from an earlier commit, and the search for that has found these checkpoints `damaged`."""
         self._damaged |= damaged
-        self.written = self._everywhere = 0
+        self.written = self.everywhere = 0
 
     def is_own(self, slot: Slot) -> bool:
         if not slot.is_shards:
@@ -124,7 +121,7 @@ class RankWriter:
     def _prepare_writer(self) -> CheckpointWriter:
         run = self._ownership.prepare_to_write().id
         directory = self._ownership.directory
-        return CheckpointWriter(self._group.memory, directory, run, self._damaged, self._everywhere, self._group.rank)
+        return CheckpointWriter(self._group.memory, directory, run, self._damaged, self.everywhere, self._group.rank)
 
     def _note_written(self, commit: Commit) -> None:
         self.written = max(self.written, commit.number)

@@ -49,19 +49,16 @@ class Schedule:
     def __init__(self, every: int | timedelta | None) -> None:
         self._every = every
         self._last_time = time.monotonic()
-        self._is_overdue = False
+        self.is_overdue = False
 
     def is_due(self, number: int) -> bool:
         if isinstance(self._every, timedelta):
-            return self._is_overdue or time.monotonic() - self._last_time >= self._every.total_seconds()
-        return self._is_overdue or (self._every is not None and number % self._every == 0)
-
-    def postpone(self) -> None:
-        self._is_overdue = True
+            return self.is_overdue or time.monotonic() - self._last_time >= self._every.total_seconds()
+        return self.is_overdue or (self._every is not None and number % self._every == 0)
 
     def restart_clock(self) -> None:
         self._last_time = time.monotonic()
-        self._is_overdue = False
+        self.is_overdue = False
 
     def catch_up(self, commit: Commit, directory: Path, run_created: float) -> None:
         """Go on from a commit in memory. A restart neither cancels a checkpoint nor sets the clock back."""
@@ -73,7 +70,7 @@ class Schedule:
         if isinstance(self._every, timedelta):
             self._last_time = min(self._last_time, time.monotonic() - (commit.time - written_at))
         elif self._every is not None:
-            self._is_overdue = commit.number // self._every > number // self._every
+            self.is_overdue = commit.number // self._every > number // self._every
 
 
 class Saver:
@@ -113,16 +110,16 @@ class Saver:
         """Collective. Before a commit: raise if the directory could not be written, and still cannot."""
         if not self.ownership.is_writable:
             self._group.find_sharers(self.directory)
-            self._group.run_aside(self._try_writing, self._group.timeout, self._disk_thread)
+            self.ownership.run_on_disk(self._try_writing)
             self.ownership.establish_run()
 
     def schedule(self, commit: Commit, statuses: Sequence[DiskStatus], slots: Sequence[Slot], *, save: bool) -> None:
         """Prepare the write of a new commit if one is due. `start_scheduled` follows once its replicas are checked."""
         written = (max(statuses[rank].written for rank in ranks) for ranks in self._group.directories)
-        self._writer.note_written_everywhere(min(written))
+        self._writer.everywhere = min(written)
         rotate = statuses[0].is_due or (save and commit.name is None)
         if rotate and not save and any(status.is_busy for status in statuses):
-            self._schedule.postpone()
+            self._schedule.is_overdue = True
         elif rotate or save:
             own = list(filter(self._writer.is_own, slots))
             self._scheduled = commit, functools.partial(self._submit, commit, own, rotate, is_awaited=save)
@@ -140,7 +137,7 @@ class Saver:
     def postpone_scheduled(self) -> None:
         if self._scheduled is not None:
             self._scheduled = None
-            self._schedule.postpone()
+            self._schedule.is_overdue = True
 
     def raise_failures(self, failures: Sequence[str | None]) -> None:
         """Raise on every rank if a write has failed on any."""
@@ -163,8 +160,7 @@ class Saver:
         if not from_disk and self._group.rank == 0 and self.ownership.run is not None:
             self._schedule.catch_up(commit, self.directory, self.ownership.run.created)
         if not from_disk and commit.name is not None:
-            finish_save = functools.partial(self._writer.write_last, rotate=False)
-            self._group.run_aside(finish_save, self._group.timeout, self._disk_thread)
+            self.ownership.run_on_disk(functools.partial(self._writer.write_last, rotate=False))
 
     def write_last(self) -> Callable[[], bool]:
         """Start to write the last commit. The call that is returned waits a little, and says whether that is over."""
@@ -248,7 +244,7 @@ class Saver:
 
         copies = self._copy_thread.submit(snapshot)
         for slot in slots:
-            slot.reserve_for(copies)
+            slot.reader = copies
         if rotate:
             self._rotating = [*self._rotating[-BACKLOG_COUNT:], commit.number]
         self._latest = self._disk_thread.submit(write)

@@ -34,7 +34,8 @@ class CheckpointWriter:
         draft = folders.Draft(target, commit, destination.ranks, is_sharded)
         for part in parts:
             lock = f"shards-of-{part.author}" if part.is_shards else WHOLE
-            with self.memory.writing(lock, wait=self.rank is None or self._is_own(part, destination)) as is_mine:
+            owner = part.author if part.is_shards else destination.ranks[0]
+            with self.memory.writing(lock, wait=self.rank in (None, owner)) as is_mine:
                 if is_mine:
                     draft.add(part, is_intact)
         if not draft.publish(self.run):
@@ -64,9 +65,6 @@ class CheckpointWriter:
         finally:  # The rotating one is written even if the named one fails.
             is_rotating_whole = not rotate or write(None)
         return is_named_whole and is_rotating_whole
-
-    def _is_own(self, part: CommitPart, destination: Destination) -> bool:
-        return self.rank == (part.author if part.is_shards else destination.ranks[0])
 
     def _is_name_owed(self, commit: Commit) -> bool:
         """It is not if the name has since gone to a later commit, or the rotating checkpoint that follows is there."""

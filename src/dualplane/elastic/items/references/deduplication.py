@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,25 +19,18 @@ from dualplane.elastic.items.references.containers import SCALARS, Category, Obj
 from dualplane.errors import EncodeError
 
 
+@dataclass
 class Deduplicator:
-    """One walk over a State's records, which gives each in a form that the codec can take.
+    """One walk over a State's records, which gives each in a form that the codec can take."""
 
-    Args:
-        links: Links by id, to the objects that are never saved by value: items, parameters and the like.
-        can_refill: Whether an object of the program's own class will be there to take its contents at a restore.
-        discover: Called with each stateful object or function that has no Link, and its record and path.
-    """
+    links: Mapping[int, Link]  # By id, to the objects that are never saved by value: items, parameters and the like.
+    # Whether an object of the program's own class will be there to take its contents at a restore.
+    can_refill: Callable[[Any], bool] = lambda _: False
+    # Called with each stateful object or function that has no Link, and its record and path.
+    discover: Callable[[Any, str, Path], None] = lambda *_: None
 
-    def __init__(
-        self,
-        links: Mapping[int, Link],
-        can_refill: Callable[[Any], bool] = lambda _: False,
-        discover: Callable[[Any, str, Path], None] = lambda *_: None,
-    ) -> None:
-        self.links = links
+    def __post_init__(self) -> None:
         self.aliases: list[tuple[str, Path, Any]] = []  # The later mentions.
-        self._can_refill = can_refill
-        self._discover = discover
         self._seen: dict[int, tuple[str, Path, Any]] = {}
         self._modules: dict[str, Mapping[str, Any]] = {}
         self._may_view_modules = False
@@ -92,14 +86,14 @@ class Deduplicator:
             return value
         category = category_of(cls)
         if category is Category.STATEFUL or category is Category.FUNCTION:
-            self._discover(value, self._name, path)
+            self.discover(value, self._name, path)
             return value
         if cls is frozenset:
             return self._with_links(value)
         if category is Category.ATOM or len(path) > MAX_DEPTH // 2:
             return value
         is_instance = category is Category.INSTANCE or (cls is defaultdict and not _has_plain_factory(value))
-        if is_instance and not self._can_refill(value):
+        if is_instance and not self.can_refill(value):
             return value
         if category is not Category.FROZEN:
             if (first := self._seen.get(id(value))) is not None:
