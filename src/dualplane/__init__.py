@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dualplane.data import ElasticLoader
     from dualplane.ddp import DDP
     from dualplane.elastic.disk.checkpoints import Checkpoints
-    from dualplane.elastic.items.per_rank import PerRank
+    from dualplane.elastic.items.inventory import PerRank
     from dualplane.elastic.restore.reading import load_checkpoint
     from dualplane.elastic.state import State
     from dualplane.launch import run_elastic
@@ -60,7 +60,7 @@ _HOMES = {
     "DDP": "ddp",
     "ElasticLoader": "data",
     "Checkpoints": "elastic.disk.checkpoints",
-    "PerRank": "elastic.items.per_rank",
+    "PerRank": "elastic.items.inventory",
     "State": "elastic.state",
     "load_checkpoint": "elastic.restore.reading",
     "run_elastic": "launch",

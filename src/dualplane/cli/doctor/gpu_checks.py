@@ -14,7 +14,7 @@ from dualplane import accelerator
 from dualplane.config import SIZES
 from dualplane.context import CommContext
 from dualplane.ddp import DDP
-from dualplane.elastic.items.per_rank import PerRank
+from dualplane.elastic.items.inventory import PerRank
 from dualplane.elastic.state import State
 from dualplane.errors import RemoteError
 

@@ -112,7 +112,7 @@ class Capture:
     def _add_state(self, name: str, item: Item, state: Any) -> None:
         if isinstance(item, ModuleItem):
             self._targets[name] = item.targets(state, {}, self._deduplicator)
-            self._deduplicator.add_module(name, state)
+            self._deduplicator.modules[name] = state
         elif not isinstance(item, GeneratorItem):
             linked, found = self._deduplicator.add(name, state, may_view_modules=item.kind in ("value", "object"))
             self._targets[name] = item.targets(state, found, self._deduplicator)

@@ -1,4 +1,4 @@
-"""A State's items by name, those inside them included, and the Links by which they refer to each other."""
+"""A State's items by name, those inside them included: which are per rank, and how they refer to each other."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 import functools
 import keyword
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
@@ -23,14 +23,45 @@ from dualplane.elastic.items.kinds.modules import ModuleItem
 from dualplane.elastic.items.kinds.objects import ObjectItem, ValueItem
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, is_partitioned
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, root_of
-from dualplane.elastic.items.per_rank import OnResize, PerRank
 from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path
 from dualplane.elastic.items.references.deduplication import Deduplicator, MemberLinks, objects_in
 from dualplane.elastic.items.references.merging import Declarations, RestoreTargets
 from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
 
+T = TypeVar("T")
+OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | None
+
 _SAVING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
+
+
+class PerRank(Generic[T]):
+    """A mark on a State's item that says that it is each rank's own, where others are replicas.
+
+    After a restart, rank r gets what rank r committed.
+
+    Args:
+        item: Anything that can be an item.
+        on_resize: What happens at another world size. `"error"` raises StateError, `"reset"` keeps the item's initial
+            value, and a function is called as `fn(old_values, rank, world_size)` with the old ranks' states, and
+            returns this rank's. The default is `"error"`, except that a generator goes on.
+
+    Raises:
+        ValueError: `on_resize` is none of these, or `item` is itself a PerRank.
+    """
+
+    __match_args__ = ("_item", "_on_resize")
+
+    def __init__(self, item: T, on_resize: OnResize = None) -> None:
+        if not callable(on_resize) and on_resize not in (None, "reset", "error"):
+            raise UsageError(f"PerRank's on_resize must be 'reset', 'error' or a function, not {on_resize!r}")
+        if isinstance(item, PerRank):
+            raise UsageError("PerRank takes the item itself, not another PerRank")
+        self._item = item
+        self._on_resize = on_resize
+
+    def __repr__(self) -> str:
+        return f"PerRank({self._item!r}, on_resize={self._on_resize!r})"
 
 
 class Inventory:

@@ -19,8 +19,8 @@ from dualplane.elastic.items.references.containers import Category, Contents, Pa
 from dualplane.elastic.items.references.merging import Merger, RestoreTargets
 from dualplane.errors import StateError
 
-_Read = Callable[[str], Any]
-_TargetsOf = Callable[[str], RestoreTargets]
+_Read = Callable[[str], Any]  # It gives a record's state by its name, with the Links still in it.
+_TargetsOf = Callable[[str], RestoreTargets]  # It gives a record's targets by its name.
 
 
 class DanglingLinkError(StateError):
@@ -28,11 +28,7 @@ class DanglingLinkError(StateError):
 
 
 class Linker(abc.ABC):
-    """The source of one rank's saved states, each decoded once, with one object wherever there was one.
-
-    Args:
-        read: Gives a record's state by its name, with the Links still in it.
-    """
+    """The source of one rank's saved states, each decoded once, with one object wherever there was one."""
 
     def __init__(self, read: _Read) -> None:
         self._read = read
@@ -120,7 +116,6 @@ class LiveLinker(Linker):
     """The Linker of a restore. It also tells the Merger each saved object's target.
 
     Args:
-        targets_of: Gives a record's targets by its name.
         live: The objects that are never saved by value.
         is_own: Whether this process made the commit. If not, a class may since have gained attributes.
     """

@@ -12,7 +12,7 @@ from dualplane.elastic.items.kinds.generators import GeneratorItem
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, root_of
 from dualplane.elastic.snapshot import PARTITION, CommitPart, Record, encode, rebuild
 from dualplane.errors import StateError
-from dualplane.formatting import name_ranks
+from dualplane.formatting import name_ranks, ranks_by_value
 
 _log = logging.getLogger("dualplane")
 
@@ -197,7 +197,5 @@ def of_rank(records: Sequence[Record], rank: int) -> Record | None:
 
 def _leaders(stages: Sequence[int | None]) -> dict[int, int]:
     """The lowest rank of each stage. A rank with no DTensors is a stage by itself."""
-    leaders: dict[int, int] = {}
-    for rank, stage in enumerate(stages):
-        leaders.setdefault(rank if stage is None else stage, rank)
-    return leaders
+    members = ranks_by_value(rank if stage is None else stage for rank, stage in enumerate(stages))
+    return {stage: ranks[0] for stage, ranks in members.items()}

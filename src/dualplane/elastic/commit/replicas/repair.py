@@ -40,10 +40,9 @@ class _LeafKey(NamedTuple):
 
 
 class _DivergedLeaf(NamedTuple):
-    """A value that the `odd` ranks do not have as the `majority` has it."""
+    """A value that the `odd` ranks do not have as the majority has it."""
 
     place: _LeafKey
-    majority: tuple[int, ...]
     odd: list[int]
 
 
@@ -60,7 +59,7 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
         summaries = [found[rank].get(key, ("none", "", 0)) for rank in holders]
         if len(set(summaries)) > 1:
             majority = tuple(holders[at] for at in max(groups_of(summaries), key=len))
-            difference = _DivergedLeaf(place, majority, [rank for rank in holders if rank not in majority])
+            difference = _DivergedLeaf(place, [rank for rank in holders if rank not in majority])
             kinds = {rank: summary[0] for rank, summary in zip(holders, summaries, strict=True)}
             if odd := [rank for rank in holders if kinds[rank] != kinds[majority[0]]]:
                 _refuse(place, odd, f"{kinds[odd[0]]:.80} there, and {kinds[majority[0]]:.80} on rank {majority[0]}")
@@ -70,10 +69,10 @@ def repair_or_raise(group: StateGroup, inventory: Inventory, capture: Capture, *
         for batch in batches(differences, sizes, _BATCH_BYTES):
             _repair(group, inventory, leaves, source, batch)
     if by_source and warn and group.rank == 0:
-        first = next(iter(by_source.values()))[0]
+        source, (first, *_) = next(iter(by_source.items()))
         _log.warning(
             "%s on %s differed from rank %d's by rounding, and was made the same. Later repairs are not logged.",
-            *(dotted(first.place.record, first.place.path), name_ranks(first.odd), first.majority[0]),
+            *(dotted(first.place.record, first.place.path), name_ranks(first.odd), source),
         )
     return bool(by_source)
 

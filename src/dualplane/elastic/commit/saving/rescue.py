@@ -85,7 +85,8 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
         with _explaining_failure(folder, directory):
             memory = HostMemory(folder)
             sealed = memory.unwritten()
-            original = _locate(sealed, run)
+            destination = _destination_of(sealed)
+            original = locate(Path(os.fsdecode(destination.directory)), run, destination.inode) if destination else None
             if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
                 _write_unless_superseded(CheckpointWriter(memory, directory, run), sealed)
             if original is None and sealed:  # It has been moved here, and no sweep could tell that they are written.
@@ -127,7 +128,7 @@ def _may_free(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
     recorded = Path(os.fsdecode(destination.directory))
     note_progress(recorded)
     with _explaining_failure(memory.folder, recorded):
-        if (directory := _locate(sealed, run)) is None:
+        if (directory := locate(recorded, run, destination.inode)) is None:
             is_here = recorded == beside and destination.host == socket.gethostname()
             was_deleted = is_here or volume_of(recorded) == destination.volume
             is_dropped = was_deleted or lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
@@ -157,11 +158,6 @@ def _write_unless_superseded(writer: CheckpointWriter, sealed: Sealed) -> None:
 
 def _destination_of(sealed: Sealed) -> Destination | None:
     return next(map(destination_of, sealed.values()), None)
-
-
-def _locate(sealed: Sealed, run: str) -> Path | None:
-    destination = _destination_of(sealed)
-    return locate(Path(os.fsdecode(destination.directory)), run, destination.inode) if destination else None
 
 
 @contextlib.contextmanager

@@ -31,8 +31,9 @@ class Deduplicator:
 
     def __post_init__(self) -> None:
         self.aliases: list[tuple[str, Path, Any]] = []  # The later mentions.
+        # The state dicts whose tensors later records may refer to. Each has new objects for the same memory.
+        self.modules: dict[str, Mapping[str, Any]] = {}
         self._seen: dict[int, tuple[str, Path, Any]] = {}
-        self._modules: dict[str, Mapping[str, Any]] = {}
         self._may_view_modules = False
         self._name = ""
         self._found: ObjectsByPath = {}
@@ -42,14 +43,10 @@ class Deduplicator:
 
         If it `may_view_modules`, a tensor that is an entry of a module's state dict becomes a Link to that.
         """
-        self._may_view_modules = may_view_modules and bool(self._modules)
+        self._may_view_modules = may_view_modules and bool(self.modules)
         self._name = name
         self._found = {}
         return state if type(state) in SCALARS else self._visit(state, ()), self._found
-
-    def add_module(self, name: str, state: Mapping[str, Any]) -> None:
-        """Let later records refer to a module's tensors. Every state dict has new objects for the same memory."""
-        self._modules[name] = state
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -61,14 +58,14 @@ class Deduplicator:
     def _entries(self) -> dict[int, list[tuple[str, str]]]:
         """The items and keys of the modules' tensors, by address."""
         entries = defaultdict(list)
-        for name, state in self._modules.items():
+        for name, state in self.modules.items():
             for key, tensor in state.items():
                 entries[containers.address_of(tensor)].append((name, key))
         return entries
 
     def _link_to_entry(self, value: Any) -> Link | None:
         for name, key in self._entries.get(containers.address_of(value) or -1, ()):
-            if memory_of(self._modules[name][key]) == memory_of(value) and not containers.is_parameter(value):
+            if memory_of(self.modules[name][key]) == memory_of(value) and not containers.is_parameter(value):
                 return Link(name, (key,))
         return None
 
