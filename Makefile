@@ -8,10 +8,9 @@ BUILD_INPUTS := pyproject.toml setup.py src/dualplane/_native/kernels.c
 
 # Whole jobs and outside packages, which `make test` leaves to `make test-all`.
 QUICK := -m "not long"
-CORE_TESTS := tests/codec tests/values tests/collectives tests/transport tests/memory tests/data tests/autograd tests/ddp \
-	tests/test_context.py tests/test_compile.py tests/test_simulated_gpu.py \
-	tests/elastic/restore/test_sync.py tests/elastic/items/test_items.py tests/elastic/commit/test_gpu.py tests/world/test_nccl.py \
-	tests/elastic/items/test_identities.py tests/elastic/items/test_attributes.py tests/elastic/commit/test_replicas.py tests/elastic/items/test_exactness.py
+CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data autograd ddp world/test_nccl.py \
+	test_context.py test_compile.py test_simulated_gpu.py elastic/restore/test_sync.py elastic/items \
+	elastic/commit/test_gpu.py elastic/commit/replicas)
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 

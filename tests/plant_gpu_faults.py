@@ -118,7 +118,7 @@ FAULTS = [
     Fault(
         "an unstaged commit is sealed whatever became of its step",
         "elastic/commit/committer.py",
-        "_require_clean(self._await_clean_step())",
+        "require_clean(self._await_clean_step())",
         "None",
         "state",
     ),

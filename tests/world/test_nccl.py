@@ -118,7 +118,7 @@ def _fail_with_an_idle_gpu_and_launch(ctx):
             has_launched.set()
         other.broadcast(1 / (1 - ctx.rank))
     ctx.barrier()
-    return communicator_of(ctx).world.nccl.poll_spoilings() > 0
+    return communicator_of(ctx).world.nccl.count_aborts() > 0
 
 
 def test_a_launch_during_an_abort_counts_as_spoiled():

@@ -32,14 +32,8 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout is torch.strided:
         plain = tensor.conj() if tensor.is_conj() else tensor
         return [torch._neg_view(plain) if plain.is_neg() else plain]
-    if tensor.is_sparse:
-        positions, values = coo_parts(tensor)
-        return [positions, *plain_parts(values)]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        indices = [tensor.crow_indices(), tensor.col_indices()]
-    else:
-        indices = [tensor.ccol_indices(), tensor.row_indices()]
-    return [*indices, *plain_parts(tensor.values())]
+    *indices, values = coo_parts(tensor) if tensor.is_sparse else (*compressed_indices(tensor), tensor.values())
+    return [*indices, *plain_parts(values)]
 
 
 def awaited(tensor: Any) -> Any:
@@ -52,6 +46,13 @@ def awaited(tensor: Any) -> Any:
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
+
+
+def compressed_indices(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The offsets and the indices of a tensor in any of the other sparse layouts."""
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices()
+    return tensor.ccol_indices(), tensor.row_indices()
 
 
 def box_of(shape: Iterable[int], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

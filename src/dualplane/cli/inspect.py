@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from dualplane.cli import COMMANDS
-from dualplane.codec.specs import DTYPE_NAMES
+from dualplane.codec.specs import DTYPE_NAMES, dtype_named
 from dualplane.elastic.disk import directory
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
-from dualplane.elastic.snapshot import HOST_CODEC, Record, dtype_named
+from dualplane.elastic.snapshot import HOST_CODEC, Record
 from dualplane.errors import DualplaneError, StateError
 from dualplane.formatting import format_bytes, table
 

@@ -120,7 +120,7 @@ class AsyncCall:
         return outcome
 
     def _finish(self, pending: PendingOp) -> None:
-        if self._monitor.spoilings:  # the call's kernels may be among those that were aborted
+        if self._monitor.aborts:  # the call's kernels may be among those that were aborted
             self._monitor.check()
         if self._stream is not None and self._end is not None:
             accelerator.follow(self._end, self._stream.device)

@@ -177,10 +177,3 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def digest(spec: Spec, tensor: Tensor) -> bytes:
     return xxhash.xxh3_128_digest(raw_bytes(spec.row_major(tensor)))
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype

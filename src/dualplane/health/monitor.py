@@ -53,8 +53,8 @@ class Monitor:
         self.was_raised = False  # the program knows of the fault
         self.on_fault: list[Callable[[], None]] = []
         self.left: dict[int, int] = {}  # ranks that closed their context, and the collectives that each had made
-        self.spoilings: dict[str, None] = {}  # a token for each time that a rank's GPU results may have become garbage
-        self._shared: dict[str, dict[Any, Any]] = {"left": self.left, "spoiled": self.spoilings, "ready": {}}
+        self.aborts: dict[str, None] = {}  # a token for each time that a rank's GPU results may have become garbage
+        self._shared: dict[str, dict[Any, Any]] = {"left": self.left, "abort": self.aborts, "ready": {}}
         self._failed_at: float | None = None
         self.last_roll_call = RollCall(0, rank)
         self.roll_call_seconds = _ROLL_CALL_SECONDS + self.size * _ROLL_CALL_SECONDS_A_RANK
@@ -152,10 +152,10 @@ class Monitor:
             while not self._lock.wait_for(lambda: len(self._shared["ready"]) == self.size, TICK):
                 check()
 
-    def announce_spoiling(self) -> None:
+    def announce_abort(self) -> None:
         """Tell everybody that this rank's GPU results may be garbage from now on."""
         with self._lock:
-            self._share("spoiled", secrets.token_hex(8))
+            self._share("abort", secrets.token_hex(8))
 
     def send_to(self, rank: int, message: Any) -> None:
         """Pass a message to one rank's `on_message`, each hop over the link that ends closest to it."""

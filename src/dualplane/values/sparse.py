@@ -66,7 +66,7 @@ class SparseLeaf:
         values = tensor.values()
         stored = values.shape[: values.dim() - len(self._row_shape)]
         numbers = torch.arange(math.prod(stored), device=tensor.device).view(stored)
-        proxy = _compressed(_indices_of(tensor), numbers, self._grid, tensor.layout)
+        proxy = _compressed(_torch.compressed_indices(tensor), numbers, self._grid, tensor.layout)
         indices, order = _torch.coo_parts(proxy.to_sparse_coo())
         return indices, _take(values.reshape(numbers.numel(), *self._row_shape), order)
 
@@ -81,8 +81,8 @@ class SparseLeaf:
         firsts = torch.arange(math.prod(batch), device=like.device)[:, None] * math.prod(matrix)
         wanted = torch.where(stored < 0, -1, firsts + stored).view(-1)
         values = _look_up(wanted, positions, rows).view(*batch, *proxy.values().shape, *self._row_shape)
-        index_dtype = _indices_of(like)[0].dtype
-        indices = [index.to(index_dtype).repeat(*batch, 1) for index in _indices_of(proxy)]
+        index_dtype = _torch.compressed_indices(like)[0].dtype
+        indices = [index.to(index_dtype).repeat(*batch, 1) for index in _torch.compressed_indices(proxy)]
         return _compressed(indices, values, like.shape, like.layout)
 
 
@@ -112,12 +112,6 @@ def _coo(positions: Tensor, rows: Tensor, grid: Sequence[int]) -> Tensor:
     sizes = torch.tensor([max(size, 1) for size in grid], dtype=torch.int64, device=rows.device)[:, None]
     indices = positions // _strides_of(grid, positions) % sizes
     return torch.sparse_coo_tensor(indices, rows, (*grid, *rows.shape[1:]), is_coalesced=True, check_invariants=False)
-
-
-def _indices_of(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices()
-    return tensor.ccol_indices(), tensor.row_indices()
 
 
 def _compressed(indices: Sequence[Tensor], values: Tensor, shape: torch.Size, layout: torch.layout) -> Tensor:

@@ -1,8 +1,8 @@
 """The life of a context's NCCL groups: connecting, watching for failures, aborting, and ending in bounded time.
 
 An aborted kernel leaves garbage in its outputs, and can pass it to a peer whose own kernel then seems to succeed. So
-before pending work is aborted, every rank that shares a context with this process is told that GPU results are
-*spoiled*. Whoever is about to trust a result, as a commit is, waits for it and then looks at `poll_spoilings`.
+before pending work is aborted, every rank that shares a context with this process is told of it. Whoever is about to
+trust a result, as a commit is, waits for it and then looks at `count_aborts`.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ GRACE_SECONDS = 10.0  # NCCL's timeout cannot say who is late, so let ours come 
 NOTICE_SECONDS = 3.0  # NCCL can see a peer's death this long before the monitor, which knows who it was
 _POLL_SECONDS = 0.25
 _LAST_WORK_SECONDS = 0.5  # after a fault, work that needs nothing more of the failed rank has this long to finish
-_WARNING_SECONDS = 0.2  # for the news of a spoiling to get ahead of the garbage
+_WARNING_SECONDS = 0.2  # for the news of an abort to get ahead of the garbage
 _SHUTDOWN_SECONDS = 5.0
 _log = logging.getLogger("dualplane")
 
@@ -94,11 +94,11 @@ class NcclGroups:
         """The current stream has waited for all that was launched on the group."""
         self._last_launches[group] = accelerator.record_event(self.device)
 
-    def poll_spoilings(self) -> int:
+    def count_aborts(self) -> int:
         """Ask the watchdogs and the peers how often GPU results may have been spoiled. It covers all finished work."""
         self._find_failure()
         self.monitor.catch_up()
-        return len(self.monitor.spoilings)
+        return len(self.monitor.aborts)
 
     def abort(self) -> None:
         """After a fault: cancel pending work, which releases every thread that waits for the GPU."""
@@ -114,18 +114,18 @@ class NcclGroups:
 
         spoils = not _has_succeeded(self._await_own_work(), _LAST_WORK_SECONDS) or has_launched_more()
         if spoils:
-            _announce_spoiling()
+            _announce_abort()
             time.sleep(_WARNING_SECONDS)
         _aborted.update(groups)
         _run_at_once(group.abort for group in groups)
         if not spoils and has_launched_more():
-            _announce_spoiling()
+            _announce_abort()
 
     def drain(self) -> None:
         """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
         if self.own and not self.monitor.was_raised:
             self._finish(self._await_own_work())
-            if self.poll_spoilings():
+            if self.count_aborts():
                 self.monitor.check()
 
     def wait_for(self, event: accelerator.Event) -> None:
@@ -171,12 +171,12 @@ class NcclGroups:
                 self.monitor.declare(self._fault_for(failure))
 
     def _find_failure(self) -> str | None:
-        """The failure of one of this context's groups. That of any group, an adopted one too, is a spoiling."""
+        """The failure of one of this context's groups. That of any group, an adopted one too, counts as an abort."""
         mine = self._live_groups()
         others = [group for group in _torch.registered_nccl_groups() if group not in _aborted]
         failures = {group: _torch.nccl_failure(group) for group in (*mine, *others)}
         if news := [group for group, failure in failures.items() if failure and group not in _accounted_for]:
-            _announce_spoiling()
+            _announce_abort()
             _accounted_for.update(news)
         return next((failures[group] for group in mine if failures[group]), None)
 
@@ -206,7 +206,7 @@ def _warn_of_programs_abort(group: dist.ProcessGroup) -> None:
     _aborted.add(group)
     devices = {context.device for context in list(_open) if accelerator.is_gpu(context.device)}
     if not all(_has_succeeded(_await_work([], device), _LAST_WORK_SECONDS) for device in devices):
-        _announce_spoiling()
+        _announce_abort()
         time.sleep(_WARNING_SECONDS)
 
 
@@ -222,9 +222,9 @@ def _await_work(events: list[accelerator.Event], whole_device: torch.device | No
     return start_job(wait_for_all)
 
 
-def _announce_spoiling() -> None:
+def _announce_abort() -> None:
     for context in list(_open):
-        context.monitor.announce_spoiling()
+        context.monitor.announce_abort()
 
 
 def _has_succeeded(work: Job[None], seconds: float) -> bool:

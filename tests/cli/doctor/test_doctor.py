@@ -18,7 +18,7 @@ from dualplane.cli.doctor.check_runner import CheckRunner
 from dualplane.cli.doctor.diagnosis import Facts, diagnose
 from dualplane.config import SIZES
 from dualplane.ddp.traffic import GradientTraffic
-from dualplane.elastic.commit.committer import AbortGuard
+from dualplane.elastic.commit.abort_guard import AbortGuard
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.system import lifetime
 from dualplane.testing._processes import run_ranks

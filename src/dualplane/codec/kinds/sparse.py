@@ -24,11 +24,8 @@ def _flatten(tensor: torch.Tensor) -> Parts:
     if layout == "coo":
         indices, values = _torch.coo_parts(tensor)
         return [layout, list(tensor.shape), tensor.is_coalesced()], {"indices": indices, "values": values}
-    if layout in _BY_ROW:
-        parts = {"offsets": tensor.crow_indices(), "indices": tensor.col_indices()}
-    else:
-        parts = {"offsets": tensor.ccol_indices(), "indices": tensor.row_indices()}
-    return [layout, list(tensor.shape), False], {**parts, "values": tensor.values()}
+    offsets, indices = _torch.compressed_indices(tensor)
+    return [layout, list(tensor.shape), False], {"offsets": offsets, "indices": indices, "values": tensor.values()}
 
 
 def _unflatten(_cls: type, parts: dict[str, Any], layout: str, sizes: list[int], coalesced: bool) -> torch.Tensor:

@@ -11,8 +11,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dualplane import accelerator
 from dualplane.elastic import probe, progress
+from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.memory.copier import Copier, CopyMode, CopyPlan
@@ -25,11 +25,10 @@ from dualplane.elastic.commit.vote import Tally, Vote, find_shareable
 from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.snapshot import Commit, CommitPart, Record
-from dualplane.errors import ReplicaError, StateError
+from dualplane.errors import ReplicaError
 from dualplane.system import lifetime
 from dualplane.system.jobs import JobThread
 from dualplane.world.nccl_groups import GRACE_SECONDS
-from dualplane.world.world import World
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
 _LAST_CHANCE_SECONDS = 1.0
@@ -39,7 +38,7 @@ _log = logging.getLogger("dualplane")
 
 
 class Committer:
-    """One rank's maker of commits, with what its Transactions and Recoveries share.
+    """The parts of an open State that outlast one call, which each Transaction and each Recovery works on.
 
     `commit`, `await_last_commit` and `prepare_to_restore` are collective.
     """
@@ -70,7 +69,7 @@ class Committer:
 
     def await_last_commit(self) -> None:
         """Wait until every host has sealed it. Raises StateError if one may not."""
-        _require_clean(self.history.settle(self.group))
+        require_clean(self.history.settle(self.group))
 
     def prepare_to_restore(self) -> None:
         self.history.settle(self.group)
@@ -162,7 +161,7 @@ class Transaction:
         committer = self._committer
 
         def cast() -> list[tuple[Any, ...]]:
-            _require_clean(committer.guard.is_clean())
+            require_clean(committer.guard.is_clean())
             self._capture = Capture(committer.inventory, self._group.host)
             vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage)
             summary = committer.check.summarize(self._capture, self._number)
@@ -242,7 +241,7 @@ class Transaction:
 
     def _fill_slots(self) -> None:
         if self._tally.mode is CopyMode.BLOCKING:
-            self._run_then_meet(lambda: _require_clean(self._await_clean_step()))
+            self._run_then_meet(lambda: require_clean(self._await_clean_step()))
         if self._is_shared:
             addresses = self._group.run_on_all_ranks(self._open)
             self._run_then_meet(functools.partial(self._join, addresses), self._copy)
@@ -309,48 +308,3 @@ class Transaction:
         if self._group.leads and lifetime.is_supervised() and self._number > 0:
             self._committer.mark_progress(self._commit, self._opened)
         self._group.memory.drop_shards_from(len(self._group.host), self._keep)
-
-
-class AbortGuard:
-    """One rank's view of whether NCCL work has been aborted since its State was last restored."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._has_gpu = accelerator.is_gpu(world.device)
-        self._known = self._count_aborts()
-        self._is_closed = False
-
-    def reset(self) -> None:
-        """The items are about to be restored, so what was aborted until now does not matter."""
-        self._known = self._count_aborts()
-
-    def is_clean(self) -> bool:
-        """As far as is known now. Work that is still pending may yet be aborted."""
-        return not self._is_closed and self._count_aborts() == self._known
-
-    def close(self) -> None:
-        """Nobody would hear of an abort from now on, so work that is still pending is never found clean."""
-        self._is_closed = True
-
-    def mark_step(self) -> Callable[[], bool]:
-        """A call for any thread, which waits for all that the current stream has now, and says whether it is clean."""
-        if not self._has_gpu:
-            return self.is_clean
-        end = accelerator.record_event(self._world.device, for_host=True)
-
-        def wait_and_judge() -> bool:
-            self._world.nccl.wait_for(end)
-            return self.is_clean()
-
-        return wait_and_judge
-
-    def _count_aborts(self) -> int:
-        return self._world.nccl.poll_spoilings() if self._has_gpu else len(self._world.monitor.spoilings)
-
-
-def _require_clean(is_clean: bool) -> None:
-    if not is_clean:
-        raise StateError(
-            "NCCL work has failed or was aborted since the last commit, so the items may hold garbage, and were not "
-            "committed. Call rollback() to go on from the last good commit."
-        )

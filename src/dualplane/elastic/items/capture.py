@@ -25,7 +25,7 @@ from dualplane.system.collector import uncollected
 
 
 class Rule(enum.Enum):
-    """What it means if a record differs between ranks."""
+    """The policy for a record that differs between ranks."""
 
     OWN = enum.auto()  # Nothing: it is each rank's own.
     FREE = enum.auto()  # It is kept for each rank. Only its parameters must be the same.

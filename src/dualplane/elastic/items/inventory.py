@@ -50,8 +50,6 @@ class PerRank(Generic[T]):
         ValueError: `on_resize` is none of these, or `item` is itself a PerRank.
     """
 
-    __match_args__ = ("_item", "_on_resize")
-
     def __init__(self, item: T, on_resize: OnResize = None) -> None:
         if not callable(on_resize) and on_resize not in (None, "reset", "error"):
             raise UsageError(f"PerRank's on_resize must be 'reset', 'error' or a function, not {on_resize!r}")
@@ -78,10 +76,9 @@ class Inventory:
         self.on_resize: dict[str, OnResize] = {}  # The setting of each declared item that is per rank.
         values = dict(items)
         for name in self.declared:
-            match items[name]:
-                case PerRank(value, on_resize):
-                    values[name] = value
-                    self.on_resize[name] = on_resize
+            if isinstance(wrapper := items[name], PerRank):
+                values[name] = wrapper._item  # noqa: SLF001
+                self.on_resize[name] = wrapper._on_resize  # noqa: SLF001
         self.items = {name: _item_of(values[name], codec.placement) for name in self.declared}
         self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.declared]
         self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)

@@ -24,7 +24,7 @@ _TargetsOf = Callable[[str], RestoreTargets]  # It gives a record's targets by i
 
 
 class DanglingLinkError(StateError):
-    """A saved state refers to something that this program does not have."""
+    """The error for a saved state that refers to something that this program does not have."""
 
 
 class Linker(abc.ABC):

@@ -13,6 +13,7 @@ import torch
 
 from dualplane import _torch
 from dualplane.codec import Codec
+from dualplane.codec.specs import dtype_named
 from dualplane.elastic import probe
 from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import directory as folders
@@ -23,7 +24,7 @@ from dualplane.elastic.items.names import GLOBAL_GENERATORS, root_of
 from dualplane.elastic.items.shards import Box, Key
 from dualplane.elastic.restore.linking import OfflineLinker
 from dualplane.elastic.restore.selection import by_name, of_rank
-from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, CommitPart, Record, Sharded, dtype_named, rebuild
+from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, CommitPart, Record, Sharded, rebuild
 from dualplane.errors import StateError, UsageError, raise_if_interruption
 
 _Shards = dict[Key, dict[Box, torch.Tensor]]

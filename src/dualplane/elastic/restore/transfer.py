@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from dualplane.codec import Codec, Spec, flatten
+from dualplane.codec.specs import dtype_named
 from dualplane.context import CommContext
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.shards import Box, Catalog, Geometry, Key, Pieces, paste
-from dualplane.elastic.snapshot import PARTITION, Entry, Record, Sharded, batches, digest, dtype_named
+from dualplane.elastic.snapshot import PARTITION, Entry, Record, Sharded, batches, digest
 from dualplane.errors import EncodeError, StateError
 from dualplane.memory.chunks import copy_across
 

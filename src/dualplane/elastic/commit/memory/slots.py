@@ -30,7 +30,7 @@ _TRIES = 3  # To make a slot while its folder is being deleted.
 
 
 class Destination(NamedTuple):
-    """Where a commit goes on disk, for whoever finds it in memory after its job has gone."""
+    """The place on disk where a commit belongs, for whoever finds it in memory after its job has gone."""
 
     directory: bytes
     keep: int
@@ -42,7 +42,7 @@ class Destination(NamedTuple):
 
 
 class Seal(NamedTuple):
-    """What a filled slot holds, and where each tensor starts."""
+    """The table of contents of a filled slot: its commit, its records, and where each tensor starts."""
 
     commit: Commit
     author: int

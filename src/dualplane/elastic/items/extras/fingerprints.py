@@ -36,7 +36,7 @@ _ATOMS = (np.generic, enum.Enum, torch.dtype, torch.Size)
 
 
 class _NoData(Exception):
-    """A value holds something other than numbers, tensors, and the containers and records that the codec knows."""
+    """The error for a value that holds more than numbers, tensors, and the codec's containers and records."""
 
 
 def is_large(value: Any) -> bool:

@@ -33,7 +33,7 @@ _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Category(enum.Enum):
-    """What a class is to a State."""
+    """The way in which a State treats the instances of a class."""
 
     ATOM = enum.auto()  # It has no identity to keep, or is left to the codec.
     LEAF = enum.auto()  # It is overwritten whole, as a tensor is.
