@@ -1,7 +1,5 @@
 """The exceptions that dualplane raises, and those that it must let through."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """How messages name ranks and sizes, lay out tables, and say that ranks disagree."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """The random generators of Python, numpy and torch, behind one pair of calls for their state."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

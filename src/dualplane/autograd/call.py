@@ -1,7 +1,5 @@
 """One differentiable call: which of its tensors carry gradients, and the linear maps that carry them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta

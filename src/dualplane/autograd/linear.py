@@ -4,8 +4,6 @@ The backward pass of a linear map is its adjoint, and the adjoint's backward pas
 function, given such a pair, serves every collective.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from typing import Any

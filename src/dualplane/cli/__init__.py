@@ -1,7 +1,5 @@
 """The `dualplane` command. Each subcommand is a module with `main(words) -> int`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

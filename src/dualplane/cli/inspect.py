@@ -1,7 +1,5 @@
 """`dualplane inspect`: list checkpoints and their items, and verify them, without the user's classes."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

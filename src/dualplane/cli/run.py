@@ -1,7 +1,5 @@
 """`dualplane run`: torchrun, with the settings under which hosts can come and go."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal

@@ -1,7 +1,5 @@
 """The entry point: split a value, and read or join its skeleton."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

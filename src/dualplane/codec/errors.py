@@ -1,7 +1,5 @@
 """What goes wrong inside a walk over a value, and the public errors that it becomes."""
 
-from __future__ import annotations
-
 from typing import NoReturn
 
 from dualplane.errors import DecodeError, EncodeError, MismatchError, is_interruption, raise_if_interruption

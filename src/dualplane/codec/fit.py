@@ -3,8 +3,6 @@
 Receives and reductions both go by them. `source` names what is to be written: "the message" or "the result".
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

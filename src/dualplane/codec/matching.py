@@ -1,7 +1,5 @@
 """Pairs the tensors of a message with those of an `out=` value."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Names for classes, and finding a class by name with no import and no call of anyone's code."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Lists what a tree of items holds, with no need for its classes or its tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """How messages write a place in a value, and what is there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

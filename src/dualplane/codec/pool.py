@@ -4,8 +4,6 @@ A pooled leaf is the item `[POOLED, form, offset]`. Its form is its dtype and si
 `float32 2 3` for a tensor. The pool is the skeleton's last tensor.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math

@@ -1,7 +1,5 @@
 """From a tree of items and its tensors back to the value. Nothing in the tree is taken on trust."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -5,8 +5,6 @@ scalar or a node: `[TENSOR, index]`, `[PLAIN, list or dict]`, `[POOLED, form, of
 `[tag, class name, fields, keys, children, serial]`.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Iterable

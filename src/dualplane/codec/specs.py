@@ -1,7 +1,5 @@
 """What a receiver must know of each tensor before its bytes arrive, and where it makes room for them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """From a value to the tree of items and the tensors that stand for it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection
 from typing import Any

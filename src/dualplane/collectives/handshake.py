@@ -4,8 +4,6 @@ A frame is a signature of the call, a byte of flags, and payloads. Frames go up 
 level, and down again. Signatures are compared and flags are or-ed at each hop, so neither grows with the world.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Moving lists of tensors whose sizes every party already knows, with the same two calls on either plane."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Protocol

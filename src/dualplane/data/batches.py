@@ -1,7 +1,5 @@
 """The DataLoader that turns tasks into batches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any

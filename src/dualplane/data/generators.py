@@ -1,7 +1,5 @@
 """The random generators that loading a sample may draw from: finding them, seeding them, and putting them back."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections import deque

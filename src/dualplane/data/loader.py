@@ -1,7 +1,5 @@
 """ElasticLoader: its arguments, what a loop reads from it, and its state dict."""
 
-from __future__ import annotations
-
 import logging
 import operator
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Which samples each rank gets, and when."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Keeping a module's persistent buffers equal to one rank's, whatever forward does to them."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """Checking that every rank wraps the same module in the same way."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeping the state object of a communication hook, of whatever class, as a value that the codec takes."""
 
-from __future__ import annotations
-
 import collections
 import logging
 from typing import Any

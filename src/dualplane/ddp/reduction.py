@@ -1,7 +1,5 @@
 """Averaging the gradients of one backward, in whatever order they come, and however often."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any

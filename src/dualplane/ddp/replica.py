@@ -1,7 +1,5 @@
 """When a forward, an evaluation or a `join` talks to the other ranks."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finding a step that only some ranks have skipped, after which they would average the gradients of different steps."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The traffic of a DDP's gradients and of its hooks, which fails with dualplane's errors and never hangs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any

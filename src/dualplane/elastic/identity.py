@@ -4,8 +4,6 @@ With checkpoints, that of its directory. Without, that of its items' names and i
 names. A State that is made again in the same process after a failure goes on in the memory of the one that failed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """What a worker does under `dualplane verify`: it keeps to scratch directories, and reports each commit's bits."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

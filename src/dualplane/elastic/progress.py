@@ -1,7 +1,5 @@
 """Whether a job gets anywhere between its restarts. Workers leave marks in the launch's folder for its supervisor."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from dualplane.errors import ignoring

@@ -1,7 +1,5 @@
 """State: the front of this package."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import weakref

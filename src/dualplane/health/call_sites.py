@@ -1,7 +1,5 @@
 """Where in the user's program a call comes from."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import os

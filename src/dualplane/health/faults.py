@@ -1,7 +1,5 @@
 """Faults: why a context stopped working, in words that every rank can raise, and torchrun can print."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

@@ -12,8 +12,6 @@ The process that calls `run_elastic` becomes its rank's supervisor, and runs non
 common/ has what several of them use, such as the messages between a supervisor and its processes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

@@ -4,8 +4,6 @@ It reports their exits, and kills every one of them, with all that they started,
 is orphaned, however the supervisor ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,7 +1,5 @@
 """Buffers that are used again, since malloc would often have the kernel fault new pages in for each."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from dualplane.memory.chunks import host_bytes

@@ -1,7 +1,5 @@
 """Giving an object another's value in place, so that whoever holds it sees the change."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Copying and adding with the C extension, if it could be built."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from ctypes import memmove
 

@@ -1,7 +1,5 @@
 """Keeping page faults out of the way: faulting in small pages takes several times as long as copying into them."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

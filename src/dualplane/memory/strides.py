@@ -1,7 +1,5 @@
 """How a strided tensor lies in memory, and what that says about reading and writing it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 Running out halfway cannot be reported: the rank hangs up on its peers, who take it for dead, and gloo may abort.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import resource

@@ -1,7 +1,5 @@
 """Setting environment variables for a while."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -1,7 +1,5 @@
 """Work on background threads: async calls, writes to disk, and calls that block inside torch, deaf to signals."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue

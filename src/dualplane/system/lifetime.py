@@ -4,8 +4,6 @@ A launch is named `<pid>-<start time>[-<suffix>]` after a process that outlives 
 folder in /dev/shm, with a folder in it for each State.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import functools

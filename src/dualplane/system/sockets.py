@@ -1,7 +1,5 @@
 """Sockets between the ranks of one job, which no stranger can use and no forked child keeps open."""
 
-from __future__ import annotations
-
 import hmac
 import os
 import select

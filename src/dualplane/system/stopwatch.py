@@ -1,7 +1,5 @@
 """The time that a wait has lasted, for timeouts that survive a suspension of the whole job."""
 
-from __future__ import annotations
-
 import time
 
 _LONGEST_STEP = 0.5  # no wait sleeps longer between two readings

@@ -1,7 +1,5 @@
 """Help for testing programs that use dualplane."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Running a function on local ranks, forked from a server that has already imported torch."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import math

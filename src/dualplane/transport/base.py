@@ -1,7 +1,5 @@
 """What a way of moving CPU bytes between ranks must offer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

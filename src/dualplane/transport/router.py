@@ -1,7 +1,5 @@
 """The control plane as one thing: shared memory to the ranks of this host, and gloo to all others."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from dualplane.config import SIZES

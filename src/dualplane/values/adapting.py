@@ -4,8 +4,6 @@ A key that a rank's tally lacks counts as zero there, and a numpy scalar that me
 Python number. This runs only once the ranks have found that they disagree, so it costs other calls nothing.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Each splits its values into messages and sends their headers in the handshake. F
 Otherwise a `_Delivery` takes the remaining steps.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any

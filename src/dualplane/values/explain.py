@@ -1,7 +1,5 @@
 """Saying how a value would travel, without sending it."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from dualplane.codec import Codec

@@ -1,7 +1,5 @@
 """The leaves of a reduction: checking them, and turning them into tensors and numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

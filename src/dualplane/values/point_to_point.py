@@ -1,7 +1,5 @@
 """send and recv of values: over a channel to another rank, or through a queue to this rank itself."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The collectives that compute on values, leaf by leaf: all_reduce, reduce and reduce_scatter."""
 
-from __future__ import annotations
-
 import dataclasses
 import numbers
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Where a reduction's totals are written, in its out= or in new tensors, and how they become the caller's value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

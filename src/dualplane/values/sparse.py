@@ -4,8 +4,6 @@ A position is an index into the flattened sparse dimensions, and a row is the de
 sparse kernels lack many dtypes, so layouts are converted on proxies that hold integers, and rows are moved as bytes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

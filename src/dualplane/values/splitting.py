@@ -1,7 +1,5 @@
 """`CommContext.split`: agreeing on subgroups."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable
 from typing import Any

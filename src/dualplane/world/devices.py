@@ -1,7 +1,5 @@
 """Choosing this rank's device, and the backend that the ranks' devices allow."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

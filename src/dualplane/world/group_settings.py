@@ -3,8 +3,6 @@
 They exist only as globals that a group's constructor reads, so each is a `with` block that puts them back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ Nothing here has a name in any file system. Sockets are abstract and listen only
 is a memfd that peers are handed over a socket. So only this job can reach them, and they end with it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """Working out which job a new context belongs to, from its arguments and its surroundings."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 

@@ -6,8 +6,6 @@ holds a random nonce, is among them. So a stale invitation can be answered, but 
 whose invitation is replaced answers the new one like any other rank, so that all see the two claims.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

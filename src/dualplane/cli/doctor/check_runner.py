@@ -1,7 +1,5 @@
 """Running the checks of `dualplane doctor --gpu` within a time limit, and judging them from every rank's outcomes."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

@@ -1,7 +1,5 @@
 """What `dualplane doctor` learns of each rank's surroundings, and the faults that follow from that."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import ipaddress

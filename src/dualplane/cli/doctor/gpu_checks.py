@@ -1,7 +1,5 @@
 """The checks of `dualplane doctor --gpu`. Each is collective, and returns this rank's problem, or None."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from typing import Any

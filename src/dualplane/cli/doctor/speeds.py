@@ -1,7 +1,5 @@
 """The latency and bandwidth that `dualplane doctor` reports."""
 
-from __future__ import annotations
-
 import multiprocessing
 import statistics
 import tempfile

@@ -1,7 +1,5 @@
 """`dualplane verify`: run a script undisturbed and then with kills, and compare the bits of every commit."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import os

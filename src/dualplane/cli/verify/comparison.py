@@ -1,7 +1,5 @@
 """Compare the commits of a run with those of an undisturbed one, and say where they part."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -12,8 +12,6 @@ To add a type:
    type to the table in docs/values.md. Run `make test ARGS=tests/codec`.
 """
 
-from __future__ import annotations
-
 from dualplane.codec.kinds import (
     arrays,
     containers,

@@ -1,7 +1,5 @@
 """numpy's values, and long runs of bytes. Their memory travels as a CPU tensor that views it."""
 
-from __future__ import annotations
-
 import math
 import re
 from types import SimpleNamespace

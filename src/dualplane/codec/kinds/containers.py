@@ -1,7 +1,5 @@
 """Python's own containers."""
 
-from __future__ import annotations
-
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Types that bring their own conversion: through `register_type`, torch's pytree, or pickle."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Callable, Iterable

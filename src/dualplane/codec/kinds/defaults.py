@@ -1,7 +1,5 @@
 """What a record's field starts as when the sender's class, which may be a checkpoint's, did not have it yet."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Callable, Collection

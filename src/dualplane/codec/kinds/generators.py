@@ -1,7 +1,5 @@
 """The random generators of Python, numpy and torch. Each goes on where the sender's stood."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

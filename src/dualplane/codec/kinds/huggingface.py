@@ -1,7 +1,5 @@
 """What Hugging Face's values hold besides dataclasses and dicts. Its packages are never imported here."""
 
-from __future__ import annotations
-
 from abc import ABCMeta
 from typing import Any
 

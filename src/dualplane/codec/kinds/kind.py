@@ -1,7 +1,5 @@
 """What the codec needs to know of a type."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What stands in a State's saved item for something that is kept elsewhere, or that only the program can make."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from dualplane.codec.kinds.kind import Kind, leaf

@@ -1,7 +1,5 @@
 """Instances that are no more than their attributes. Their constructors and validators do not run again."""
 
-from __future__ import annotations
-
 import functools
 from collections import OrderedDict, UserDict
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace

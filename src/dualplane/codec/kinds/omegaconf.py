@@ -1,7 +1,5 @@
 """OmegaConf's configs, as plain containers with their interpolations unresolved. OmegaConf is never imported here."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Pillow's images, through the state that they give to `copy`. Pillow is never imported here."""
 
-from __future__ import annotations
-
 from operator import attrgetter
 from typing import Any
 

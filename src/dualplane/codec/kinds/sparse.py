@@ -1,7 +1,5 @@
 """Sparse tensors travel as their dense components. Indices are checked on arrival, as torch's kernels trust them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Values from Python's standard library that are leaves."""
 
-from __future__ import annotations
-
 import datetime as dt
 import decimal
 import enum

@@ -1,7 +1,5 @@
 """torch's values, other than the dense tensors that the writer and the reader handle themselves."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The channels of one rank, each opened at its first use."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 

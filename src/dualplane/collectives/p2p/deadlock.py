@@ -6,8 +6,6 @@ own call and passes the chain on, and a chain that comes back to its first rank 
 blocked call is answered with a refusal, so the ranks stay in step.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Mapping

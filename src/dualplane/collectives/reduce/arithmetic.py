@@ -4,8 +4,6 @@ Each rank widens its share into a dtype that both torch and NCCL compute in, sha
 total is narrowed into the result's dtype.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Grouping a reduction's leaves by dtype. A loop reduces the same shapes at every step, so plans are cached."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a reduction of Python numbers computes. It is Python's own arithmetic, so ints are exact."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Where a State is in its line of commits."""
 
-from __future__ import annotations
-
 from dualplane.elastic.commit.group import StateGroup, wait_on_all_ranks
 from dualplane.elastic.snapshot import Commit
 from dualplane.system.jobs import Job

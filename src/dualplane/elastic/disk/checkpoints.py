@@ -1,7 +1,5 @@
 """Checkpoints: the settings that send a State's commits to disk."""
 
-from __future__ import annotations
-
 import numbers
 import os
 from datetime import timedelta

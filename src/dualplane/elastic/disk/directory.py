@@ -4,8 +4,6 @@ Files are written in a hidden draft folder, each followed by a JSON sidecar. Who
 the manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """What a directory holds: the checkpoints to go on from, and other traces of saved work."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

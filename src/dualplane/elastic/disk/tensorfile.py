@@ -1,7 +1,5 @@
 """One part of a commit as a safetensors file."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

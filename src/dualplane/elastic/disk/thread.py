@@ -1,7 +1,5 @@
 """Work on a disk, which runs on a thread of its own so that a disk that is stuck can be noticed and left behind."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from typing import Any, TypeVar

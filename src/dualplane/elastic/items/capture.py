@@ -1,7 +1,5 @@
 """A State's items at one moment, as records."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Collection

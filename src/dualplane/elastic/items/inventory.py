@@ -1,7 +1,5 @@
 """A State's items by name, those inside them included: which are per rank, and how they refer to each other."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import keyword

@@ -1,7 +1,5 @@
 """The names of a commit's records: `model`, `nets['a']` for an item inside another, and `model:comm` for an extra."""
 
-from __future__ import annotations
-
 import enum
 
 GLOBAL_GENERATORS = "_random"  # No item of the program's can have this name.

@@ -1,7 +1,5 @@
 """Putting a rank's selected records into the live items: all of them on every rank, or none."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

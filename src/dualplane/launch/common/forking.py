@@ -1,7 +1,5 @@
 """Fork a warm process so that the copy behaves as a fresh one, and tell when it would not."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

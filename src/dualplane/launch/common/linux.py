@@ -1,7 +1,5 @@
 """Processes and signals: what the launcher needs from Linux beyond the standard library and psutil."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -3,8 +3,6 @@
 `multiprocessing.connection` can only block, and a process that is stopped in mid-message must not hang its supervisor.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import pickle

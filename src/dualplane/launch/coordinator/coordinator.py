@@ -1,7 +1,5 @@
 """The coordinator, in rank 0's supervisor: decides for all ranks when to start, to start again and to give up."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """One run of the user's function on this rank, as its supervisor sees it."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 

@@ -1,7 +1,5 @@
 """The supervisor's handles on its subreaper, and on the subreaper's children."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """Keep a spare process ready, by the cheapest way that is safe."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 

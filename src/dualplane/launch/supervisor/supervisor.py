@@ -1,7 +1,5 @@
 """The supervisor: runs this rank's attempts as the coordinator commands, until the job ends or a signal comes."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import logging

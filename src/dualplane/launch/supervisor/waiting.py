@@ -4,8 +4,6 @@ Time for which this process is stopped does not count. A scheduler suspends all 
 none of them is late when they go on.
 """
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -3,8 +3,6 @@
 One that is asked to fork is a fork server. One that has loaded the program and waits to run it is a spare.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import gc

@@ -4,8 +4,6 @@ It is a file in /dev/shm where that has room to spare. Otherwise it is a System 
 does not limit, and the path is a link whose text is the segment's key.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

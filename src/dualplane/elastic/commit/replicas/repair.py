@@ -1,7 +1,5 @@
 """Replicas whose fingerprints differ: finding the tensor and the rank, and telling rounding from a fault."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections import defaultdict

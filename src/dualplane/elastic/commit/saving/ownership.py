@@ -1,7 +1,5 @@
 """A job's ownership of its checkpoint directory: the lease, the run id, and what earlier launches have left for it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """A live rank's writes: of the copies that are queued for it, and of its host's memory when the job ends."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Commits that their workers have left in memory: whoever frees one writes it to its run's directory first."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

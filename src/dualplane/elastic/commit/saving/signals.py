@@ -5,8 +5,6 @@ library that asks Python whether the signal is free, as Lightning does of SIGUSR
 library's `siginterrupt`, which clears the SA_RESTART flag of its own signal: that is the note.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes

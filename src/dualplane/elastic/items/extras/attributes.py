@@ -3,8 +3,6 @@
 One that it has not changed is not saved, so a restart with other settings keeps those.
 """
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Looking into modules, optimizers and the small objects in them: their fields, and the functions in those."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

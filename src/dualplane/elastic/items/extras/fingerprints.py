@@ -1,7 +1,5 @@
 """A quick look at a value: whether it is data, and a fingerprint that tells whether it has changed."""
 
-from __future__ import annotations
-
 import copy
 import enum
 import itertools

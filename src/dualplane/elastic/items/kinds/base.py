@@ -1,7 +1,5 @@
 """The interface that every kind of item has."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Random generators as items: the program's own, and the global ones."""
 
-from __future__ import annotations
-
 import random
 import struct
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The items of which nothing more is known: plain values, and objects with a state dict, such as schedulers."""
 
-from __future__ import annotations
-
 import operator
 from collections import deque
 from collections.abc import Mapping

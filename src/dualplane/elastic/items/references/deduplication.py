@@ -1,7 +1,5 @@
 """Saving references as references: the second mention of any object among a State's items becomes a Link."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Restoring in place: finding the object of the program's that each saved value came from, and writing it there."""
 
-from __future__ import annotations
-
 import bisect
 import json
 import weakref
