@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import itertools
@@ -633,3 +634,11 @@ def test_a_job_resumed_at_2_3_and_1_ranks_trains_as_one_process_does(tmp_path):
         used += [sample for samples, _ in results for sample in samples]
     assert sorted(used) == list(itertools.product(range(3), range(16)))
     torch.testing.assert_close(results[0][1], expected, rtol=0, atol=1e-12)
+
+
+def test_a_copy_has_a_position_of_its_own():
+    loader = dp.ElasticLoader(SimpleNamespace(rank=0, world_size=1), range(4), global_batch_size=2, shuffle=False)
+    twin = copy.copy(loader)
+    assert [batch.tolist() for batch in twin] == [[0, 1], [2, 3]]
+    assert (loader.epoch, twin.epoch) == (0, 1)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]

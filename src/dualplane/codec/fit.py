@@ -31,7 +31,7 @@ class Misfit(PathError):
 def as_mismatch(problem: PathError, root: str = "out") -> MismatchError:
     """The public error for a Misfit, or for an Unsendable that `out` itself gave."""
     reason = problem if isinstance(problem, Misfit) else f"cannot be filled: {problem}"
-    return MismatchError(f"{problem.path(root)} {reason}")
+    return MismatchError(f"{problem.path(root)} {reason}".rstrip(".") + ".")
 
 
 def differs(out: Any, expected: str, source: str) -> Misfit:

@@ -36,7 +36,10 @@ def find_class(name: str) -> type | None:
 def find_loaded(name: str, cls: type[T]) -> T | None:
     """What has that name in a module that is already loaded, if it is a `cls`."""
     module, _, qualified = name.partition(":")
-    for candidate in _MAIN if module == _MAIN[0] else (module,):
+    candidates = list(_MAIN) if module == _MAIN[0] else [module]
+    if module.startswith("dualplane."):  # A checkpoint may hold a SyncReport, say, whose module has moved since.
+        candidates += [other for other in list(sys.modules) if other.startswith("dualplane.")]
+    for candidate in candidates:
         found: Any = sys.modules.get(candidate)
         for part in qualified.split("."):
             found = _namespace(found).get(part)

@@ -1,5 +1,8 @@
 """ElasticLoader: its arguments, what a loop reads from it, and its state dict."""
 
+from __future__ import annotations
+
+import copy
 import logging
 import operator
 from collections.abc import Iterator, Mapping
@@ -106,6 +109,12 @@ class ElasticLoader:
     def __iter__(self) -> Iterator[Any]:
         """Go on from the position to the end of its epoch. A running iteration follows `load_state_dict`."""
         return self._cursor.iterate(call_path())
+
+    def __copy__(self) -> ElasticLoader:
+        """A loader over the same dataset, whose position is its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _cursor=copy.copy(self._cursor))
+        return twin
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and as `position` the samples of its finished global batches. It fits any world size."""

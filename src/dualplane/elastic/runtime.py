@@ -27,8 +27,8 @@ from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk.checkpoints import CheckpointSettings
 from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.restore.recovery import Recovery, SyncReport
-from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.restore.recovery import Recovery
+from dualplane.elastic.snapshot import Commit, SyncReport
 from dualplane.errors import StateError, UsageError, ignoring
 from dualplane.system import lifetime
 from dualplane.world.nccl_groups import heed_deterministic_mode

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +37,15 @@ class Commit(NamedTuple):
     id: str  # Numbers recur after a restart from older state; ids never do.
     world_size: int
     name: str | None = None  # The named checkpoint that `save` made it for.
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """Where this rank got its state, the commit that it is at, and the tensor bytes that it sent and received."""
+
+    source: Literal["fresh", "peer", "memory", "disk"]
+    commits: int
+    bytes_moved: int
 
 
 class Sharded(NamedTuple):

@@ -14,8 +14,8 @@ from dualplane.context import CommContext, codec_of, communicator_of
 from dualplane.elastic.disk.checkpoints import Checkpoints, settings_of
 from dualplane.elastic.disk.directory import ROTATING, RUN_FILE
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.restore.recovery import SyncReport
 from dualplane.elastic.runtime import Runtime
+from dualplane.elastic.snapshot import SyncReport
 from dualplane.errors import UsageError, is_interruption
 
 _RESERVED = ("commit", "commits", "rollback", "save", "sync")
@@ -146,6 +146,9 @@ class State:
 
     def __repr__(self) -> str:
         return f"<{self._title} at commit {self.commits}>"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a State belongs to its process, and cannot be pickled or copied. Call its save() instead.")
 
     _FIELDS = ("_comm", "_inventory", "_title", "_runtime")
 

@@ -7,6 +7,8 @@ import collections
 import datetime
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -57,3 +59,14 @@ def _resume(ctx, directory):
 def test_a_job_resumes_from_it(cluster, tmp_path):
     shutil.copytree(FIXTURE, tmp_path / FIXTURE.name)
     assert cluster.run(_resume, "aa", tmp_path, device="cpu") == ["rank 0", "rank 1"]
+
+
+def test_dualplane_s_own_values_open_under_the_names_that_they_were_saved_with(tmp_path, monkeypatch):
+    with dp.CommContext() as ctx:
+        state = dp.State(ctx, {"notes": None}, checkpoints=dp.Checkpoints(tmp_path))
+        state.notes = notes = [state.sync(), ctx.explain(1)[0]]
+        for note, module in zip(notes, ("dualplane.elastic.recovery", "dualplane.collectives.explain"), strict=True):
+            monkeypatch.setattr(type(note), "__module__", module)
+        state.save()
+    code = f"import dualplane; print(dualplane.load_checkpoint({str(tmp_path)!r})['notes'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{notes}\n"

@@ -53,6 +53,7 @@ def test_bad_arguments_are_refused(ctx, tmp_path):
         lambda: dp.State(ctx, [1]),
         lambda: dp.State(ctx, {}, checkpoints="ckpt"),
         lambda: dp.State(ctx, {}).save(),
+        lambda: copy.deepcopy(dp.State(ctx, {})),
         lambda: dp.PerRank(1, on_resize="keep"),
         lambda: dp.PerRank(dp.PerRank(1)),
         lambda: dp.Checkpoints(tmp_path, every=0),

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from dualplane import rng
 from dualplane.codec import Codec
@@ -23,21 +21,12 @@ from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import ItemLoader
 from dualplane.elastic.restore.selection import RankSummary, Selection
 from dualplane.elastic.restore.transfer import RecordTransfer
-from dualplane.elastic.snapshot import Commit, CommitPart, Record, encode
+from dualplane.elastic.snapshot import Commit, CommitPart, Record, SyncReport, encode
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
 _KEPT_AT_START = (None, Extra.IGNORED)
-
-
-@dataclass(frozen=True)
-class SyncReport:
-    """Where this rank got its state, the commit that it is at, and the tensor bytes that it sent and received."""
-
-    source: Literal["fresh", "peer", "memory", "disk"]
-    commits: int
-    bytes_moved: int
 
 
 class Recovery:
