@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -36,20 +36,20 @@ def find_class(name: str) -> type | None:
 def find_loaded(name: str, cls: type[T]) -> T | None:
     """What has that name in a module that is already loaded, if it is a `cls`."""
     module, _, qualified = name.partition(":")
-    for candidate in _modules_for(module):
-        found: Any = sys.modules.get(candidate)
+    found = _find_in(_MAIN if module == _MAIN[0] else (module,), qualified, cls)
+    if found is None and module.startswith("dualplane."):  # A checkpoint may hold a class of ours that has since moved.
+        return _find_in([other for other in list(sys.modules) if other.startswith("dualplane.")], qualified, cls)
+    return found
+
+
+def _find_in(modules: Iterable[str], qualified: str, cls: type[T]) -> T | None:
+    for module in modules:
+        found: Any = sys.modules.get(module)
         for part in qualified.split("."):
             found = _namespace(found).get(part)
         if issubclass(type(found), cls):
             return found  # type: ignore[no-any-return]
     return None
-
-
-def _modules_for(module: str) -> Iterator[str]:
-    """Where to look, in turn. A checkpoint may hold a class of ours, such as SyncReport, that has moved since."""
-    yield from _MAIN if module == _MAIN[0] else (module,)
-    if module.startswith("dualplane."):
-        yield from (other for other in list(sys.modules) if other.startswith("dualplane."))
 
 
 def _namespace(holder: object) -> Mapping[str, Any]:
