@@ -37,7 +37,7 @@ def explain_invalid(error: pydantic.ValidationError, names: Mapping[str, str]) -
 
 
 class Options(pydantic.BaseModel, frozen=True, defer_build=True):
-    """What a context was opened with."""
+    """The options that a context was opened with."""
 
     data_backend: Literal["auto", "nccl", "gloo"] = "auto"
     timeout: float = 600.0

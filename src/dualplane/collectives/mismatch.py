@@ -27,7 +27,7 @@ _SAME_FORMS = (
 
 
 class CallReport(NamedTuple):
-    """What one rank was doing when the ranks disagreed."""
+    """One rank's account of the call that it was making when the ranks disagreed."""
 
     call: str  # all_reduce(op="sum")
     site: str  # train.py:88

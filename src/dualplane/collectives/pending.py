@@ -26,7 +26,7 @@ class Handle(Protocol[T]):
 
 
 class PendingOp:  # not an ABC, whose isinstance would slow every call down
-    """What is left of a call after its handshake and its NCCL launches.
+    """The rest of a call, after its handshake and its NCCL launches.
 
     A call is a function that returns its result, or, if there is more to do, one of these.
     """

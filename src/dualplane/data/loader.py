@@ -23,7 +23,7 @@ _log = logging.getLogger("dualplane")
 
 
 class ElasticLoader:
-    """This rank's share of each global batch of a map-style dataset, with a position that `State` can keep.
+    """A loader of this rank's share of each global batch of a map-style dataset, whose position `State` can keep.
 
     Global batch k of epoch e holds the same samples at any world size and worker count, and `__getitem__` finds the
     random generators seeded by (seed, epoch, index). Iterating goes on from the position. Give every rank the same

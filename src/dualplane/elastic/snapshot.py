@@ -41,7 +41,7 @@ class Commit(NamedTuple):
 
 @dataclass(frozen=True)
 class SyncReport:
-    """Where this rank got its state, the commit that it is at, and the tensor bytes that it sent and received."""
+    """The result of `sync`: this rank's source, its commit, and the tensor bytes that it sent and received."""
 
     source: Literal["fresh", "peer", "memory", "disk"]
     commits: int

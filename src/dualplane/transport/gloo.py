@@ -106,7 +106,7 @@ class SharedGlooGroup:
 
 @dataclasses.dataclass
 class _PeerTraffic:
-    """What one transport has in flight to and from one peer."""
+    """The sends and receives that one transport has in flight with one peer."""
 
     inbox: bytearray
     arrival: dist.Work | None  # posted ahead, so that a frame crosses in one trip. None once the peer has left.

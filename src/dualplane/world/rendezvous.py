@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 0.4
 
 
 class _StoreEntry(NamedTuple):
-    """What one rank leaves in the store."""
+    """One rank's entry in the store."""
 
     rank: int
     nonce: str

@@ -37,7 +37,7 @@ _SPARE_DESCRIPTORS = 4  # for what is open only for a moment, and NCCL's connect
 
 
 class PeerInfo(NamedTuple):
-    """What a rank tells the others about itself at the rendezvous."""
+    """One rank's addresses and limits, which it tells the others at the rendezvous."""
 
     hostname: str
     pid: int

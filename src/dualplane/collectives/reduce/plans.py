@@ -46,7 +46,7 @@ class DtypeGroup(NamedTuple):
 
 
 class ReductionPlan(NamedTuple):
-    """How the leaves of a reduction are grouped."""
+    """The grouping of a reduction's leaves, which all ranks must share."""
 
     digest: bytes  # equal on two ranks just if they can reduce together
     op: str

@@ -54,7 +54,7 @@ Catalog = dict[Key, list[Box]]  # The regions of each sharded tensor that a rank
 
 
 class Geometry(NamedTuple):
-    """How a DTensor is spread. Without a mesh, the tensor is an ordinary whole one."""
+    """The spread of a DTensor over its mesh. Without a mesh, the tensor is an ordinary whole one."""
 
     shape: Index
     mesh: Any = None

@@ -26,7 +26,7 @@ _log = logging.getLogger("dualplane")
 
 @dataclass
 class Holding:
-    """What this rank has of one commit."""
+    """The parts of one commit that this rank has."""
 
     whole: CommitPart | None = None
     pieces: Pieces = field(default_factory=dict)

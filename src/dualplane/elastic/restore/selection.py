@@ -18,7 +18,7 @@ _log = logging.getLogger("dualplane")
 
 
 class RankSummary(NamedTuple):
-    """What a rank says of itself at a resize."""
+    """One rank's description of itself at a resize."""
 
     stages: dict[str, int | None]
     streams: dict[str, dict[str, str]]  # The digests of its per-rank generators, as the script has seeded them.

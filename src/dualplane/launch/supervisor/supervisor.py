@@ -26,7 +26,7 @@ _AGENT_POLL_SECONDS = 0.25
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """What `run_elastic` is to do: return a result, raise an error, end as a signal would have, or else exit."""
+    """The outcome of `run_elastic`: a result to return, an error to raise, a signal to end by, or else an exit."""
 
     result: bytes | None = None
     error: BaseException | None = None

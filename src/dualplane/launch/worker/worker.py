@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class JobFailed(BaseException):
-    """What a worker's function gets when the job has failed elsewhere. `except Exception` does not catch it."""
+    """The exception that unwinds a worker when the job has failed elsewhere. `except Exception` does not catch it."""
 
 
 class _ResultError(UsageError):

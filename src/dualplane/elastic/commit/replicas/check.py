@@ -42,7 +42,7 @@ Fingerprints = dict[str, int]  # By scope. The ranks that have a scope must agre
 
 
 class CheckDepth(enum.Enum):
-    """How much of the replicas a commit checks."""
+    """The extent to which a commit checks the replicas."""
 
     SLICE = enum.auto()  # What the votes cover.
     FULL = enum.auto()  # Everything.
@@ -50,7 +50,7 @@ class CheckDepth(enum.Enum):
 
 
 class ReplicaSummary(NamedTuple):
-    """What a rank says of its records in its vote."""
+    """One rank's summary of its records, which travels with its vote."""
 
     fingerprints: Fingerprints
     is_full: bool  # They cover all that must be the same, as it is now.

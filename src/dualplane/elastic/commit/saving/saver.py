@@ -35,7 +35,7 @@ _log = logging.getLogger("dualplane")
 
 
 class DiskStatus(NamedTuple):
-    """What each rank says of its writes at the start of a commit. Rank 0's `is_due` counts."""
+    """One rank's report on its writes, at the start of a commit. Rank 0's `is_due` counts."""
 
     is_due: bool
     is_busy: bool  # Another write would pile copies up faster than the disk takes them.

@@ -31,7 +31,7 @@ _log = logging.getLogger("dualplane")
 
 
 class _Diff(NamedTuple):
-    """How one object's attributes differ from its baseline."""
+    """The differences between one object's attributes and its baseline."""
 
     changed: dict[str, Any]
     unsure: list[str]  # Those of them that only may have changed.

@@ -64,7 +64,7 @@ class ValueItem(Item):
 
 
 class ObjectItem(Item):
-    """Anything with `state_dict` and `load_state_dict`. Attributes that hold its state stay the same objects."""
+    """An item with `state_dict` and `load_state_dict`. Attributes that hold its state stay the same objects."""
 
     kind = "object"
     load_order = 1
