@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_VENV ?= .venv-oldest
 GPU_VENV ?= .venv-gpu
-BUILD_INPUTS := pyproject.toml setup.py src/dualplane/_native/kernels.c
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/dualplane/_native/*.[ch])
 
 # Whole jobs and outside packages, which `make test` leaves to `make test-all`.
 QUICK := -m "not long"
 CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data autograd ddp world/test_nccl.py \
 	test_context.py test_compile.py test_simulated_gpu.py elastic/restore/test_sync.py elastic/items \
 	elastic/commit/test_gpu.py elastic/commit/replicas)
+BENCHMARKS ?= "speed.py --plot docs/latency.png" \
+	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
+	"state.py"
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 
@@ -50,9 +53,11 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A benchmark that misses a target does not stop the rest.
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/state.py
+	@failed=; for benchmark in $(BENCHMARKS); do \
+		$(BIN)/python benchmarks/$$benchmark || failed="$$failed\n  $$benchmark"; \
+	done; [ -z "$$failed" ] || { printf "\nMissed a target, or failed:$$failed\n"; exit 1; }
 
 bench-gpu: $(GPU_READY)
 	$(GPU_PYTHON) benchmarks/gpu.py

@@ -23,7 +23,7 @@ from torch import nn
 
 import dualplane as dp
 
-NO_SLOWER = 1 / 1.03
+NO_SLOWER = 0.97
 ROUND_SECONDS = 0.1
 
 
@@ -115,7 +115,8 @@ def report(ctx: dp.CommContext, gpu: bool, over_gloo: bool, seconds: float) -> b
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True  # or the gradients could not be compared
     say = print if ctx.rank == 0 else lambda *_: None
-    say(f"{ctx.world_size} ranks on {torch.cuda.get_device_name() if gpu else 'the CPU'}, torch {torch.__version__}\n")
+    where = torch.cuda.get_device_name() if gpu else "the CPU, over gloo" if over_gloo else "the CPU"
+    say(f"\n### DDP, {ctx.world_size} ranks on {where}, torch {torch.__version__}\n")
     say("| model | no DDP | torch | dualplane | speed-up (quartiles) | target |\n|---|---|---|---|---|---|")
     met = True
     for case in GPU_CASES if gpu else CPU_CASES:
@@ -124,7 +125,7 @@ def report(ctx: dp.CommContext, gpu: bool, over_gloo: bool, seconds: float) -> b
         low, ratio, high = statistics.quantiles([theirs / mine for _, theirs, mine in rounds], n=4)
         target = case.target if ctx.world_size > 1 and not over_gloo else NO_SLOWER
         met &= ratio >= target
-        verdict = f"{target:.2f}x" + ("" if ratio >= target else ", missed")
+        verdict = f"{target:.2f}x" if ratio >= target else f"**{target:.2f}x: MISSED**"
         say(f"| {case.name} | {medians} | {ratio:.2f}x ({low:.2f}-{high:.2f}) | {verdict} |")
     return met
 

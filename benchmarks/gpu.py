@@ -13,13 +13,14 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-from harness import Entry
-from speed import FLOATS, Row, run_row, same_tensors, state_dict, stock_broadcast
+from harness import Entry, Result, contest, table_head, table_row
+from workloads import FLOATS, same_tensors, state_dict, stock_broadcast
 
 import dualplane as dp
 
 
-def rows(ctx: dp.CommContext) -> Iterator[Row]:
+def rows(ctx: dp.CommContext) -> Iterator[tuple[str, dict[str, Entry], float]]:
+    """Each row's name, its contenders, and the least for the stock time over ours."""
     state = state_dict(400, FLOATS // 400)
     state = {name: tensor.to(ctx.device if index % 10 else "cpu") for index, (name, tensor) in enumerate(state.items())}
     value = state if ctx.rank == 0 else None
@@ -31,7 +32,7 @@ def rows(ctx: dp.CommContext) -> Iterator[Row]:
         "dualplane": Entry(lambda: ctx.broadcast(value), check),
         "stock": Entry(lambda: stock_broadcast(value), check),
     }
-    yield Row("broadcast of 256 MB in 360 GPU and 40 CPU tensors", entries, {"stock": 20})
+    yield "broadcast of 256 MB in 360 GPU and 40 CPU tensors", entries, 20
 
     source = torch.arange(FLOATS, device=ctx.device).remainder_(1024).float()
     flat = torch.empty_like(source)
@@ -47,21 +48,22 @@ def rows(ctx: dp.CommContext) -> Iterator[Row]:
         source,
         lambda: flat.zero_() if ctx.rank else flat.copy_(source),
     )
-    yield Row("broadcast of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.03})
+    yield "broadcast of one 256 MB tensor, against bare NCCL", entries, 0.97
     entries = pair(
         lambda: ctx.all_reduce(flat, out=flat),
         lambda: dist.all_reduce(flat, group=stock),
         source * ctx.world_size,
         lambda: flat.copy_(source),
     )
-    yield Row("all_reduce of one 256 MB tensor, against bare NCCL", entries, {"stock": 1 / 1.03})
+    yield "all_reduce of one 256 MB tensor, against bare NCCL", entries, 0.97
 
 
 def measure(ctx: dp.CommContext, turns: int) -> list[str]:
     cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    lines = [f"{ctx.world_size} ranks on {cards}, torch {torch.__version__}"]
-    for row in rows(ctx):
-        lines += run_row(ctx, row, turns, torch.cuda.synchronize)
+    lines = [f"{ctx.world_size} ranks on {cards}, torch {torch.__version__}", "", table_head(["stock"])]
+    for name, entries, target in rows(ctx):
+        seconds = contest(ctx, entries, turns, settle=torch.cuda.synchronize)
+        lines.append(table_row(Result(name, seconds, {"stock": target} if ctx.world_size == 2 else {}), ["stock"]))
     return lines
 
 

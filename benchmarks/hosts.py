@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from ddp import mlp
-from harness import Entry
-from speed import Row, metrics, run_row, same_tensors, state_dict, stock_all_gather, stock_broadcast
+from harness import Entry, Result, contest, table_head, table_row
+from workloads import metrics, same_tensors, state_dict, stock_all_gather, stock_broadcast
 
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
@@ -78,9 +78,11 @@ def measure(hosts: list[Host], turns: int) -> list[str]:
             ),
             "DDP's forward and backward, 4 MB MLP": (*steps, lambda got: torch.allclose(got, gradient, rtol=1e-4)),
         }
-        lines = []
+        lines = [table_head(["stock"])]
         for name, (ours, stock, check) in work.items():
-            lines += run_row(ctx, Row(name, {"dualplane": Entry(ours, check), "stock": Entry(stock, check)}, {}), turns)
+            seconds = contest(ctx, {"dualplane": Entry(ours, check), "stock": Entry(stock, check)}, turns)
+            lines.append(table_row(Result(name, seconds, {"stock": 1}), ["stock"]))
+        lines.append("")
         for name, broadcast in {"dualplane": ctx.broadcast, "stock": stock_broadcast}.items():
             ctx.barrier()
             before = sum(host.traffic().received for host in hosts)
@@ -102,7 +104,7 @@ def main() -> None:
         for outcome in outcomes:
             if outcome.error:
                 raise outcome.error
-        print(f"With {delay} ms of link delay", *outcomes[0].result, "", sep="\n")
+        print(f"With {delay} ms of link delay\n", *outcomes[0].result, "", sep="\n")
 
 
 if __name__ == "__main__":

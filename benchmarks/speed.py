@@ -1,146 +1,139 @@
-"""dualplane, stock torch.distributed and mpi4py on one host, with memcpy as the limit.
+"""Collectives on one host: dualplane beside MPI (mpi4py) and torch.distributed on gloo, as Markdown tables.
 
-    python benchmarks/speed.py [--ranks 2] [--turns 9] [--only WORDS] [--small]
+    python benchmarks/speed.py [--plot docs/latency.png]
+    python benchmarks/speed.py --only "barrier, all_reduce place 1 MB" [--load crowded]
 
-Prints each median with its quartiles, and each peer's time over dualplane's. The targets are for 2 ranks. With more,
-the target is to be no slower than stock, and MPI sits out: it spins, so it crawls when ranks outnumber cores.
+A time is the median of the turns, on the slowest rank, with calls made back to back. A peer's cell also has its time
+over dualplane's. The exit status is 1 if a target is missed. There are three loads:
+
+    quiet    2 ranks, and nothing else
+    crowded  4 ranks on 2 cores
+    busy     2 ranks on 2 cores, beside a process that spins
+
+The last two run the rows that have a target, which there is to be no slower than gloo. MPI sits them out and is not
+even loaded: it spins while it waits, so it crawls when cores are short.
 """
 
 from __future__ import annotations
 
 import argparse
-import ctypes
+import contextlib
+import multiprocessing
+import os
+import pickle
+import re
+import shutil
+import socket
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import tempfile
+from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from harness import Entry, contest, extra_megabytes, under_mpi
+from harness import OURS, Result, contest, peak_megabytes, table_head, table_row
+from workloads import SIZES, TABLES, Libraries, Row, in_place_name
 
 import dualplane as dp
 
-FLOATS = 64_000_000  # 256 MB
+LOADS = {"quiet": "2 ranks", "crowded": "{ranks} ranks on 2 cores", "busy": "2 ranks beside a busy process"}
+Results = dict[str, list[Result]]  # by table
 
 
-class Row(NamedTuple):
-    name: str
-    entries: dict[str, Entry]
-    targets: dict[str, float]  # the least that each peer's time over ours should be
-    result_bytes: int | None = None  # if given, memory is measured too
+def words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
 
 
-def metrics(rank: int) -> dict[str, Any]:
-    return {"step": 1200, "loss": 0.25 + rank, "lr": 3e-4, "phase": "train", "done": False}
+def chosen_tables(only: str | None, load: str) -> dict[str, list[Row]]:
+    def is_chosen(title: str, row: Row) -> bool:
+        if only:
+            return any(words(choice) <= words(f"{title} {row.name}") for choice in only.split(", "))
+        return load == "quiet" or bool(row.targets)
+
+    tables = {title: [row for row in rows if is_chosen(title, row)] for title, rows in TABLES.items()}
+    return {title: rows for title, rows in tables.items() if rows}
 
 
-def stock_all_gather(value: Any) -> list[Any]:
-    dist.all_gather_object(gathered := [None] * dist.get_world_size(), value)
-    return gathered
+def measure(libraries: Libraries, row: Row, args: argparse.Namespace) -> Result:
+    ctx = libraries.ctx
+    entries = row.build(libraries)
+    if not libraries.mpi:
+        entries.pop("MPI", None)
+        return Result(row.name, contest(ctx, entries, args.turns, args.seconds), {"gloo": 1} if row.targets else {})
+    seconds = contest(ctx, entries, args.turns, args.seconds)
+    rounds = [{name: peak_megabytes(ctx, entries[name]) for name in row.peaks} for _ in range(min(3, args.turns))]
+    peaks = {name: statistics.median(peaks[name] for peaks in rounds) for name in row.peaks}
+    return Result(row.name, seconds, dict(row.targets), peaks, next((name for name in peaks if name != OURS), None))
 
 
-def stock_broadcast(value: Any) -> Any:
-    dist.broadcast_object_list(box := [value], 0)
-    return box[0]
+def run_rank(args: argparse.Namespace) -> None:
+    """What each process under mpiexec does. Rank 0 prints, and leaves the results in a file."""
+    os.environ.update(RANK=os.environ["PMI_RANK"], WORLD_SIZE=os.environ["PMI_SIZE"])
+    mpi = None
+    if args.load == "quiet":
+        from mpi4py import MPI as mpi
+    peers = ["MPI", "gloo"] if mpi else ["gloo"]
+    results: Results = {}
+    with dp.CommContext(device="cpu") as ctx, dp.CommContext(device="cpu", shared_memory=False) as plain:
+        for title, rows in chosen_tables(args.only, args.load).items():
+            if ctx.rank == 0:
+                print(f"\n### {title}, {LOADS[args.load].format(ranks=args.ranks)}\n\n{table_head(peers)}", flush=True)
+            for row in rows:
+                result = measure(Libraries(ctx, plain, mpi), row, args)
+                results.setdefault(title, []).append(result)
+                if ctx.rank == 0:
+                    print(table_row(result, peers, args.quartiles), flush=True)
+        if ctx.rank == 0:
+            args.results.write_bytes(pickle.dumps(results))
+        ctx.barrier()
 
 
-def same_tensors(expected: dict[str, torch.Tensor]) -> Callable[[Any], bool]:
-    return lambda got: got.keys() == expected.keys() and all(torch.equal(got[key], expected[key]) for key in got)
+def spin() -> None:
+    while multiprocessing.parent_process().is_alive():
+        sum(range(1_000_000))
 
 
-def small_rows(ctx: dp.CommContext, plain: dp.CommContext, mpi: Any) -> Iterator[Row]:
-    mine, everyones = metrics(ctx.rank), [metrics(rank) for rank in range(ctx.world_size)]
-    stock = Entry(lambda: stock_all_gather(mine), everyones.__eq__)
-    entries = {"dualplane": stock._replace(run=lambda: ctx.all_gather(mine)), "stock": stock}
-    entries["mpi4py"] = stock._replace(run=lambda: mpi.allgather(mine))
-    yield Row("all_gather of a 5-key dict", entries, {"stock": 50, "mpi4py": 1 / 2})
-    entries = {"dualplane": stock._replace(run=lambda: plain.all_gather(mine)), "stock": stock}
-    yield Row("all_gather of it, without shared memory", entries, {"stock": 2})
-
-    runs = {"dualplane": lambda: ctx.broadcast(mine), "stock": lambda: stock_broadcast(mine)}
-    runs["mpi4py"] = lambda: mpi.bcast(mine)
-    yield Row("broadcast of it", {name: Entry(run, metrics(0).__eq__) for name, run in runs.items()}, {"stock": 20})
-
-    scalars = {f"metric{index}": torch.tensor(float(index)) for index in range(10)}
-
-    def one_by_one() -> dict[str, torch.Tensor]:
-        sums = {name: tensor.clone() for name, tensor in scalars.items()}
-        for tensor in sums.values():
-            dist.all_reduce(tensor)
-        return sums
-
-    check = same_tensors({name: tensor * ctx.world_size for name, tensor in scalars.items()})
-    entries = {"dualplane": Entry(lambda: ctx.all_reduce(scalars), check), "stock": Entry(one_by_one, check)}
-    yield Row("all_reduce of 10 scalar tensors", entries, {"stock": 10})
+def launch(load: str, crowd: int) -> Results:
+    """Run this script again under mpiexec, with that load."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    with contextlib.ExitStack() as stack:
+        results = Path(stack.enter_context(tempfile.TemporaryDirectory()), "results")
+        if load != "quiet":
+            cores = os.sched_getaffinity(0)
+            stack.callback(os.sched_setaffinity, 0, cores)
+            os.sched_setaffinity(0, sorted(cores)[:2])
+        if load == "busy":
+            spinner = multiprocessing.get_context("fork").Process(target=spin)
+            spinner.start()
+            stack.callback(spinner.join)
+            stack.callback(spinner.kill)
+        ranks = crowd if load == "crowded" else 2
+        command = [mpiexec, "-n", str(ranks), sys.executable, *sys.argv, f"--load={load}", f"--results={results}"]
+        if subprocess.run(command, env=os.environ | env).returncode:
+            raise SystemExit(f"a rank failed under the {load} load")
+        return pickle.loads(results.read_bytes())
 
 
-def state_dict(count: int, floats: int) -> dict[str, torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return {f"layers.{index}.weight": torch.rand(floats, generator=generator) for index in range(count)}
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
-
-def broadcasts(ctx: dp.CommContext, mpi: Any, state: dict[str, torch.Tensor]) -> dict[str, Entry]:
-    from mpi4py.util import pkl5
-
-    value, objects = state if ctx.rank == 0 else None, pkl5.Intracomm(mpi)
-    runs = {"dualplane": ctx.broadcast, "stock": stock_broadcast, "mpi4py": objects.bcast}
-    return {
-        name: Entry(lambda run=run: run(value), same_tensors(state), release_memory, False)
-        for name, run in runs.items()
-    }
-
-
-def release_memory() -> None:
-    """Hand freed memory back to the system, so that every contender has to fault its result's pages in."""
-    ctypes.CDLL(None).malloc_trim(0)
-
-
-def large_rows(ctx: dp.CommContext, plain: dp.CommContext, mpi: Any) -> Iterator[Row]:
-    yield Row("broadcast of 5,000 tiny tensors", broadcasts(ctx, mpi, state_dict(5000, 4)), {"stock": 20})
-    state = state_dict(400, FLOATS // 400)
-    received = 4 * FLOATS if ctx.rank else 0
-    entries, targets = broadcasts(ctx, mpi, state), {"stock": 25, "mpi4py": 10}
-    in_a_loop = {name: entry._replace(reset=entry.run) for name, entry in entries.items()}
-    yield Row("broadcast of 256 MB in 400 tensors, in a loop", in_a_loop, targets)
-    yield Row("the same into memory that has lain idle", entries, targets, received)
-
-    source, flat = torch.cat(list(state.values())), torch.empty(FLOATS)
-    out = state if ctx.rank == 0 else {name: torch.empty_like(tensor) for name, tensor in state.items()}
-
-    def clear() -> None:
-        for tensor in out.values() if ctx.rank else ():
-            tensor.zero_()
-
-    def on_flat(run: Callable[[], Any], expected: torch.Tensor, reset: Callable[[], Any]) -> Entry:
-        return Entry(run, lambda _: torch.equal(flat, expected), reset, repeatable=False)
-
-    def load() -> None:
-        flat.zero_() if ctx.rank else flat.copy_(source)
-
-    ours = Entry(lambda: ctx.broadcast(out, out=out), same_tensors(state), clear, repeatable=False)
-    stock = on_flat(lambda: dist.broadcast(flat, 0), source, load)
-    entries = {"dualplane": ours, "stock": stock, "mpi4py": on_flat(lambda: mpi.Bcast(flat.numpy()), source, load)}
-    entries["memcpy"] = on_flat(
-        lambda: ctx.rank and ctypes.memmove(flat.data_ptr(), source.data_ptr(), flat.nbytes), source, load
-    )
-    yield Row("the same with out=, against one flat tensor", entries, {"stock": 2.5, "memcpy": 1 / 1.3}, 0)
-    entries = {"dualplane": ours._replace(run=lambda: plain.broadcast(out, out=out)), "stock": stock}
-    entries["stock, 400"] = ours._replace(run=lambda: {k: dist.broadcast(t, 0) or t for k, t in out.items()})
-    yield Row("the same with out=, without shared memory", entries, {"stock": 0.8}, 0)
-
-    from mpi4py import MPI
-
-    source.mul_(1024).floor_()  # whole numbers, so that the order of additions does not matter
-    runs = {
-        "dualplane": lambda: ctx.all_reduce(flat, out=flat),
-        "stock": lambda: dist.all_reduce(flat),
-        "mpi4py": lambda: mpi.Allreduce(MPI.IN_PLACE, flat.numpy()),
-    }
-    total = source * ctx.world_size
-    entries = {name: on_flat(run, total, lambda: flat.copy_(source)) for name, run in runs.items()}
-    yield Row("all_reduce of 256 MB, in place", entries, {"stock": 4, "mpi4py": 2}, 0)
+    by_name = {result.name: result for result in results}
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, call in zip(panels, ("broadcast", "all_reduce"), strict=True):
+        for name, marker in {OURS: "o", "MPI": "s", "gloo": "^"}.items():
+            seconds = [by_name[in_place_name(call, nbytes)].median(name) for nbytes in SIZES]
+            axes.loglog(SIZES, seconds, marker=marker, markersize=4, label=name)
+        axes.set(title=f"{call} in place, 2 ranks", xlabel="size of the tensor")
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+        axes.yaxis.set_major_formatter(EngFormatter("s"))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("time a call (lower is better)")
+    panels[0].legend()
+    figure.savefig(path, dpi=100)
 
 
 def import_cost() -> str:
@@ -151,47 +144,53 @@ def import_cost() -> str:
     )
     runs = [map(float, subprocess.check_output([sys.executable, "-c", program]).split()) for _ in range(3)]
     bare, used = (1e3 * statistics.median(seconds) for seconds in zip(*runs, strict=True))
-    return f"import dualplane adds {bare:.0f} ms to import torch (target 150 ms); {used:.0f} ms with its classes loaded"
+    return f"`import dualplane` adds {bare:.0f} ms to `import torch`, and {used:.0f} ms with its classes loaded."
 
 
-def run_row(ctx: dp.CommContext, row: Row, turns: int, settle: Callable[[], None] = lambda: None) -> list[str]:
-    entries, targets = row.entries, row.targets
-    if ctx.world_size > 2:
-        entries, targets = {name: entries[name] for name in entries if name not in ("mpi4py", "memcpy")}, {"stock": 1}
-    timings = contest(ctx, entries, turns, settle)
-    ours = timings.pop("dualplane")
-    lines = [row.name, f"  dualplane  {ours}"]
-    if row.result_bytes is not None:
-        entries["dualplane"].reset()
-        extra = ctx.all_reduce(extra_megabytes(entries["dualplane"].run, row.result_bytes), op="max")
-        lines[-1] += f", {extra:.0f} MB beyond the result"
-    for name, timing in timings.items():
-        ratio = timing.median / ours.median
-        verdict = (
-            f"  target {targets[name]:.3g}x: {'met' if ratio >= targets[name] else 'MISSED'}" if name in targets else ""
-        )
-        lines.append(f"  {name:<10} {timing!s:<34} {ratio:6.2f}x{verdict}")
-    return lines
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=9)
-    parser.add_argument("--only", default="", help="run only the rows whose name holds these words")
-    parser.add_argument("--small", action="store_true", help="run only the rows with small values")
+    parser.add_argument(
+        "--only", metavar="WORDS", help="the rows whose name and title hold all these words; ', ' parts alternatives"
+    )
+    parser.add_argument("--load", choices=LOADS, help="by default all three, or quiet with --only")
+    parser.add_argument("--ranks", type=int, default=4, help="how many make the crowded load")
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=3, help="a row stops after this long, once it has had 3 turns")
+    parser.add_argument("--quartiles", action="store_true", help="show how the ratios spread")
+    parser.add_argument("--plot", type=Path, help="where to draw latency against size")
+    parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    mpi = under_mpi(args.ranks)
-    with dp.CommContext(device="cpu") as ctx, dp.CommContext(device="cpu", shared_memory=False) as plain:
-        for rows in (small_rows,) if args.small else (small_rows, large_rows):
-            for row in rows(ctx, plain, mpi):
-                lines = run_row(ctx, row, args.turns) if args.only in row.name else []
-                if ctx.rank == 0 and lines:
-                    print(*lines, sep="\n", flush=True)
-        if ctx.rank == 0 and ctx.world_size == 2 and args.only in "import":
-            print(import_cost())
-        ctx.barrier()
+    if args.turns < 1 or args.ranks < 2:
+        parser.error("it takes at least 1 turn and 2 ranks")
+    tables = chosen_tables(args.only, "quiet")
+    if not tables:
+        parser.error(f"no row has the words {args.only!r}")
+    plotted = tables.get("One tensor") == TABLES["One tensor"] and args.load in (None, "quiet")
+    if args.plot and not plotted and not args.results:
+        parser.error("--plot needs the whole table 'One tensor', under the quiet load")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    if args.results:
+        run_rank(args)
+        return 0
+    verdicts = {}
+    for load in [args.load] if args.load else ["quiet"] if args.only else LOADS:
+        results = launch(load, args.ranks)
+        if args.plot and load == "quiet":
+            plot(results["One tensor"], args.plot)
+        for rows in results.values():
+            verdicts |= {f"{load}: {r.name}: {target}": met for r in rows for target, met in r.verdicts().items()}
+    if not args.only and not args.load:
+        print(f"\n{import_cost()}")
+    missed = [f"- {target}" for target, met in verdicts.items() if not met]
+    print(
+        f"\n{len(verdicts) - len(missed)} of {len(verdicts)} targets met.{' Missed:' * bool(missed)}", *missed, sep="\n"
+    )
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
