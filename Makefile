@@ -13,7 +13,7 @@ CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data 
 	elastic/commit/test_gpu.py elastic/commit/replicas)
 BENCHMARKS ?= "speed.py --plot docs/latency.png" \
 	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
-	"state.py"
+	"state.py" "loader.py"
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate, get_worker_info
 
 from dualplane.data.generators import Generators
+from dualplane.data.plain import gather, is_plain
 from dualplane.data.plan import Task
 from dualplane.errors import UsageError
 
@@ -71,6 +72,10 @@ class _Batches(Dataset[tuple[Task, Any]]):
         self.generators: Generators | None = None
 
     def __getitem__(self, task: Task) -> tuple[Task, Any]:
+        if self.collate is default_collate and is_plain(self.dataset):
+            batch = gather(self.dataset, task.indices)
+            if batch is not None:
+                return task, batch
         if self.generators is not None and self.generators.key == (task.seed, task.then.epoch):
             return task, self.load(task, self.generators)
         found = self.find_generators(task)
@@ -90,6 +95,9 @@ class _Batches(Dataset[tuple[Task, Any]]):
             raise RuntimeError(f"Loading samples {task.indices} raised StopIteration") from error
 
     def read_each(self, task: Task, generators: Generators) -> list[Any]:
+        if is_plain(self.dataset):
+            generators.seed(task.indices[-1])  # as `collate` would find them after seeding each sample
+            return [self.dataset[index] for index in task.indices]
         samples: list[Any] = []
         for index in task.indices:
             generators.seed(index)

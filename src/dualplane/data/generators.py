@@ -14,7 +14,7 @@ import torch
 
 from dualplane import rng
 from dualplane.codec import get_attributes, is_user_module
-from dualplane.data.plan import hash_words
+from dualplane.data.order import hash_words
 
 _LONGEST = 1024  # A longer container holds samples, not transforms.
 _MOST_OBJECTS = 20_000
@@ -49,12 +49,19 @@ class Generators:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        states = list(map(rng.get_state, self._all))
+        states = list(map(_state_of, self._all))
         try:
             yield
         finally:
             for generator, state in zip(self._all, states, strict=True):
                 rng.set_state(generator, state)
+
+
+def _state_of(generator: Any) -> Any:
+    state = rng.get_state(generator)
+    if isinstance(generator, np.random.RandomState) and state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # numpy reads it back by items, far faster from a list
+    return state
 
 
 def _seed(generator: Any, word: int) -> None:

@@ -121,7 +121,8 @@ class ElasticLoader:
         plan = self._cursor.plan
         epoch, samples, _ = self._cursor.position
         self._cursor.used = self._cursor.position
-        return {"epoch": epoch, "position": samples, "size": plan.size, "shuffle": plan.shuffle, "seed": plan.seed}
+        order = {"size": plan.size, "shuffle": plan.shuffle, "seed": plan.seed, "lazy": plan.is_lazy(epoch)}
+        return {"epoch": epoch, "position": samples, **order}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved position, in the saved seed's order.
@@ -133,6 +134,8 @@ class ElasticLoader:
             StateError: If `state` is no loader's, or is for another size or `shuffle`. Then nothing has changed.
         """
         own = self.state_dict()
+        if isinstance(state, Mapping):
+            state = {"lazy": False, **state}  # Format version 1 has no such key, and shuffled a table at any size.
         typed = isinstance(state, Mapping) and all(type(state.get(key)) is type(value) for key, value in own.items())
         if not typed or state["epoch"] < 0 or not 0 <= state["position"] <= state["size"]:
             raise StateError(f"This is not the state of an ElasticLoader, which looks like {own}: {state!r:.200}")
@@ -142,7 +145,9 @@ class ElasticLoader:
                 f"has {own['size']} samples with shuffle={own['shuffle']}. Give every rank and every restart the same "
                 "dataset, or start a new run in another checkpoint directory."
             )
-        plan = replace(self._cursor.plan, seed=state["seed"])
+        plan = replace(self._cursor.plan, seed=state["seed"], table_epoch=None)
+        if plan.is_lazy(state["epoch"]) and not state["lazy"]:
+            plan = replace(plan, table_epoch=state["epoch"])
         self._cursor.restore(plan, Position(state["epoch"], state["position"]))
 
 
