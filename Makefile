@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_VENV ?= .venv-oldest
 GPU_VENV ?= .venv-gpu
+DIST_VENV ?= .venv-dist
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/dualplane/_native/*.[ch])
 
 # Whole jobs and outside packages, which `make test` leaves to `make test-all`.
@@ -26,7 +27,7 @@ GPU_PIP := $(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check $(if
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-gpu test-install lint bench bench-gpu wheels
+.PHONY: demo test test-all test-oldest test-gpu test-install lint bench bench-gpu dist wheels
 
 demo: $(VENV)/.has-example
 	$(BIN)/python examples/imagenet_elastic/demo.py
@@ -44,8 +45,8 @@ test-oldest: $(OLDEST_VENV)/.ready
 test-gpu: $(GPU_READY)
 	$(GPU_PYTHON) -m pytest --gpu-parts=$(PARTS) --timeout=25 $(ARGS)
 
-test-install: $(VENV)/.has-example
-	.ci/check-install $(BIN)/python
+test-install: dist $(VENV)/.has-example
+	.ci/check-install $(BIN)/python dist
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -63,6 +64,9 @@ bench-gpu: $(GPU_READY)
 	$(GPU_PYTHON) benchmarks/gpu.py
 	$(GPU_PYTHON) benchmarks/state.py --gpu
 
+dist: $(DIST_VENV)/.ready
+	.ci/build-dist $(DIST_VENV)/bin/python dist
+
 wheels:
 	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version=$(WHEELS_PYTHON) --dest=wheels \
 		--requirement requirements/offline.txt
@@ -77,6 +81,11 @@ $(VENV)/.has-%: $(BUILD_INPUTS) requirements/newest.txt | $(BIN)/python
 $(OLDEST_VENV)/.ready: $(BUILD_INPUTS) requirements/oldest.txt
 	$(PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python -m pip install --quiet --requirement requirements/oldest.txt --editable ".[test]"
+	touch $@
+
+$(DIST_VENV)/.ready: requirements/dist.txt
+	$(PYTHON) -m venv $(DIST_VENV)
+	$(DIST_VENV)/bin/python -m pip install --quiet --requirement requirements/dist.txt
 	touch $@
 
 # It sees all that $(PYTHON) has, pip too, and adds only what is missing.

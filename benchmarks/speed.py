@@ -128,6 +128,7 @@ def plot(results: list[Result], path: Path) -> None:
             seconds = [by_name[in_place_name(call, nbytes)].median(name) for nbytes in SIZES]
             axes.loglog(SIZES, seconds, marker=marker, markersize=4, label=name)
         axes.set(title=f"{call} in place, 2 ranks", xlabel="size of the tensor")
+        axes.set_xticks([10**power for power in range(2, 9, 2)])
         axes.xaxis.set_major_formatter(EngFormatter("B"))
         axes.yaxis.set_major_formatter(EngFormatter("s"))
         axes.grid(alpha=0.3)
@@ -154,8 +155,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--load", choices=LOADS, help="by default all three, or quiet with --only")
     parser.add_argument("--ranks", type=int, default=4, help="how many make the crowded load")
-    parser.add_argument("--turns", type=int, default=15)
-    parser.add_argument("--seconds", type=float, default=3, help="a row stops after this long, once it has had 3 turns")
+    parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=2, help="a row stops after this long, once it has had 3 turns")
     parser.add_argument("--quartiles", action="store_true", help="show how the ratios spread")
     parser.add_argument("--plot", type=Path, help="where to draw latency against size")
     parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
