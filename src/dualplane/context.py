@@ -24,6 +24,7 @@ from dualplane.config import Options
 from dualplane.errors import UsageError
 from dualplane.values import deliveries, reductions, splitting
 from dualplane.values.explain import Explanation, explain
+from dualplane.values.fast_path import MISSED, FastPath
 from dualplane.values.point_to_point import PointToPoint
 from dualplane.world.devices import parse_device
 from dualplane.world.job_spec import JobSpec, find_job
@@ -92,6 +93,7 @@ class CommContext:
     def _attach(self, comm: Communicator) -> None:
         self._comm = comm
         self._codec = Codec(Placement(comm.device), allow_pickle=comm.options.allow_pickle)
+        self._fast_path = FastPath(comm, self._codec)
         self._point_to_point = PointToPoint(comm, self._codec)
         self._has_nccl = comm.nccl is not None  # A rank cannot know whether it is about to be sent GPU tensors.
         _close_at_exit(comm)
@@ -141,6 +143,7 @@ class CommContext:
     def broadcast(
         self, value: T | None = None, *, src: int = 0, out: Any = None, timeout: _Timeout = None, async_op: _Async
     ) -> Handle[T]: ...
+    @_torch.not_compiled
     def broadcast(
         self, value: Any = None, *, src: int = 0, out: Any = None, timeout: _Timeout = None, async_op: bool = False
     ) -> Any:
@@ -154,6 +157,8 @@ class CommContext:
         Returns:
             `src`'s value; on `src`, the very object.
         """
+        if not async_op and (result := self._fast_path.broadcast(value, src, out, timeout)) is not MISSED:
+            return result
         args = (self._comm, self._codec, value, src, out)
         return self._comm.run(deliveries.broadcast, args, timeout, async_op, self._has_nccl)
 
@@ -161,6 +166,7 @@ class CommContext:
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Sync = False) -> list[T]: ...
     @overload
     def all_gather(self, value: T, *, timeout: _Timeout = None, async_op: _Async) -> Handle[list[T]]: ...
+    @_torch.not_compiled
     def all_gather(self, value: Any, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Send every rank's value to all.
 
@@ -170,6 +176,8 @@ class CommContext:
         Returns:
             The values, by rank.
         """
+        if not async_op and (result := self._fast_path.all_gather(value, timeout)) is not MISSED:
+            return result
         args = (self._comm, self._codec, value)
         return self._comm.run(deliveries.all_gather, args, timeout, async_op, self._has_nccl)
 
@@ -255,6 +263,7 @@ class CommContext:
         timeout: _Timeout = None,
         async_op: _Async,
     ) -> Handle[T]: ...
+    @_torch.not_compiled
     def all_reduce(
         self,
         value: Any,
@@ -276,6 +285,9 @@ class CommContext:
         Returns:
             That structure with the totals, which have the same bits on every rank.
         """
+        is_simple = not async_op and scale is None
+        if is_simple and (result := self._fast_path.all_reduce(value, op, out, timeout)) is not MISSED:
+            return result
         args = (self._comm, self._codec, value, op, scale, out)
         start_here = async_op and reductions.may_launch(self._comm, value)
         return self._comm.run(reductions.all_reduce, args, timeout, async_op, start_here)
@@ -360,8 +372,11 @@ class CommContext:
     def barrier(self, *, timeout: _Timeout = None, async_op: _Sync = False) -> None: ...
     @overload
     def barrier(self, *, timeout: _Timeout = None, async_op: _Async) -> Handle[None]: ...
+    @_torch.not_compiled
     def barrier(self, *, timeout: _Timeout = None, async_op: bool = False) -> Any:
         """Wait until every rank has come here. It does not wait for the GPU."""
+        if not async_op and self._fast_path.barrier(timeout):
+            return None
         return self._comm.run(deliveries.barrier, (self._comm,), timeout, async_op)
 
     @overload

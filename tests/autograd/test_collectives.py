@@ -403,7 +403,7 @@ def test_bad_arguments_on_one_rank_raise_on_all():
 def _meets_another_thread(ctx):
     total = dp.autograd.all_reduce(ctx, leaf(ctx, [1.0]))
     with (
-        communicator_of(ctx).executor._turn,
+        communicator_of(ctx).executor.turn,
         pytest.raises(UsageError, match=r"ctx\.split"),
     ):  # as another thread's call holds it
         total.sum().backward()

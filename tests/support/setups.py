@@ -17,7 +17,7 @@ from dualplane.testing._processes import run_ranks
 from dualplane.world import host
 
 TINY = {"inline": 384, "frame": 256, "alone": 160, "chunk": 512, "segment": 512, "ring": 1536, "cold": 1024}
-TINY |= {"far_slice": 256, "device_alone": 160, "device_bucket": 512, "device_chunk": 1024}
+TINY |= {"offer": 128, "piece": 256, "far_slice": 256, "device_alone": 160, "device_bucket": 512, "device_chunk": 1024}
 _PATIENCE = 100  # seconds for one function
 
 

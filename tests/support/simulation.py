@@ -15,6 +15,7 @@ from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.pending import complete
 from dualplane.config import SIZES, Options
 from dualplane.memory.chunks import host_bytes
+from dualplane.transport.gloo import GlooTransport
 from dualplane.transport.router import Router
 from dualplane.world.topology import RankTree, Topology
 
@@ -77,6 +78,8 @@ class CountingTransport:
         self.traffic.hops = max(self.traffic.hops, hops)
         self.traffic.received_bytes += len(data)
         return data
+
+    exchange = GlooTransport.exchange
 
     def put(self, peers, chunk):
         chunk.pack(buffer := host_bytes(chunk.nbytes))

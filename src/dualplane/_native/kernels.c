@@ -1,26 +1,20 @@
-/* A memory copy whose stores can bypass the cache, and a sum of many arrays in one pass.
- * Optional: without them, dualplane copies with memmove and adds with torch.
- *
- * An ordinary store first fetches the line that it overwrites, from memory or from the core that last read it. libc
- * avoids that only within one very large call, and never for the chunks that a large transfer is cut into.
- */
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
-#include <stdint.h>
-#include <string.h>
+/* The loops over memory: a copy whose stores can bypass the cache, and each op of a reduction in one pass. */
+#include "kernels.h"
 
-#define LINE 64
-#define SHORT 4096          /* below this, the fence costs more than bypassing saves */
-#define AHEAD 1536          /* the processor's own prefetching stops at each page's end */
-#define KEEPS_GIL (1 << 16) /* below this, so does handing the GIL over */
+#include <string.h>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 
+#define SHORT 4096 /* below this, the fence costs more than bypassing saves */
+#define AHEAD 1536 /* the processor's own prefetching stops at each page's end */
+
+/* An ordinary store first fetches the line that it overwrites. libc avoids that only within one very large call, and
+ * never for the pieces that a large transfer is cut into. */
 static void copy_past_cache(char *target, const char *source, size_t nbytes) {
-    size_t done = -(uintptr_t)target % LINE;
+    size_t done = -(uintptr_t)target % CACHE_LINE;
     memcpy(target, source, done);
-    for (; done + LINE <= nbytes; done += LINE) {
+    for (; done + CACHE_LINE <= nbytes; done += CACHE_LINE) {
         const __m128i *from = (const __m128i *)(source + done);
         __m128i *to = (__m128i *)(target + done);
         _mm_prefetch((const char *)((uintptr_t)from + AHEAD), _MM_HINT_T0);
@@ -35,92 +29,109 @@ static void copy_past_cache(char *target, const char *source, size_t nbytes) {
     _mm_sfence(); /* such stores are not ordered with the message that announces them */
 }
 #else
+#define SHORT 0
 #define copy_past_cache memcpy
 #endif
 
-static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 4) {
-        PyErr_SetString(PyExc_TypeError, "copy takes two addresses, a size and a flag");
-        return NULL;
-    }
-    char *target = PyLong_AsVoidPtr(args[0]);
-    const char *source = PyLong_AsVoidPtr(args[1]);
-    size_t nbytes = PyLong_AsSize_t(args[2]);
-    if (PyErr_Occurred()) {
-        return NULL;
-    }
+void copy_bytes(char *target, const char *source, size_t nbytes, bool past_cache) {
     uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
-    int are_apart = (to > from ? to - from : from - to) >= nbytes;
-    PyThreadState *thread = nbytes < KEEPS_GIL ? NULL : PyEval_SaveThread();
-    if (args[3] == Py_True && nbytes >= SHORT && are_apart) {
+    bool are_apart = (to > from ? to - from : from - to) >= nbytes;
+    if (past_cache && nbytes > SHORT && are_apart) {
         copy_past_cache(target, source, nbytes);
-    } else if (target != source) {
+    } else if (nbytes && target != source) {
         memmove(target, source, nbytes);
     }
-    if (thread != NULL) {
-        PyEval_RestoreThread(thread);
-    }
-    return Py_BuildValue("");
 }
 
-#define MOST_TERMS 64
+/* The loader picks the widest version that the processor has. Every arm64 has the same vectors. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) && __has_attribute(target_clones)
+#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORIZED
+#endif
 
-/* Every term of a line is read before the line is written, so the target may be one of the terms. */
-#define DEFINE_SUM(name, real)                                                                \
-    static void name(char *target, const char *const *terms, int count, size_t nbytes) {      \
-        typedef real lanes __attribute__((vector_size(16), aligned(1), may_alias));           \
-        size_t done = 0;                                                                      \
-        for (; done + LINE <= nbytes; done += LINE) {                                         \
-            const lanes *from = (const lanes *)(terms[0] + done);                             \
-            lanes a = from[0], b = from[1], c = from[2], d = from[3];                         \
-            for (int term = 1; term < count; term++) {                                        \
-                from = (const lanes *)(terms[term] + done);                                   \
-                a += from[0], b += from[1], c += from[2], d += from[3];                       \
-            }                                                                                 \
-            lanes *to = (lanes *)(target + done);                                             \
-            to[0] = a, to[1] = b, to[2] = c, to[3] = d;                                       \
-        }                                                                                     \
-        for (; done < nbytes; done += sizeof(real)) {                                         \
-            real total = *(const real *)(terms[0] + done);                                    \
-            for (int term = 1; term < count; term++) {                                        \
-                total += *(const real *)(terms[term] + done);                                 \
-            }                                                                                 \
-            *(real *)(target + done) = total;                                                 \
-        }                                                                                     \
-    }
+#define BLOCK 256 /* bytes of totals, which stay in registers while every term is read */
 
-DEFINE_SUM(sum_floats, float)
-DEFINE_SUM(sum_doubles, double)
-
-static PyObject *add_up(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    const char *terms[MOST_TERMS];
-    int count = (int)given - 3;
-    if (count < 1 || count > MOST_TERMS) {
-        PyErr_SetString(PyExc_TypeError, "add_up takes an address, a size, a flag, and 1 to 64 more addresses");
-        return NULL;
-    }
-    char *target = PyLong_AsVoidPtr(args[0]);
-    size_t nbytes = PyLong_AsSize_t(args[1]);
-    for (int term = 0; term < count; term++) {
-        terms[term] = PyLong_AsVoidPtr(args[3 + term]);
-    }
-    if (PyErr_Occurred()) {
-        return NULL;
-    }
-    PyThreadState *thread = nbytes < KEEPS_GIL ? NULL : PyEval_SaveThread();
-    (args[2] == Py_True ? sum_doubles : sum_floats)(target, terms, count, nbytes);
-    if (thread != NULL) {
-        PyEval_RestoreThread(thread);
-    }
-    return Py_BuildValue("");
+static inline float from_bfloat16(uint16_t half) {
+    uint32_t bits = (uint32_t)half << 16;
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
 }
 
-static PyMethodDef methods[] = {
-    {"add_up", (PyCFunction)(void (*)(void))add_up, METH_FASTCALL, "add_up(target, nbytes, are_doubles, *terms)"},
-    {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, "copy(target, source, nbytes, past_cache)"},
-    {NULL, NULL, 0, NULL},
-};
+/* To the nearest, and in a tie to the even one, as torch rounds. */
+static inline uint16_t to_bfloat16(float number) {
+    uint32_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return (number != number ? 0x7FC00000u : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "dualplane._native.kernels", NULL, 0, methods};
+#define LOAD_INTEGER(x, scale) ((void)(scale), (x))
+#define LOAD_FLOAT(x, scale) ((x) * (scale))
+#define LOAD_BFLOAT16(x, scale) (from_bfloat16(x) * (scale))
+#define AS_IT_IS(x) (x)
 
-PyMODINIT_FUNC PyInit_kernels(void) { return PyModule_Create(&definition); }
+#define OP_sum(a, b) ((a) + (b))
+#define OP_prod(a, b) ((a) * (b))
+#define OP_min(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b)) /* NaN propagates */
+#define OP_max(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+
+/* Every term of a block is read before the block is written. A tensor may lie at any address. */
+#define DEFINE_KERNEL(dtype, op, Stored, Wide, load, store)                                                   \
+    static inline __attribute__((always_inline)) void dtype##_##op##_block(                                   \
+        char *target, const Term *terms, int count, size_t first, size_t length, int divisor) {               \
+        typedef Stored Element __attribute__((aligned(1), may_alias));                                        \
+        Wide totals[BLOCK / sizeof(Wide)];                                                                    \
+        for (size_t i = 0; i < length; i++) {                                                                 \
+            totals[i] = load(((const Element *)terms->data)[first + i], (Wide)terms->scale);                  \
+        }                                                                                                     \
+        for (const Term *term = terms + 1; term < terms + count; term++) {                                    \
+            for (size_t i = 0; i < length; i++) {                                                             \
+                Wide next = load(((const Element *)term->data)[first + i], (Wide)term->scale);                \
+                totals[i] = OP_##op(totals[i], next);                                                         \
+            }                                                                                                 \
+        }                                                                                                     \
+        for (size_t i = 0; divisor > 1 && i < length; i++) {                                                  \
+            totals[i] /= (Wide)divisor;                                                                       \
+        }                                                                                                     \
+        for (size_t i = 0; i < length; i++) {                                                                 \
+            ((Element *)target)[first + i] = store(totals[i]);                                                \
+        }                                                                                                     \
+    }                                                                                                         \
+    VECTORIZED static void dtype##_##op(char *target, const Term *terms, int count, size_t nbytes, int divisor) { \
+        const size_t length = nbytes / sizeof(Stored), step = BLOCK / sizeof(Wide);                           \
+        size_t first = 0;                                                                                     \
+        for (; first + step <= length; first += step) {                                                       \
+            dtype##_##op##_block(target, terms, count, first, step, divisor);                                 \
+        }                                                                                                     \
+        for (; first < length; first++) {                                                                     \
+            dtype##_##op##_block(target, terms, count, first, 1, divisor);                                    \
+        }                                                                                                     \
+    }
+
+#define FLOAT_OPS(X, dtype, Stored, Wide, load, store) \
+    X(dtype, sum, Stored, Wide, load, store)           \
+    X(dtype, prod, Stored, Wide, load, store)          \
+    X(dtype, min, Stored, Wide, load, store)           \
+    X(dtype, max, Stored, Wide, load, store)
+
+/* Sums and products wrap around, which C defines for unsigned integers only. */
+#define INTEGER_OPS(X, dtype, Ordered, Unsigned)               \
+    X(dtype, sum, Unsigned, Unsigned, LOAD_INTEGER, AS_IT_IS)  \
+    X(dtype, prod, Unsigned, Unsigned, LOAD_INTEGER, AS_IT_IS) \
+    X(dtype, min, Ordered, Ordered, LOAD_INTEGER, AS_IT_IS)    \
+    X(dtype, max, Ordered, Ordered, LOAD_INTEGER, AS_IT_IS)
+
+#define ALL_KERNELS(X)                                                    \
+    FLOAT_OPS(X, float32, float, float, LOAD_FLOAT, AS_IT_IS)             \
+    FLOAT_OPS(X, float64, double, double, LOAD_FLOAT, AS_IT_IS)           \
+    FLOAT_OPS(X, bfloat16, uint16_t, float, LOAD_BFLOAT16, to_bfloat16)   \
+    INTEGER_OPS(X, uint8, uint8_t, uint8_t)                               \
+    INTEGER_OPS(X, int32, int32_t, uint32_t)                              \
+    INTEGER_OPS(X, int64, int64_t, uint64_t)
+
+#define LIST_KERNEL(dtype, op, ...) {#dtype " " #op, dtype##_##op},
+
+ALL_KERNELS(DEFINE_KERNEL)
+const Kernel KERNELS[] = {ALL_KERNELS(LIST_KERNEL)};
+const int KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS;

@@ -16,6 +16,8 @@ implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 is_symbolic_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 # A DTensor's `to_local` without its autograd node, which costs ten times as much.
 local_shard: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
+# Tells autograd of writes that bypass torch. It passes over inference tensors.
+increment_versions: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
 # Consecutive views of a flat tensor, shaped like the others.
 views_like: Callable[[torch.Tensor, list[torch.Tensor]], Any] = torch._utils._unflatten_dense_tensors
 

@@ -15,11 +15,13 @@ from torch import Tensor
 from dualplane import _torch, accelerator
 from dualplane.collectives import mismatch
 from dualplane.collectives.executor import Executor
+from dualplane.collectives.fast_path import open_fast_calls
 from dualplane.collectives.handshake import CONFLICT, NO_CALL, Handshake, sign
 from dualplane.collectives.mismatch import CallReport
 from dualplane.collectives.p2p.channels import Channels
 from dualplane.collectives.reduce.bucket import all_reduce
 from dualplane.collectives.reduce.host import HostReducer
+from dualplane.collectives.reduce.shared import SharedMemoryReducer
 from dualplane.collectives.transfers import HostTransfer, NcclTransfer
 from dualplane.config import Options
 from dualplane.errors import DualplaneError, MismatchError, ignoring
@@ -59,6 +61,7 @@ class Communicator:
         rank, size, device, options, hosts: This rank's place. `hosts` lists each host's ranks.
         world, monitor: torch's groups and the store; and the context's fault, if it has one.
         executor, channels: The queue of collectives, and those of send and recv.
+        fast_calls: The whole calls of `fast_path.py`, or None unless all ranks share one host's memory.
         nccl, nccl_transfer: The data plane, or None where GPU tensors are staged through the CPU.
     """
 
@@ -82,6 +85,10 @@ class Communicator:
         self.host_transfer = HostTransfer(self.router, world.topology)
         self.host_reducer = HostReducer(self.router, world.topology)
         self.nccl_transfer = None if self.nccl is None else NcclTransfer(self.nccl)
+        self.fast_calls = None
+        if (shared := self.router.one_host) is not None:
+            self.host_reducer = SharedMemoryReducer(self.router, world.topology, shared)
+            self.fast_calls = open_fast_calls(self, shared.ring)
 
         self._routers = routers
         self._parent = parent
@@ -95,8 +102,11 @@ class Communicator:
 
     # Whole calls
 
+    @_torch.not_compiled
     def barrier(self, flag: bool = False, detail: str = "") -> bool:
         """Wait for all ranks, which must bring the same `detail`. Returns whether any has set `flag`."""
+        if self.fast_calls and (flags := self.fast_calls.all_gather("barrier", detail, b"!" * flag, None)):
+            return any(flags)
 
         def barrier() -> bool:
             flags, _ = self.handshake(f"barrier(){detail}", _FLAG if flag else 0)
@@ -104,6 +114,7 @@ class Communicator:
 
         return bool(self.run(barrier, ()))
 
+    @_torch.not_compiled
     def all_reduce(
         self, tensor: Tensor, op: Any, into: Sequence[Tensor] = (), async_op: bool = False, handshake_now: bool = False
     ) -> Any:
@@ -116,6 +127,9 @@ class Communicator:
             async_op: Whether to return a handle.
             handshake_now: Whether an async call returns only once the ranks have agreed, or with a failed handle.
         """
+        fast_calls = None if into or async_op else self.fast_calls
+        if fast_calls and fast_calls.all_reduce(tensor, op, tensor, None) is not None:
+            return tensor
         start_here = handshake_now or self.takes_nccl(tensor)
         return self.run(all_reduce, (self, tensor, op, into), None, async_op, start_here)
 
@@ -215,10 +229,11 @@ class Communicator:
             "bytes": sum(nccl.moved for nccl in nccls),
             "seconds": sum((nccl.seconds for nccl in nccls), 0.0),
         }
+        seconds = sum(executor.seconds for executor in executors) + (self.fast_calls.seconds if self.fast_calls else 0)
         control = {
             "calls": sum(executor.issued for executor in executors),
             "bytes": self._routers.moved(),
-            "seconds": max(sum(executor.seconds for executor in executors) - data["seconds"], 0.0),
+            "seconds": max(seconds - data["seconds"], 0.0),
         }
         return {"control": control, "data": data}
 
@@ -294,6 +309,7 @@ class Communicator:
             for executor in executors:
                 executor.close()
             self._final_stats = self.stats()
+            self.fast_calls = None
 
     def _fault_of(self, error: BaseException) -> faults.Fault:
         if isinstance(error, DualplaneError):

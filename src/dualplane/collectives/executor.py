@@ -52,8 +52,10 @@ class Executor:
         self.nccl: NcclTransport | None = None
         self.issued = 0  # the number of the latest call. That of the one that runs is `deadline.number`.
         self.seconds = 0.0
-        self.running = ""  # the name of the call that runs, if one does
+        self.running: str | None = None  # the name of the call that runs, if one does
         self.label = ""  # the higher-level operation that it is a part of
+        self.turn = threading.Lock()  # held by the thread that is making a call
+        self.last_async: AsyncCall | None = None  # the latest call that the background thread was given
         self._site: str | None = None  # the user's line, unless that is on this thread's stack
         self._awaited = 0  # the number of the call that the caller is blocked on
         self._world = world
@@ -61,9 +63,7 @@ class Executor:
         self._routers = routers
         self._default_timeout = world.options.timeout
         self._stream: accelerator.Stream | None = None
-        self._turn = threading.Lock()
         self._thread = JobThread("async")
-        self._last: AsyncCall | None = None  # the latest call that the background thread was given
 
     def dispatch(
         self,
@@ -93,26 +93,26 @@ class Executor:
 
     def run(self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Make a call on this thread, behind the async ones, and return its result."""
-        if self._turn.locked():  # a signal handler that raised right after an `acquire` would leave it locked
+        if self.turn.locked():  # a signal handler that raised right after an `acquire` would leave it locked
             raise _busy(name)
-        with self._turn:
+        with self.turn:
             try:
-                if self._last is not None:
+                if self.last_async is not None:
                     self.drain()
                 self.issued = self._awaited = self.issued + 1
                 return self._execute(self.issued, name, label, None, timeout, call, args, True)
             except BaseException as error:
                 if is_interruption(error):
-                    self._abandon(error)
+                    self.abandon(error)
                 raise
 
     def start(
         self, name: str, label: str, timeout: float | None, call: Callable[..., Any], args: tuple[Any, ...], here: bool
     ) -> AsyncCall:
         """Make an async call. With `here`, this thread makes its handshake and launches, which keeps those in order."""
-        if self._turn.locked():
+        if self.turn.locked():
             raise _busy(name)
-        with self._turn:
+        with self.turn:
             try:
                 if here:
                     self.drain()
@@ -129,14 +129,27 @@ class Executor:
                     self._submit(handle, lambda: execute(lambda: _move(call(*args)), (), False))
                 return handle
             except BaseException as error:  # the call's own errors are in the handle
-                self._abandon(error)
+                self.abandon(error)
                 raise
+
+    def begin_fast_call(self, name: str, label: str, timeout: float | None) -> None:
+        """Start the clock of a call on the fast path, which has taken its turn and its number, and now has to wait."""
+        self._awaited = self.issued
+        self._begin(self.issued, name, label, None, timeout and to_seconds(timeout))
 
     def drain(self) -> None:
         """Wait until every async call has moved its data."""
-        if self._last is not None:
-            self._last.await_move()
-            self._last = None
+        if self.last_async is not None:
+            self.last_async.await_move()
+            self.last_async = None
+
+    def abandon(self, error: BaseException) -> None:
+        """Give up in the middle of a call. The ranks are out of step from here on, so all must hear of it."""
+        if self._monitor.fault is not faults.CLOSED:
+            self._monitor.catch_up()
+            self._monitor.declare(faults.exception(error, self._monitor.rank))
+            self._monitor.was_raised = True
+            self._routers.cut()
 
     def report(self, call: str, leaves: tuple[tuple[str, str], ...] = ()) -> CallReport:
         """What the running call is and where the user made it, for an error message."""
@@ -177,13 +190,7 @@ class Executor:
     ) -> Any:
         if self._monitor.fault:
             self._monitor.check()
-        deadline = self.deadline
-        deadline.number = number
-        deadline.since = None
-        deadline.timeout = timeout or self._default_timeout
-        self.running = name
-        self.label = label
-        self._site = site
+        self._begin(number, name, label, site, timeout)
         began = perf_counter()
         try:
             return complete(call(*args)) if to_the_end else call(*args)
@@ -193,15 +200,24 @@ class Executor:
                 self._routers.cut()
             raise
         except BaseException as error:
-            self._abandon(error)
+            self.abandon(error)
             raise
         finally:
-            self.running = ""
+            self.running = None
             self.seconds += perf_counter() - began
+
+    def _begin(self, number: int, name: str, label: str, site: str | None, timeout: float | None) -> None:
+        deadline = self.deadline
+        deadline.number = number
+        deadline.since = None
+        deadline.timeout = timeout or self._default_timeout
+        self.running = name
+        self.label = label
+        self._site = site
 
     def _submit(self, handle: AsyncCall, step: Callable[[], Any]) -> None:
         handle.job = self._thread.submit(lambda: handle.advance(step))
-        self._last = handle  # only now, or an interruption would leave `drain` a call that never runs
+        self.last_async = handle  # only now, or an interruption would leave `drain` a call that never runs
 
     def _await(self, number: int, handle: AsyncCall) -> None:
         assert handle.job is not None
@@ -209,19 +225,11 @@ class Executor:
         try:
             handle.job.result()  # the background thread keeps the time
         except BaseException as error:
-            self._abandon(error)
+            self.abandon(error)
             raise
 
-    def _abandon(self, error: BaseException) -> None:
-        """Give up in the middle of a call. The ranks are out of step from here on, so all must hear of it."""
-        if self._monitor.fault is not faults.CLOSED:
-            self._monitor.catch_up()
-            self._monitor.declare(faults.exception(error, self._monitor.rank))
-            self._monitor.was_raised = True
-            self._routers.cut()
-
     def _describe(self) -> str:
-        report = self.report(self.running)
+        report = self.report(self.running or "")
         return f"{report.call} at {report.site}"
 
 

@@ -37,20 +37,22 @@ class Handshake:
     def __init__(self, router: Router, topology: Topology) -> None:
         self._router = router
         self._topology = topology
-        self._direct = [(peer, router[peer]) for peer in topology.equals] if topology.is_flat else None
 
     def exchange(
         self, signature: bytes, flags: int, shared: bytes = b"", addressed: Mapping[int, bytes] | None = None
     ) -> tuple[int, dict[int, bytes]]:
         """Send `shared` to all ranks, or each of `addressed` to one. Returns all flags, and the payloads by sender."""
-        if self._direct is None:
+        if not self._topology.is_flat:
             return _TreeRound(self._router, self._topology, signature, flags, None).run(shared, addressed or {})
+        if not (peers := self._topology.equals):
+            return flags, {}
         header = signature + _FLAG_BYTES[flags]
-        for peer, transport in self._direct:
-            transport.send(peer, header + (addressed.get(peer, b"") if addressed else shared))
+        if addressed:
+            frames = {peer: header + addressed.get(peer, b"") for peer in peers}
+        else:
+            frames = dict.fromkeys(peers, header + shared)
         payloads = {}
-        for peer, transport in self._direct:
-            frame = transport.recv(peer)
+        for peer, frame in self._router[peers[0]].exchange(frames).items():  # one transport reaches them all
             if not frame.startswith(header):
                 flags |= _flags_in(frame, signature)
             if contents := frame[_HEADER_BYTES:]:
@@ -62,7 +64,7 @@ class Handshake:
 
         Returns all flags, and the shares of the top level, in the same order on every rank.
         """
-        if self._direct is None:
+        if not self._topology.is_flat:
             flags, shares = _TreeRound(self._router, self._topology, signature, flags, merge).run(share, {})
         else:
             flags, shares = self.exchange(signature, flags, share)

@@ -96,7 +96,7 @@ def connect(
         if failures:
             time.sleep(_LINGER_SECONDS)
             raise failures[0]
-        for peer, _, sock in itertools.islice(sockets.callers(listener, secret, check_dialled), len(wanted)):
+        for peer, sock in itertools.islice(sockets.callers(listener, secret, check_dialled), len(wanted)):
             accepted[peer] = opened.enter_context(sock)
         kept = {peer: dialled[peer] if peer < rank else accepted[peer] for peer in wanted}
         return {peer: LivenessLink(sockets.private(sock.dup())) for peer, sock in kept.items()}

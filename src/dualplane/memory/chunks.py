@@ -74,6 +74,15 @@ class Chunk:
         elements = self.elements()
         return None if elements is None else elements.view(torch.uint8)
 
+    def spans(self) -> list[int] | None:
+        """The address and the length of each piece, by turns, if all lie in the CPU's memory as they travel."""
+        spans: list[int] = []
+        for tensor, start, nbytes, _ in self.pieces:
+            if not (tensor.is_cpu and is_plain(tensor) and (address := tensor.data_ptr())):
+                return None
+            spans += address + start, nbytes
+        return spans
+
     def pack(self, buffer: Tensor, at: int = 0) -> None:
         """Copy the chunk into a byte tensor on the CPU, from byte `at` on."""
         base = buffer.data_ptr() + at

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualplane import _torch
 from dualplane.memory.chunks import copy_tensor
 
 Span = tuple[int, int, int]  # the first byte, the end, and whose they are
@@ -143,4 +144,4 @@ def shield(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]
 
 def mark_written(tensors: Sequence[Tensor | None]) -> None:
     """Tell autograd of writes that bypass torch, so that it refuses a backward through the old values."""
-    torch.autograd.graph.increment_version([t for t in tensors if t is not None and not t.is_inference()])
+    _torch.increment_versions([tensor for tensor in tensors if tensor is not None])

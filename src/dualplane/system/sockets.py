@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from dualplane.errors import ignoring
 
-_GREETING = struct.Struct("<64sII")  # the job's secret, the caller's rank, and what the socket is for
+_GREETING = struct.Struct("<64sI")  # the job's secret, and the caller's rank
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -29,8 +29,8 @@ def private(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def greet(sock: socket.socket, secret: str, rank: int, purpose: int = 0) -> None:
-    sock.sendall(_GREETING.pack(secret.encode(), rank, purpose))
+def greet(sock: socket.socket, secret: str, rank: int) -> None:
+    sock.sendall(_GREETING.pack(secret.encode(), rank))
 
 
 def is_readable(sock: socket.socket, milliseconds: int = 0) -> bool:
@@ -44,10 +44,8 @@ def await_readable(sock: socket.socket, check: Callable[[], None]) -> None:
         check()
 
 
-def callers(
-    listener: socket.socket, secret: str, check: Callable[[], None]
-) -> Iterator[tuple[int, int, socket.socket]]:
-    """Yield (rank, purpose, socket) for each caller that knows the secret, and hang up on all others."""
+def callers(listener: socket.socket, secret: str, check: Callable[[], None]) -> Iterator[tuple[int, socket.socket]]:
+    """Yield the rank and the socket of each caller that knows the secret, and hang up on all others."""
     expected = secret.encode().ljust(64, b"\0")
     while True:
         await_readable(listener, check)
@@ -57,8 +55,7 @@ def callers(
         with ignoring(OSError):
             greeting = sock.recv(_GREETING.size, socket.MSG_WAITALL) if _is_own_user(sock) else b""
         if len(greeting) == _GREETING.size and hmac.compare_digest(greeting[:64], expected):
-            _, rank, purpose = _GREETING.unpack(greeting)
-            yield rank, purpose, sock
+            yield _GREETING.unpack(greeting)[1], sock
         else:
             sock.close()
 

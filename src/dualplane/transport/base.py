@@ -1,6 +1,6 @@
 """What a way of moving CPU bytes between ranks must offer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -11,14 +11,19 @@ from dualplane.memory.chunks import Chunk
 class Transport(Protocol):
     """An ordered, reliable way to deliver frames (short messages) and chunks. Every wait ticks a `Deadline`.
 
-    A rank may send a frame, or put one ring's worth of chunks, before its peer asks for them.
+    A rank may send one ring's worth of frames or chunks before its peer asks for them.
     """
 
-    moved: int  # bytes sent and received so far
+    @property
+    def moved(self) -> int:
+        """The bytes sent and received so far."""
 
     def send(self, peer: int, frame: bytes) -> None: ...
 
     def recv(self, peer: int) -> bytes: ...
+
+    def exchange(self, frames: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Send each of these peers a frame of any length, and return theirs."""
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
         """Start sending a chunk. Its tensors must stay as they are until `flush`, or until the peers have replied."""

@@ -13,7 +13,7 @@ import logging
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 
@@ -163,6 +163,11 @@ class GlooTransport:
             raise_if_interruption(error)
         self.moved += length
         return frame
+
+    def exchange(self, frames: Mapping[int, bytes]) -> dict[int, bytes]:
+        for peer, frame in frames.items():
+            self.send(peer, frame)
+        return {peer: self.recv(peer) for peer in frames}
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
         buffer = _in_place(chunk)

@@ -18,10 +18,13 @@ _COLLECTIVES, _TO_HIGHER_RANK, _TO_LOWER_RANK = range(3)  # the channels between
 class Router(dict[int, Transport]):
     """A map from each peer to the transport that reaches it: `local` for the local peers, `remote` for all others."""
 
-    def __init__(self, local: Transport | None, local_peers: Sequence[int], remote: Transport | None) -> None:
+    def __init__(
+        self, local: SharedMemoryTransport | None, local_peers: Sequence[int], remote: Transport | None
+    ) -> None:
         super().__init__({} if local is None else dict.fromkeys(local_peers, local))
         self._remote = remote
-        self.transports = [transport for transport in (remote, local) if transport is not None]
+        self.transports: list[Transport] = [transport for transport in (remote, local) if transport is not None]
+        self.one_host = local if remote is None else None  # shared memory, if it reaches every peer
 
     def __missing__(self, peer: int) -> Transport:
         if self._remote is None:
@@ -70,8 +73,8 @@ class Routers:
 
     def for_collectives(self, deadline: Deadline) -> Router:
         host = self._world.host
-        peers = list(host.peers)
-        local = SharedMemoryTransport(host, peers, _COLLECTIVES, 0, deadline) if peers else None
+        peers = [peer for peer in host.segments if peer != self._world.rank]
+        local = SharedMemoryTransport(self._world.rank, host.common_regions(), deadline) if peers else None
         pool = BufferPool(4 * SIZES.fan_out * SIZES.far_slice)
         remote = GlooTransport(self._gloo, _COLLECTIVES, deadline, pool) if self._gloo else None
         return self._keep(Router(local, peers, remote))
@@ -79,10 +82,10 @@ class Routers:
     def for_pair(self, src: int, dst: int, deadline: Deadline) -> Router:
         host = self._world.host
         peer = dst if src == self._world.rank else src
-        channel = _TO_HIGHER_RANK if src < dst else _TO_LOWER_RANK
-        if peer in host.peers:
-            local = SharedMemoryTransport(host, [peer], channel, 1 + host.ranks.index(dst), deadline)
+        if peer in host.segments:
+            local = SharedMemoryTransport(self._world.rank, host.pair_regions(src, dst), deadline)
             return self._keep(Router(local, [peer], None))
+        channel = _TO_HIGHER_RANK if src < dst else _TO_LOWER_RANK
         pool = BufferPool(0)  # there can be many pairs
         remote = GlooTransport(self._gloo, channel, deadline, pool) if self._gloo else None
         return self._keep(Router(None, [], remote))

@@ -1,78 +1,80 @@
-"""The control plane between ranks of one host: frames over Unix sockets, chunks through a ring in shared memory.
+"""The control plane between ranks of one host: frames and chunks through the native core's rings in shared memory.
 
-A writer copies a chunk into its own ring once, for any number of readers, and sends each the offset. Readers
-acknowledge when they are done. The sockets are the memory fences.
+A writer copies a chunk into its own ring once, for any number of readers. `_native/ring.h` has the mechanism.
 """
 
-from __future__ import annotations
-
-import select
-import socket
-import struct
-from collections import deque
-from collections.abc import Sequence
-from os import sched_yield
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from torch import Tensor
 
+from dualplane._native import core
 from dualplane.config import SIZES
-from dualplane.errors import raise_if_interruption
+from dualplane.errors import ignoring
 from dualplane.health.deadline import Deadline
-from dualplane.memory.chunks import Chunk, view_bytes
-from dualplane.system.jobs import TICK
-from dualplane.world.host import Host
-
-_OFFSET = struct.Struct("<Q")
-_SPINS = range(200)  # about half a millisecond: waking a sleeper costs more than a small call does
-_CACHE_LINE = 64
-_MOST_IN_FLIGHT = 128  # to one reader, so that unread offsets and acknowledgements always fit in a socket's buffer
+from dualplane.memory.chunks import Chunk
 
 
 class SharedMemoryTransport:
-    """A `Transport` to some of the host's ranks, over one channel's sockets and each rank's ring of that number."""
+    """A `Transport` among some ranks of a host. `regions` has the shared memory of each, this rank included."""
 
-    def __init__(self, host: Host, peers: Sequence[int], channel: int, ring: int, deadline: Deadline) -> None:
-        def ring_in(segment: object) -> Tensor:
-            return view_bytes(segment).narrow(0, ring * SIZES.ring, SIZES.ring)
+    def __init__(self, rank: int, regions: Mapping[int, Tensor], deadline: Deadline) -> None:
+        ranks = sorted(regions)
+        self._members = {peer: member for member, peer in enumerate(ranks)}
+        self._regions = dict(regions)
+        self._rank = rank
+        self._monitor = deadline.monitor
+        self._longest = min(SIZES.frame, SIZES.ring // (2 * len(ranks)))  # so that a part for every peer fits at once
 
-        self.moved = 0
-        self._deadline = deadline
-        self._ring = ring_in(host.segment)
-        self._peer_rings = {peer: ring_in(host.peers[peer].segment) for peer in peers}
-        self._frames = {peer: _SocketReader(host.peers[peer].sockets[2 * channel], peer, deadline) for peer in peers}
-        self._acks = {peer: _SocketReader(host.peers[peer].sockets[2 * channel + 1], peer, deadline) for peer in peers}
-        self._in_flight: deque[tuple[int, Sequence[int]]] = deque()  # each chunk's position and readers
-        self._unanswered = dict.fromkeys(peers, 0)
-        self._head = 0  # positions count on through the laps
-        self._longest = SIZES.frame
+        def tick(member: int, has_progressed: bool) -> None:
+            if has_progressed:
+                deadline.since = None
+            deadline.tick(ranks[member])
+
+        def raise_damaged(member: int) -> NoReturn:
+            raise deadline.monitor.damaged(ranks[member], "a message in shared memory is not the one that is due")
+
+        memory = tuple(regions[peer] for peer in ranks)
+        self.ring = core.Ring(memory, self._members[rank], SIZES.ring, SIZES.piece, tick, raise_damaged)
+        self._monitor.on_fault.append(self.ring.wake)
+
+    @property
+    def moved(self) -> int:
+        return self.ring.moved
 
     def send(self, peer: int, frame: bytes) -> None:
-        """A part that is one byte longer than `SIZES.frame` says that more follows."""
-        self.moved += len(frame)
-        if len(frame) > self._longest:
-            starts = range(0, len(frame), self._longest)
-            for start in starts[:-1]:
-                self._send_part(peer, frame[start : start + self._longest] + b"+")
-            frame = frame[starts[-1] :]
-        self._send_part(peer, frame)
+        """A part of the greatest length says that another follows."""
+        for start in range(0, len(frame) + 1, self._longest):
+            self.ring.send(self._members[peer], frame[start : start + self._longest])
 
     def recv(self, peer: int) -> bytes:
-        frame = self._frames[peer].read()
-        if len(frame) > self._longest:
-            parts = []
-            while len(frame) > self._longest:
-                parts.append(frame[:-1])
-                frame = self._frames[peer].read()
-            frame = b"".join([*parts, frame])
-        self.moved += len(frame)
-        return frame
+        parts = [self.ring.recv(self._members[peer])]
+        while len(parts[-1]) == self._longest:
+            parts.append(self.ring.recv(self._members[peer]))
+        return b"".join(parts)
+
+    def exchange(self, frames: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Part by part, or ranks with more to say than their rings hold would all wait for room."""
+        ring = self.ring
+        longest = self._longest
+        parts: dict[int, list[bytes]] = {}
+        awaited = list(frames)
+        start = 0
+        end = max(map(len, frames.values()))
+        while awaited or start <= end:
+            for peer, frame in frames.items():
+                if start <= len(frame):
+                    ring.send(self._members[peer], frame[start : start + longest])
+            for peer in awaited:
+                parts.setdefault(peer, []).append(ring.recv(self._members[peer]))
+            awaited = [peer for peer in awaited if len(parts[peer][-1]) == longest]
+            start += longest
+        return {peer: b"".join(each) for peer, each in parts.items()}
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
-        start = self._reserve(chunk.nbytes, peers)
-        chunk.pack(self._ring, start)
+        chunk.pack(*self._locate(self._rank, self.ring.reserve(chunk.nbytes)))
         for peer in peers:
-            self._send_part(peer, _OFFSET.pack(start))
-        self.moved += chunk.nbytes * len(peers)
+            self.ring.post(self._members[peer], chunk.nbytes)
 
     def expect(self, peer: int, chunk: Chunk | int) -> None:
         """Nothing to prepare: the writer does not wait to be asked."""
@@ -84,116 +86,25 @@ class SharedMemoryTransport:
         """The ring might not hold them all."""
 
     def take(self, peer: int, chunk: Chunk) -> None:
-        chunk.unpack(self._peer_rings[peer], self._await_chunk(peer, chunk.nbytes))
+        chunk.unpack(*self._locate(peer, self.ring.peek(self._members[peer], chunk.nbytes)))
         self.release(peer)
 
     def borrow(self, peer: int, nbytes: int) -> Tensor:
-        return self._peer_rings[peer].narrow(0, self._await_chunk(peer, nbytes), nbytes)
+        region, start = self._locate(peer, self.ring.peek(self._members[peer], nbytes))
+        return region.narrow(0, start, nbytes)
 
     def release(self, peer: int) -> None:
-        try:  # noqa: SIM105 (this is a hot path)
-            self._acks[peer].socket.send(b"k", socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            pass  # the writer has finished and left; its ring lives on in our mapping
+        self.ring.release(self._members[peer])
 
     def flush(self, keep: int = 0) -> None:
         """Nothing to wait for: chunks were copied."""
 
     def close(self) -> None:
-        """Let go of the segments. The sockets belong to the host."""
-        del self._ring, self._peer_rings, self._frames, self._acks
+        """The segments are unmapped once the last call has left the ring."""
+        with ignoring(ValueError):
+            self._monitor.on_fault.remove(self.ring.wake)
+        del self.ring, self._regions
 
-    def _await_chunk(self, peer: int, nbytes: int) -> int:
-        """Where the peer's next chunk starts in its ring."""
-        notice = self._frames[peer].read()
-        start = int.from_bytes(notice, "little")
-        if len(notice) != _OFFSET.size or start + nbytes > SIZES.ring:
-            raise self._deadline.monitor.damaged(peer, "a chunk lies outside its ring")
-        self.moved += nbytes
-        self._deadline.since = None
-        return start
-
-    def _reserve(self, nbytes: int, readers: Sequence[int]) -> int:
-        """Where the next chunk starts in the ring, once its readers are done with what lay there."""
-        ring = SIZES.ring
-        position = self._head
-        if position % ring + nbytes > ring:
-            position += -position % ring
-        end = position + nbytes
-        while self._in_flight and end - self._in_flight[0][0] > ring:
-            self._retire()
-        for reader in readers:
-            while self._unanswered[reader] >= _MOST_IN_FLIGHT:
-                self._retire()
-            self._unanswered[reader] += 1
-        self._in_flight.append((position, readers))
-        self._head = end + -end % _CACHE_LINE
-        return position % ring
-
-    def _retire(self) -> None:
-        for reader in self._in_flight.popleft()[1]:
-            self._acks[reader].read()
-            self._unanswered[reader] -= 1
-        self._deadline.since = None
-
-    def _send_part(self, peer: int, part: bytes) -> None:
-        sock = self._frames[peer].socket
-        while True:
-            try:
-                sock.send(part, socket.MSG_NOSIGNAL)
-                return
-            except BlockingIOError:
-                self._await_room(sock, peer)
-            except OSError as error:
-                raise_if_interruption(error)
-                raise self._deadline.monitor.lost(peer) from None
-
-    def _await_room(self, sock: socket.socket, peer: int) -> None:
-        """Read ahead meanwhile: the peer may itself be stuck sending a long frame."""
-        poller = select.poll()
-        poller.register(sock, select.POLLOUT)
-        if not any([reader.read_ahead() for reader in self._frames.values()]) and not poller.poll(5):  # noqa: C419
-            self._deadline.tick(peer)
-
-
-class _SocketReader:
-    """The reading end of one socket."""
-
-    __slots__ = ("_ahead", "_deadline", "_longest", "_peer", "_poll", "socket")
-
-    def __init__(self, sock: socket.socket, peer: int, deadline: Deadline) -> None:
-        poller = select.poll()
-        poller.register(sock, select.POLLIN)
-        self.socket = sock
-        self._poll = poller.poll
-        self._longest = SIZES.frame + 1
-        self._peer = peer
-        self._deadline = deadline
-        self._ahead: deque[bytes] = deque()
-
-    def read(self) -> bytes:
-        if self._ahead:
-            return self._ahead.popleft()
-        poll = self._poll
-        for _ in _SPINS:
-            if poll(0):
-                break
-            sched_yield()
-        else:
-            while not poll(TICK * 1000):
-                self._deadline.tick(self._peer)
-        if data := self._read_ready():
-            return data
-        raise self._deadline.monitor.lost(self._peer)
-
-    def read_ahead(self) -> bool:
-        if self._poll(0) and (data := self._read_ready()):
-            self._ahead.append(data)
-            return True
-        return False
-
-    def _read_ready(self) -> bytes:
-        try:
-            return self.socket.recv(self._longest)
-        except ConnectionResetError:  # reported once, ahead of what the peer sent before it closed
-            return self.socket.recv(self._longest)
+    def _locate(self, peer: int, address: int) -> tuple[Tensor, int]:
+        region = self._regions[peer]
+        return region, address - region.data_ptr()

@@ -26,7 +26,7 @@ from dualplane.system.jobs import run_interruptibly
 from dualplane.system.stopwatch import Stopwatch
 from dualplane.world import devices, store_server
 from dualplane.world.groups import Groups, count_descriptors
-from dualplane.world.host import SOCKETS_PER_PAIR, Host
+from dualplane.world.host import Host
 from dualplane.world.job_spec import JobSpec
 from dualplane.world.nccl_groups import NcclGroups
 from dualplane.world.rendezvous import Rendezvous
@@ -185,7 +185,7 @@ def _agree_on_backend_and_hosts(
     backend = devices.choose_backend(options.data_backend, list(identities), rendezvous.rank)
     hosts = ranks_by_value(leaders)
     for_groups = count_descriptors(len(peers), all(peer.makes_default for peer in peers), len(hosts) > 1)
-    needs = [_SPARE_DESCRIPTORS + for_groups + (len(hosts[leader]) - 1) * (SOCKETS_PER_PAIR + 1) for leader in leaders]
+    needs = [_SPARE_DESCRIPTORS + for_groups + len(hosts[leader]) - 1 for leader in leaders]
     descriptors.require(zip(range(len(peers)), budgets, needs, strict=True))
     return backend, RankTree(list(hosts.values()), SIZES.fan_out)
 

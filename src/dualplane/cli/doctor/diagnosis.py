@@ -16,11 +16,11 @@ import torch
 
 from dualplane import accelerator
 from dualplane._version import __version__
+from dualplane._native import HAS_CORE
 from dualplane.config import Options
 from dualplane.context import CommContext, communicator_of
 from dualplane.formatting import name_ranks, ranks_by_value
 from dualplane.health import liveness
-from dualplane.memory import kernels
 from dualplane.system import lifetime
 from dualplane.world import devices
 
@@ -63,7 +63,7 @@ class Finding:
 def gather_facts(rank: int, local_rank: int) -> Facts:
     facts = Facts(rank=rank, host=socket.gethostname(), has_driver=_NVIDIA_DRIVER.exists(), versions=_versions())
     facts.interfaces = [name for _, name in socket.if_nameindex()]
-    facts.has_extension = kernels.IS_NATIVE
+    facts.has_extension = HAS_CORE
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
         facts.network = f"{lifetime.BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -183,7 +183,7 @@ def _check_shm(ranks: Sequence[Facts]) -> Iterator[Finding]:
 
 def _check_extension(ranks: Sequence[Facts]) -> Iterator[Finding]:
     if lacking := [facts.rank for facts in ranks if not facts.has_extension]:
-        problem = "dualplane's C extension is not built, so large copies within a host take up to twice as long."
+        problem = "dualplane's C extension is not built, so gloo serves within a host too, which is much slower."
         fix = "Install a C compiler and Python's headers (gcc, python3-dev), and then install dualplane again."
         yield Finding("warning", "extension", lacking, problem, fix)
 

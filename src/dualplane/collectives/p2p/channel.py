@@ -121,8 +121,8 @@ class Channel:
             self._transport.send(self.peer, _NO)
 
     def _exchange_reports(self, report: CallReport, deadlock: Any = None) -> tuple[CallReport, Any]:
-        self._transport.send(self.peer, msgpack.packb((report, deadlock), unicode_errors="backslashreplace"))
-        theirs, their_deadlock = msgpack.unpackb(self._transport.recv(self.peer), use_list=False)
+        mine = msgpack.packb((report, deadlock), unicode_errors="backslashreplace")
+        theirs, their_deadlock = msgpack.unpackb(self._transport.exchange({self.peer: mine})[self.peer], use_list=False)
         return CallReport(*theirs), their_deadlock
 
     def _explain(self, report: CallReport) -> DualplaneError:

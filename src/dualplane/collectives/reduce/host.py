@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -35,16 +36,6 @@ class HostReducer(Reducer):
 
     def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
         """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
-        room = Chunk.joining(parts)
-
-        def stages(source: Chunk) -> Stages:
-            share = self._load(recipe, source, None)
-            target = room.part(source.pieces[0][1], source.nbytes, source.cold)
-            is_narrow = share.dtype == whole.dtype
-            yield from self._combine(recipe, share, share, None, source.cold, target if is_narrow else None)
-            if not is_narrow:
-                self._store(recipe, share, target)
-
         # Over gloo a segment costs much Python. It can be longer if neither a ring nor a wide copy has to hold it.
         if len(self._topology.tree.hosts) == self._topology.size and recipe.working == recipe.dtype:
             count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.tree.top.members))), 1)
@@ -52,7 +43,19 @@ class HostReducer(Reducer):
             sources = cut([whole], 0, longest, longest)
         else:
             sources = [source for source, _ in self._segments(recipe, [whole], ())]
-        self._run(map(stages, sources))
+        room = Chunk.joining(parts)
+        segments = [(source, room.part(source.pieces[0][1], source.nbytes, source.cold)) for source in sources]
+        self._reduce_into_segments(recipe, segments)
+
+    def _reduce_into_segments(self, recipe: Recipe, segments: Sequence[tuple[Chunk, Chunk]]) -> None:
+        def stages(source: Chunk, target: Chunk) -> Stages:
+            share = self._load(recipe, source, None)
+            is_narrow = share.dtype == recipe.dtype
+            yield from self._combine(recipe, share, share, None, source.cold, target if is_narrow else None)
+            if not is_narrow:
+                self._store(recipe, share, target)
+
+        self._run(itertools.starmap(stages, segments))
 
     def _run(self, segments: Iterable[Stages]) -> None:
         super()._run(segments)

@@ -17,6 +17,7 @@ from dualplane.transport.nccl import NcclTransport
 _KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 Stages = Iterator[None]  # the work on one segment, which yields wherever it would wait for the network
+Segment = tuple[Chunk, Chunk | None]  # a chunk of the inputs, and the same elements of the outputs if there are any
 
 
 class Reducer(abc.ABC):
@@ -26,7 +27,11 @@ class Reducer(abc.ABC):
         self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scale: float | None, dst: int | None
     ) -> None:
         """`dst` is the rank that gets the result, or None for all. The others pass no `outputs`."""
+        self._reduce_segments(recipe, self._segments(recipe, inputs, outputs), scale, dst)
 
+    def _reduce_segments(
+        self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
+    ) -> None:
         def stages(source: Chunk, target: Chunk | None) -> Stages:
             share = self._load(recipe, source, scale)
             direct = self._direct(target) if target is not None and recipe.working == recipe.result else None
@@ -40,7 +45,7 @@ class Reducer(abc.ABC):
             if target is not None and direct is None:
                 self._store(recipe, total, target)
 
-        self._run(stages(*segment) for segment in self._segments(recipe, inputs, outputs))
+        self._run(stages(*segment) for segment in segments)
 
     def _run(self, segments: Iterable[Stages]) -> None:
         """At each step one segment starts, and then each older one goes a stage further, newest first."""
@@ -58,10 +63,7 @@ class Reducer(abc.ABC):
         self._unpack(target, recipe.narrow(total).view(torch.uint8))
 
     @uncollected
-    def _segments(
-        self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> list[tuple[Chunk, Chunk | None]]:
-        """Each chunk of the inputs, and the same elements of the outputs."""
+    def _segments(self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Segment]:
         given = recipe.dtype.itemsize
         made = recipe.result.itemsize
         output_of = dict(zip(map(id, inputs), outputs, strict=False))

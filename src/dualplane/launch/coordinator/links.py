@@ -137,7 +137,7 @@ def _accept_ranks(listener: socket.socket, secret: str, size: int) -> list[socke
 
     listener.listen(size)
     with contextlib.ExitStack() as on_failure:
-        for rank, _, connection in itertools.islice(sockets.callers(listener, secret, check), size - 1):
+        for rank, connection in itertools.islice(sockets.callers(listener, secret, check), size - 1):
             arrived[rank] = on_failure.enter_context(connection)
         on_failure.pop_all()
     return [arrived[rank] for rank in sorted(arrived)]

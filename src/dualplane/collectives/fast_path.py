@@ -1,0 +1,109 @@
+"""The fast path: where all ranks share a host, the commonest calls are each one call into the native core.
+
+It takes a short payload from every rank, or broadcasts or reduces one contiguous CPU tensor. If any rank's call is
+another, or needs anything more, such as a profiler's record or a place behind async calls, it *misses* on every rank
+and has changed nothing. The caller then makes the call on the general path, which also words every error.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualplane import _torch
+from dualplane._native import core
+from dualplane.collectives.handshake import sign
+from dualplane.collectives.reduce.arithmetic import WORKING_DTYPE, op_name, recipe_for
+from dualplane.collectives.reduce.shared import direct_kernel
+from dualplane.config import SIZES
+from dualplane.errors import is_interruption
+from dualplane.memory import pages
+
+if TYPE_CHECKING:
+    from dualplane.collectives.communicator import Communicator
+
+_PLANS = 1024  # of each kind
+
+
+class TensorPlan(NamedTuple):
+    """All that the core needs to know of a call on one tensor. A loop makes the same calls, so plans are cached."""
+
+    signature: int  # equal on two ranks just if they make the same call on like tensors
+    nbytes: int
+    is_inline: bool  # the tensor travels with the signature
+    is_cold: bool  # the result is written past the cache
+    kernel: int = 0
+    divisor: int = 1
+
+
+def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
+    """The core's whole calls, which take their turns in `comm`'s executor."""
+    executor = comm.executor
+
+    def on_error(error: BaseException, is_under_way: bool) -> None:
+        """An error in the operands, such as a tensor with no memory, is only a miss."""
+        if is_under_way or is_interruption(error):
+            executor.abandon(error)
+            raise error
+
+    def cached(planner: Callable[..., TensorPlan | None]) -> Callable[..., TensorPlan | None]:
+        return functools.lru_cache(_PLANS, typed=True)(functools.partial(planner, comm.size))
+
+    hooks = SimpleNamespace(
+        comm=comm,
+        executor=executor,
+        deadline=executor.deadline,
+        monitor=comm.monitor,
+        acquire=executor.turn.acquire,
+        release=executor.turn.release,
+        begin=executor.begin_fast_call,
+        on_error=on_error,
+        is_profiling=_torch.is_profiling,
+        plan_gather=_signature,
+        plan_broadcast=cached(_plan_broadcast),
+        plan_reduce=cached(_plan_reduce),
+        allocate=_allocate,
+        mark_written=_torch.increment_versions,
+        tensor_type=Tensor,
+        parameter_type=torch.nn.Parameter,
+    )
+    return core.FastCalls(ring, hooks)
+
+
+@functools.lru_cache(_PLANS)
+def _signature(label: str, name: str, detail: object) -> int:
+    return int.from_bytes(sign(label, name, repr(detail).encode()), "little")
+
+
+def _plan_broadcast(size: int, label: str, src: Any, dtype: torch.dtype, shape: torch.Size) -> TensorPlan | None:
+    if type(src) is not int or not 0 <= src < size or dtype not in WORKING_DTYPE or dtype.is_complex:  # may be conj
+        return None
+    nbytes = math.prod(shape) * dtype.itemsize
+    signature = _signature(label, "broadcast", (src, dtype, tuple(shape)))
+    return TensorPlan(signature, nbytes, nbytes <= SIZES.offer, nbytes >= SIZES.cold)
+
+
+def _plan_reduce(size: int, label: str, op: Any, dtype: torch.dtype, shape: torch.Size) -> TensorPlan | None:
+    name = op_name(op)
+    if name is None or dtype not in WORKING_DTYPE or dtype.is_complex:
+        return None
+    kernel = direct_kernel(recipe_for(dtype, name, False))
+    if kernel is None:
+        return None
+    nbytes = math.prod(shape) * dtype.itemsize
+    signature = _signature(label, "all_reduce", (name, dtype, tuple(shape)))
+    is_inline = nbytes * (size - 1) <= SIZES.offer  # every rank reads all of it
+    return TensorPlan(signature, nbytes, is_inline, nbytes >= SIZES.cold, kernel, size if name == "mean" else 1)
+
+
+def _allocate(share: Tensor) -> Tensor:
+    total = torch.empty_like(share, memory_format=torch.contiguous_format)
+    if total.nbytes >= pages.HUGE_PAGE:
+        pages.prepare([total])
+    return total

@@ -1,0 +1,74 @@
+"""Which values take the fast path of `collectives/fast_path.py`: one CPU tensor, a number, or a short plain value."""
+
+from typing import Any
+
+from torch import Tensor
+
+from dualplane.codec import Codec
+from dualplane.codec.skeleton import PLAIN_LEVELS, is_plain, pack
+from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.reduce import scalars
+from dualplane.collectives.reduce.arithmetic import op_name
+from dualplane.config import SIZES
+
+MISSED: Any = object()  # in place of a result: nothing has happened, and the general path is to make the call
+
+_NUMBERS = (int, float, bool)
+
+
+class FastPath:
+    """A context's blocking calls, for the values that need no more than one call into the native core."""
+
+    def __init__(self, comm: Communicator, codec: Codec) -> None:
+        self._comm = comm
+        self._codec = codec
+
+    def barrier(self, timeout: Any) -> bool:
+        """Whether it was made."""
+        calls = self._comm.fast_calls
+        return calls is not None and calls.all_gather("barrier", "", b"", timeout) is not None
+
+    def broadcast(self, value: Any, src: Any, out: Any, timeout: Any) -> Any:
+        calls = self._comm.fast_calls
+        if calls is None or type(src) is not int:
+            return MISSED
+        is_src = src == self._comm.rank
+        if is_src and out is None and isinstance(value, Tensor):
+            out = value
+        if out is not None:
+            is_made = (out is value or not is_src) and calls.broadcast(out, src, timeout) is not None
+            return out if is_made else MISSED
+        payload = self._pack(value) if is_src else b""
+        if payload is None or not 0 <= src < self._comm.size:
+            return MISSED
+        if (payloads := calls.all_gather("broadcast", src, payload, timeout)) is None:
+            return MISSED
+        return value if is_src else self._codec.join(payloads[src], ())
+
+    def all_gather(self, value: Any, timeout: Any) -> Any:
+        calls = self._comm.fast_calls
+        if calls is None or (payload := self._pack(value)) is None:
+            return MISSED
+        if (payloads := calls.all_gather("all_gather", "", payload, timeout)) is None:
+            return MISSED
+        return [self._codec.join(each, ()) for each in payloads]
+
+    def all_reduce(self, value: Any, op: Any, out: Any, timeout: Any) -> Any:
+        calls = self._comm.fast_calls
+        if calls is None:
+            return MISSED
+        if isinstance(value, Tensor):
+            total = calls.all_reduce(value, op, out, timeout)
+            return MISSED if total is None else total
+        if type(value) not in _NUMBERS or out is not None or (name := op_name(op)) is None:
+            return MISSED
+        if (payload := self._pack(scalars.widen(value, name, None))) is None:
+            return MISSED
+        if (payloads := calls.all_gather("all_reduce", name, payload, timeout)) is None:
+            return MISSED
+        shares = [self._codec.join(each, ()) for each in payloads]
+        return scalars.conclude(scalars.combine(shares, name), name, len(shares))
+
+    def _pack(self, value: Any) -> bytes | None:
+        payload = pack(value) if is_plain((value,), PLAIN_LEVELS) else None
+        return payload if payload is not None and len(payload) <= SIZES.offer else None
