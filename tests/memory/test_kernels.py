@@ -6,13 +6,14 @@ import random
 import pytest
 import torch
 
+from dualplane._native import HAS_CORE
 from dualplane.memory import kernels
 
 COPIES = {"native": kernels.copy, "portable": kernels.portable_copy}
 
 
 def test_the_extension_is_built():
-    assert kernels.IS_NATIVE, "install a C compiler and Python's headers, and install dualplane again"
+    assert HAS_CORE, "install a C compiler and Python's headers, and install dualplane again"
 
 
 @pytest.mark.parametrize("past_cache", [False, True])
@@ -45,7 +46,7 @@ def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms):
             assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), (count, into)
 
 
-@pytest.mark.parametrize(("dtype", "terms"), [(torch.int32, 2), (torch.float32, 65)])
+@pytest.mark.parametrize(("dtype", "terms"), [(torch.int16, 2), (torch.float32, 65)])
 def test_other_sums_are_left_to_torch(dtype, terms):
     into = torch.zeros(4, dtype=dtype)
     assert not kernels.add_natively([torch.ones_like(into)] * terms, into)

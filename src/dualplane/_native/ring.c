@@ -23,6 +23,7 @@
 
 #define BRIEF_NS 5000    /* a shorter wait is no delay */
 #define SPIN_NS 100000   /* longer than a sleeper takes to wake, or two ranks would keep putting each other to sleep */
+#define LONG_YIELD_NS 1000000
 #define TICK_NS 50000000 /* jobs.TICK */
 
 /* One cache line, which is all that crosses between the cores for a short message. */
@@ -140,6 +141,25 @@ static bool spin(Ring *ring, int member, Event event, int64_t nanoseconds) {
     return false;
 }
 
+/* Ranks that share a core hand it over. They stay runnable, so the kernel parts them if another core is idle. But a
+ * busy process would keep the core for a whole time slice, whereas a sleeper gets it back when it is woken. */
+static bool yield(Ring *ring, int member, Event event) {
+    int64_t now = now_ns();
+    const int64_t until = now + SPIN_NS;
+    while (ring->yields_from <= now && now < until) {
+        int64_t before = now;
+        sched_yield();
+        now = now_ns();
+        if (now - before > LONG_YIELD_NS) {
+            ring->yields_from = now + least(20 * (now - before), 2 * TICK_NS);
+        }
+        if (has_happened(ring, member, event)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* The sleeper says so and then looks again; the waker acts and then looks for a sleeper. With a full fence in the
  * middle of each, at least one of them sees the other. */
 static bool sleep_until(Ring *ring, int member, Event event) {
@@ -198,7 +218,8 @@ static bool await(Ring *ring, int member, Event event) {
     if (!ring_on_delay(ring)) {
         return false;
     }
-    return (may_spin && spin(ring, member, event, SPIN_NS)) || sleep_until(ring, member, event);
+    bool is_over = may_spin ? spin(ring, member, event, SPIN_NS) : yield(ring, member, event);
+    return is_over || sleep_until(ring, member, event);
 }
 
 bool ring_attend(Ring *ring) {

@@ -40,6 +40,7 @@ typedef struct {
     uint64_t moved;       /* bytes sent and received */
     bool has_progressed;  /* a chunk has moved since this was last cleared */
     atomic_bool is_woken; /* by `ring_wake` */
+    int64_t yields_from; /* until then, yielding the core is known to cost too much */
     int64_t attended_at;  /* when a stream last looked for signals */
 } Ring;
 

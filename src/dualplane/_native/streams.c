@@ -128,7 +128,11 @@ static bool combine_slice(Ring *ring, const Reduction *reduction, Range piece, T
     }
     for (size_t done = 0, run; (run = slice.nbytes - done); done += run) {
         terms[ring->member] = (Term){locate(reduction->share, slice.start + done, &run), reduction->scale};
-        reduction->combine(total + done, terms, ring->members, run, reduction->divisor);
+        char *target = is_receiver(ring, reduction) ? locate(reduction->total, slice.start + done, &run) : total + done;
+        reduction->combine(target, terms, ring->members, run, reduction->divisor);
+        if (reduction->receiver == EVERYONE) { /* a copy takes lines from the readers' caches faster than the kernel */
+            memcpy(total + done, target, run);
+        }
         for (int member = 0; member < ring->members; member++) {
             terms[member].data += run;
         }
@@ -138,13 +142,7 @@ static bool combine_slice(Ring *ring, const Reduction *reduction, Range piece, T
             ring_release(ring, member);
         }
     }
-    if (reduction->receiver != ring->member && !ring_post(ring, reduction->receiver, CHUNK, 0, slice.nbytes)) {
-        return false;
-    }
-    if (is_receiver(ring, reduction)) {
-        scatter(reduction->total, slice, total, reduction->is_cold);
-    }
-    return true;
+    return reduction->receiver == ring->member || ring_post(ring, reduction->receiver, CHUNK, 0, slice.nbytes);
 }
 
 static bool collect_totals(Ring *ring, const Reduction *reduction, Range piece) {
