@@ -1,17 +1,28 @@
-"""Builds the C extension. With no compiler the install goes on without it."""
+"""Builds the C extensions. With no compiler the install goes on without them."""
 
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
+
+NATIVE = Path("src/dualplane/_native")
+# A fused multiply-add would round otherwise than torch does.
+FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+
+
+def extension(name: str, *others: str) -> Extension:
+    return Extension(
+        f"dualplane._native.{name}",
+        sources=[f"{NATIVE / stem}.c" for stem in (name, *others)],
+        depends=sorted(map(str, NATIVE.glob("*.h"))),
+        extra_compile_args=FLAGS,
+        optional=True,
+        py_limited_api=True,
+    )
+
 
 if sysconfig.get_config_var("Py_GIL_DISABLED"):  # a free-threaded Python has no stable ABI
     setup()
 else:
-    native = Extension(
-        "dualplane._native.core",
-        [f"src/dualplane/_native/{name}.c" for name in ("core", "fast_calls", "kernels", "ring", "ring_object", "streams")],
-        extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
-        optional=True,
-        py_limited_api=True,
-    )
-    setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+    extensions = [extension("core", "fast_calls", "kernels", "ring", "ring_object", "streams")]
+    setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp310"}})

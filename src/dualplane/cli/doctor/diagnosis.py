@@ -15,8 +15,8 @@ import pydantic
 import torch
 
 from dualplane import accelerator
-from dualplane._version import __version__
 from dualplane._native import HAS_CORE
+from dualplane._version import __version__
 from dualplane.config import Options
 from dualplane.context import CommContext, communicator_of
 from dualplane.formatting import name_ranks, ranks_by_value
