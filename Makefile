@@ -15,6 +15,8 @@ CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data 
 BENCHMARKS ?= "speed.py --plot docs/latency.png" \
 	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
 	"state.py" "loader.py"
+SANITIZED_TESTS := $(addprefix tests/,codec/test_damage.py codec/test_native.py codec/test_sharing.py \
+	codec/test_values.py codec/test_refusals.py codec/test_pool.py memory/test_kernels.py)
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 
@@ -27,7 +29,7 @@ GPU_PIP := $(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check $(if
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-gpu test-install lint bench bench-gpu dist wheels
+.PHONY: demo test test-all test-oldest test-sanitized test-gpu test-install lint bench bench-gpu dist wheels
 
 demo: $(VENV)/.has-example
 	$(BIN)/python examples/imagenet_elastic/demo.py
@@ -41,6 +43,9 @@ test-all: $(VENV)/.has-example $(VENV)/.has-test $(VENV)/.has-stacks
 # Here the simulated ranks share one card and talk over sockets. Elsewhere each has its own.
 test-oldest: $(OLDEST_VENV)/.ready
 	SIMULATED_GPU_COUNT=1 $(OLDEST_VENV)/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+
+test-sanitized: $(VENV)/.has-test
+	.ci/run-sanitized $(BIN)/python -m pytest -p tests.support.sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
 
 test-gpu: $(GPU_READY)
 	$(GPU_PYTHON) -m pytest --gpu-parts=$(PARTS) --timeout=25 $(ARGS)

@@ -24,5 +24,9 @@ def extension(name: str, *others: str) -> Extension:
 if sysconfig.get_config_var("Py_GIL_DISABLED"):  # a free-threaded Python has no stable ABI
     setup()
 else:
-    extensions = [extension("core", "fast_calls", "kernels", "ring", "ring_object", "streams")]
+    extensions = [
+        extension("core", "fast_calls", "kernels", "ring", "ring_object", "streams"),
+        extension("encoder"),
+        extension("decoder"),
+    ]
     setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -1,16 +1,18 @@
 """A stand-in for the planes, and a comparison that is stricter than `==`."""
 
 import collections
+import contextlib
 import datetime as dt
 import decimal
 import enum
 import random
 import struct
+from unittest import mock
 
 import numpy as np
 import torch
 
-from dualplane.codec import Codec, Placement
+from dualplane.codec import Codec, Placement, plain, reader, writer
 
 CPU = Placement(torch.device("cpu"))
 CODEC = Codec(CPU)
@@ -30,6 +32,25 @@ class DoublesOnDevice(Placement):
         tensor = super().empty(*args)
         tensor.on_device = True
         return tensor
+
+
+@contextlib.contextmanager
+def portable():
+    """The codec as it is where no compiler was found."""
+    bare = {"pack_plain": plain.portable_pack_plain, "unpack_plain": plain.portable_unpack_plain}
+    with (
+        mock.patch.object(writer, "write_tree", None),
+        mock.patch.object(reader, "read_tree", None),
+        mock.patch.multiple("dualplane.codec.codec", **bare),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def native():
+    """The codec with no walk in Python, which would hide a failure of the extension."""
+    with mock.patch.object(writer, "_Walk", None), mock.patch.object(reader, "parse", None):
+        yield
 
 
 def bits(tensor):
@@ -67,6 +88,18 @@ def send_into(value, out, codec=CODEC, *, receiver=None):
     receiver = receiver or codec
     targets = receiver.match(skeleton, out)
     return receiver.join(skeleton, carry(tensors, specs, targets.tensors), targets)
+
+
+def assert_walks_agree(value, look=lambda value: picture(value)):
+    """The extension and Python write the same bytes, and each reads them back to the value."""
+    for split in (CODEC.split, CODEC.split_canonical):
+        skeletons = []
+        for walks in (native, portable):
+            with walks():
+                skeleton, tensors, specs = split(value)
+                assert look(CODEC.join(skeleton, carry(tensors, specs))) == look(value)
+            skeletons.append(skeleton)
+        assert skeletons[0] == skeletons[1]
 
 
 def picture(value):

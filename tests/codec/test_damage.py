@@ -1,6 +1,8 @@
 """Bad bytes give a DecodeError: no crash, no huge allocation, no import, and no call of anyone's code."""
 
+import copy
 import importlib.util
+import random
 import sys
 import tracemalloc
 import types
@@ -15,7 +17,19 @@ from hypothesis import strategies as st
 from dualplane import DecodeError
 from dualplane.codec.kinds import KINDS
 from dualplane.codec.skeleton import pack_skeleton
-from tests.codec.damage import decode_bytes, decode_mutant, places, skeleton_of, taken_apart
+from tests.codec.damage import (
+    OUTS,
+    PARTS,
+    decode,
+    decode_bytes,
+    decode_garbled,
+    decode_garbled_plain,
+    decode_mutant,
+    doubled,
+    places,
+    skeleton_of,
+    taken_apart,
+)
 from tests.codec.roundtrip import CODEC
 from tests.codec.samples import SAMPLES, Rollout
 
@@ -26,6 +40,16 @@ HUGE_RANGE = [24, None, [0, 2**40, 1], None, None, None]
 
 def node(tag, *fields, name=None, keys=None, children=None):
     return [tag, name, list(fields), keys, children, None]
+
+
+def flat(item):
+    """An item of format 1 in format 2, if what is plain in it is only lists."""
+    if type(item) is not list or item[0] == 0:
+        return item
+    if item[0] == 1:
+        return [10, None, *item[1]]
+    tag, name, *runs, _ = item
+    return [tag, name, *(flat(part) for run in runs for part in (run if type(run) is list else [run] * bool(run)))]
 
 
 @pytest.mark.parametrize("value", [{"a": [1.5, "text"]}, Rollout(torch.ones(2), {1})])
@@ -80,7 +104,7 @@ BYTES = {"keys": [""], "children": [[0, 0]]}
         node(22, HUGE_RANGE),
         node(65, HUGE_RANGE),
         node(54, keys=[""], children=[2**40]),
-        node(11, children=2**40),
+        node(13, children=2**40),
         node(50, "|O", [1, [1]], False, None, **BYTES),
         node(50, "<f8", [1, [2**40]], False, None, **BYTES),
         node(50, "|O", [1, [2**40]], False, [1, []], keys=[], children=[]),
@@ -93,18 +117,22 @@ BYTES = {"keys": [""], "children": [[0, 0]]}
         node(92, "tests.codec.samples:Batch"),
     ],
 )
-def test_a_node_that_would_crash_or_exhaust_the_receiver_is_refused(tree):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_node_that_would_crash_or_exhaust_the_receiver_is_refused(tree, version):
+    skeleton = skeleton_of([[["uint8", False, 0, 8]], [0]], tree if version == 1 else flat(tree), version)
     with pytest.raises(DecodeError) as caught:
-        CODEC.join(skeleton_of([[["uint8", False, 0, 8]], [0]], tree), [torch.ones(8, dtype=torch.uint8)])
+        CODEC.join(skeleton, [torch.ones(8, dtype=torch.uint8)])
     assert "MemoryError" not in str(caught.value)
 
 
 def test_lengths_that_lie_allocate_nothing():
     lists = (b"\xdd" + (100_000).to_bytes(4, "big")) * 500 + bytes(100_000)
+    nodes = (b"\xdd" + (50_000).to_bytes(4, "big") + b"\x0a\xc0") * 200 + bytes(50_000)
     tracemalloc.start()
-    for bad in (lists, b"\xdd\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff", b"\x91" * 100_000):
-        with pytest.raises(DecodeError):
-            CODEC.join(bad, [])
+    for bad in (lists, nodes, b"\xdd\xff\xff\xff\xff", b"\xc6\xff\xff\xff\xff", b"\x91" * 100_000):
+        for header in (b"", msgpack.packb(NO_TENSORS)):
+            with pytest.raises(DecodeError):
+                CODEC.join(pack_skeleton(header, bad) if header else bad, [])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
@@ -119,7 +147,44 @@ def test_msgpack_extensions_never_reach_the_user(extension):
 def test_too_deep_a_tree_is_refused():
     tree = b"\x96\x0b\xc0\x90\xc0\x91" * 300 + b"\x01" + b"\xc0" * 300
     with pytest.raises(DecodeError, match="levels deep"):
-        CODEC.join(pack_skeleton(msgpack.packb(NO_TENSORS), tree), [])
+        CODEC.join(pack_skeleton(msgpack.packb(NO_TENSORS), tree, 1), [])
+
+
+@pytest.mark.parametrize("start", [b"\x93\x0a\xc0", b"\x93\x04\x00", b"\xdc\x00\x03\x04\x00", b"\x92\x0a"])
+def test_no_endless_nesting_overflows_the_stack(start):
+    with pytest.raises(DecodeError):
+        CODEC.join(pack_skeleton(msgpack.packb(NO_TENSORS), start * 300_000 + b"\x01"), [])
+
+
+def test_a_key_that_references_have_made_too_deep_to_hash_is_refused():
+    chain = [[4, serial, [11, None, [3, serial - 1] if serial else 0]] for serial in range(2000)]
+    with pytest.raises(DecodeError, match="repeats its own parts"):
+        CODEC.join(skeleton_of(NO_TENSORS, [10, None, *chain, [12, None, [3, 1999], 0]], 2), [])
+
+
+@pytest.mark.timeout(60, method="thread")  # A signal does not end a loop in C.
+@pytest.mark.filterwarnings("ignore")
+def test_no_place_in_a_tree_makes_a_walk_of_shared_parts_exponential():
+    tried = set()
+    for (table, tree, tensors), out in zip(copy.deepcopy(PARTS[2]), OUTS[2], strict=True):
+        for holder, key, role in roles(tree):
+            if role not in tried:
+                tried.add(role)
+                good = holder[key]
+                for tag in (10, 11):
+                    holder[key] = doubled(40, tag)
+                    decode(skeleton_of(table, tree, 2), tensors, out)
+                holder[key] = good
+    assert len(tried) > 200
+
+
+def roles(node, outer=None):
+    """Each place in a tree, with what it is to the nearest node that is no list, tuple or dict."""
+    for key, child in enumerate(node):
+        role = (outer, min(key, 2)) if node[0] in (10, 11, 12) else (node[0], key)
+        yield node, key, role
+        if type(child) is list:
+            yield from roles(child, role if outer is None or node[0] not in (10, 11, 12) else outer)
 
 
 @pytest.mark.parametrize(("bits", "position"), [(np.random.MT19937, "pos"), (np.random.Philox, "buffer_pos")])
@@ -188,8 +253,12 @@ def test_looking_for_a_class_imports_nothing_and_runs_nothing(tmp_path, monkeypa
             for name in names:
                 keys, children = ([] if kind.children is dict else None), ([] if kind.children else None)
                 tree = node(kind.tag, *[None] * len(kind.fields), name=name, keys=keys, children=children)
-                with pytest.raises(DecodeError, match=r"no class|not registered|another kind"):
-                    CODEC.join(skeleton_of(NO_TENSORS, tree), [])
+                record = skeleton_of([*NO_TENSORS, [kind.tag, name, ["a"]]], [5, 0, 1], 2)
+                for skeleton in [skeleton_of(NO_TENSORS, tree), skeleton_of(NO_TENSORS, flat(tree), 2)] + [
+                    record
+                ] * kind.has_head:
+                    with pytest.raises(DecodeError, match=r"no class|not registered|another kind"):
+                        CODEC.join(skeleton, [])
     assert calls == []
 
 
@@ -201,11 +270,11 @@ def test_an_unknown_time_zone_starts_no_search_through_packages(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(SEEDED, max_examples=100)
-@given(st.randoms(use_true_random=True))
-def test_mutated_messages_decode_or_raise_decode_error(random):
-    for _ in range(10):
-        decode_mutant(random.randrange)
+@pytest.mark.parametrize("damage", [decode_mutant, decode_garbled, decode_garbled_plain])
+def test_mutated_messages_decode_or_raise_decode_error(damage):
+    choices = random.Random(0)
+    for _ in range(1000):
+        damage(choices.randrange)
 
 
 @settings(SEEDED, max_examples=200)

@@ -2,11 +2,13 @@
 
 import base64
 import datetime as dt
+import io
 from collections import Counter, OrderedDict, defaultdict, deque
 from decimal import Decimal
 from pathlib import PurePosixPath
 from uuid import UUID
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from dualplane import DecodeError
 from dualplane.codec import format_of
 from dualplane.codec.kinds import BY_TAG, KINDS
 from tests.codec.roundtrip import CODEC, carry, picture
-from tests.codec.samples import SAMPLES, Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
+from tests.codec.samples import Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
 
 VALUE = [
     noted(OrderedDict(w=torch.nn.Parameter(torch.ones(2)), s=torch.eye(2).to_sparse()), _metadata={}),
@@ -45,9 +47,19 @@ def test_a_format_1_skeleton_still_opens():
     assert picture(CODEC.join(FORMAT_1, carry(tensors, CODEC.specs(FORMAT_1)))) == picture(VALUE)
 
 
-def test_only_a_skeleton_with_a_newer_kind_has_format_2():
-    newer = {name for name, value in SAMPLES.items() if format_of(CODEC.split(value)[0]) == 2}
-    assert newer == {"exceptions", "wrapper subclasses"}
+def test_a_format_2_skeleton_is_as_the_docs_say():
+    row = [1]
+    skeleton, _, _ = CODEC.split([{"a": row}, {"a": row}, Pair(torch.ones(2), {3: (4,)})])
+    assert (skeleton[:2], format_of(skeleton)) == (b"\xc1\2", 2)
+    table, tree = msgpack.Unpacker(io.BytesIO(skeleton[18:]))
+    assert table == [
+        [["float32", False, 0, 2]],
+        [0],
+        [12, None, ["a"]],
+        [40, f"{Pair.__module__}:Pair", [*Pair._fields]],
+    ]
+    dicts = [5, 0, [4, 0, [10, None, 1]]], [5, 0, [3, 0]]
+    assert tree == [10, None, *dicts, [5, 1, [0, 0], [12, None, 3, [11, None, 4]]]]
 
 
 def test_no_two_kinds_have_one_tag():

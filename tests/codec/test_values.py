@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from dualplane import codec
-from dualplane.codec import kinds
 from dualplane.codec.skeleton import LARGE
-from tests.codec.roundtrip import CODEC, picture, send
+from tests.codec.roundtrip import CODEC, assert_walks_agree, picture, send
 from tests.codec.samples import SAMPLES, Celsius, Colour, Frozen, Rollout, Settings
 
 
@@ -30,11 +29,8 @@ def test_a_value_arrives_unchanged(name):
     before = picture(value)
     assert picture(send(value)) == before
     assert picture(send({"in": [value, (value,)]})) == picture({"in": [value, (value,)]})
+    assert_walks_agree([value, (value,), Rollout(value)])
     assert picture(value) == before
-
-
-def test_no_two_kinds_share_a_tag():
-    assert len(kinds.BY_TAG) == len(kinds.KINDS)
 
 
 def test_a_plain_value_is_bare_msgpack():
@@ -58,6 +54,7 @@ def test_constructors_and_validators_do_not_run_again():
 def test_long_text_and_bytes_arrive_as_values_keys_and_members(unit, size):
     data = unit * size
     value = [data] if type(data) is bytearray else [data, {data: 1}, {data}]
+    assert_walks_agree(value)
     assert picture(send(value)) == picture(value)
 
 
@@ -177,6 +174,7 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_any_nesting_of_values_arrives_unchanged(value):
     assert picture(send(value)) == picture(value)
+    assert_walks_agree(value)
     tree = codec.flatten(value)
     assert picture(tree.rebuild(tree.leaves)) == picture(value)
     assert codec.flatten(send(value)).key == tree.key

@@ -11,7 +11,7 @@ import warnings
 import atheris
 
 with atheris.instrument_imports(include=["dualplane.codec"]):
-    from tests.codec.damage import decode_bytes, decode_mutant
+    from tests.codec.damage import decode_bytes, decode_garbled, decode_garbled_plain, decode_mutant
 
 
 def decode_one(data: bytes) -> None:
@@ -20,7 +20,8 @@ def decode_one(data: bytes) -> None:
         decode_bytes(data[1:])
     else:
         provider = atheris.FuzzedDataProvider(data[1:])
-        decode_mutant(lambda count: provider.ConsumeIntInRange(0, count - 1))
+        damage = (decode_mutant, decode_garbled, decode_garbled_plain)[data[0] % 3]
+        damage(lambda count: provider.ConsumeIntInRange(0, count - 1))
     if len(sys.modules) > loaded:
         raise RuntimeError(f"decoding imported {list(sys.modules)[loaded:]}")
 

@@ -9,7 +9,6 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import dualplane as dp
-from dualplane.codec import format_of
 from tests.codec.kinds.test_custom import install
 from tests.codec.roundtrip import CODEC, picture, send
 from tests.codec.samples import Scaled
@@ -26,7 +25,6 @@ def test_attrs_classes_arrive_equal_and_may_gain_fields(slots, monkeypatch):
     thing = older("a")
     assert {thing: 1}[send(thing)] == 1
     skeleton, _, _ = CODEC.split(thing)
-    assert format_of(skeleton) == 2
     gained = {
         "y": attrs.field(default="5", converter=int),
         "z": attrs.field(default=attrs.Factory(lambda self: [self.x], takes_self=True)),

@@ -1,16 +1,19 @@
 """Turns a value into a small skeleton and its dense tensors, and back. It knows nothing of ranks.
 
-    value --Writer--> tree of items --msgpack--> skeleton --msgpack--> tree of items --Reader--> value
-             `------> tensors, not copied, each with its Spec: the caller moves these ----^
+    value --Writer--> skeleton --Reader--> value
+             `------> tensors, not copied, each with its Spec: the caller moves these
 
-Start at `Codec`, in codec.py. Four walks go over a value, and all ask the table in kinds/ how to take a type apart:
+Start at `Codec`, in codec.py, or at plain.py for small plain values. Four walks go over a value, and all ask the table
+in kinds/ how to take a type apart:
 
-    writer.py, reader.py   `split` and `join`. skeleton.py has their bytes, and pool.py packs many tiny tensors into one
+    writer.py, reader.py   `split` and `join`. skeleton.py has their bytes, and pool.py packs many tiny leaves into one
     matching.py            `match`: pairs a skeleton with an `out=` value, by the rules in fit.py
     tree.py                `flatten`: the leaves of a value, for reductions
 
-outline.py lists a skeleton's leaves without building them. paths.py and errors.py word what goes wrong, and names.py
-finds classes. To add a type, see kinds/__init__.py. A new torch dtype needs nothing: specs.py finds them all in torch.
+items.py parses a skeleton without building its value, and outline.py lists its leaves. paths.py and errors.py word
+what goes wrong, and names.py finds classes.
+
+To add a type, see kinds/__init__.py. A new torch dtype needs nothing: specs.py finds them all in torch.
 """
 
 from dualplane.codec.codec import Codec
@@ -20,6 +23,7 @@ from dualplane.codec.kinds.tensors import unwrapped
 from dualplane.codec.matching import Targets
 from dualplane.codec.names import is_user_module
 from dualplane.codec.paths import describe
+from dualplane.codec.plain import pack_plain, unpack_plain
 from dualplane.codec.skeleton import format_of
 from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.tree import Tree, flatten
@@ -35,6 +39,8 @@ __all__ = [
     "format_of",
     "get_attributes",
     "is_user_module",
+    "pack_plain",
     "register_type",
+    "unpack_plain",
     "unwrapped",
 ]

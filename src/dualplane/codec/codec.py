@@ -1,18 +1,20 @@
 """The entry point: split a value, and read or join its skeleton."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from dualplane.codec.errors import raise_damaged, raise_encode_error
+from dualplane.codec.items import parse
 from dualplane.codec.matching import Matcher, Targets
 from dualplane.codec.outline import leaves_of
-from dualplane.codec.pool import PoolWriter
-from dualplane.codec.reader import Reader
-from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, is_plain, pack, parse, unpack, unpack_skeleton
+from dualplane.codec.plain import pack_plain, unpack_plain
+from dualplane.codec.pool import FOR_SENDING, FOR_STORAGE, NO_POOLING, Pooling
+from dualplane.codec.reader import Reader, read
+from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, is_plain, pack, read_header
 from dualplane.codec.specs import Placement, Spec
-from dualplane.codec.writer import Writer, split_lone_tensor
+from dualplane.codec.writer import Split, split_lone_tensor, write
 from dualplane.system.collector import uncollected
 
 
@@ -23,19 +25,28 @@ class Codec:
         self.placement = placement
         self.allow_pickle = allow_pickle
 
-    def split(self, value: Any, *, pool: bool = False) -> tuple[bytes, list[Tensor], list[Spec]]:
+    def split(self, value: Any) -> Split:
         """The skeleton of `value`, its distinct dense tensors (not copies), and their specs. Raises EncodeError.
 
-        With `pool`, thousands of small CPU tensors and arrays are copied into one. Only `join` can use such a skeleton.
+        An object in several places is written once. Many small arrays are copied into one tensor.
         """
+        return self._split(value, pack_plain, FOR_SENDING, True)
+
+    def split_canonical(self, value: Any, *, pool: bool = False) -> Split:
+        """`split`, with one skeleton for equal values: of all objects, only arrays and the like keep their identity.
+
+        With `pool`, thousands of small CPU tensors and arrays are copied into one. `match` cannot use such a skeleton.
+        """
+        return self._split(value, _pack_any_plain, FOR_STORAGE if pool else NO_POOLING, False)
+
+    def _split(self, value: Any, pack_bare: Callable[[Any], bytes | None], pooling: Pooling, shares: bool) -> Split:
         try:
             if type(value) is Tensor:
                 if lone := split_lone_tensor(value, self.placement):
                     return lone
-            elif is_plain((value,), PLAIN_LEVELS):
-                return pack(value), [], []
-            writer = Writer(self.placement, self.allow_pickle, PoolWriter() if pool else None)
-            return writer.write(value), writer.tensors, writer.specs
+            elif skeleton := pack_bare(value):
+                return skeleton, [], []
+            return write(value, self.placement, self.allow_pickle, pooling, shares)
         except Exception as error:  # Memory may also run out, or another thread change the value.
             raise_encode_error(error)
 
@@ -44,23 +55,23 @@ class Codec:
         if skeleton[:1] != MAGIC:
             return []
         try:
-            return list(unpack_skeleton(bytes(skeleton))[0])
+            return list(read_header(bytes(skeleton)).specs)
         except Exception as error:
             raise_damaged(error)
 
     def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
         """The value, in which `tensors` themselves stand, or the objects of a matched `out`. Raises DecodeError."""
+        if skeleton[:1] != MAGIC:
+            return unpack_plain(skeleton)
         try:
-            if skeleton[:1] != MAGIC:
-                return unpack(skeleton)
             if out is not None:
                 return out.finish(tensors, Reader(tensors, self.allow_pickle))
-            specs, tree = unpack_skeleton(bytes(skeleton))
-            if len(specs) != len(tensors):
-                raise ValueError(f"it describes {len(specs)} tensors, and {len(tensors)} came with it")
-            if tree == LONE_TENSOR:
+            header = read_header(bytes(skeleton))
+            if len(header.specs) != len(tensors):
+                raise ValueError(f"it describes {len(header.specs)} tensors, and {len(tensors)} came with it")
+            if skeleton[header.tree_start : header.tree_start + len(LONE_TENSOR) + 1] == LONE_TENSOR:
                 return tensors[0]
-            return _value_of(Reader(tensors, self.allow_pickle), tree)
+            return read(bytes(skeleton), header, tensors, self.allow_pickle)
         except Exception as error:
             raise_damaged(error)
 
@@ -75,7 +86,7 @@ class Codec:
 
     def leaves(self, value: Any) -> list[tuple[str, Spec | None, int]]:
         """Each leaf's path, its spec (None if it is in the skeleton) and its bytes (0 if tied to an earlier one)."""
-        specs, root = parse(self.split(value)[0])
+        specs, root = parse(self._split(value, pack_plain, NO_POOLING, True)[0])
         unsent = {index: spec.nbytes for index, spec in enumerate(specs)}
         return [
             (path, None, size) if index is None else (path, specs[index], unsent.pop(index, 0))
@@ -94,6 +105,5 @@ class Codec:
         return found
 
 
-@uncollected
-def _value_of(reader: Reader, tree: bytes) -> Any:
-    return reader.read(unpack(tree))
+def _pack_any_plain(value: Any) -> bytes | None:
+    return pack(value) if is_plain((value,), PLAIN_LEVELS) else None

@@ -14,9 +14,7 @@ from dualplane.codec.errors import PathError, Unsendable
 from dualplane.codec.kinds.arrays import describe_dtype, view_array
 from dualplane.codec.kinds.tensors import require_own_data
 from dualplane.codec.paths import describe, describe_tensor
-from dualplane.codec.skeleton import pack
 from dualplane.codec.specs import DTYPE_NAMES, Spec
-from dualplane.codec.writer import fingerprint
 from dualplane.errors import MismatchError
 from dualplane.memory.overlaps import Footprint, overlap_alike
 from dualplane.memory.strides import ORDINARY, lacks_memory, overlaps_itself
@@ -65,15 +63,27 @@ def check_array(out: NDArray[Any], dtype: torch.dtype, shape: tuple[int, ...], s
 
 def view_to_fill(out: NDArray[Any], dtype: Any, shape: list[int], fortran: bool, spec: Spec) -> Tensor | None:
     """A tensor over `out` that can receive the very bytes of the array whose node has these fields. Else None."""
-    if not out.flags.writeable or out.dtype.hasobject or min(out.strides, default=0) < 0:
+    if not _is_fillable(out):
         return None
     try:
-        is_alike = fingerprint(describe_dtype(out.dtype)) == pack(dtype) and list(out.shape) == shape
+        is_alike = describe_dtype(out.dtype) == dtype and list(out.shape) == shape
     except Unsendable:
         return None
     view = view_array(out.T if fortran else out)
     fits = is_alike and view.dtype is spec.dtype and view.shape == spec.shape and not overlaps_itself(view)
     return view if fits else None
+
+
+def view_of_alike(out: NDArray[Any], dtype: Any, shape: tuple[int, ...]) -> Tensor | None:
+    """A tensor over `out`, if numpy can copy a pooled array of this form into it. Else None."""
+    if not (_is_fillable(out) and out.dtype == dtype and out.dtype.char == dtype.char and out.shape == shape):
+        return None
+    view = view_array(out)
+    return None if out.dtype.metadata is not None or overlaps_itself(view) else view
+
+
+def _is_fillable(out: NDArray[Any]) -> bool:
+    return out.flags.writeable and not out.dtype.hasobject and min(out.strides, default=0) >= 0
 
 
 def check_overlap(targets: Sequence[Footprint], sources: Sequence[Footprint] | None, paths: Iterable[str]) -> None:

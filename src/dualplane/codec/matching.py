@@ -1,5 +1,6 @@
 """Pairs the tensors of a message with those of an `out=` value."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from dualplane.codec import fit
 from dualplane.codec.errors import PathError, Unsendable
 from dualplane.codec.fit import MISSING, Misfit
+from dualplane.codec.items import parse, unpack_node
 from dualplane.codec.kinds import BY_TAG, kind_of
 from dualplane.codec.kinds.arrays import ARRAY
 from dualplane.codec.kinds.custom import PICKLED
@@ -19,11 +21,13 @@ from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER
 from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
 from dualplane.codec.paths import step
-from dualplane.codec.reader import Reader, unpack_node
-from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, parse
+from dualplane.codec.pool import parse_form
+from dualplane.codec.reader import Reader
+from dualplane.codec.skeleton import PLAIN, POOLED, SHARED, TENSOR, is_plain
 from dualplane.codec.specs import Placement, Spec
-from dualplane.codec.writer import descend, fingerprint, identity
-from dualplane.errors import raise_if_interruption
+from dualplane.codec.tree import fingerprint
+from dualplane.codec.writer import descend, identity
+from dualplane.errors import DecodeError, raise_if_interruption
 from dualplane.memory.overlaps import Footprint, overlapping
 
 _SOURCE = "the message"
@@ -37,7 +41,7 @@ class Targets(NamedTuple):
     tensors: list[Tensor | None]  # by spec: where to receive it, or None to allocate
     overlaps: list[tuple[list[int], list[Footprint]]]  # pairs that share memory, with the indices of their specs
     root: Any  # the message's tree, with out's objects at their places
-    copies: list[tuple[Tensor, Any]]  # what cannot be received into, and the item whose value it needs
+    copies: list[tuple[Any, Any]]  # what cannot be received into, and the item whose value it needs
 
     def check_overlaps(self, skeleton: bytes, sources: Sequence[Footprint] | None = None) -> None:
         """Raise MismatchError for two targets that share memory, unless the tensors that were sent share it alike."""
@@ -52,6 +56,9 @@ class Targets(NamedTuple):
             if target is not tensor and target is not None:
                 copies.append((target, tensor))
         for out, value in copies:
+            if type(out) is np.ndarray:
+                out[...] = value
+                continue
             with torch.inference_mode(out.is_inference()), torch.no_grad():
                 if out.layout not in (torch.strided, torch.sparse_coo):
                     out.resize_as_sparse_(value)
@@ -67,10 +74,15 @@ class Matcher:
         self._placement = placement
         self._allow_pickle = allow_pickle
         self._tensors: list[Tensor | None] = [None] * len(specs)
-        self._copies: list[tuple[Tensor, Any]] = []
+        self._copies: list[tuple[Any, Any]] = []
         self._claims: dict[Any, tuple[Tensor, int]] = {}  # a tensor and its spec's index: by address, then `identity`
         self._sparse_nodes: dict[int, Any] = {}  # by the id of the tensor that takes it
+        self._pooled: list[tuple[Tensor, Any, list[Any], list[Any]]] = []  # view, array, item, and item in the result
         self._ancestors: set[int] = set()
+        # These two hold objects of out, which keeps their ids taken.
+        self._placed: dict[tuple[int, int], tuple[Any, Any]] = {}  # by the ids of a SHARED item and of its place in out
+        self._without_tensors: dict[int, Any] = {}
+        self._reader = Reader((), allow_pickle=False)  # of keys and fields
 
     def match(self, root: Any, out: Any) -> Targets:
         """Raises MismatchError, or whatever a damaged tree causes."""
@@ -78,6 +90,7 @@ class Matcher:
             root = self._place(root, out, 1)
         except PathError as problem:
             raise fit.as_mismatch(problem) from problem.__cause__
+        self._settle_pooled()
         overlaps = []
         if len(self._claims) > 1:
             tensors, indices = zip(*self._claims.values(), strict=True)
@@ -87,6 +100,15 @@ class Matcher:
 
     def _place(self, item: Any, out: Any, depth: int) -> Any:
         """The item to read for this place: `item`, or one that yields out's own object."""
+        if type(item) is not list or item[0] != SHARED:
+            return self._place_once(item, item, out, depth)
+        if (id(item), id(out)) not in self._placed:
+            placed = self._place_once(item[2], item, out, depth)
+            self._placed[id(item), id(out)] = item if placed is item[2] else [SHARED, item[1], placed], out
+        return self._placed[id(item), id(out)][0]
+
+    def _place_once(self, item: Any, whole: Any, out: Any, depth: int) -> Any:
+        """`whole` is the item with its SHARED, if it has one. No item is changed, since it may stand elsewhere too."""
         tag = item[0] if type(item) is list else PLAIN
         if tag == TENSOR:
             return self._dense(item[1], out)
@@ -99,7 +121,9 @@ class Matcher:
             return self._wrapper(item, out, depth)
         if tag == ARRAY.tag and type(out) is np.ndarray:
             return self._array(item, out, depth)
-        if tag != PLAIN and BY_TAG[tag].is_container:
+        if tag == POOLED and type(out) is np.ndarray:
+            return self._pooled_array(item, whole, out)
+        if tag not in (PLAIN, POOLED) and BY_TAG[tag].is_container:
             return self._container(item, out, depth)
         self._check_no_tensors(out, item)
         return item
@@ -109,25 +133,47 @@ class Matcher:
         out_kind, out_fields, others = self._flatten(out)
         if out_kind is not kind:  # Either side may merely wrap its content, as an OrderedDict does a dict.
             if keys == [CONTENT] and kind.attributes:
-                items[0] = self._place(items[0], out, depth + 1)
-                return node
+                return _with_children(node, [self._place(items[0], out, depth + 1)])
             if type(others) is dict and others.keys() == {CONTENT} and out_kind and out_kind.attributes:
                 return self._place(node, others[CONTENT], depth + 1)
         if type(others) is not kind.children or (
-            kind.structural and (out_kind is not kind or pack(fields[0]) != _fingerprint_or_none(out_fields[0]))
+            kind.structural and (out_kind is not kind or not self._are_equal(fields[0], out_fields[0]))
         ):
             self._check_no_tensors(out, node)
             others = {} if keys is not None else []
-        paired, unpaired = _pair(keys, len(items), others)
+        paired, unpaired = self._pair(keys, len(items), others)
+        placed = []
         for position, other in enumerate(paired):
             try:
-                items[position] = self._place(items[position], other, depth + 1)
+                placed.append(self._place(items[position], other, depth + 1))
             except PathError as problem:
                 problem.steps.append(item_step(kind, position if keys is None else keys[position]))
                 raise
         if unpaired and out_kind is not None:
             self._check_children(out_kind, unpaired)
-        return node
+        return _with_children(node, placed)
+
+    def _pair(self, keys: list[Any] | None, count: int, others: Any) -> tuple[Sequence[Any], dict[Any, Any]]:
+        """out's child for each of the message's children, and by key those that the message lacks."""
+        if keys is None:
+            return others[:count] + [MISSING] * (count - len(others)), dict(enumerate(others[count:], count))
+        unpaired = dict(others)
+        if list not in map(type, keys):  # all keys stand for themselves
+            return [unpaired.pop(key, MISSING) for key in keys], unpaired
+        by_fingerprint = {_fingerprint_or_none(key): key for key in others}
+        by_fingerprint.pop(None, None)
+        own_keys = [by_fingerprint.get(self._fingerprint(key), MISSING) for key in keys]
+        return [unpaired.pop(key, MISSING) for key in own_keys], unpaired
+
+    def _fingerprint(self, item: Any) -> bytes | None:
+        try:
+            return _fingerprint_or_none(self._reader.read(item))
+        except DecodeError:  # It holds a tensor, or else `join` will say what is wrong.
+            return None
+
+    def _are_equal(self, item: Any, value: Any) -> bool:
+        own = _fingerprint_or_none(value)
+        return own is not None and own == self._fingerprint(item)
 
     def _flatten(self, out: Any) -> tuple[Kind | None, Sequence[Any], Any]:
         """The kind, fields and children of a container in `out`."""
@@ -147,13 +193,14 @@ class Matcher:
     def _check_no_tensors(self, out: Any, item: Any) -> None:
         if isinstance(out, Tensor):
             raise fit.differs(out, "nothing" if item is MISSING else item_name(item), _SOURCE)
-        if is_plain((out,), PLAIN_LEVELS):
+        if id(out) in self._without_tensors or is_plain((out,), 0):
             return
         kind, _, children = self._flatten(out)
-        if kind is not None:
+        if kind is not None and not is_plain(children.values() if type(children) is dict else children, 0):
             descend(self._ancestors, out)
             self._check_children(kind, children if type(children) is dict else dict(enumerate(children)))
             self._ancestors.remove(id(out))
+        self._without_tensors[id(out)] = out
 
     def _check_children(self, kind: Kind, children: dict[Any, Any]) -> None:
         for key, child in children.items():
@@ -179,11 +226,9 @@ class Matcher:
     def _sparse(self, node: list[Any], fields: list[Any], values_index: int, out: Any) -> Any:
         layout, (_, shape), _ = fields
         self._check_fit(out, self._specs[values_index], tuple(shape), LAYOUTS[layout])
-        earlier = self._sparse_nodes.setdefault(id(out), node)
-        if earlier is node:
-            self._copies.append((out, node))
-        elif earlier != node:
+        if self._sparse_nodes.setdefault(id(out), node) is not node:
             raise Misfit(_TIED)
+        self._copies.append((out, node))
         return [PLAIN, out]
 
     def _wrapper(self, node: list[Any], out: Any, depth: int) -> Any:
@@ -192,7 +237,7 @@ class Matcher:
         if name_of(type(out)) != name:
             raise fit.differs(out, f"a {item_name(node)}", _SOURCE)
         own_fields, inner = WRAPPER.flatten(out)
-        if list(map(_fingerprint_or_none, own_fields[:2])) != list(map(pack, fields[:2])) or keys != list(inner or ()):
+        if not all(map(self._are_equal, fields[:2], own_fields)) or keys != list(inner or ()):
             raise Misfit(f"is a {item_name(node)} of another shape, or with other settings, than the message's")
         for key, item in zip(keys, items, strict=True):
             try:
@@ -208,8 +253,28 @@ class Matcher:
         if not children:  # It holds Python objects.
             return node
         index = children[0][1]
-        view = fit.view_to_fill(out, dtype, shape[1], fortran, self._specs[index])
+        view = fit.view_to_fill(out, self._reader.read(dtype), shape[1], fortran, self._specs[index])
         return [PLAIN, out] if view is not None and self._claim(view, index, view) else node
+
+    def _pooled_array(self, item: list[Any], whole: list[Any], out: Any) -> Any:
+        dtype, shape, _ = parse_form(item[1])
+        view = fit.view_of_alike(out, dtype, shape)
+        if view is None:
+            return item
+        self._pooled.append((view, out, whole, [PLAIN, out]))
+        return self._pooled[-1][3]
+
+    def _settle_pooled(self) -> None:
+        """An array of out that overlaps anything is replaced, since a pool does not say how the sender's lay."""
+        if not self._pooled:
+            return
+        views = [view for view, *_ in self._pooled] + [tensor for tensor, _ in self._claims.values()]
+        clashing = set().union(*overlapping(dict(enumerate(views))))
+        for number, (_, out, item, placed) in enumerate(self._pooled):
+            if number in clashing:
+                placed[:] = [SHARED, None, item]
+            else:
+                self._copies.append((out, item))
 
     def _check_fit(self, out: Any, spec: Spec, shape: tuple[int, ...], layout: torch.layout) -> None:
         fit.check_tensor(out, spec.dtype, shape, layout, _SOURCE)
@@ -245,15 +310,9 @@ def _paths_in_out(skeleton: bytes, indices: list[int]) -> Iterator[str]:
     yield from (paths[index] for index in indices)
 
 
-def _pair(keys: list[Any] | None, count: int, others: Any) -> tuple[Sequence[Any], dict[Any, Any]]:
-    """out's child for each of the message's children, and by key those that the message lacks."""
-    if keys is None:
-        return others[:count] + [MISSING] * (count - len(others)), dict(enumerate(others[count:], count))
-    unpaired = dict(others)
-    if list not in map(type, keys):  # all keys stand for themselves
-        return [unpaired.pop(key, MISSING) for key in keys], unpaired
-    by_fingerprint = {_fingerprint_or_none(key): key for key in others}
-    return [unpaired.pop(by_fingerprint.get(pack(key), MISSING), MISSING) for key in keys], unpaired
+def _with_children(node: list[Any], children: list[Any]) -> list[Any]:
+    """The same node, if they are its own."""
+    return node if all(map(operator.is_, children, node[4])) else [*node[:4], children, node[5]]
 
 
 def _fingerprint_or_none(value: Any) -> bytes | None:

@@ -8,6 +8,7 @@ import torch
 
 from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import CONTENT, Kind
+from dualplane.codec.kinds.repeats import SCALARS, Repeats
 
 
 def step(kind: Kind, key: Any) -> str:
@@ -16,7 +17,8 @@ def step(kind: Kind, key: Any) -> str:
         return f"<pickled>[{key}]"
     if kind.children is dict and kind.attributes and type(key) is str:
         return "" if key == CONTENT else f".{key}"
-    text = _key_text(key)
+    is_printable = type(key) in SCALARS or not Repeats().are_excessive((key,))
+    text = _key_text(key) if is_printable else f"<{type(key).__qualname__}>"
     return f"[{text if len(text) <= 200 else text[:200] + '...'}]"
 
 

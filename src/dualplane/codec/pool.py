@@ -7,69 +7,94 @@ A pooled leaf is the item `[POOLED, form, offset]`. Its form is its dtype and si
 import ctypes
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dualplane import _torch
+from dualplane.codec.kinds.arrays import decode_raw_dtype, describe_dtype
 from dualplane.codec.skeleton import LARGE, POOLED
-from dualplane.codec.specs import DTYPE_NAMES, checked_shape, dtype_named
+from dualplane.codec.specs import DTYPE_NAMES, checked_shape, spec_of_row
 from dualplane.memory.strides import lacks_memory
 
-FEW_TENSORS = 4096  # So many keep a tensor of their own, and with it their name in a checkpoint.
-POOLABLE = (np.ndarray, Tensor)
-_NUMBERS = "biufc"
+FEW_TENSORS = 4096  # In a State's item, so many keep a tensor of their own, and with it their name in a checkpoint.
+
+
+class Pooling(NamedTuple):
+    """A rule for which leaves are pooled."""
+
+    types: tuple[type, ...]
+    after: int  # tensors
+    too_large: int  # bytes
+
+
+NO_POOLING = Pooling((), 0, 0)
+FOR_STORAGE = Pooling((np.ndarray, Tensor), FEW_TENSORS, LARGE)
+# A tensor must stay apart, so that an `out=` can overlap as the sender's value does. It is also cheaper than an array.
+FOR_SENDING = Pooling((np.ndarray,), 16, 8 << 10)
+
+Node = list[Any]
 
 
 class PoolWriter:
-    """The writer's side of a pool. It is false while it is empty."""
+    """The writer's side of a pool. It is false until it has a leaf."""
 
-    def __init__(self) -> None:
+    def __init__(self, too_large: int) -> None:
+        self._too_large = too_large
         self._bytes = bytearray()
-        self._items: dict[int, tuple[int, str, int]] = {}  # by the leaf's id
-        self._leaves: list[Any] = []  # Holding them keeps their ids taken.
+        self._is_used = False
 
     def __bool__(self) -> bool:
-        return bool(self._items)
+        return self._is_used
 
-    def add(self, leaf: Any) -> tuple[int, str, int] | None:
-        """The item for an array, or for a tensor that `can_pool`. None if it needs a tensor of its own."""
-        if (item := self._items.get(id(leaf))) is not None:
-            return item
-        form = _form_of(leaf.dtype, leaf.shape)
-        if form is None or (type(leaf) is np.ndarray and (leaf.flags.fnc or leaf.dtype.metadata is not None)):
+    def add_array(self, array: NDArray[Any]) -> Node | None:
+        """Its node, or None if it needs a tensor of its own."""
+        dtype = array.dtype
+        if array.nbytes >= self._too_large or dtype.metadata is not None or (array.ndim > 1 and array.flags.fnc):
             return None
-        item = self._items[id(leaf)] = POOLED, form, len(self._bytes)
-        self._leaves.append(leaf)
+        form = _array_form(dtype, dtype.char, array.shape)
+        return None if form is None else self._add(form, array.tobytes())
+
+    def add_tensor(self, tensor: Tensor) -> Node | None:
+        """The same, for a tensor that `can_pool`."""
+        if not 0 < tensor.nbytes < self._too_large:
+            return None
         # `Tensor.numpy()` would stop the tensor's storage from ever being resized.
-        self._bytes += leaf.tobytes() if type(leaf) is np.ndarray else ctypes.string_at(leaf.data_ptr(), leaf.nbytes)
-        return item
+        data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        return self._add(_form(DTYPE_NAMES[tensor.dtype], tensor.shape), data)
+
+    def _add(self, form: str, data: bytes) -> Node:
+        node = [POOLED, form, len(self._bytes)]
+        self._bytes += data
+        self._is_used = True
+        return node
 
     def as_tensor(self) -> Tensor:
-        return torch.frombuffer(self._bytes, dtype=torch.uint8)
+        return torch.frombuffer(self._bytes or bytearray(1), dtype=torch.uint8)
 
 
 class PoolReader:
     """The reader's side of a pool. Each leaf gets memory of its own."""
 
     def __init__(self, pool: Tensor) -> None:
-        self._bytes = pool.numpy().reshape(-1).view(np.uint8)
-        self._leaves: dict[int, Any] = {}  # by offset
+        self._bytes = pool.numpy().reshape(-1).view(np.uint8).data
+        self._untaken = len(self._bytes)
 
     def take(self, form: str, offset: int) -> Any:
-        if (leaf := self._leaves.get(offset)) is None:
-            dtype, shape, nbytes = _parse(form)
-            if not 0 <= offset <= self._bytes.size - nbytes:
-                raise ValueError("a leaf lies outside its pool")
-            if isinstance(dtype, np.dtype):
-                leaf = np.ndarray(shape, dtype, self._bytes, offset).copy()
-            else:
-                leaf = torch.empty(shape, dtype=dtype, device="cpu")
-                ctypes.memmove(leaf.data_ptr(), self._bytes[offset : offset + nbytes].tobytes(), nbytes)
-            self._leaves[offset] = leaf
-        return leaf
+        if type(form) is not str:
+            raise ValueError("a pooled leaf has no form")
+        dtype, shape, nbytes = parse_form(form)
+        self._untaken -= nbytes
+        if self._untaken < 0 or not 0 <= offset <= len(self._bytes) - nbytes:
+            raise ValueError("a leaf lies outside its pool")
+        if type(dtype) is not torch.dtype:
+            return np.ndarray(shape, dtype, self._bytes, offset).copy()
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        ctypes.memmove(tensor.data_ptr(), self._bytes[offset : offset + nbytes].tobytes(), nbytes)
+        return tensor
 
 
 def can_pool(tensor: Tensor) -> bool:
@@ -81,17 +106,25 @@ def can_pool(tensor: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _form_of(dtype: Any, shape: tuple[int, ...]) -> str | None:
-    is_array = isinstance(dtype, np.dtype)
-    if (is_array and dtype.kind not in _NUMBERS) or not 0 < math.prod(shape) * dtype.itemsize < LARGE:
-        return None
-    return " ".join([dtype.str if is_array else DTYPE_NAMES[dtype], *map(str, shape)])
+def _form(dtype_name: str, shape: tuple[int, ...]) -> str:
+    return " ".join([dtype_name, *map(str, shape)])
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(form: str) -> tuple[Any, tuple[int, ...], int]:
-    name, *sizes = form.split()
-    is_array = name[0] in "<>|" and name[1] in _NUMBERS and name[2:].isdigit()
-    dtype: Any = np.dtype(name) if is_array else dtype_named(name)
-    shape = checked_shape(list(map(int, sizes)))
-    return dtype, shape, math.prod(shape) * dtype.itemsize
+def _array_form(dtype: np.dtype[Any], _char: str, shape: tuple[int, ...]) -> str | None:
+    """The dtypes of long and of long long are equal, so the cache needs `_char` to tell them apart."""
+    return _form(describe_dtype(dtype), shape) if dtype.kind in "biufcSUmM" and dtype.itemsize else None
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_form(form: str) -> tuple[Any, tuple[int, ...], int]:
+    """The dtype, numpy's or torch's, the shape and the bytes of a pooled leaf."""
+    name, *words = form.split()
+    sizes = list(map(int, words))
+    if name[0] not in "<>|":
+        spec = spec_of_row(name, False, 0, *sizes)
+        return spec.dtype, spec.shape, spec.nbytes
+    dtype = decode_raw_dtype(name)
+    if not dtype.itemsize:
+        raise ValueError("a pooled array's elements have no size")
+    return dtype, checked_shape(sizes), math.prod(sizes) * dtype.itemsize

@@ -1,28 +1,53 @@
-"""From a tree of items and its tensors back to the value. Nothing in the tree is taken on trust."""
+"""From a skeleton and its tensors back to the value. Nothing in the skeleton is taken on trust.
+
+The Reader builds one object from its finished parts. The walk that finishes them is _native/decoder.c, or else the
+Reader's own, which gives the same value and also finds an error's path.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from dualplane.codec.errors import PathError, raise_damaged
-from dualplane.codec.kinds import BY_TAG
+from dualplane.codec.items import divide, kind_tagged, kind_with_head, parse, unpack_node
+from dualplane.codec.kinds.containers import DICT
 from dualplane.codec.kinds.custom import PICKLED, PYTREE, REGISTERED
 from dualplane.codec.kinds.kind import Kind
+from dualplane.codec.kinds.objects import direct_allocator
+from dualplane.codec.kinds.repeats import TOO_REPETITIVE, Repeats
 from dualplane.codec.paths import step
 from dualplane.codec.pool import PoolReader
-from dualplane.codec.skeleton import MAX_DEPTH, PLAIN, POOLED, TENSOR
+from dualplane.codec.skeleton import PLAIN, POOLED, SHARED, TENSOR, Head, Header
 from dualplane.errors import DecodeError, raise_if_interruption
+from dualplane.system.collector import uncollected
+
+try:
+    from dualplane._native.decoder import read_tree
+except ImportError:
+    read_tree = None  # type: ignore[assignment]
+
+
+@uncollected
+def read(skeleton: bytes, header: Header, tensors: Sequence[Tensor], allow_pickle: bool) -> Any:
+    if read_tree is not None and header.version > 1:
+        reader = Reader(tensors, allow_pickle, header.heads)
+        try:
+            return read_tree(skeleton, header.tree_start, reader, tensors, reader.shared, {})
+        except Exception as error:
+            raise_if_interruption(error)
+    return Reader(tensors, allow_pickle).read(parse(skeleton)[1])
 
 
 class Reader:
     """The decoder of one value."""
 
-    def __init__(self, tensors: Sequence[Tensor], allow_pickle: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], allow_pickle: bool, heads: Sequence[Head] = ()) -> None:
+        self.shared: dict[int, Any] = {}  # by serial, or by the id of a SHARED item
         self._tensors = tensors
         self._allow_pickle = allow_pickle
-        self._shared: dict[int, Any] = {}
+        self._heads = heads
         self._classes: dict[tuple[int, str], type] = {}
 
     def read(self, item: Any) -> Any:
@@ -34,9 +59,38 @@ class Reader:
         except Exception as error:
             raise_damaged(error)
 
+    def build(self, tag: int, name: Any, parts: list[Any]) -> Any:
+        """The value of a node of format 2, whose parts are values already."""
+        if tag == POOLED:
+            return self._pool.take(name, *parts)
+        kind = kind_tagged(tag)
+        fields, keys, children = divide(kind, parts)
+        self._check_parts(kind, fields, keys)
+        return _make(kind, self._class(kind, name), fields, keys, children)
+
+    def recipe(self, number: int) -> tuple[Callable[..., Any] | None, type | None, tuple[str, ...]]:
+        """`(allocate, cls, keys)` for a head. A tuple is `allocate(cls, values)`. Others are filled key by key."""
+        tag, name, keys = self._heads[number]
+        kind = kind_with_head(tag)
+        cls = self._class(kind, name)
+        if kind is DICT:
+            return None, dict, keys
+        if allocate := direct_allocator(kind, cls, keys):
+            return allocate, cls, keys
+        return lambda _, values: _make(kind, cls, [empty() for empty in kind.fields], keys, values), tuple, keys
+
+    def check_repeats(self, values: Iterable[Any]) -> None:
+        """Refuse values that are about to be hashed or searched, if sharing would make that endless."""
+        if self._repeats.are_excessive(values):
+            raise PathError(f"{TOO_REPETITIVE}.")
+
     @functools.cached_property
     def _pool(self) -> PoolReader:
         return PoolReader(self._tensors[-1])
+
+    @functools.cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats()
 
     def _values(self, items: list[Any], depth: int, kind: Kind | None = None, keys: Any = None) -> list[Any]:
         """The value of each item. Children come with their parent's `kind` and `keys`, which name one that fails."""
@@ -52,6 +106,10 @@ class Reader:
                     values.append(item[1])
                 elif item[0] == POOLED:
                     values.append(self._pool.take(item[1], item[2]))
+                elif item[0] == SHARED:
+                    if id(item) not in self.shared:
+                        self.shared[id(item)] = self._values(item[2:], depth)[0]
+                    values.append(self.shared[id(item)])
                 else:
                     values.append(self._node(item, depth + 1))
         except PathError as problem:
@@ -62,38 +120,35 @@ class Reader:
 
     def _node(self, node: list[Any], depth: int) -> Any:
         kind, name, fields, keys, items, serial = unpack_node(node, depth)
-        if serial in self._shared:
-            return self._shared[serial]
-        if kind is PICKLED and not self._allow_pickle:
-            raise PathError("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
+        if serial in self.shared:
+            return self.shared[serial]
         cls = self._class(kind, name)
         if fields:
             fields = self._values(fields, depth)
-            for field, expected in zip(fields, kind.fields, strict=True):
-                allowed = expected if type(expected) is tuple else (expected,)
-                if expected is not object and type(field) not in allowed:
-                    raise ValueError(f"a field of node {kind.tag} is a {type(field).__name__}")
-        children: Any = None
-        if keys is not None:
-            keys = self._values(keys, depth) if list in map(type, keys) else keys
-            children = dict(zip(keys, self._values(items, depth, kind, keys), strict=True))
-            if len(children) != len(keys):
-                raise PathError("keys that differed on the sender are equal here.")
-        elif items is not None:
-            children = self._values(items, depth, kind)
-        try:
-            value = kind.unflatten(cls, children, *fields)
-        except Exception as error:
-            raise_if_interruption(error)
-            what = "unpickling it" if cls is None else f"making a {cls.__qualname__}"
-            raise PathError(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
+        if keys is not None and list in map(type, keys):
+            keys = self._values(keys, depth)
+        self._check_parts(kind, fields, keys)
+        value = _make(kind, cls, fields, keys, items and self._values(items, depth, kind, keys))
         if kind.shared and serial is not None:
-            self._shared[serial] = value
+            self.shared[serial] = value
         return value
 
-    def _class(self, kind: Kind, name: str) -> type | None:
+    def _check_parts(self, kind: Kind, fields: list[Any], keys: list[Any] | None) -> None:
+        for position, (field, expected) in enumerate(zip(fields, kind.fields, strict=True)):
+            if expected is not object and type(field) not in (expected if type(expected) is tuple else (expected,)):
+                raise ValueError(f"a field of node {kind.tag} is a {type(field).__name__}")
+            if self.shared and position not in kind.unread:
+                self.check_repeats(field if type(field) is list and expected is list else (field,))
+        if self.shared and keys:
+            self.check_repeats(keys)
+
+    def _class(self, kind: Kind, name: Any) -> type | None:
+        if kind is PICKLED and not self._allow_pickle:
+            raise PathError("it was pickled. Open this side with allow_pickle=True too, if you trust the sender.")
         if kind.accepts is None:
             return kind.types[0] if kind.types else None
+        if type(name) is not str:
+            raise ValueError(f"node {kind.tag} names no class")
         cls = self._classes.get((kind.tag, name))
         if cls is None:
             cls = kind.find(name)
@@ -105,6 +160,19 @@ class Reader:
         return cls
 
 
+def _make(kind: Kind, cls: type | None, fields: list[Any], keys: Sequence[Any] | None, children: Any) -> Any:
+    if keys is not None:
+        children = dict(zip(keys, children, strict=True))
+        if len(children) != len(keys):
+            raise PathError("keys that differed on the sender are equal here.")
+    try:
+        return kind.unflatten(cls, children, *fields)
+    except Exception as error:
+        raise_if_interruption(error)
+        what = "unpickling it" if cls is None else f"making a {cls.__qualname__}"
+        raise PathError(f"{what} raised {type(error).__name__}: {error!s:.300}") from error
+
+
 def _missing_class(kind: Kind, name: str) -> str:
     module, _, qualified = name[:300].partition(":")
     if kind is REGISTERED:
@@ -112,20 +180,3 @@ def _missing_class(kind: Kind, name: str) -> str:
     if kind is PYTREE:
         return f"{module}.{qualified} is not registered with torch's pytree here. Register it in every process."
     return f"there is no class {qualified} in a loaded module {module}. Decoding imports nothing: import it first."
-
-
-def unpack_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:
-    """The kind, class name, fields, keys, children and serial of a node, once they are seen to fit each other."""
-    tag, name, fields, keys, children, serial = node
-    kind = BY_TAG.get(tag)
-    if kind is None:
-        raise ValueError(f"it holds a kind of value ({tag!r:.20}) that this release of dualplane does not know")
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    if not (
-        (type(fields) is list and len(fields) == len(kind.fields))
-        and (type(children) is list if kind.children else children is None)
-        and (type(keys) is list and len(keys) == len(children) if kind.children is dict else keys is None)
-    ):
-        raise ValueError(f"node {tag} is malformed")
-    return kind, name, fields, keys, children, serial

@@ -1,131 +1,179 @@
-"""From a value to the tree of items and the tensors that stand for it."""
+"""From a value to the skeleton and the tensors that stand for it.
+
+The Writer makes the *node* of one object: `(tag, name, *fields, *keys, *children)`, whose parts are still values. The
+walk over those is _native/encoder.c, or else `_Walk`, which gives the same bytes and also finds an error's path.
+"""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dualplane import _torch
 from dualplane.codec.errors import Unsendable, as_unsendable
-from dualplane.codec.kinds import kind_of
-from dualplane.codec.kinds.custom import PICKLED, REGISTERED
-from dualplane.codec.kinds.kind import Dense, Kind, NoneType, Parts
+from dualplane.codec.items import divide
+from dualplane.codec.kinds import BY_TAG, kind_of
+from dualplane.codec.kinds.arrays import ARRAY
+from dualplane.codec.kinds.custom import PICKLED, REGISTERED, conversions
+from dualplane.codec.kinds.kind import Dense, Kind, NoneType
+from dualplane.codec.kinds.objects import SPECIAL_KEYS, is_only_dict
+from dualplane.codec.kinds.sparse import SPARSE
 from dualplane.codec.kinds.tensors import materialize, require_own_data
 from dualplane.codec.names import name_of
 from dualplane.codec.paths import step, type_name
-from dualplane.codec.pool import FEW_TENSORS, POOLABLE, PoolWriter, can_pool
-from dualplane.codec.skeleton import LONE_TENSOR, MAX_DEPTH, PLAIN, PLAIN_LEVELS, TENSOR, is_plain, pack, pack_skeleton
+from dualplane.codec.pool import Pooling, PoolWriter, can_pool
+from dualplane.codec.skeleton import (
+    LARGE,
+    LONE_TENSOR,
+    MAX_DEPTH,
+    POOLED,
+    RECORD,
+    RECORD_KEYS,
+    REFERENCE,
+    SHARED,
+    SHORT_TEXT,
+    SHORT_TUPLE,
+    TENSOR,
+    Head,
+    is_plain,
+    pack,
+    pack_skeleton,
+)
 from dualplane.codec.specs import Placement, Spec, row_key, spec_and_row
+from dualplane.errors import raise_if_interruption
 from dualplane.memory.strides import lacks_memory
 from dualplane.system.collector import uncollected
 
-_SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
-_NO_DEVICE = Placement(torch.device("cpu"))
+try:
+    from dualplane._native.encoder import write_tree
+except ImportError:
+    write_tree = None  # type: ignore[assignment]
+
+Node = Sequence[Any]  # a list if its object keeps its identity in a canonical skeleton, and otherwise a tuple
+Split = tuple[bytes, list[Tensor], list[Spec]]
+
+_FIXED_SIZE = frozenset({NoneType, bool, float})
+_ONLY_STR = frozenset({str})
+_MOST_DICT_HEADS = 1024  # Where each dict has other keys, heads save nothing.
+
+
+@uncollected
+def write(value: Any, placement: Placement, allow_pickle: bool, pooling: Pooling, shares: bool) -> Split:
+    """With `shares`, any object in several places is written once. Raises Unsendable."""
+    if write_tree is not None and tuple not in conversions:
+        writer = Writer(placement, allow_pickle, pooling)
+        try:
+            return writer.finish(write_tree(value, writer, writer.encoders, writer.head_numbers, shares))
+        except Exception as error:
+            raise_if_interruption(error)
+    writer = Writer(placement, allow_pickle, pooling)
+    return writer.finish(pack(_Walk(writer, shares).items([value])[0]))
+
+
+class Encoder(NamedTuple):
+    """The way to make the nodes of one class's instances."""
+
+    encode: Callable[[Writer, Any], Node]
+    is_only_dict: bool = False  # so that the extension can take the children from there, with no call
 
 
 class Writer:
-    """The encoder of one value. It collects the value's distinct tensors, and their specs."""
+    """The maker of one value's nodes. It collects their distinct tensors, and the table that describes them."""
 
-    def __init__(self, placement: Placement, allow_pickle: bool, pool: PoolWriter | None = None) -> None:
-        self.tensors: list[Tensor] = []
-        self.specs: list[Spec] = []
-        self._format = 1
-        self._pool = pool
+    def __init__(self, placement: Placement, allow_pickle: bool, pooling: Pooling) -> None:
+        self.encoders = _ENCODERS.copy()
+        self.heads: list[Head] = []
+        self.head_numbers: dict[tuple[Any, ...], int] = {}  # by `(class, *keys)`
+        self._tensors: list[Tensor] = []
+        self._specs: list[Spec] = []
+        self._pooling = pooling
+        self._pool = PoolWriter(pooling.too_large)
         self._placement = placement
         self._allow_pickle = allow_pickle
         self._rows: dict[tuple[Any, ...], tuple[int, Spec, tuple[Any, ...]]] = {}  # number, spec, row of the table
         self._row_of_tensor: list[int] = []
         self._index: dict[Any, int] = {}  # of the first tensor at each address, and of later ones by `identity`
-        self._ancestors: set[int] = set()
-        self._shared: dict[int, tuple[Any, Any]] = {}  # node and object by id; holding the object keeps its id taken
         self._names: dict[type, str] = {}
 
-    @uncollected
-    def write(self, value: Any) -> bytes:
-        """The skeleton of `value`. Raises Unsendable."""
-        tree = pack(self._items((value,))[0])
+    def finish(self, tree: bytes) -> Split:
         if self._pool:
-            self._format = 2
             self._dense(self._pool.as_tensor(), borrowed=True)
         rows = [row for _, _, row in self._rows.values()]
-        return pack_skeleton(pack((rows, self._row_of_tensor)), tree, self._format)
+        return pack_skeleton(pack((rows, self._row_of_tensor, *self.heads)), tree), self._tensors, self._specs
 
-    def _items(self, values: Collection[Any], step_at: Callable[[int], str] | None = None) -> list[Any]:
-        """The item for each value. `step_at(position)` names a value that fails."""
-        items: list[Any] = []
-        try:
-            for value in values:
-                cls = type(value)
-                if cls in POOLABLE and len(self.tensors) >= FEW_TENSORS and (pooled := self._pooled(value)):
-                    items.append(pooled)
-                elif cls is Tensor and value.layout is torch.strided:
-                    items.append(self._dense(value))
-                elif cls in _SCALARS and is_plain((value,), 0):
-                    items.append(value)
-                elif cls is Dense:
-                    items.append(self._dense(*value))
-                else:
-                    items.append(self._node(value))
-        except Exception as error:
-            problem = as_unsendable(error)
-            if step_at is not None:
-                problem.steps.append(step_at(len(items)))
-            raise problem from problem.__cause__
-        return items
+    def encoder(self, cls: type) -> Encoder:
+        """Add the encoder of a class that `encoders` lacks."""
+        kind = kind_of(cls)
+        if kind is ARRAY:
+            self.encoders[cls] = Encoder(Writer.array_node)
+        else:
+            is_direct = kind is not None and is_only_dict(kind, cls)
+            self.encoders[cls] = Encoder(functools.partial(_node_of_kind, kind), is_direct)
+        return self.encoders[cls]
 
-    def _pooled(self, value: Any) -> tuple[int, str, int] | None:
-        """One that has already been written in the ordinary way must stay the same object."""
-        if self._pool is None or id(value) in self._shared:
+    def head(self, class_and_keys: tuple[Any, ...]) -> int | None:
+        """Add the head of a dict or a record that `head_numbers` lacks, and return its number, if it can have one."""
+        cls, *keys = class_and_keys
+        if len(self.heads) >= _MOST_DICT_HEADS if cls is dict else not SPECIAL_KEYS.isdisjoint(keys):
             return None
-        if type(value) is not Tensor:
-            return self._pool.add(value)
-        if self._placement.holds(value) or not can_pool(value) or value.data_ptr() in self._index:
-            return None
-        return self._pool.add(value)
+        kind: Any = kind_of(cls)
+        self.heads.append(Head(kind.tag, self._name(kind, cls), tuple(keys)))
+        self.head_numbers[class_and_keys] = len(self.heads) - 1
+        return len(self.heads) - 1
 
-    def _node(self, value: Any) -> Any:
-        cls = type(value)
-        address = id(value)
-        if (cls is dict or cls is list) and is_plain((value,), min(PLAIN_LEVELS, MAX_DEPTH - len(self._ancestors))):
-            return PLAIN, value
-        if address in self._shared:
-            return self._shared[address][0]
-        descend(self._ancestors, value)
-        kind, name, (fields, children) = self._flatten(value)
-        if kind.format > self._format:
-            self._format = kind.format
-        keys = items = None
-        if isinstance(children, dict):
-            names = list(children)
-            keys = names if is_plain(names, 0) else self._items(names, lambda _: "<key>")
-            items = self._items(children.values(), lambda index: step(kind, names[index]))
-        elif children is not None:
-            items = self._items(children, lambda index: step(kind, index))
-        fields = self._items(fields, lambda _: "<inside>") if fields else ()
-        node = [kind.tag, name, fields, keys, items, None]
-        if kind.shared:
-            node[-1] = len(self._shared)
-            self._shared[address] = node, value
-        self._ancestors.remove(address)
-        return node
+    def tensor_node(self, tensor: Tensor) -> Node:
+        if tensor.layout is not torch.strided:
+            return self.node(SPARSE, tensor)
+        if len(self._tensors) >= self._pooling.after and Tensor in self._pooling.types:
+            # One that is tied to a tensor that has already been written must stay so.
+            is_free = not self._placement.holds(tensor) and can_pool(tensor) and tensor.data_ptr() not in self._index
+            if is_free and (node := self._pool.add_tensor(tensor)):
+                return node
+        return self._dense(tensor)
 
-    def _flatten(self, value: Any) -> tuple[Kind, str | None, Parts]:
-        """Its kind, its class's name if that travels, and its parts. Pickle is the last resort."""
+    def array_node(self, array: NDArray[Any]) -> Node:
+        may_pool = len(self._tensors) >= self._pooling.after and np.ndarray in self._pooling.types
+        return (may_pool and self._pool.add_array(array)) or self.node(ARRAY, array)
+
+    def content_node(self, content: Dense) -> Node:
+        return self._dense(*content)
+
+    def node(self, kind: Kind | None, value: Any) -> Node:
+        """The node of a value of that kind. Pickle is the last resort."""
         cls = type(value)
         try:
-            kind = kind_of(cls)
             if kind is None:
                 raise Unsendable(f"it is of type {type_name(cls)}, which dualplane does not know")
-            parts = kind.flatten(value)
-            return kind, None if kind.accepts is None else self._name(kind, cls), parts
+            fields, children = kind.flatten(value)
         except Unsendable as problem:
             if not self._allow_pickle or problem.remedy is not None:
                 raise
-        return PICKLED, None, PICKLED.flatten(value)
+            kind = PICKLED
+            fields, children = PICKLED.flatten(value)
+        if type(children) is not dict:
+            node = (kind.tag, self._name(kind, cls), *fields, *(children or ()))
+        elif kind.has_head and not any(fields) and (head := self._head_of(cls, children)) is not None:
+            node = (RECORD, head, *children.values())
+        else:
+            node = (kind.tag, self._name(kind, cls), *fields, *children, *children.values())
+        return list(node) if kind.shared else node
 
-    def _name(self, kind: Kind, cls: type) -> str:
+    def _head_of(self, cls: type, children: dict[Any, Any]) -> int | None:
+        if not (0 < len(children) <= RECORD_KEYS and _ONLY_STR.issuperset(map(type, children))):
+            return None
+        class_and_keys = (cls, *children)
+        number = self.head_numbers.get(class_and_keys)
+        return self.head(class_and_keys) if number is None else number
+
+    def _name(self, kind: Kind, cls: type) -> str | None:
+        if kind.accepts is None:
+            return None
         if cls not in self._names:
             name = name_of(cls)
             if kind.find(name) is not cls:
@@ -155,19 +203,93 @@ class Writer:
         if entry is None:
             entry = self._rows[key] = (len(self._rows), *spec_and_row(key))
         number, spec, _ = entry
-        index = fresh = len(self.tensors)
+        index = fresh = len(self._tensors)
         if spec.nbytes and not borrowed:
             index = self._index.setdefault(tensor.data_ptr(), fresh)
-            if index != fresh and identity(tensor) != identity(self.tensors[index]):
+            if index != fresh and identity(tensor) != identity(self._tensors[index]):
                 index = self._index.setdefault(identity(tensor), fresh)
         if index == fresh:
-            self.tensors.append(tensor)
-            self.specs.append(spec)
+            self._tensors.append(tensor)
+            self._specs.append(spec)
             self._row_of_tensor.append(number)
         return TENSOR, index
 
 
-def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, list[Tensor], list[Spec]] | None:
+def _node_of_kind(kind: Kind | None, writer: Writer, value: Any) -> Node:
+    return writer.node(kind, value)
+
+
+_ENCODERS: dict[type, Encoder] = {Tensor: Encoder(Writer.tensor_node), Dense: Encoder(Writer.content_node)}
+
+
+class _Walk:
+    """One walk over a value, which turns the parts of each node into what msgpack can pack."""
+
+    def __init__(self, writer: Writer, shares: bool) -> None:
+        self._writer = writer
+        self._shares = shares
+        self._ancestors: set[int] = set()
+        self._written: dict[int, tuple[list[Any], int, Any]] = {}  # by id: the place, and the object to keep its id
+        self._serials: dict[int, int] = {}  # by id
+
+    def items(self, node: Node, is_root: bool = True) -> list[Any]:
+        items = list(node)
+        too_long = SHORT_TEXT if self._shares else LARGE
+        if is_plain(items, 0, too_long):
+            return items
+        for position, value in enumerate(items):
+            if type(value) in _FIXED_SIZE or is_plain((value,), 0, too_long):
+                continue
+            try:
+                items[position] = self._item(value, items, position)
+            except Exception as error:
+                problem = as_unsendable(error)
+                problem.steps.append("" if is_root else self._step(node, position))
+                raise problem from problem.__cause__
+        return items
+
+    def _item(self, value: Any, parent: list[Any], position: int) -> Any:
+        if id(value) in self._written:
+            return self._reference(id(value))
+        cls = type(value)
+        item = value
+        keeps_identity = self._shares
+        if not is_plain((value,), 0):
+            node = (self._writer.encoders.get(cls) or self._writer.encoder(cls)).encode(self._writer, value)
+            if node[0] not in (TENSOR, POOLED):
+                descend(self._ancestors, value)
+            item = self.items(node, is_root=False)
+            self._ancestors.discard(id(value))
+            is_short = cls is tuple and len(value) <= SHORT_TUPLE and is_plain(value, 0, SHORT_TEXT)
+            keeps_identity = type(node) is list or (self._shares and not is_short)
+        if keeps_identity:
+            self._written[id(value)] = parent, position, value
+        return item
+
+    def _reference(self, address: int) -> tuple[int, int]:
+        if address not in self._serials:
+            parent, position, _ = self._written[address]
+            self._serials[address] = len(self._serials)
+            parent[position] = SHARED, self._serials[address], parent[position]
+        return REFERENCE, self._serials[address]
+
+    def _step(self, node: Node, position: int) -> str:
+        """The step of a path that leads to a part of a node."""
+        tag, name, *parts = node
+        if tag == RECORD:
+            head = self._writer.heads[name]
+            return step(BY_TAG[head.tag], head.keys[position - 2])
+        kind = BY_TAG[tag]
+        fields, keys, _ = divide(kind, parts)
+        position -= 2 + len(fields)
+        if position < 0:
+            return "<inside>"
+        if keys is None:
+            return step(kind, position)
+        return "<key>" if position < len(keys) else step(kind, keys[position - len(keys)])
+
+
+def split_lone_tensor(tensor: Tensor, placement: Placement) -> Split | None:
     """`Codec.split` with no Writer, for the commonest value: one dense tensor. None for any other tensor."""
     is_ordinary = tensor.layout is torch.strided and not _torch.is_under_transform(tensor)
     key = row_key(tensor, placement.holds(tensor)) if is_ordinary else None
@@ -181,26 +303,6 @@ def split_lone_tensor(tensor: Tensor, placement: Placement) -> tuple[bytes, list
 def _lone_skeleton(key: tuple[Any, ...]) -> tuple[bytes, Spec]:
     spec, row = spec_and_row(key)
     return pack_skeleton(pack(([row], [0])), LONE_TENSOR), spec
-
-
-class _Fingerprinter(Writer):
-    """A writer whose bytes are only compared, so nobody has to find their classes."""
-
-    def fingerprint(self, value: Any) -> bytes:
-        return pack(self._items((value,))[0])
-
-    def _name(self, kind: Kind, cls: type) -> str:
-        return name_of(cls)
-
-    def _dense(self, tensor: Tensor, borrowed: bool = False) -> tuple[int, int]:
-        raise Unsendable("ranks cannot pair up keys that hold tensors or are very long", "Key it by name.")
-
-
-def fingerprint(value: Any) -> bytes:
-    """Bytes that are equal for equal keys in any process: those of the key's item. Raises Unsendable."""
-    if is_plain((value,), 0):
-        return pack(value)
-    return _Fingerprinter(_NO_DEVICE, allow_pickle=False).fingerprint(value)
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:

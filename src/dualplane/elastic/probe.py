@@ -113,7 +113,7 @@ def _fingerprint(codec: Codec, leaf: Any) -> str:
     is_small = type(leaf) in (str, int) and len(leaf if type(leaf) is str else hex(leaf)) <= _LONGEST_SHOWN
     if is_small or leaf is None or type(leaf) in (bool, float):
         return repr(leaf)
-    skeleton, tensors, _ = codec.split(leaf)
+    skeleton, tensors, _ = codec.split_canonical(leaf)
     is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and len(tensors) == 1
     digest = xxhash.xxh3_64(b"" if is_dense else skeleton)
     for tensor in tensors:

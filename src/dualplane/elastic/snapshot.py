@@ -18,6 +18,7 @@ import xxhash
 from torch import Tensor
 
 from dualplane.codec import Codec, Placement, Spec
+from dualplane.codec.skeleton import is_outdated
 from dualplane.memory import pages
 from dualplane.memory.chunks import copy_across, is_plain
 
@@ -133,7 +134,7 @@ class CommitPart:
 
 def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
     """A value's record. Its tensors are the value's own."""
-    skeleton, tensors, specs = codec.split(value, pool=pool)
+    skeleton, tensors, specs = codec.split_canonical(value, pool=pool)
     return Record((like or Entry(""))._replace(skeleton=skeleton), specs, tensors)
 
 
@@ -147,6 +148,13 @@ def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> 
     for at, copy in copies.items():
         tensors[at] = copy_across(copy, tensors[at].detach())
     return codec.join(record.entry.skeleton, tensors)
+
+
+def up_to_date(codec: Codec, record: Record) -> Record:
+    """The record that this release makes of the same value, whose digest compares with those of later commits."""
+    if not is_outdated(record.entry.skeleton):
+        return record
+    return encode(codec, rebuild(codec, record), record.entry, pool=not record.entry.sharded)
 
 
 def batches(things: list[T], sizes: Iterable[int], nbytes: int) -> Iterator[list[T]]:

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dualplane.codec import Codec
-from dualplane.codec.skeleton import PLAIN_LEVELS, is_plain, pack
+from dualplane.codec import Codec, pack_plain
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.reduce import scalars
 from dualplane.collectives.reduce.arithmetic import op_name
@@ -70,5 +69,5 @@ class FastPath:
         return scalars.conclude(scalars.combine(shares, name), name, len(shares))
 
     def _pack(self, value: Any) -> bytes | None:
-        payload = pack(value) if is_plain((value,), PLAIN_LEVELS) else None
+        payload = pack_plain(value)
         return payload if payload is not None and len(payload) <= SIZES.offer else None

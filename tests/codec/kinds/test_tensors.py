@@ -6,7 +6,8 @@ from torch.nn import Parameter
 
 from dualplane import EncodeError
 from dualplane.codec import Codec, Placement
-from dualplane.codec.writer import Writer
+from dualplane.codec.pool import NO_POOLING
+from dualplane.codec.writer import write
 from tests.codec.roundtrip import CODEC, DoublesOnDevice, bits, picture, send, send_into
 from tests.codec.samples import SAMPLES, Rollout
 from tests.support.setups import on
@@ -46,8 +47,7 @@ def test_a_view_is_handed_over_as_it_is_and_counts_only_its_own_elements(name):
 
 
 def test_the_shortcut_for_one_tensor_writes_what_the_writer_would():
-    writer = Writer(CODEC.placement, allow_pickle=False)
-    assert CODEC.split(GRID)[::2] == (writer.write(GRID), writer.specs)
+    assert CODEC.split(GRID)[::2] == write(GRID, CODEC.placement, False, NO_POOLING, True)[::2]
 
 
 @pytest.mark.parametrize(

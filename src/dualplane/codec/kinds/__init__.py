@@ -5,11 +5,11 @@ To add a type:
 1. Add a row to the `KINDS` of the module where it belongs. Use `leaf` for a class with no tensors inside (see
    standard.py), `record` for one that is only its attributes (see objects.py), or a whole `Kind`. Give another
    package's class by its name (see pillow.py): never import it.
-2. Give it the tag `max(BY_TAG) + 1`, and as `format=` the `_VERSION` of skeleton.py. Raise that first if it has been
-   released, with the manifest's version, so that an older release names the reason why it cannot read the value.
+2. Give it the tag `max(BY_TAG) + 1`, which must stay under 128. If the `VERSION` of skeleton.py has been released,
+   raise it, with the manifest's version, so that an older release names the reason why it cannot read the value.
 3. Treat what the row decodes as hostile. The types of its fields are checked for you; sizes and contents are not.
-4. Add awkward instances to `SAMPLES` in tests/codec/samples.py, their name to the newer ones in test_format.py, and the
-   type to the table in docs/values.md. Run `make test ARGS=tests/codec`.
+4. Add awkward instances to `SAMPLES` in tests/codec/samples.py, and the type to the table in docs/values.md. Run
+   `make test ARGS=tests/codec`.
 """
 
 from dualplane.codec.kinds import (

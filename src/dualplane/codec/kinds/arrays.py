@@ -56,7 +56,7 @@ def _decode_dtype(described: Any) -> np.dtype[Any]:
     return np.dtype(described)  # type: ignore[no-any-return]
 
 
-def _decode_raw_dtype(described: Any) -> np.dtype[Any]:
+def decode_raw_dtype(described: Any) -> np.dtype[Any]:
     """A dtype under which any bytes are safe to read."""
     dtype = _decode_dtype(described)
     if dtype.hasobject or dtype.subdtype is not None:
@@ -102,11 +102,13 @@ def _unflatten_array(
     if objects is not None:
         if described not in ("|O", "|T"):
             raise ValueError("it holds Python objects, but its dtype does not")
+        if described == "|T" and not all(type(item) is str for item in objects):
+            raise ValueError("it is an array of strings that holds something else")
         flat = np.empty(len(objects), described)
         for index, item in enumerate(objects):
             flat[index] = item
         return flat.reshape(shape, order=order)
-    dtype = _decode_raw_dtype(described)
+    dtype = decode_raw_dtype(described)
     memory = content_of(children).contiguous().numpy()
     if memory.nbytes != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{memory.nbytes} bytes do not make a {dtype} array of shape {shape}")
@@ -124,7 +126,7 @@ def _encode_scalar(scalar: Any) -> list[Any]:
 def _decode_scalar(described: Any, data: Any) -> Any:
     if described is None:
         return np.str_(data) if type(data) is str else np.bytes_(data)
-    dtype = _decode_raw_dtype(described)
+    dtype = decode_raw_dtype(described)
     if len(data) != dtype.itemsize:
         raise ValueError(f"{len(data)} bytes do not make a {dtype}")
     return np.ndarray((), dtype, bytearray(data))[()]
@@ -144,7 +146,9 @@ def _unflatten_buffer(cls: type, children: dict[str, Any]) -> Any:
     return str(memory, "utf-8", "surrogatepass") if cls is str else cls(memory)
 
 
-ARRAY = tensor_leaf(50, _flatten_array, _unflatten_array, (object, list, bool, (list, NoneType)), types=(np.ndarray,))
+ARRAY = tensor_leaf(
+    50, _flatten_array, _unflatten_array, (object, list, bool, (list, NoneType)), types=(np.ndarray,), unread=(3,)
+)
 _DTYPES = tuple(cls for cls in vars(np.dtypes).values() if isinstance(cls, type) and issubclass(cls, np.dtype))
 
 KINDS = (

@@ -27,15 +27,25 @@ def _flatten_deque(items: deque[Any]) -> Parts:
     return [items.maxlen], list(items)
 
 
-DICT = Kind(12, lambda items: ((), items), lambda _cls, items: items, children=dict, types=(dict,), attributes=False)
+def _flatten_builtin(items: Any) -> Parts:
+    return (), list(items) if type(items) is tuple else items
+
+
+def _children(_cls: type, children: Any) -> Any:
+    return children
+
+
+LIST = Kind(10, _flatten_builtin, _children, children=list, types=(list,))
+TUPLE = Kind(11, _flatten_builtin, lambda _cls, items: tuple(items), children=list, types=(tuple,))
+DICT = Kind(12, _flatten_builtin, _children, children=dict, types=(dict,), attributes=False, has_head=True)
 DICT_LIKE = (
     record(13, types=(OrderedDict,)),
     record(14, types=(Counter,)),
     Kind(15, _flatten_defaultdict, _unflatten_defaultdict, ((str, NoneType),), dict, types=(defaultdict,)),
 )
 KINDS = (
-    Kind(10, lambda items: ((), items), lambda _cls, items: items, children=list, types=(list,)),
-    Kind(11, lambda items: ((), list(items)), lambda _cls, items: tuple(items), children=list, types=(tuple,)),
+    LIST,
+    TUPLE,
     DICT,
     *DICT_LIKE,
     Kind(

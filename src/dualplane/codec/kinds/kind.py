@@ -36,9 +36,10 @@ class Kind:
     find: Callable[[str], type | None] = find_class  # the family's class of a name
     attributes: bool = True  # keys are written `.key` in a path, not `['key']`
     opaque: bool = False  # a leaf, although it has children: they are the tensors that carry it
-    shared: bool = False  # one object in two places arrives as one object
+    shared: bool = False  # one object in two places stays one in a canonical skeleton too
     structural: bool = False  # the fields say what the children mean, so two values match only if theirs are equal
-    format: int = 1  # the first format of skeletons that has the kind
+    has_head: bool = False  # its fields are mostly empty, and its keys recur: a skeleton then lists those once
+    unread: tuple[int, ...] = ()  # the positions of the fields whose contents `unflatten` only stores
 
     @property
     def is_container(self) -> bool:

@@ -30,7 +30,7 @@ def _decode_link(item: str, has_path: bool, is_member: bool, path: list[Any]) ->
 
 
 KINDS = (
-    leaf(100, Link, (str, bool, bool, list), _encode_link, _decode_link, format=2),
+    leaf(100, Link, (str, bool, bool, list), _encode_link, _decode_link),
     Kind(
         101,
         lambda one: ([one.cls], {"": one.items, "attributes": one.attributes}),
@@ -38,6 +38,5 @@ KINDS = (
         (str,),
         dict,
         types=(Instance,),
-        format=2,
     ),
 )

@@ -2,6 +2,7 @@
 
 import functools
 from collections import OrderedDict, UserDict
+from inspect import isdatadescriptor
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from dualplane.codec.kinds.kind import CONTENT, Kind, NoneType, Parts, subclasse
 _RECORDS = ("argparse:Namespace", "collections:UserDict", "types:SimpleNamespace")
 _PYDANTIC = "pydantic.main:BaseModel"
 _CACHED_HASH = "_attrs_cached_hash"  # Strings hash otherwise in another process.
+_ANNOTATION = "__orig_class__"  # `Box[int]`, which typing leaves on `Box[int](...)`
+SPECIAL_KEYS = frozenset({CONTENT, _CACHED_HASH, _ANNOTATION})
 _HEAP_TYPE = 1 << 9
 
 
@@ -58,7 +61,7 @@ def get_attributes(value: object) -> dict[str, Any]:
     """Everything in the `__dict__` and the slots of `value`."""
     cls: type = type(value)
     attributes = dict(_instance_dict(value)) if cls.__dictoffset__ else {}
-    attributes.pop("__orig_class__", None)  # the annotation `Box[int]`, which typing leaves on `Box[int](...)`
+    attributes.pop(_ANNOTATION, None)
     for name, slot in _class_info(cls).slots.items():
         try:
             attributes[name] = slot.__get__(value)
@@ -179,13 +182,45 @@ def _unflatten_model(cls: Any, attributes: dict[str, Any], fields_set: set[str],
 
 def record(tag: int, **options: Any) -> Kind:
     """The kind of classes whose instances are no more than their attributes and items."""
-    return Kind(tag, _flatten_object, _unflatten_object, (dict, list), dict, **options)
+    return Kind(tag, _flatten_object, _unflatten_object, (dict, list), dict, has_head=True, unread=(0,), **options)
 
 
+def is_only_dict(kind: Kind, cls: type) -> bool:
+    """Whether the children of an instance are its `__dict__`, as long as that has none of the `SPECIAL_KEYS`."""
+    return _is_simple_record(kind, cls) and bool(cls.__dictoffset__) and not _class_info(cls).slots
+
+
+def _is_simple_record(kind: Kind, cls: type) -> bool:
+    if kind.flatten is not _flatten_object:
+        return False
+    info = _class_info(cls)
+    return info.hidden is None and info.base in (object, SimpleNamespace) and UserDict not in cls.__mro__
+
+
+@functools.lru_cache(maxsize=1024)
+def direct_allocator(kind: Kind, cls: Any, keys: tuple[str, ...]) -> Any:
+    """The `__new__` of a record with these keys, if a tuple of its children, or `object.__setattr__`, does the rest."""
+    info = _class_info(cls)
+    if not info.fields.keys() <= set(keys):
+        return None
+    if kind is NAMEDTUPLE:
+        return tuple.__new__ if keys == cls._fields else None
+    if not _is_simple_record(kind, cls) or not SPECIAL_KEYS.isdisjoint(keys):
+        return None
+    members = {name: member for parent in reversed(cls.__mro__) for name, member in vars(parent).items()}
+    for key in keys:
+        if members.get(key) is not info.slots[key] if key in info.slots else isdatadescriptor(members.get(key)):
+            return None
+    return info.base.__new__
+
+
+NAMEDTUPLE = Kind(
+    40, _flatten_namedtuple, _unflatten_namedtuple, (dict,), dict, accepts=_is_namedtuple, has_head=True, unread=(0,)
+)
 KINDS = (
-    Kind(40, _flatten_namedtuple, _unflatten_namedtuple, (dict,), dict, accepts=_is_namedtuple),
+    NAMEDTUPLE,
     record(41, accepts=is_dataclass),
     Kind(42, _flatten_model, _unflatten_model, (set, (list, NoneType)), dict, accepts=subclasses(_PYDANTIC)),
     record(43, accepts=subclasses(*_RECORDS)),
 )
-ATTRS = record(44, accepts=is_attrs, format=2)
+ATTRS = record(44, accepts=is_attrs)

@@ -58,4 +58,4 @@ def _unflatten(
 
 _CONTENT = (dict, list, tuple, str, NoneType)
 
-KINDS = (Kind(96, _flatten, _unflatten, (_CONTENT, list, list, dict, object, object), accepts=_is_config, format=2),)
+KINDS = (Kind(96, _flatten, _unflatten, (_CONTENT, list, list, dict, object, object), accepts=_is_config),)

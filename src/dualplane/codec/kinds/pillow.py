@@ -24,8 +24,8 @@ def _encode_text(text: Any) -> list[Any]:
 
 
 KINDS = (
-    Kind(93, lambda image: ([image.__getstate__()], None), _unflatten_image, (list,), accepts=_IMAGES, format=2),
+    Kind(93, lambda image: ([image.__getstate__()], None), _unflatten_image, (list,), accepts=_IMAGES),
     # These two stand in the `info` of an image that was read from a file.
-    leaf(94, "PIL.TiffImagePlugin:IFDRational", ((int, float),) * 2, attrgetter("numerator", "denominator"), format=2),
-    leaf(95, "PIL.PngImagePlugin:iTXt", (str, object, object), _encode_text, format=2),
+    leaf(94, "PIL.TiffImagePlugin:IFDRational", ((int, float),) * 2, attrgetter("numerator", "denominator")),
+    leaf(95, "PIL.PngImagePlugin:iTXt", (str, object, object), _encode_text),
 )

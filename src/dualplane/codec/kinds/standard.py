@@ -14,6 +14,7 @@ from typing import Any
 from dualplane.codec.errors import Unsendable
 from dualplane.codec.kinds.kind import Kind, NoneType, Parts, leaf, subclasses
 from dualplane.codec.kinds.objects import get_attributes, is_native, set_attributes
+from dualplane.codec.kinds.repeats import TOO_REPETITIVE, Repeats
 
 _PATHS = {name: getattr(pathlib, name) for name in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")}
 _DATE = ("year", "month", "day")
@@ -57,6 +58,8 @@ def _decode_zone(key: str) -> zoneinfo.ZoneInfo:
 def _encode_set(members: set[Any] | frozenset[Any]) -> list[list[Any]]:
     """The members, in an order that does not depend on the process's hash seed."""
     is_ordered = set(map(type, members)) in ({int}, {str})
+    if not is_ordered and Repeats().are_excessive(members):
+        raise Unsendable(TOO_REPETITIVE, "Send a list.")
     return [sorted(members, key=None if is_ordered else _sort_key)]
 
 
@@ -127,7 +130,7 @@ KINDS = (
     leaf(22, set, (list,), _encode_set, functools.partial(_decode_set, set)),
     leaf(23, frozenset, (list,), _encode_set, functools.partial(_decode_set, frozenset)),
     leaf(24, range, (int,) * 3, attrgetter("start", "stop", "step")),
-    leaf(25, slice, (object,) * 3, attrgetter("start", "stop", "step")),
+    leaf(25, slice, (object,) * 3, attrgetter("start", "stop", "step"), unread=(0, 1, 2)),
     leaf(26, (*_PATHS.values(),), (str, str), lambda p: [type(p).__name__, str(p)], lambda cls, p: _PATHS[cls](p)),
     leaf(27, dt.datetime, (int, object, *(int,) * 7), attrgetter("fold", "tzinfo", *_DATE, *_TIME), _decode_datetime),
     leaf(28, dt.date, (int,) * 3, attrgetter(*_DATE)),
@@ -137,5 +140,5 @@ KINDS = (
     leaf(32, decimal.Decimal, (str,), lambda number: [str(number)]),
     leaf(33, uuid.UUID, (bytes,), lambda value: [value.bytes], lambda data: uuid.UUID(bytes=data)),
     Kind(34, _flatten_enum, _unflatten_enum, ((str, int),), accepts=subclasses(enum.Enum)),
-    Kind(45, _flatten_error, _unflatten_error, (list, list, dict), accepts=subclasses(BaseException), format=2),
+    Kind(45, _flatten_error, _unflatten_error, (list, list, dict), accepts=subclasses(BaseException), unread=(0, 1, 2)),
 )

@@ -116,7 +116,7 @@ def _unflatten_wrapper(
 PARAMETER = tensor_leaf(60, _flatten_parameter, _unflatten_parameter, (bool,), types=(Parameter,))
 SUBCLASS = tensor_leaf(61, _flatten_subclass, _unflatten_subclass, (bool, dict), accepts=subclasses(torch.Tensor))
 WRAPPER = tensor_leaf(
-    67, _flatten_wrapper, _unflatten_wrapper, (object, list, list, (bool, NoneType)), accepts=_is_wrapper, format=2
+    67, _flatten_wrapper, _unflatten_wrapper, (object, list, list, (bool, NoneType)), accepts=_is_wrapper
 )
 
 KINDS = (

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dualplane.codec import Spec, format_of
+from dualplane.codec import Spec
 from dualplane.codec.paths import describe_tensor
 from dualplane.codec.pool import FEW_TENSORS
 from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
@@ -155,7 +155,7 @@ def _keys(records: list[Record]) -> list[list[str]]:
     taken: set[str] = {"__metadata__"}
     keys = []
     for entry, specs, _ in records:
-        may_have_pool = len(specs) > FEW_TENSORS and format_of(entry.skeleton) > 1  # Too many leaves to go through.
+        may_have_pool = len(specs) > FEW_TENSORS and specs[-1].dtype is torch.uint8  # Too many leaves to go through.
         is_named = specs and not may_have_pool
         paths = {index: path for path, index in reversed(HOST_CODEC.outline(entry.skeleton))} if is_named else {}
         owner = entry.name if entry.rank is None or entry.kind == "shards" else f"{entry.name}@{entry.rank}"

@@ -23,7 +23,7 @@ from dualplane.elastic.items.shards import Catalog, Pieces
 from dualplane.elastic.restore.linking import DanglingLinkError, LiveLinker
 from dualplane.elastic.restore.selection import Selection
 from dualplane.elastic.restore.transfer import ShardTransfer
-from dualplane.elastic.snapshot import PARTITION, VARIES, Record, rebuild
+from dualplane.elastic.snapshot import PARTITION, VARIES, Record, rebuild, up_to_date
 from dualplane.errors import StateError, raise_if_interruption
 
 _KINDS = {"value": "a plain value or tensor", "object": "an object with a state dict", "optimizer": "an optimizer"}
@@ -94,7 +94,7 @@ class ItemLoader:
             if record.entry.spread == VARIES and not self._selection.is_resized:
                 inventory.common[name] = record.entry.common
             elif record.entry.kind in ("value", "object") and (record.entry.rank is None or record.entry.spread):
-                inventory.common[name] = record.digest()
+                inventory.common[name] = up_to_date(inventory.codec, record).digest()
 
     @contextlib.contextmanager
     def _blaming(self, name: str) -> Iterator[None]:

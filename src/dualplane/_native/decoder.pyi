@@ -1,0 +1,6 @@
+from typing import Any
+
+def unpack_plain(skeleton: bytes, /) -> Any: ...
+def read_tree(
+    skeleton: bytes, start: int, reader: Any, tensors: Any, shared: dict[int, Any], recipes: dict[int, Any], /
+) -> Any: ...
