@@ -17,6 +17,16 @@ OPTIMIZER_BOOKKEEPING = frozenset(
     }
 )
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SAVING_HOOKS = tuple(
+    f"{prefix}_state_dict_{kind}" for prefix in ("", "_optimizer") for kind in ("pre_hooks", "hooks", "post_hooks")
+)
+_SAVING_CODE = ("state_dict", "_save_to_state_dict", "get_extra_state", "_ddp_params_and_buffers_to_ignore")
+_TORCH_S_CODE = {
+    base: tuple(getattr(base, name, None) for name in _SAVING_CODE) for base in (torch.nn.Module, torch.optim.Optimizer)
+}
+
+class_version: Callable[[Any], int] = operator.attrgetter("_version")  # a state dict's metadata has each module's
+tensor_hooks: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
 
 # A module's own tables. Writing to one runs no registration hook.
 buffer_table: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
@@ -43,6 +53,19 @@ def other_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's own buffers that are not persistent."""
     buffers = module._buffers
     return {name: buffers[name] for name in sorted(module._non_persistent_buffers_set) if name in buffers}
+
+
+def saving_code(owner: Any) -> tuple[Any, ...]:
+    """All that has a say in the state dict of a module or an optimizer, or of a class of them, but for hooks."""
+    return tuple([getattr(owner, name, None) for name in _SAVING_CODE])
+
+
+def saves_as_torch_does(owner: torch.nn.Module | torch.optim.Optimizer) -> bool:
+    """Whether its state dict is made of its tables alone, with no code of the program's."""
+    base = torch.nn.Module if isinstance(owner, torch.nn.Module) else torch.optim.Optimizer
+    fields = vars(owner)
+    has_own = any(fields.get(name) is not None for name in _SAVING_CODE) or any(map(fields.get, _SAVING_HOOKS))
+    return not has_own and saving_code(type(owner)) == _TORCH_S_CODE[base]
 
 
 def hooks_of(owners: Iterable[object], tensors: Iterable[torch.Tensor] = ()) -> list[object]:

@@ -6,7 +6,7 @@ A plain value is bare msgpack. Any other is a header, a table, and a tree. _nati
 import functools
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import msgpack
@@ -41,6 +41,7 @@ VERSION = 2
 _HEADER = struct.Struct("<cBQ")  # magic byte, version, checksum of the rest
 _TABLE_SIZE = struct.Struct("<Q")
 _TABLE_START = _HEADER.size + _TABLE_SIZE.size
+_FLOAT = struct.Struct(">d")  # as msgpack has it, after a byte for its type
 _SHORT = 1 << 10
 
 
@@ -122,6 +123,22 @@ def pack_skeleton(table: bytes, tree: bytes, version: int = VERSION) -> bytes:
     checksum = xxh3_64(start)
     checksum.update(tree)
     return b"".join((_HEADER.pack(MAGIC, version, checksum.intdigest()), start, tree))
+
+
+def find_floats(skeleton: bytes, floats: Iterable[float]) -> list[int]:
+    """Where each of these stands in a skeleton, for `with_floats`. Empty unless each stands there once."""
+    packed = list(map(pack, floats))
+    return [skeleton.index(one) + 1 for one in packed] if all(skeleton.count(one) == 1 for one in packed) else []
+
+
+def with_floats(skeleton: bytes, floats: Mapping[int, float]) -> bytes:
+    """The skeleton with other floats at some offsets."""
+    patched = bytearray(skeleton)
+    for offset, value in floats.items():
+        _FLOAT.pack_into(patched, offset, value)
+    if skeleton[:1] == MAGIC:
+        _HEADER.pack_into(patched, 0, MAGIC, skeleton[1], xxh3_64_intdigest(patched[_HEADER.size :]))
+    return bytes(patched)
 
 
 def format_of(skeleton: bytes) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from dualplane.errors import ignoring
 from dualplane.system import lifetime
 
-COMMITTED = "committed"  # Its text changes with each commit that holds something new.
+COMMITTED = "committed"  # Its text changes with each start that commits something new.
 RESUMED = "resumed"  # Its text changes with each start that goes on from an earlier commit.
 
 KEEP_THE_DIRECTORY = (

@@ -7,7 +7,7 @@ A commit has one *whole* part, which holds every replica and every rank's per-ra
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -72,6 +72,20 @@ class Entry(NamedTuple):
     stage: int | None = None  # If it is per rank and has DTensors: the lowest of the ranks that share them.
     moves: str = ""  # Where it holds other objects than it was declared with.
 
+    @classmethod
+    def of_row(cls, row: Sequence[Any]) -> Entry:
+        """The inverse of `as_row`, whether its sequences have come back as lists or as tuples."""
+        sharded = [Sharded(path, dtype, tuple(shape), tuple(cuts)) for path, dtype, shape, cuts in row[5]]
+        return tuple.__new__(cls, (*row[:5], tuple(sharded), *row[6:]))
+
+    def as_row(self) -> list[Any]:
+        """Its fields as plain data, which travels several times faster."""
+        return [*self[:5], [list(one) for one in self.sharded], *self[6:]]
+
+    def with_skeleton(self, skeleton: bytes) -> Entry:
+        """`_replace` takes three times as long."""
+        return tuple.__new__(Entry, (*self[:4], skeleton, *self[5:]))
+
 
 class Record(NamedTuple):
     """One item's state, as the codec split it."""
@@ -85,10 +99,15 @@ class Record(NamedTuple):
         return cls(entry, HOST_CODEC.specs(entry.skeleton), list(tensors))
 
     def with_entry(self, **fields: Any) -> Record:
-        return self._replace(entry=self.entry._replace(**fields))
+        return Record(self.entry._replace(**fields), self.specs, self.tensors)
+
+    def with_skeleton(self, skeleton: bytes) -> Record:
+        return Record(self.entry.with_skeleton(skeleton), self.specs, self.tensors)
 
     def digest(self, *, host_only: bool = False) -> str:
         """Equal for records of equal values."""
+        if not self.specs:
+            return xxhash.xxh3_128_hexdigest(self.entry.skeleton)
         pairs = (pair for pair in zip(self.specs, self.tensors, strict=True) if not (host_only and pair[0].on_device))
         return xxhash.xxh3_128_hexdigest(b"".join([self.entry.skeleton, *itertools.starmap(digest, pairs)]))
 
@@ -135,7 +154,7 @@ class CommitPart:
 def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
     """A value's record. Its tensors are the value's own."""
     skeleton, tensors, specs = codec.split_canonical(value, pool=pool)
-    return Record((like or Entry(""))._replace(skeleton=skeleton), specs, tensors)
+    return Record((like or Entry("")).with_skeleton(skeleton), specs, tensors)
 
 
 def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:

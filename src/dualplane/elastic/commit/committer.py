@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from dualplane.elastic import probe, progress
 from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
@@ -22,9 +22,9 @@ from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
 from dualplane.elastic.commit.saving import signals
 from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.commit.vote import Tally, Vote, find_shareable
-from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
-from dualplane.elastic.snapshot import Commit, CommitPart, Record
+from dualplane.elastic.items.renewal import capture_for_commit
+from dualplane.elastic.snapshot import VARIES, Commit, CommitPart, Entry, Record
 from dualplane.errors import ReplicaError
 from dualplane.system import lifetime
 from dualplane.system.jobs import JobThread
@@ -35,6 +35,13 @@ _LAST_CHANCE_SECONDS = 1.0
 _DROPPED = "Commit %d is dropped: NCCL work was aborted before the GPU had finished its step."
 
 _log = logging.getLogger("dualplane")
+
+
+class Gathered(NamedTuple):
+    """The per-rank records of an earlier commit, none of which has tensors."""
+
+    own: list[Record]
+    everyone: list[Record]  # Empty unless this is the lowest rank of its host.
 
 
 class Committer:
@@ -55,7 +62,9 @@ class Committer:
         self.sealer = JobThread("commits")  # Finishes the commits that go on in the background.
         # For the last restored commit, this rank's items that it does not determine, for a rollback to it.
         self.local_records: dict[Commit, list[Record]] = {}
+        self.gathered: Gathered | None = None
         self._has_moved = False  # Whether any commit has held something new since the last restore.
+        self._marked: list[Segment | None] = []  # The segments in use when it last said so.
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
@@ -75,6 +84,7 @@ class Committer:
         self.history.settle(self.group)
         self.guard.reset()
         self.check.reset()
+        self.inventory.memos.renewal = None  # A restore writes into its targets.
         if self.saver is not None:
             self.saver.postpone_scheduled()
 
@@ -82,6 +92,7 @@ class Committer:
         """Go on from a restored commit, and put it in this host's memory if it came from elsewhere."""
         self.history.restore_to(part.commit)
         self._has_moved = False
+        self._marked = []
         self.group.unseal_all_but(part.commit)
         if self.group.leads and part.commit not in (slot.commit for slot in self.group.memory.whole.slots):
             # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
@@ -100,10 +111,17 @@ class Committer:
             else:
                 self.history.begin_sealing(part.commit, self.sealer.submit(store))
 
-    def mark_progress(self, commit: Commit, buffers: Iterable[DoubleBuffer]) -> None:
-        """A script that fails right after a last `save` makes a commit at every restart, and gets nowhere."""
+    def mark_progress(self, commit: Commit, buffers: Collection[DoubleBuffer]) -> None:
+        """A script that fails right after a last `save` makes a commit at every restart, and gets nowhere.
+
+        One mark is enough for a start, unless the folder has been deleted, which new segments show.
+        """
+        segments = [slot.segment for buffer in buffers for slot in buffer.slots]
+        if segments == self._marked or not lifetime.is_supervised():
+            return
         if self._has_moved or any(buffer.has_news() for buffer in buffers):
             self._has_moved = True
+            self._marked = segments
             progress.mark(self.group.memory.folder, progress.COMMITTED, commit.id)
 
     def close(self, *, is_healthy: bool) -> None:
@@ -160,13 +178,15 @@ class Transaction:
     def _vote(self) -> None:
         committer = self._committer
 
-        def cast() -> list[tuple[Any, ...]]:
+        def cast() -> list[list[Any]]:
             require_clean(committer.guard.is_clean())
-            self._capture = Capture(committer.inventory, self._group.host)
-            vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage)
+            self._capture = capture_for_commit(committer.inventory, self._group.host)
+            own = [record for record in self._capture.records if record.entry.rank is not None]
+            is_gathered = committer.gathered is not None and _are_equal(own, committer.gathered.own)
+            vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage, is_gathered=is_gathered)
             summary = committer.check.summarize(self._capture, self._number)
             status = self._saver.status(self._number) if self._saver else ()
-            return [tuple(vote), tuple(summary), tuple(status)]
+            return [list(vote), list(summary), list(status)]
 
         self._tally = Tally(self._group.run_on_all_ranks(cast))
 
@@ -210,10 +230,12 @@ class Transaction:
     def _plan(self) -> None:
         group = self._group
         tally = self._tally
-        self._commit = Commit(self._number, tally.votes[0].time, tally.votes[0].id, group.size, self._name)
+        self._commit = Commit(self._number, tally.time, tally.id, group.size, self._name)
         probe.report(self._commit, self._capture, self._committer.inventory.codec, group.rank, group.memory.folder)
         replicas, personal = self._committer.check.partition(self._capture, tally.summaries)
-        self._whole = CommitPart(self._commit, group.rank, replicas + self._gather(personal))
+        everyone = self._gather(personal)
+        self._whole = CommitPart(self._commit, group.rank, replicas + everyone)
+        self._source = None if any(record.specs for record in personal + everyone) else self._capture.token
         self._is_shared = tally.can_share_copy and group.size > len(group.hosts)
         self._copy_plan = CopyPlan(tally.mode)
         if self._is_shared:
@@ -229,13 +251,21 @@ class Transaction:
         group = self._group
         if group.size == 1:
             return personal
-        mine = [(record.entry, record.tensors) for record in personal]
+        gathered = self._committer.gathered
+        has_varying = any(record.entry.spread == VARIES for record in personal)
+        if gathered is not None and self._tally.is_gathered and not has_varying:
+            return gathered.everyone
+        self._committer.gathered = None
+        mine = [[record.entry.as_row(), record.tensors] for record in personal]
         if len(group.hosts) == 1:
             received = group.ctx.gather(mine, dst=0)
         else:
             leaders = {host[0] for host in group.hosts}
             received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.size)])
-        return [Record.of(entry, tensors) for records in received or () for entry, tensors in records]
+        everyone = [Record.of(Entry.of_row(row), tensors) for records in received or () for row, tensors in records]
+        if not any(record.specs for record in personal + everyone):
+            self._committer.gathered = Gathered(personal, everyone)
+        return everyone
 
     # Fill: open, join, copy and seal. The ranks meet after each `run_on_all_ranks`, and as seldom as they can.
 
@@ -284,7 +314,8 @@ class Transaction:
         return group.memory.whole.slots.index(slot), *(slot.segment or ())
 
     def _open_slot(self, buffer: DoubleBuffer, copier: Copier, part: CommitPart, plan: CopyPlan) -> Slot:
-        copier.begin(part, buffer.spare(self._keep), plan, self._saver.ownership.destination if self._saver else None)
+        destination = self._saver.ownership.destination if self._saver else None
+        copier.begin(part, buffer.spare(self._keep), plan, destination, source=None if part.is_shards else self._source)
         self._opened[buffer] = copier
         return copier.slot
 
@@ -305,6 +336,10 @@ class Transaction:
     def _seal(self) -> None:
         for copier in self._opened.values():
             copier.seal()
-        if self._group.leads and lifetime.is_supervised() and self._number > 0:
+        if self._group.leads and self._number > 0:
             self._committer.mark_progress(self._commit, self._opened)
         self._group.memory.drop_shards_from(len(self._group.host), self._keep)
+
+
+def _are_equal(records: list[Record], tensorless: list[Record]) -> bool:
+    return [record.entry for record in records] == [record.entry for record in tensorless]

@@ -129,12 +129,14 @@ def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:
         raise_if_interruption(error)
         failure = "StateError", f"{type(error).__name__}: {error}"
         cause = error
-    outcomes = ctx.all_gather((result, failure))
-    if failures := {rank: failure for rank, (_, failure) in enumerate(outcomes) if failure is not None}:
+    outcomes: list[Any] = ctx.all_gather([result, failure])
+    results, reports = zip(*outcomes, strict=True)
+    if any(reports):
+        failures = {rank: failure for rank, failure in enumerate(reports) if failure is not None}
         name, message = failures[min(failures)]
         kind = getattr(errors, name) if name in _KEPT_ERRORS else StateError
         raise kind(f"on {name_ranks(failures)}: {message}", list(failures)) from cause
-    return [result for result, _ in outcomes]  # type: ignore[misc]
+    return list(results)
 
 
 def wait_on_all_ranks(ctx: CommContext, is_ready: Callable[[], bool], finish: Callable[[], T]) -> list[T]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from dualplane.elastic.commit.memory import copier
 from dualplane.elastic.commit.memory.copier import CopyMode
 from dualplane.elastic.commit.replicas.check import ReplicaSummary
 from dualplane.elastic.commit.saving.saver import DiskStatus
-from dualplane.elastic.items.capture import Capture, Rule
+from dualplane.elastic.items.capture import Capture
+from dualplane.elastic.items.memos import Rule
 from dualplane.elastic.snapshot import Commit, Record
 
 
@@ -25,45 +26,49 @@ class Vote(NamedTuple):
     id: str
     time: float
     sharing_key: int  # Equal on ranks that can share the copying of their replicas; 0 if those are too small.
-    sharded: tuple[str, ...]  # The replicas that have DTensors.
+    sharded: str  # The names of the replicas that have DTensors.
     has_shards: bool
     on_device: bool
     can_stage: bool
+    is_gathered: bool  # Its per-rank items are as they were when they were last gathered.
 
     @classmethod
-    def of(cls, capture: Capture, last: Commit | None, can_stage: Callable[[int], bool]) -> Vote:
-        replicas = [record for record in capture.records if record.entry.rank is None]
-        device_bytes = sum(spec.nbytes for record in capture.records for spec in record.specs if spec.on_device)
-        device_bytes += sum(piece.nbytes for piece in capture.pieces.values() if not piece.is_cpu)
+    def of(cls, capture: Capture, last: Commit | None, can_stage: Callable[[int], bool], *, is_gathered: bool) -> Vote:
         return cls(
             last=f"commit {last.number} ({last.id})" if last else "none",
-            id=secrets.token_hex(8),
+            id=os.urandom(8).hex(),
             time=max(time.time(), last.time + 1e-6 if last else 0),
-            sharing_key=_sharing_key(capture, replicas),
-            sharded=tuple(record.entry.name for record in replicas if record.entry.sharded),
-            has_shards=any(record.entry.sharded for record in capture.records),
-            on_device=device_bytes > 0,
-            can_stage=can_stage(device_bytes),
+            sharing_key=_sharing_key(capture) if capture.nbytes >= 2 * copier.BLOCK_BYTES else 0,
+            sharded=", ".join([entry.name for entry in capture.sharded if entry.rank is None]) or "none",
+            has_shards=bool(capture.sharded),
+            on_device=capture.device_bytes > 0,
+            can_stage=can_stage(capture.device_bytes),
+            is_gathered=is_gathered,
         )
 
 
 class Tally:
-    """Every rank's Vote, ReplicaSummary and DiskStatus, which travel as plain tuples in one call."""
+    """Every rank's Vote, ReplicaSummary and DiskStatus, which travel as plain lists in one call."""
 
-    def __init__(self, messages: Sequence[Sequence[tuple[Any, ...]]]) -> None:
-        self.votes = [Vote(*vote) for vote, _, _ in messages]
-        self.summaries = [ReplicaSummary(*summary) for _, summary, _ in messages]
-        self.statuses = [DiskStatus(*status) for _, _, status in messages if status]  # Empty without checkpoints.
-        self.has_shards = any(vote.has_shards for vote in self.votes)
-        self.can_share_copy = all(vote.sharing_key == self.votes[0].sharing_key != 0 for vote in self.votes)
+    def __init__(self, messages: Sequence[Sequence[list[Any]]]) -> None:
+        votes, summaries, statuses = zip(*messages, strict=True)
+        self.summaries = list(map(ReplicaSummary._make, summaries))
+        self.statuses = list(map(DiskStatus._make, filter(None, statuses)))  # Empty without checkpoints.
+        lasts, ids, times, keys, sharded, has_shards, on_device, can_stage, are_gathered = zip(*votes, strict=True)
+        self._lasts = lasts
+        self._sharded = sharded
+        self.is_gathered = all(are_gathered)
+        self.id: str = ids[0]
+        self.time: float = times[0]
+        self.has_shards = any(has_shards)
+        self.can_share_copy = keys[0] != 0 and len(set(keys)) == 1
         self.mode = CopyMode.HOST
-        if any(vote.on_device for vote in self.votes):
-            self.mode = CopyMode.STAGED if all(vote.can_stage for vote in self.votes) else CopyMode.BLOCKING
+        if any(on_device):
+            self.mode = CopyMode.STAGED if all(can_stage) else CopyMode.BLOCKING
 
     def require_agreement(self) -> None:
-        require_same([vote.last for vote in self.votes], "their last commit", "Use each State in the same order.")
-        sharded = [", ".join(vote.sharded) or "none" for vote in self.votes]
-        require_same(sharded, "which items hold DTensors", "Shard the same items on every rank.")
+        require_same(self._lasts, "their last commit", "Use each State in the same order.")
+        require_same(self._sharded, "which items hold DTensors", "Shard the same items on every rank.")
 
 
 def find_shareable(capture: Capture, replicas: list[Record]) -> dict[int, int]:
@@ -76,8 +81,9 @@ def find_shareable(capture: Capture, replicas: list[Record]) -> dict[int, int]:
     return {index: nbytes for index, nbytes in enumerate(sizes) if nbytes >= copier.SMALL_BYTES}
 
 
-def _sharing_key(capture: Capture, replicas: list[Record]) -> int:
+def _sharing_key(capture: Capture) -> int:
     """Copiers go by a tensor's position, so their keys must be in the same order."""
+    replicas = [record for record in capture.records if record.entry.rank is None]
     if sum(find_shareable(capture, replicas).values()) < 2 * copier.BLOCK_BYTES:
         return 0
     large = (entry for entry, specs, _ in replicas if any(spec.nbytes >= copier.SMALL_BYTES for spec in specs))

@@ -1,87 +1,82 @@
 """A State's items at one moment, as records."""
 
-import enum
 import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from dualplane import rng
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras import steps
-from dualplane.elastic.items.inventory import Inventory, reading
+from dualplane.elastic.items.inventory import Inventory, Reading
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.kinds.generators import GeneratorItem
 from dualplane.elastic.items.kinds.modules import ModuleItem
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem
+from dualplane.elastic.items.memos import Captured, Memo, Rule
 from dualplane.elastic.items.names import Extra
-from dualplane.elastic.items.references.containers import ObjectsByPath, address_of, format_path
+from dualplane.elastic.items.references.containers import SCALARS, ObjectsByPath, address_of, format_path
 from dualplane.elastic.items.references.deduplication import Deduplicator, refuse_undeclared
 from dualplane.elastic.items.references.merging import RestoreTargets
 from dualplane.elastic.snapshot import PARTITION, Entry, Record, encode
 from dualplane.errors import EncodeError, StateError
 from dualplane.system.collector import uncollected
 
-
-class Rule(enum.Enum):
-    """The policy for a record that differs between ranks."""
-
-    OWN = enum.auto()  # Nothing: it is each rank's own.
-    FREE = enum.auto()  # It is kept for each rank. Only its parameters must be the same.
-    MODULE = enum.auto()  # The lowest rank's counts. Only its parameters must be the same.
-    SAME = enum.auto()  # All of it must be the same.
-
-
-class Captured(NamedTuple):
-    """A record, with what the replica check needs to know of it."""
-
-    record: Record
-    rule: Rule
-    state: Any  # As the codec took it.
-    parameters: Collection[int]  # Their addresses.
-    checked: list[bool]  # For each of the record's tensors, whether it must match.
-
-    def must_match(self, leaf: Any) -> bool:
-        return self.rule is Rule.SAME or (address_of(leaf) or None) in self.parameters
+_RULES = {"module": Rule.MODULE, "optimizer": Rule.SAME}
 
 
 class Capture:
     """The live state of all of a State's items. Its tensors are the live ones.
 
+    A module or an optimizer whose Memo still holds is neither read nor encoded again.
+
     Args:
         host: The ranks that share this one's memory. Shards that a lower one of them has too are left out.
+        states: Those of the items that have just been read, since a `state_dict` may communicate.
     """
 
     @uncollected
-    def __init__(self, inventory: Inventory, host: Collection[int] = ()) -> None:
+    def __init__(self, inventory: Inventory, host: Collection[int] = (), states: dict[str, Any] | None = None) -> None:
         self.captured: dict[str, Captured] = {}
         self.pieces: shards.Pieces = {}
         self.replicated_pieces: shards.Pieces = {}  # The replicas' shards that this rank has, whoever has them too.
         self._inventory = inventory
         self._host = host
-        self._targets: dict[str, ObjectsByPath] = {}
+        self.targets: dict[str, ObjectsByPath] = {}
+        self.memos: dict[str, Memo] = {}
+        self.token = object()  # Stands for where its tensors lie, without keeping them alive.
+        inventory.memos.renewal = None
         inventory.follow_changes()
         steps.notice_hidden_writes()
         items = inventory.in_saving_order()
-        states = self._read(items)
+        states = self._read(items, states or {})
         refuse = functools.partial(refuse_undeclared, allow_pickle=inventory.codec.allow_pickle)
-        self._deduplicator = Deduplicator(inventory.links(), inventory.declarations.can_restore, refuse)
+        self.deduplicator = Deduplicator(inventory.links(), inventory.declarations.can_restore, refuse)
         for name, item in items:
-            self._add_state(name, item, states[name])
+            if name in states:
+                self._add_state(name, item, states[name])
+            elif not self._reuse_state(name, item):
+                self._add_state(name, item, inventory.read(name))
         for name, item in items:
-            self._add_extras(name, item)
+            if name in self.memos:
+                self._reuse_extras(name, item, self.memos[name])
+            else:
+                self._add_extras(name, item)
         self._require_gradients_in_sight(items)
-        for name, moves in inventory.declarations.moves(self._targets).items():
+        for name, moves in inventory.declarations.moves(self.targets).items():
             one = self.captured[name]
-            self.captured[name] = one._replace(record=one.record.with_entry(moves=moves))
-
-    @property
-    def records(self) -> list[Record]:
-        return [one.record for one in self.captured.values()]
+            self.captured[name] = one.with_record(one.record.with_entry(moves=moves))
+        self.records = [one.record for one in self.captured.values()]
+        self.nbytes = sum(one.summary.nbytes for one in self.captured.values())
+        self.device_bytes = sum(one.summary.device_bytes for one in self.captured.values())
+        self.device_bytes += sum(piece.nbytes for piece in self.pieces.values() if not piece.is_cpu)
+        self.sharded = [record.entry for record in self.records if record.entry.sharded]
+        self.states = states  # Of the items that were read, as they gave them.
+        self.restore_targets: dict[str, RestoreTargets] | None = None
 
     def generators(self, name: str) -> dict[str, Any]:
         """The generators in an item, by their path."""
         item = self._inventory.items[name]
-        found = {(): item.value} if isinstance(item, GeneratorItem) else self._targets.get(name, {})
+        found = {(): item.value} if isinstance(item, GeneratorItem) else self.targets.get(name, {})
         return {format_path(name, path): one for path, one in found.items() if isinstance(one, rng.GENERATORS)}
 
     def shards(self) -> Record:
@@ -93,43 +88,97 @@ class Capture:
 
     def remember(self, commit_id: str) -> None:
         """Let a rollback to this commit write into the objects that the items hold now."""
+        if self.restore_targets is None:
+            self.restore_targets = {
+                name: self.memos[name].restore_targets.copy() if name in self.memos else RestoreTargets(own)
+                for name, own in self.targets.items()
+            }
         self._inventory.commit = commit_id
-        self._inventory.targets = {name: RestoreTargets(own) for name, own in self._targets.items()}
+        self._inventory.targets = self.restore_targets
 
-    def _read(self, items: list[tuple[str, Item]]) -> dict[str, Any]:
+    def _read(self, items: list[tuple[str, Item]], known: dict[str, Any]) -> dict[str, Any]:
+        """The states of the items that have no memo that holds."""
+        inventory = self._inventory
         states = {}
         ignored: set[int] = set()
         for name, item in items:
             if isinstance(item, OptimizerItem):
                 item.ignored = ignored
-            states[name] = self._inventory.read(name)
+                if ignored:
+                    inventory.memos.discard(name)
+            if item.kind in _RULES and (memo := inventory.memos.find(name, item, inventory.codec)):
+                self.memos[name] = memo
+                continue
+            states[name] = known[name] if name in known else inventory.read(name)
             if isinstance(item, ModuleItem):
                 ignored.update(map(id, item.ignored_parameters()))
         return states
 
-    def _add_state(self, name: str, item: Item, state: Any) -> None:
+    def _reuse_state(self, name: str, item: Item) -> bool:
+        """False if other items have changed in a way that bears on this one's record."""
+        memo = self.memos[name]
+        if memo.links is not self.deduplicator.links or not self.deduplicator.add_again(memo.mentions):
+            del self.memos[name]
+            return False
         if isinstance(item, ModuleItem):
-            self._targets[name] = item.targets(state, {}, self._deduplicator)
-            self._deduplicator.modules[name] = state
-        elif not isinstance(item, GeneratorItem):
-            linked, found = self._deduplicator.add(name, state, may_view_modules=item.kind in ("value", "object"))
-            self._targets[name] = item.targets(state, found, self._deduplicator)
-            state = linked
-        entry = Entry(name, kind=item.kind, fit=item.signature())
-        if item.is_rank_local:
-            self._add(entry, name, Rule.FREE, state, set())
-            return
-        rule = {"module": Rule.MODULE, "optimizer": Rule.SAME}.get(item.kind, Rule.FREE)
-        trainables = item.trainables(self._targets.get(name, {}))
-        entries = state if isinstance(item, ModuleItem) else {}  # A hook may put copies there.
-        self._add(entry, name, rule, state, {address_of(entries.get(key, one)) for key, one in trainables.items()})
+            self.deduplicator.modules[name] = memo.captured.state
+        self.captured[name] = memo.captured
+        self.targets[name] = memo.targets
+        memo.uses += 1
+        return True
 
-    def _add_extras(self, name: str, item: Item) -> None:
-        with reading(name):
+    def _reuse_extras(self, name: str, item: Item, memo: Memo) -> None:
+        glance = item.glance() if memo.sees_attributes else None
+        if glance is not None and glance == memo.glance:
+            self.captured.update(memo.extras)
+            self.targets.update(memo.extra_targets)
+            return
+        memo.glance = None
+        count = len(self.captured)
+        is_self_contained = self._add_extras(name, item)
+        if is_self_contained:
+            memo.extras = dict(list(self.captured.items())[count:])
+            memo.extra_targets = {key: self.targets[key] for key in memo.extras if key in self.targets}
+            memo.glance = glance
+
+    def _add_state(self, name: str, item: Item, state: Any) -> None:
+        linked = state
+        if isinstance(item, ModuleItem):
+            self.targets[name] = item.targets(state, {}, self.deduplicator)
+            self.deduplicator.modules[name] = state
+        elif not isinstance(item, GeneratorItem):
+            linked, found = self.deduplicator.add(name, state, may_view_modules=item.kind in ("value", "object"))
+            self.targets[name] = item.targets(state, found, self.deduplicator)
+        entry = Entry(name, None, item.kind, item.signature())
+        if item.is_rank_local:
+            self._add(entry, name, Rule.FREE, linked, ())
+        else:
+            trainables = item.trainables(self.targets.get(name, {}))
+            entries = state if isinstance(item, ModuleItem) else {}  # A hook may put copies there.
+            addresses = {address_of(entries.get(key, one)) for key, one in trainables.items()} if trainables else ()
+            self._add(entry, name, _RULES.get(item.kind, Rule.FREE), linked, addresses)
+        if item.kind in _RULES:
+            self._memorize(name, item, has_links=linked is not state)
+
+    def _memorize(self, name: str, item: Item, *, has_links: bool) -> None:
+        """The end of the set-up changes what is checked, and a Link depends on the record that it leads to."""
+        memos = self._inventory.memos
+        if has_links or not self._inventory.is_set_up:
+            memos.discard(name)
+        elif memo := memos.make(name, item, self.deduplicator.links, self.captured[name]):
+            memo.targets = self.targets[name]
+            memo.restore_targets = RestoreTargets(memo.targets)
+            memo.mentions = self.deduplicator.mentions_in(name)
+            memos.keep(name, memo)
+            self.memos[name] = memo
+
+    def _add_extras(self, name: str, item: Item) -> bool:
+        """Returns whether they hold only scalars, and Links to what is never saved by value."""
+        with Reading(name):
             extras = item.extras()
-            extras[Extra.GRADIENTS] = steps.unused_gradients(item.trainables(self._targets.get(name, {})))
+            extras[Extra.GRADIENTS] = steps.unused_gradients(item.trainables(self.targets.get(name, {})))
         try:
-            item.require_restorable(self._deduplicator)
+            item.require_restorable(self.deduplicator)
             if item.attributes is not None:
                 item.attributes.require_restorable()
         except StateError as error:
@@ -137,12 +186,20 @@ class Capture:
         for extra, value in extras.items():
             if value is not None:
                 self._add_extra(name, item, extra, value)
+        return name in self.memos and all(self._is_self_contained(*one) for one in extras.items())
+
+    def _is_self_contained(self, extra: Extra, value: Any) -> bool:
+        if extra is Extra.LAYOUT:
+            return all(id(one) in self.deduplicator.links for group in value["groups"] for one in group)
+        if extra is Extra.ATTRIBUTES and value is not None:
+            return all(type(one) in SCALARS for own in value.get("changed", {}).values() for one in own.values())
+        return value is None
 
     def _add_extra(self, owner: str, item: Item, extra: Extra, value: Any) -> None:
         name = extra.of(owner)
-        state, found = self._deduplicator.add(name, value, may_view_modules=extra is Extra.ATTRIBUTES)
+        state, found = self.deduplicator.add(name, value, may_view_modules=extra is Extra.ATTRIBUTES)
         if extra in (Extra.ATTRIBUTES, Extra.IGNORED):  # They hold objects of the program's, to restore in place.
-            self._targets[name] = found
+            self.targets[name] = found
         entry = Entry(name)
         layouts = self._inventory.layouts
         if extra is not Extra.LAYOUT:
@@ -161,7 +218,7 @@ class Capture:
             entry = entry._replace(rank=inventory.rank, spread=PARTITION)
             rule = Rule.OWN
         elif inventory.is_per_rank(owner) and not is_partition:
-            entry = entry._replace(rank=inventory.rank, stage=inventory.stage_of(owner))
+            entry = Entry(entry.name, inventory.rank, entry.kind, entry.fit, stage=inventory.stage_of(owner))
             rule = Rule.OWN
         try:
             record = None if entry.spread or entry.name in inventory.sharded else self._encode_whole(entry, state)
@@ -170,8 +227,7 @@ class Capture:
                 record = self._encode(entry, state)
         except EncodeError as error:
             raise EncodeError(f"item {owner!r} cannot be committed: {error}") from error.__cause__
-        checked = [rule is Rule.SAME or (tensor.data_ptr() or None) in parameters for tensor in record.tensors]
-        self.captured[entry.name] = Captured(record, rule, state, parameters, checked)
+        self.captured[entry.name] = Captured.of(record, rule, state, parameters)
 
     def _encode_whole(self, entry: Entry, state: Any) -> Record | None:
         """None if it has DTensors."""
@@ -198,8 +254,9 @@ class Capture:
         return encode(self._inventory.codec, state, entry, pool=may_pool)
 
     def _require_gradients_in_sight(self, items: list[tuple[str, Item]]) -> None:
-        if not any(Extra.STEP.of(name) in self.captured for name, _ in items):
-            for name in (name for name, item in items if isinstance(item, ModuleItem) and item.hides_gradients()):
+        unwatched = [(name, item) for name, item in items if isinstance(item, ModuleItem) and name not in self.memos]
+        if unwatched and not any(Extra.STEP.of(name) in self.captured for name, _ in items):
+            for name in [name for name, item in unwatched if item.hides_gradients()]:
                 raise StateError(
                     f"item {name!r} cannot be committed: FSDP holds gradients of a half-done step that it has not "
                     "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader in the State, "

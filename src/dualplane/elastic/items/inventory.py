@@ -1,10 +1,10 @@
 """A State's items by name, those inside them included: which are per rank, and how they refer to each other."""
 
-import contextlib
 import functools
 import keyword
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -20,12 +20,13 @@ from dualplane.elastic.items.kinds.generators import GeneratorItem, GlobalGenera
 from dualplane.elastic.items.kinds.modules import ModuleItem
 from dualplane.elastic.items.kinds.objects import ObjectItem, ValueItem
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, is_partitioned
+from dualplane.elastic.items.memos import Memos
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, root_of
 from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path
 from dualplane.elastic.items.references.deduplication import Deduplicator, MemberLinks, objects_in
 from dualplane.elastic.items.references.merging import Declarations, RestoreTargets
-from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
+from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, is_interruption
 
 T = TypeVar("T")
 OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | None
@@ -86,9 +87,13 @@ class Inventory:
         self.common: dict[str, str] = {}  # For each record that may differ by rank, its digest when it last did not.
         self.sharded: set[str] = set()  # The records that have been found to hold DTensors.
         self.layouts: dict[str, Any] = {}  # Each optimizer's, as it was last captured.
+        self.memos = Memos()
+        self.is_set_up = False
+        self._links: dict[int, Link] = {}
+        self._linked: list[Any] = []  # The objects that those were made from.
+        self._has_rebound = False  # Whether an item may have become another's object, or have ceased to be.
         self._is_declared = False
         self._is_in_use = False
-        self._is_set_up = False
         steps.watch_steps()
         with ignoring(DualplaneError):  # The first call will raise it on every rank.
             self._declare()
@@ -101,8 +106,8 @@ class Inventory:
 
     def end_set_up(self) -> None:
         """The program has made a commit."""
-        if not self._is_set_up:
-            self._is_set_up = True
+        if not self.is_set_up:
+            self.is_set_up = True
             for item in self.items.values():
                 item.end_set_up()
 
@@ -115,7 +120,10 @@ class Inventory:
         new = _item_of(value, self.codec.placement)
         if isinstance(old, ValueItem) and isinstance(new, ValueItem):
             old.rebind(value)
-        elif not self._is_in_use:
+            return
+        self._has_rebound = True
+        self.memos.renewal = None
+        if not self._is_in_use:
             self.items[name] = new
             self._is_declared = False
         elif (type(new) is type(old) and _can_replace(old, value)) or (
@@ -131,10 +139,14 @@ class Inventory:
 
     def follow_changes(self) -> None:
         """Before a commit or a restore: follow an item that has put another object in an attribute's place."""
+        if not (self._holders or self._has_rebound):
+            return
         holders = {holder for holder, _ in self._holders.values()}
         held = {holder: self.items[holder].held() for holder in holders & self.items.keys()}
         for name, (holder, path) in list(self._holders.items()):
             now = held.get(holder, {}).get(path)
+            if now is not self.items[name].value:
+                self.memos.renewal = None
             if _can_replace(self.items[name], now):
                 self.items[name].rebind(now)
             else:
@@ -144,15 +156,16 @@ class Inventory:
                 f"state.{first} and state.{second} have become one object, or have ceased to be, and a restart would "
                 "make them as they were. Make two, and copy one's state into the other with load_state_dict."
             )
+        self._has_rebound = False
 
     def clear(self) -> None:
         """Let go of all of the program's objects."""
-        for held in (self.items, self.targets, self._functions, self._members):
+        for held in (self.items, self.targets, self._functions, self._members, self.memos, self._linked):
             held.clear()
         self.declarations = Declarations({})
 
     def read(self, name: str) -> Any:
-        with reading(name):
+        with Reading(name):
             return self.items[name].read()
 
     def is_per_rank(self, name: str) -> bool:
@@ -161,7 +174,7 @@ class Inventory:
     def stage_of(self, name: str) -> int | None:
         """The lowest of the ranks that share a per-rank item through its DTensors, as a pipeline's stage is shared."""
         item = self.items[name]
-        if not shards.are_in_use():
+        if isinstance(item, GeneratorItem) or not shards.are_in_use():
             return None
         if isinstance(item, OptimizerItem):
             return shards.lowest_rank(item.parameters())
@@ -177,12 +190,16 @@ class Inventory:
         return sorted(self.items.items(), key=lambda one: (_SAVING_ORDER[one[1].kind], -one[1].load_order, one[0]))
 
     def links(self) -> dict[int, Link]:
-        """Links by id, to all that is never saved by value. A module's parts are those of its last `read`."""
-        links = {id(function): link for link, function in self._functions.items()}
-        for name, item in reversed(self.in_saving_order()):
-            links.update(self._members[name].update(name, item.members()))
-        links.update({id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_linked(item)})
-        return links
+        """Links by id, to all that is never saved by value. A module's parts are those of its last `read`.
+
+        It is the same dict for as long as it has the same contents.
+        """
+        linked = [one for item in self.items.values() if _is_linked(item) for one in (item.value, item.members())]
+        if len(linked) != len(self._linked) or not all(map(operator.is_, linked, self._linked)):
+            if (links := self._find_links()) != self._links:
+                self._links = links
+            self._linked = linked
+        return self._links
 
     def live_objects(self) -> dict[Link, Any]:
         """What each Link to a live object stands for."""
@@ -205,6 +222,8 @@ class Inventory:
         self._functions: dict[Link, Any] = {}
         self._members: defaultdict[str, MemberLinks] = defaultdict(MemberLinks)
         states = self._read_and_discover()
+        self._links = self._find_links()
+        self._linked = []
         deduplicator = Deduplicator(self.links(), can_refill=lambda _: True)
         targets: dict[str, ObjectsByPath] = {}
         for name, item in self.in_saving_order():
@@ -222,6 +241,13 @@ class Inventory:
         self._aliases = self._find_aliases()
         self._is_declared = True
 
+    def _find_links(self) -> dict[int, Link]:
+        links = {id(function): link for link, function in self._functions.items()}
+        for name, item in reversed(self.in_saving_order()):
+            links.update(self._members[name].update(name, item.members()))
+        links.update({id(item.value): Link(name) for name, item in reversed(self.items.items()) if _is_linked(item)})
+        return links
+
     def _read_and_discover(self) -> dict[str, Any]:
         """Modules go first, so that their submodules are known for parts of them wherever else they turn up."""
         states: dict[str, Any] = {}
@@ -229,10 +255,10 @@ class Inventory:
             for name, item in unread:
                 if cursor := cursor_of(item.value):
                     cursor.begin_run()
-                with reading(name):
+                with Reading(name):
                     states[name] = item.read()
                     item.declare(states[name])
-            links = self.links()
+            links = self._find_links()
             deduplicator = Deduplicator(links, lambda _: True, functools.partial(self._add_inner, links))
             for name, item in unread:
                 if not isinstance(item, ModuleItem):
@@ -262,15 +288,20 @@ class Inventory:
         return {(first, second) for first, second in pairs if first != second}
 
 
-@contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except DualplaneError:
-        raise
-    except Exception as error:
-        raise_if_interruption(error)
-        raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
+class Reading:
+    """A `with` block in which an item's own code runs. Whatever that raises becomes a StateError."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, DualplaneError) and not is_interruption(error):
+            raise StateError(
+                f"item {self._name!r} could not give its state: {type(error).__name__}: {error}"
+            ) from error
 
 
 def _item_of(value: Any, placement: Placement) -> Item:
@@ -287,7 +318,7 @@ def _item_of(value: Any, placement: Placement) -> Item:
 
 def _is_linked(item: Item) -> bool:
     """Whether other items that hold its object save a Link to it."""
-    return not isinstance(item, ValueItem | GlobalGenerators)
+    return not isinstance(item, (ValueItem, GlobalGenerators))
 
 
 def _can_replace(item: Item, value: Any) -> bool:

@@ -21,11 +21,13 @@ from dualplane.config import SIZES
 from dualplane.elastic.commit.memory.slots import Destination, Seal, Slot
 from dualplane.elastic.snapshot import CommitPart, aligned, batches, view
 from dualplane.errors import StateError
+from dualplane.memory import kernels
+from dualplane.memory.addresses import plain_addresses
 from dualplane.memory.chunks import copy_tensor
 
 BLOCK_BYTES = 8 << 20
 SMALL_BYTES = 64 << 10  # Not worth sharing.
-_FLAG_BYTES = 16
+_FLAG_BYTES = 16  # The slot's header has the place of the first copier's.
 _POLL_SECONDS = 0.001
 
 
@@ -56,7 +58,7 @@ class Block(NamedTuple):
 
 
 class SlotLayout:
-    """The contents of a slot: a done flag for each copier, the shared blocks, and then the other blocks.
+    """The contents of a slot: its header, a done flag for each helper, the shared blocks, and then the other blocks.
 
     In that order, the places of the shared blocks depend only on the replicas, which every copier knows.
     """
@@ -128,6 +130,8 @@ class Copier:
         self._layout = SlotLayout([], CopyPlan(CopyMode.HOST))
         self._views: dict[Slot, tuple[Tensor, dict[int, Tensor]]] = {}
         self._staging: StagingBuffer | None = None
+        self._source: object = None
+        self._runs: dict[int, list[tuple[int, int, int]]] = {}  # By a block's start: each offset, address and size.
         self._asked_bytes = 0
         self._has_room = True
         self._cancelled = threading.Event()
@@ -138,15 +142,31 @@ class Copier:
             self._has_room = has_room(self._placement.device, nbytes)
         return self._has_room
 
-    def begin(self, part: CommitPart, slot: Slot, plan: CopyPlan, destination: Destination | None = None) -> None:
-        """Lay the part out, and open the slot unless this rank is a helper."""
-        if (specs := part.specs) != self._layout.specs or plan != self._layout.plan:
-            self._layout = SlotLayout(specs, plan)
-            self._views = {}
-            self._staging = None
+    def begin(
+        self,
+        part: CommitPart,
+        slot: Slot,
+        plan: CopyPlan,
+        destination: Destination | None = None,
+        source: object = None,
+    ) -> None:
+        """Lay the part out, and open the slot unless this rank is a helper.
+
+        Args:
+            source: Unless it is None, the same for parts that have the same tensors at the same addresses.
+        """
+        if source is None or source is not self._source or plan != self._layout.plan:
+            self._source = None
+            self._runs = {}
+            if (specs := part.specs) != self._layout.specs or plan != self._layout.plan:
+                self._layout = SlotLayout(specs, plan)
+                self._views = {}
+                self._staging = None
+            self._source = source
         if plan.position == 0:
             entries = [record.entry for record in part.records]
-            slot.open(Seal(part.commit, part.author, entries, self._layout.offsets, destination), self._layout.nbytes)
+            seal = Seal(part.commit, part.author, entries, self._layout.offsets, destination)
+            slot.open(seal, self._layout.nbytes, has_helpers=plan.copiers > 1)
         self.slot = slot
         self._commit = part.commit
         self._tensors = part.tensors
@@ -194,11 +214,29 @@ class Copier:
         if block.on_device:
             self._copy_from_device(block)
             return
+        layout = self._layout
+        is_cold = layout.nbytes >= SIZES.cold
+        if runs := self._runs.get(block.start) or self._find_runs(block):
+            base = self._buffer.data_ptr()
+            for offset, address, nbytes in runs:
+                kernels.copy(base + offset, address, nbytes, is_cold)
+            return
         _, views = self._views[self.slot]
         for index in block.indices:
             if index not in views:
-                views[index] = view(self._buffer, self._layout.offsets[index], self._layout.specs[index])
-            copy_tensor(self._tensors[index], views[index], cold=self._layout.nbytes >= SIZES.cold)
+                views[index] = view(self._buffer, layout.offsets[index], layout.specs[index])
+            copy_tensor(self._tensors[index], views[index], cold=is_cold)
+
+    def _find_runs(self, block: Block) -> list[tuple[int, int, int]]:
+        """Empty unless each of the block's tensors is a run of bytes."""
+        tensors = [self._tensors[index] for index in block.indices]
+        addresses = plain_addresses(tensors)
+        if addresses is None:
+            return []
+        offsets = [self._layout.offsets[index] for index in block.indices]
+        sizes = [self._layout.specs[index].nbytes for index in block.indices]
+        runs = self._runs[block.start] = list(zip(offsets, addresses, sizes, strict=True))
+        return runs
 
     def _copy_from_device(self, block: Block) -> None:
         """From the staging buffer, or, where there is no room for one, from a copy of this block alone."""

@@ -9,6 +9,7 @@ import mmap
 import os
 import secrets
 import shutil
+import stat
 import time
 import weakref
 from pathlib import Path
@@ -45,8 +46,8 @@ class Segment(NamedTuple):
 
 def find(path: Path) -> Segment | None:
     try:
-        found = path.lstat()
-        if path.is_symlink():
+        found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode):
             key, nbytes = os.readlink(path).split()
             return Segment(int(key), int(nbytes), False)
     except FileNotFoundError:

@@ -6,8 +6,9 @@ holds a whole commit.
 
 from __future__ import annotations
 
-import contextlib
 import errno
+import struct
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +17,17 @@ import msgpack
 import xxhash
 from torch import Tensor
 
+from dualplane.codec.skeleton import pack
 from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
-from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Entry, Record, Sharded, raw_bytes, view
+from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Entry, Record, raw_bytes, view
 from dualplane.errors import raise_if_interruption
-from dualplane.system import lifetime
 from dualplane.system.jobs import Job
 
 WHOLE = "whole"
+_HEADER = struct.Struct("=2Q")  # Where the seal starts and ends.
+_UNSEALED = bytes(_HEADER.size)
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.
 _TRIES = 3  # To make a slot while its folder is being deleted.
 
@@ -51,7 +54,7 @@ class Seal(NamedTuple):
     destination: Destination | None
 
     def pack(self) -> bytes:
-        body: bytes = msgpack.packb(self)
+        body: bytes = pack(self)
         return xxhash.xxh3_64_digest(body) + body
 
     @classmethod
@@ -59,14 +62,14 @@ class Seal(NamedTuple):
         if packed[:8] != xxhash.xxh3_64_digest(packed[8:]):
             return None
         commit, author, rows, offsets, destination = msgpack.unpackb(packed[8:], use_list=False)
-        entries = [Entry(*row)._replace(sharded=tuple(Sharded(*one) for one in row[5])) for row in rows]
+        entries = list(map(Entry.of_row, rows))
         return cls(Commit(*commit), author, entries, list(offsets), destination and Destination(*destination))
 
 
 class Slot:
-    """Room for one part: a segment with the tensors and then the seal, and a link that says where the seal is.
+    """Room for one part: a segment with a header, the tensors and the seal. The header says where the seal is, if any.
 
-    The process that looks after a slot remembers both, so it still has the commit if the folder is deleted.
+    The process that looks after a slot keeps it attached, so it still has the commit if the folder is deleted.
     """
 
     def __init__(self, folder: Path, name: str, make_folder: Callable[[], None]) -> None:
@@ -74,11 +77,11 @@ class Slot:
         self.segment: Segment | None = None
         self.reader: Job[Any] | None = None  # A background copy out of it, which `open` waits for.
         self._data_path = folder / f"{name}.data"
-        self._link_path = folder / f"{name}.seal"
         self._make_folder = make_folder
         self._buffer: Tensor | None = None
-        self._pending: tuple[Seal, str] | None = None  # The seal and its link's text, from `open` on.
-        self._sealed: tuple[Seal, str] | None = None  # The same, once this process has sealed or kept it.
+        self._bytes = memoryview(b"")  # The buffer's.
+        self._pending: tuple[Seal, bytes] | None = None  # The seal and its header, from `open` on.
+        self._sealed: tuple[Seal, bytes] | None = None  # The same, once this process has sealed or kept it.
 
     @property
     def commit(self) -> Commit | None:
@@ -93,22 +96,25 @@ class Slot:
 
     def attach(self, segment: Segment | None) -> None:
         if segment is not None and segment != self.segment:
-            self._buffer = segments.attach(self._data_path, segment)
-            self.segment = segment
+            self._use(segment, segments.attach(self._data_path, segment))
 
-    def open(self, seal: Seal, nbytes: int) -> None:
-        """Forget what the slot holds, and make room for `nbytes` of tensors."""
+    def open(self, seal: Seal, nbytes: int, *, has_helpers: bool) -> None:
+        """Forget what the slot holds, and make room for `nbytes` of tensors, where any helpers can find it."""
         if self.reader is not None:
             self.reader.join()
             self.reader = None
-        self.unseal()
         packed = seal.pack()
         end = nbytes + len(packed)
-        found = segments.find(self._data_path)
-        if found is None or found.nbytes < end or not self._can_attach(found):
+        if self._sealed is not None and not has_helpers:  # If it has been deleted, `publish` will see to that.
+            self._sealed = None
+            self._write_header(_UNSEALED)
+            is_attached = True
+        else:
+            is_attached = self.unseal()
+        if not is_attached or len(self._bytes) < end:
             self._renew(end + end // 64 + _HEADROOM)
         self.write(nbytes, packed)
-        self._pending = seal, f"{seal.commit.id} {nbytes} {end}"
+        self._pending = seal, _HEADER.pack(nbytes, end)
 
     def seal(self) -> None:
         self._sealed = self._pending
@@ -121,27 +127,31 @@ class Slot:
             return
         if segments.find(self._data_path) != self.segment:
             self._renew(len(self.buffer), self.buffer)
-        with contextlib.suppress(FileExistsError, FileNotFoundError):
-            self._link_path.symlink_to(self._sealed[1])
+        self._write_header(self._sealed[1])
 
-    def unseal(self) -> None:
+    def unseal(self) -> bool:
+        """Returns whether it has a segment that others can find, which is then attached."""
         self._sealed = None
-        self._link_path.unlink(missing_ok=True)
+        is_attached = self._can_attach(segments.find(self._data_path))
+        if self._bytes:
+            self._write_header(_UNSEALED)
+        return is_attached
 
     def keep_if(self, commit: Commit | None) -> None:
         """Look after the slot from now on if it holds this commit, and otherwise unseal it."""
-        found = self._read_sealed() if commit is not None and self.holds(commit) else None
-        if found is None:
+        found = self._read_sealed() if commit is not None else None
+        if found is not None and found[0].commit == commit:
+            self._sealed = found
+        else:
             self.unseal()
-        self._sealed = found
 
     def drop(self) -> None:
         self.unseal()
         segments.remove(self._data_path, self.segment)
-        self.segment = self._buffer = None
+        self._use(None, None)
 
     def holds(self, commit: Commit) -> bool:
-        return self.commit == commit or (lifetime.read_link(self._link_path) or "").startswith(commit.id)
+        return (seal := self.read_seal()) is not None and seal.commit == commit
 
     def read_seal(self) -> Seal | None:
         found = self._read_sealed()
@@ -158,20 +168,34 @@ class Slot:
         return CommitPart(seal.commit, seal.author, records, self.is_shards)
 
     def write(self, offset: int, data: bytes) -> None:
-        self.buffer.numpy().data[offset : offset + len(data)] = data
+        self._bytes[offset : offset + len(data)] = data
 
     def fetch(self, offset: int, nbytes: int) -> bytes:
-        return bytes(self.buffer.numpy().data[offset : offset + nbytes])
+        return bytes(self._bytes[offset : offset + nbytes])
 
-    def _read_sealed(self) -> tuple[Seal, str] | None:
+    def _use(self, segment: Segment | None, buffer: Tensor | None) -> None:
+        self._bytes = memoryview(b"") if buffer is None else raw_bytes(buffer)
+        self._buffer = buffer
+        self.segment = segment
+
+    def _write_header(self, header: bytes) -> None:
+        _fence()
+        self._bytes[: _HEADER.size] = header
+        _fence()
+
+    def _read_sealed(self) -> tuple[Seal, bytes] | None:
+        """A header that is torn, or a seal that is being overwritten, fails the seal's checksum."""
         if (sealed := self._sealed) is not None:
             return sealed
-        text = lifetime.read_link(self._link_path)
-        if text is None or not self._can_attach(segments.find(self._data_path)):
+        if not self._can_attach(segments.find(self._data_path)):
             return None
-        commit, start, end = text.split()
-        seal = Seal.unpack(self.fetch(int(start), int(end) - int(start)))
-        return (seal, text) if seal is not None and seal.commit.id == commit else None
+        _fence()
+        header = self.fetch(0, _HEADER.size)
+        _fence()
+        start, end = _HEADER.unpack(header)
+        seal = Seal.unpack(self.fetch(start, end - start))
+        _fence()
+        return (seal, header) if seal is not None and self.fetch(0, _HEADER.size) == header else None
 
     def _can_attach(self, segment: Segment | None) -> bool:
         try:
@@ -185,7 +209,7 @@ class Slot:
 
     def _renew(self, nbytes: int, content: Tensor | None = None) -> None:
         if content is None:
-            self._buffer = None
+            self._use(self.segment, None)
         for tries_left in reversed(range(_TRIES)):
             try:
                 self._make_folder()
@@ -198,9 +222,8 @@ class Slot:
                 if not tries_left:
                     raise
         if content is not None:
-            buffer[: len(content)] = content
-        self.segment = segment
-        self._buffer = buffer
+            buffer[_HEADER.size : len(content)] = content[_HEADER.size :]
+        self._use(segment, buffer)
 
 
 Sealed = dict[Commit, list[tuple[Slot, Seal]]]  # Slots by their commit, the newest first.
@@ -229,6 +252,15 @@ class DoubleBuffer:
             return True
         pairs = zip(*(slot.read(seal).tensors for slot, seal in sealed), strict=False)
         return any(len({xxhash.xxh3_128_digest(raw_bytes(one)) for one in pair}) > 1 for pair in pairs)
+
+
+def _fence() -> None:
+    """Keep this thread's reads and writes before the call ahead of those after it, as other processes see them."""
+    lock = threading.Lock()
+    with lock:
+        pass
+    with lock:  # ARM orders an acquire after a release, which neither does by itself.
+        pass
 
 
 def destination_of(slots: Iterable[tuple[Slot, Seal]]) -> Destination | None:

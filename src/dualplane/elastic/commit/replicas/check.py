@@ -6,13 +6,11 @@ the next commit's the next slice. A GPU's are read one commit later, so that the
 
 from __future__ import annotations
 
-import ctypes
 import enum
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +21,19 @@ from dualplane import _torch, accelerator
 from dualplane.data import cursor_of
 from dualplane.elastic.commit.group import StateGroup, require_same
 from dualplane.elastic.commit.replicas.repair import repair_or_raise
-from dualplane.elastic.items.capture import Capture, Captured, Rule
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.memos import Captured, Rule
 from dualplane.elastic.items.shards import catalog_of, elements_in, sharded_sizes
 from dualplane.elastic.snapshot import VARIES, Record, batches, raw_bytes
 from dualplane.errors import StateError
+from dualplane.memory.addresses import MEMORY, plain_addresses
 from dualplane.memory.chunks import is_plain
 from dualplane.memory.strides import is_dense
 
 SLICES = 16  # A `turn` is the number of one of them, or None for all.
 _SMALL_TENSOR_BYTES = 4096
+_MANY = 4096  # No views are kept of more tensors than this.
 _KEY_WORDS = 1 << 21
 _BATCH_BYTES = 16 << 20
 SMALL_BYTES = 1 << 20  # A State with no more than this to check is checked whole at every commit.
@@ -57,6 +58,33 @@ class ReplicaSummary(NamedTuple):
     digests: dict[str, str]  # Of each record that may differ.
 
 
+class _HostRuns:
+    """The bytes that each turn covers, for a Capture whose tensors to compare are all runs of host memory."""
+
+    def __init__(self, token: object, addresses: list[int], sizes: list[int]) -> None:
+        self.token = token
+        self.nbytes = sum(sizes)
+        self._runs = list(zip(addresses, sizes, strict=True))
+        self._views: dict[int | None, list[memoryview]] = {}
+
+    @classmethod
+    def of(cls, capture: Capture) -> _HostRuns | None:
+        if capture.device_bytes or capture.replicated_pieces:
+            return None
+        tensors = [tensor for one in capture.captured.values() for tensor in one.summary.replicated]
+        addresses = plain_addresses(tensors) if len(tensors) <= _MANY else None
+        return None if addresses is None else cls(capture.token, addresses, [tensor.nbytes for tensor in tensors])
+
+    def hash(self, turn: int | None) -> int:
+        """As `_hash_on_host` would give it."""
+        if turn not in self._views:
+            self._views[turn] = [_view_of(address, nbytes, turn) for address, nbytes in self._runs]
+        hasher = xxhash.xxh3_64()
+        for view in self._views[turn]:
+            hasher.update(view)
+        return hasher.intdigest() >> 1
+
+
 class ReplicaCheck:
     """One rank's part in the check. `summarize`, `partition` and `reset` are local, and the other calls collective."""
 
@@ -68,6 +96,7 @@ class ReplicaCheck:
         self._count = 0  # Of this process's commits.
         self._has_warned = False
         self._are_shards_checked = False
+        self._runs: _HostRuns | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -79,18 +108,23 @@ class ReplicaCheck:
         if self._group.size == 1:
             return ReplicaSummary({}, True, {})
         self._turn = number % SLICES
-        digests = {name: self._digest(one, number) for name, one in _free(capture).items()}
-        scopes = self._scopes(capture)
-        tensors = [tensor for own in scopes.values() for tensor in own]
-        is_small = sum(tensor.nbytes for tensor in tensors) <= SMALL_BYTES
+        digests = {name: self._digest(one, number) for name, one in capture.captured.items() if one.rule is Rule.FREE}
         fingerprints = self._collect_pending()
-        fingerprints |= self._fingerprint(scopes, None if is_small else self._turn)
+        if self._runs is None or self._runs.token is not capture.token:
+            self._runs = _HostRuns.of(capture)
+        if self._runs is not None:
+            is_small = self._runs.nbytes <= SMALL_BYTES
+            fingerprints["whole"] = self._runs.hash(None if is_small else self._turn)
+        else:
+            scopes, nbytes = self._scopes(capture)
+            is_small = nbytes <= SMALL_BYTES
+            fingerprints |= self._fingerprint(scopes, None if is_small else self._turn)
         fingerprints["structure"] = _structure(capture)
         return ReplicaSummary(fingerprints, is_small and self._pending is None, digests)
 
     def passes(self, capture: Capture, summaries: Sequence[ReplicaSummary], depth: CheckDepth) -> bool:
         is_full = all(one.is_full for one in summaries)
-        passes = _agree(one.fingerprints for one in summaries)
+        passes = _agree([one.fingerprints for one in summaries])
         if passes and depth is not CheckDepth.SLICE and not is_full:
             passes = self._agree_now(capture, None, depth)
         if passes:
@@ -128,7 +162,7 @@ class ReplicaCheck:
 
     def clears_last_commit(self, capture: Capture) -> bool:
         """Whether a difference is newer than the last commit, as it is if it reaches into what that one checked."""
-        is_late = any(not tensor.is_cpu for own in self._scopes(capture).values() for tensor in own)
+        is_late = any(not tensor.is_cpu for own in self._scopes(capture)[0].values() for tensor in own)
         found = self._group.ctx.all_gather((is_late, _structure(capture)))
         if self._was_full or len({structure for _, structure in found}) > 1:
             return True
@@ -140,9 +174,11 @@ class ReplicaCheck:
         common = self._inventory.common
         varying = _differing([one.digests for one in summaries])
         common.update({name: digest for name, digest in summaries[0].digests.items() if name not in varying})
-        records = [record for record in capture.records if record.entry.name not in varying]
-        replicas = [record for record in records if record.entry.rank is None]
-        personal = [record for record in records if record.entry.rank is not None]
+        replicas: list[Record] = []
+        personal: list[Record] = []
+        for record in capture.records:
+            if record.entry.name not in varying:
+                (replicas if record.entry.rank is None else personal).append(record)
         for name in sorted(varying):
             record = capture.captured[name].record if name in capture.captured else capture.nothing(name)
             personal.append(record.with_entry(rank=self._group.rank, spread=VARIES, common=common.get(name, "")))
@@ -153,29 +189,38 @@ class ReplicaCheck:
     def _digest(self, one: Captured, number: int) -> str:
         """A few values on a GPU are kept for each rank unseen. Parameters, and many values, are fingerprinted."""
         record = one.record
-        if number == 0:
-            return record.digest()
+        if number == 0 or not one.summary.free_on_device:
+            return record.digest(host_only=number > 0)
         if record.entry.name not in self._varying and _is_large_on_device(one):
             return record.digest(host_only=self._count >= _EARLY_COMMITS)
-        return f"rank {self._group.rank}'s" if _on_device(one) else record.digest(host_only=True)
+        return f"rank {self._group.rank}'s"
 
-    def _scopes(self, capture: Capture) -> dict[str, list[Tensor]]:
+    def _scopes(self, capture: Capture) -> tuple[dict[str, list[Tensor]], int]:
+        """The tensors to compare, by scope, and their size."""
         whole: list[Tensor] = []
+        nbytes = 0
         for name, one in capture.captured.items():
-            if one.rule is not Rule.OWN:
-                whole += itertools.compress(one.record.tensors, one.checked)
+            whole += one.summary.replicated
+            nbytes += one.summary.replicated_bytes
             if one.rule is Rule.FREE and name not in self._varying and _is_large_on_device(one):
-                whole += _on_device(one)
-        pieces = capture.replicated_pieces
-        return {"whole": whole, xxhash.xxh3_64_hexdigest(repr(list(pieces)).encode()): list(pieces.values())}
+                whole += one.summary.free_on_device
+                nbytes += sum(tensor.nbytes for tensor in one.summary.free_on_device)
+        scopes = {"whole": whole}
+        if pieces := capture.replicated_pieces:
+            scopes[xxhash.xxh3_64_hexdigest(repr(list(pieces)).encode())] = list(pieces.values())
+            nbytes += sum(piece.nbytes for piece in pieces.values())
+        return scopes, nbytes
 
     def _fingerprint(self, scopes: dict[str, list[Tensor]], turn: int | None) -> Fingerprints:
         """Those of the host's tensors. The device's are left pending."""
         fingerprints = {}
         sums = {}
         for scope, tensors in scopes.items():
-            fingerprints[scope] = _hash_on_host([tensor for tensor in tensors if tensor.is_cpu], turn)
-            if on_device := [tensor for tensor in tensors if not tensor.is_cpu and tensor.numel()]:
+            on_host = [tensor for tensor in tensors if tensor.is_cpu]
+            fingerprints[scope] = _hash_on_host(on_host, turn)
+            if len(on_host) < len(tensors) and (
+                on_device := [one for one in tensors if not one.is_cpu and one.numel()]
+            ):
                 sums[f"{scope} on the device"] = _hash_on_device(on_device, turn)
         if sums:
             self._pending = accelerator.record_event(self._inventory.codec.placement.device, for_host=True), sums
@@ -192,7 +237,7 @@ class ReplicaCheck:
 
     def _agree_now(self, capture: Capture, turn: int | None, depth: CheckDepth = CheckDepth.FULL) -> bool:
         def fingerprint() -> Fingerprints:
-            on_host = self._fingerprint(self._scopes(capture), turn)
+            on_host = self._fingerprint(self._scopes(capture)[0], turn)
             return on_host if depth is CheckDepth.DEFERRED else on_host | self._collect_pending()
 
         return _agree(self._group.run_on_all_ranks(fingerprint))
@@ -213,35 +258,34 @@ def _structure(capture: Capture) -> int:
     return hasher.intdigest() >> 1
 
 
-def _on_device(one: Captured) -> list[Tensor]:
-    """The device tensors that may differ."""
-    pairs = zip(one.record.tensors, one.checked, strict=True)
-    return [tensor for tensor, is_checked in pairs if not (is_checked or tensor.is_cpu)]
-
-
 def _is_large_on_device(one: Captured) -> bool:
-    return sum(tensor.nbytes for tensor in _on_device(one)) > SMALL_BYTES
+    return sum(tensor.nbytes for tensor in one.summary.free_on_device) > SMALL_BYTES
 
 
-def _agree(fingerprints: Iterable[Fingerprints]) -> bool:
+def _agree(fingerprints: Sequence[Fingerprints]) -> bool:
+    if fingerprints.count(fingerprints[0]) == len(fingerprints):
+        return True
     first: Fingerprints = {}
     return all(first.setdefault(scope, value) == value for own in fingerprints for scope, value in own.items())
 
 
 def _differing(digests: Sequence[dict[str, str]]) -> set[str]:
+    if digests.count(digests[0]) == len(digests):
+        return set()
     return {name for own in digests if own != digests[0] for name, _ in own.items() ^ digests[0].items()}
 
 
 def _hash_on_host(tensors: Sequence[Tensor], turn: int | None) -> int:
     hasher = xxhash.xxh3_64()
     for tensor in tensors:
-        if is_plain(tensor):  # Making a view of each would take longer than hashing it.
-            start, stop = _span(tensor.nbytes, tensor.nbytes, turn)
-            data: Any = (ctypes.c_char * (stop - start)).from_address(tensor.data_ptr() + start)
-        else:
-            data = raw_bytes(_slice(tensor, turn))
-        hasher.update(data)
+        is_run = is_plain(tensor)  # Making a view of each would take longer than hashing it.
+        hasher.update(_view_of(tensor.data_ptr(), tensor.nbytes, turn) if is_run else raw_bytes(_slice(tensor, turn)))
     return hasher.intdigest() >> 1
+
+
+def _view_of(address: int, nbytes: int, turn: int | None) -> memoryview:
+    start, stop = _span(nbytes, nbytes, turn)
+    return MEMORY[address + start : address + stop]
 
 
 def _hash_on_device(tensors: Sequence[Tensor], turn: int | None) -> Tensor:

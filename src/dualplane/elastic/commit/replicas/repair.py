@@ -12,9 +12,10 @@ from torch import Tensor
 from dualplane.codec import Codec, describe, flatten
 from dualplane.elastic.commit.group import StateGroup, groups_of
 from dualplane.elastic.disk.tensorfile import dotted
-from dualplane.elastic.items.capture import Capture, Rule
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem
+from dualplane.elastic.items.memos import Rule
 from dualplane.elastic.items.names import root_of
 from dualplane.elastic.items.references.containers import address_of
 from dualplane.elastic.snapshot import batches, encode, raw_bytes

@@ -5,9 +5,11 @@ library that asks Python whether the signal is free, as Lightning does of SIGUSR
 library's `siginterrupt`, which clears the SA_RESTART flag of its own signal: that is the note.
 """
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import socket
@@ -54,6 +56,24 @@ class _SigAction(ctypes.Structure):
     )
 
 
+class _ActionTable:
+    """A reader of all that the common signals would do, with no Python in its loops, since each commit asks."""
+
+    def __init__(self) -> None:
+        actions = (_SigAction * len(_COMMON))()
+        self._numbers = list(map(int, _COMMON))
+        self._pointers = [ctypes.byref(action) for action in actions]
+        raw = memoryview(actions).cast("B")
+        size = ctypes.sizeof(_SigAction)
+        self._handlers = raw.cast("P")[:: size // _SigAction.handler.size]
+        self._flags = raw.cast("i")[_SigAction.flags.offset // _SigAction.flags.size :: size // _SigAction.flags.size]
+
+    def read(self) -> tuple[Any, ...]:
+        """`signal.getsignal` would take longer than all the rest, to look for an enum member."""
+        list(map(_libc.sigaction, self._numbers, itertools.repeat(None), self._pointers))
+        return self._handlers.tolist(), self._flags.tolist(), list(map(_signal.getsignal, _REQUESTS))
+
+
 class _FlushingHandler:
     """A Python handler that writes the last commits, and then does what the one before it did."""
 
@@ -79,6 +99,8 @@ class _SignalListener:
 
     def __init__(self) -> None:
         self.has_handlers = False
+        self._table = _ActionTable()
+        self._actions: tuple[Any, ...] = ()  # As they were when `hold` last found nothing to do.
         self._flushing: list[int] = []  # The threads that are answering a signal.
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -91,9 +113,13 @@ class _SignalListener:
 
     def hold(self) -> None:
         """Wait while commits are being written for a signal, and get in front of the program's new handlers."""
-        self._poll(_COMMON)
         if _is_main_thread():
-            self._install_handlers()
+            if (actions := self._table.read()) != self._actions:
+                self._poll(_COMMON)
+                self._install_handlers()
+                self._actions = actions if self._table.read() == actions else ()
+        else:
+            self._poll(_COMMON)
         while self._flushing and threading.get_ident() not in self._flushing:
             time.sleep(0.005)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -92,8 +92,16 @@ def notice_hidden_writes() -> None:
                 setattr(gradient, _USED_AT, -1)
 
 
+def are_all_used(parameters: Iterable[Tensor]) -> bool:
+    """Whether a step has used every gradient that these have."""
+    gradients = [gradient for one in parameters if (gradient := one.grad) is not None]
+    return [getattr(one, _USED_AT, None) for one in gradients] == _torch.versions(gradients)
+
+
 def unused_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor | None] | None:
     """The unused gradients, if there are any. None stands for one that has been zeroed since its step."""
+    if not parameters or are_all_used(parameters.values()):
+        return None
     unused = {key: one.grad for key, one in parameters.items() if one.grad is not None and not _is_used(one.grad)}
     reused = {key: one.any() for key, one in unused.items() if hasattr(one, _USED_AT) and address_of(one)}
     devices = {flag.device for flag in reused.values()}

@@ -1,9 +1,9 @@
 """The interface that every kind of item has."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,10 @@ from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import ObjectsByPath, copy_of, format_path, is_parameter
 from dualplane.elastic.items.references.deduplication import Deduplicator
 from dualplane.elastic.items.references.merging import Merger, RestoreTargets
+from dualplane.elastic.items.references.watch import Watch
 from dualplane.errors import StateError
+
+_NO_MEMBERS: Mapping[str, Any] = {}
 
 
 @dataclass
@@ -35,11 +38,20 @@ class SavedItem:
         return self.extras.get(which) or {}
 
 
+class Watched(NamedTuple):
+    """A Watch over all that an item's state is made from, less its tensors' elements and its settings' values."""
+
+    watch: Watch
+    sees_attributes: bool  # Whether its attributes cannot change unseen either.
+    settings: Sequence[tuple[dict[Any, Any], dict[Any, Any]]] = ()  # Each live dict of those, and the state's copy.
+
+
 class Item:
     """The adapter for one of the program's objects.
 
-    Declaring calls `read` and `declare`. A commit calls `read`, `extras` and `require_restorable`. A restore
-    calls `check`, which changes nothing, `prepare`, `load`, and when all items are loaded, `finish`.
+    Declaring calls `read` and `declare`. A commit calls `read`, `extras` and `require_restorable`, unless `watch` and
+    `glance` show that those would give what they last did. A restore calls `check`, which changes nothing, `prepare`,
+    `load`, and when all items are loaded, `finish`.
     """
 
     kind: ClassVar[str]
@@ -80,8 +92,8 @@ class Item:
         return False
 
     def members(self) -> Mapping[str, Any]:
-        """The parts that other items may refer to, by name."""
-        return {}
+        """The parts that other items may refer to, by name. The same mapping always has the same ones."""
+        return _NO_MEMBERS
 
     def attribute_owners(self) -> Mapping[str, Any]:
         """The objects whose attributes are kept, by path."""
@@ -112,6 +124,14 @@ class Item:
 
     def require_restorable(self, deduplicator: Deduplicator) -> None:
         """Raise StateError if a restart could not take the state that was last read."""
+
+    def watch(self, state: Any) -> Watched | None:
+        """For the state that was last read. None if only another `read` can tell what has changed."""
+        return None
+
+    def glance(self) -> Any:
+        """What its extras depend on, besides all that `watch` covers. None if only `extras` can tell."""
+        return None
 
     # Restoring
 

@@ -10,7 +10,9 @@ import torch
 import xxhash
 
 from dualplane import accelerator, rng
+from dualplane.codec import Placement
 from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.memory.addresses import read_bytes
 
 _WORDS = struct.Struct("<625I")
 
@@ -48,11 +50,32 @@ class GlobalGenerators(GeneratorItem):
 
     load_order = 0
 
+    def __init__(self, value: torch.device, placement: Placement) -> None:
+        super().__init__(value, placement)
+        self._has_gpu = accelerator.is_gpu(value)
+        self._state: dict[str, Any] = {}  # As of the last `read`.
+        self._fingerprints: tuple[Any, Any] = None, None
+
     def read(self) -> dict[str, Any]:
-        state = _as_bytes(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
-        if accelerator.is_gpu(self.value):
-            state["cuda"] = accelerator.get_rng_state(self.value).numpy().tobytes()
-        return state
+        """Python's and numpy's states are slow to get and seldom change, which their objects' bytes show at once.
+
+        While no generator moves, this gives the same dict.
+        """
+        python, numpy = _fingerprints()
+        changed: dict[str, Any] = {}
+        if python is None or python != self._fingerprints[0]:
+            changed["python"] = _python_as_bytes(random.getstate())
+        if numpy is None or numpy != self._fingerprints[1]:
+            changed["numpy"] = _numpy_as_bytes(np.random.get_state(legacy=False))
+        if (for_torch := _torch_as_bytes(torch.get_rng_state())) != self._state.get("torch"):
+            changed["torch"] = for_torch
+        if self._has_gpu:
+            changed["cuda"] = accelerator.get_rng_state(self.value).numpy().tobytes()
+        if changed:
+            self._fingerprints = None, None
+            self._state = self._state | changed
+            self._fingerprints = python, numpy
+        return self._state
 
     def signature(self) -> str:
         return ""
@@ -77,17 +100,49 @@ class GlobalGenerators(GeneratorItem):
         algorithm = getattr(np.random, self.read()["numpy"]["bit_generator"])
         numpy = np.random.RandomState(algorithm(_seed(key + b"numpy")))
         for_torch = torch.Generator().manual_seed(_seed(key + b"torch"))
-        state = _as_bytes(random.Random(_seed(key)).getstate(), numpy.get_state(legacy=False), for_torch.get_state())
-        state["cuda"] = struct.pack("<2Q", _seed(key + b"cuda"), 0)  # Philox's seed and offset.
+        state = {
+            "python": _python_as_bytes(random.Random(_seed(key)).getstate()),
+            "numpy": _numpy_as_bytes(numpy.get_state(legacy=False)),
+            "torch": _torch_as_bytes(for_torch.get_state()),
+            "cuda": struct.pack("<2Q", _seed(key + b"cuda"), 0),  # Philox's seed and offset.
+        }
         return {**state, **shared}
 
 
-def _as_bytes(python: tuple[Any, ...], numpy: Any, for_torch: torch.Tensor) -> dict[str, Any]:
-    """The codec takes bytes many times faster than 625 ints, an array and a tensor."""
-    version, words, gauss = python
-    if numpy["bit_generator"] == "MT19937":
-        numpy["state"]["key"] = numpy["state"]["key"].tobytes()
-    return {"python": [version, _WORDS.pack(*words), gauss], "numpy": numpy, "torch": for_torch.numpy().tobytes()}
+def _fingerprints() -> tuple[Any, Any]:
+    """For Python's and numpy's global generators: a value that changes with the state, or None for an unusual one.
+
+    A Mersenne Twister's words lie inside its object, as does the normal variate that a RandomState has in hand.
+    """
+    python = getattr(random.getstate, "__self__", None)
+    numpy: Any = getattr(np.random.get_state, "__self__", None)
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_usual = type(numpy) is np.random.RandomState and type(bits) is np.random.MT19937
+    return (
+        (_fields_of(python), vars(python).copy()) if type(python) is random.Random else None,
+        (_fields_of(numpy), _fields_of(bits)) if is_usual else None,
+    )
+
+
+def _fields_of(value: object) -> bytes:
+    """The C struct of an object, less its reference count and class."""
+    return read_bytes(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
+
+
+def _python_as_bytes(state: tuple[Any, ...]) -> list[Any]:
+    """The codec takes bytes many times faster than 625 ints, an array or a tensor."""
+    version, words, gauss = state
+    return [version, _WORDS.pack(*words), gauss]
+
+
+def _numpy_as_bytes(state: Any) -> Any:
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tobytes()
+    return state
+
+
+def _torch_as_bytes(state: torch.Tensor) -> bytes:
+    return read_bytes(state.data_ptr(), state.nbytes)
 
 
 def _seed(key: bytes) -> int:

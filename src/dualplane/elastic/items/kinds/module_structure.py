@@ -136,7 +136,7 @@ class DeclaredModule:
 @contextlib.contextmanager
 def without_wrappers(root: nn.Module) -> Iterator[nn.Module]:
     """Take the wrappers out of a module's tree for a while. Renaming keys would miss those that hooks rename."""
-    module = _unwrap(root)
+    module = unwrap(root)
     taken = []
     parents = [module]
     seen = {id(module)}
@@ -145,7 +145,7 @@ def without_wrappers(root: nn.Module) -> Iterator[nn.Module]:
             for name, child in children.items():
                 if child is None:
                     continue
-                if (inner := _unwrap(child)) is not child:
+                if (inner := unwrap(child)) is not child:
                     taken.append((children, name, child))
                     children[name] = inner
                 if id(inner) not in seen:
@@ -165,11 +165,11 @@ def is_reshaped(live: Any, saved: Any) -> bool:
     return not is_lazy(live) and describe(saved) != describe(live)
 
 
-def _unwrap(module: nn.Module) -> nn.Module:
+def unwrap(module: nn.Module) -> nn.Module:
     inner = _torch.uncompiled(module)
     if isinstance(inner, _PARALLEL):
         inner = inner.module
-    return module if inner is module else _unwrap(inner)
+    return module if inner is module else unwrap(inner)
 
 
 class _LazyStart:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,13 +18,14 @@ from dualplane.ddp import load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
-from dualplane.elastic.items.extras.steps import Modes
-from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.extras.steps import Modes, are_all_used
+from dualplane.elastic.items.kinds.base import Item, SavedItem, Watched
 from dualplane.elastic.items.kinds.module_structure import (
     DeclaredModule,
     ModuleTree,
     is_reshaped,
     key_of,
+    unwrap,
     without_wrappers,
 )
 from dualplane.elastic.items.kinds.optimizers import OPTIMIZERS_AND_SCHEDULERS
@@ -31,6 +33,7 @@ from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import ObjectsByPath, address_of
 from dualplane.elastic.items.references.deduplication import Deduplicator
 from dualplane.elastic.items.references.merging import can_overwrite
+from dualplane.elastic.items.references.watch import Watch
 from dualplane.errors import StateError, raise_if_interruption
 from dualplane.memory.chunks import copy_across
 
@@ -47,7 +50,8 @@ class ModuleItem(Item):
 
     def __init__(self, value: nn.Module, placement: Placement) -> None:
         super().__init__(value, placement)
-        self._tree = ModuleTree({}, {}, set())  # As of the last `read`, as are the next three.
+        self._tree = ModuleTree({}, {}, set())  # As of the last `read`, as are the next four.
+        self._members: dict[str, Any] = {}
         self._keys: set[str] = set()
         self._ignored: dict[str, Any] = {}
         self._omitted: dict[str, Tensor] = {}  # The trained parameters that its state dict leaves out.
@@ -93,7 +97,7 @@ class ModuleItem(Item):
         return not (isinstance(inner, OPTIMIZERS_AND_SCHEDULERS) or is_metric)
 
     def members(self) -> Mapping[str, Any]:
-        return {**self._tree.modules, **self._tree.parameters}
+        return self._members
 
     def attribute_owners(self) -> Mapping[str, Any]:
         parameters = self._tree.parameters
@@ -148,6 +152,41 @@ class ModuleItem(Item):
 
     def require_restorable(self, deduplicator: Deduplicator) -> None:
         self._declared.require_unchanged(self._tree, self._keys)
+
+    def watch(self, state: Any) -> Watched | None:
+        modules = self._tree.modules.values()
+        if self._tree.ignored or not all(map(_torch.saves_as_torch_does, modules)):
+            return None
+        watch = Watch()
+        parameters = self._tree.parameters.values()
+        buffers = [one for one in self._tree.buffers().values() if one is not None]
+        if not all(map(watch.add_tensor, (*parameters, *buffers))):
+            return None
+        known = set(map(id, self._members.values()))
+        sees_attributes = not self._marked
+        for module in modules:
+            watch.add_object(module)
+            for name, value in vars(module).items():
+                if name not in _BUILTIN:
+                    sees_attributes &= watch.add_value(value, known)
+                elif isinstance(value, dict | set):
+                    watch.add_table(value)
+            sees_attributes &= not _torch.other_buffers(module)
+        classes = set(map(type, modules))
+        children = [child for module in modules for child in _torch.children(module).values() if child is not None]
+        watch.add_probe(unwrap, [one for one in (self.value, *children) if id(one) not in known])
+        watch.add_probe(_torch.saving_code, classes)
+        watch.add_probe(_torch.class_version, classes)
+        watch.add_probe(operator.attrgetter("requires_grad"), parameters)
+        return Watched(watch, sees_attributes)
+
+    def glance(self) -> Any:
+        modules = self._tree.modules
+        parameters = self._tree.parameters.values()
+        if any(map(_torch.tensor_hooks, parameters)) or not are_all_used(parameters):
+            return None
+        has_comm_state = [read_comm_state(module) for module in modules.values()].count(None) < len(modules)
+        return None if has_comm_state else self._modes.read(modules)
 
     def borrowed(self) -> set[str]:
         return {f"value[{key!r}]" for key in self._tree.parameters}
@@ -225,6 +264,7 @@ class ModuleItem(Item):
         with without_wrappers(self.value) as module:
             state = module.state_dict()
             self._tree = ModuleTree.of(module)
+        self._members = {**self._tree.modules, **self._tree.parameters}
         return state
 
     def _buffers_by_path(self) -> ObjectsByPath:

@@ -15,7 +15,14 @@ from dualplane.elastic.items.extras.fields import functions_in
 from dualplane.elastic.items.kinds.base import Item, SavedItem
 from dualplane.elastic.items.kinds.optimizers import OPTIMIZER_ATTRIBUTES
 from dualplane.elastic.items.names import Extra
-from dualplane.elastic.items.references.containers import Category, ObjectsByPath, category_of, is_parameter, memory_of
+from dualplane.elastic.items.references.containers import (
+    SCALARS,
+    Category,
+    ObjectsByPath,
+    category_of,
+    is_parameter,
+    memory_of,
+)
 from dualplane.elastic.items.references.deduplication import Deduplicator, objects_in
 from dualplane.errors import StateError
 
@@ -96,15 +103,16 @@ class ObjectItem(Item):
 
     def targets(self, state: Any, found: ObjectsByPath, deduplicator: Deduplicator) -> ObjectsByPath:
         """A state dict's containers may be made for the occasion, so its attributes are what counts."""
-        targets = {
-            at: one for at, one in found.items() if is_parameter(one) or category_of(type(one)) is Category.INSTANCE
-        }
-        entries = state if isinstance(state, Mapping) else {}
-        memories = {memory_of(one) for one in entries.values()} - {None}
-        for name, attribute in self._attributes().items():
-            is_named = name in entries or name.lstrip("_") in entries
-            is_given = deduplicator.has_seen(attribute) or memory_of(attribute) in memories
-            if is_named or is_given or any(_is_shallow_copy(one, attribute) for one in entries.values()):
+        targets = {at: one for at, one in found.items() if type(one) not in (dict, list) and _is_kept_whole(one)}
+        entries = state if type(state) is dict or isinstance(state, Mapping) else {}
+        parts = [one for one in entries.values() if type(one) not in SCALARS]
+        memories = {memory_of(one) for one in parts if type(one) is not list} - {None}
+        for name, attribute in getattr(self.value, "__dict__", {}).copy().items():
+            if type(attribute) in SCALARS or id(attribute) in deduplicator.links:
+                continue
+            is_given = name in entries or name.lstrip("_") in entries or deduplicator.has_seen(attribute)
+            is_given = is_given or bool(memories and memory_of(attribute) in memories)
+            if is_given or (parts and any(_is_shallow_copy(one, attribute) for one in parts)):
                 targets.update(objects_in(attribute, deduplicator.links, (f".{name}",)))
         return targets
 
@@ -163,6 +171,10 @@ class ObjectItem(Item):
 
     def _attributes(self) -> dict[str, Any]:
         return dict(getattr(self.value, "__dict__", {}))
+
+
+def _is_kept_whole(value: Any) -> bool:
+    return is_parameter(value) or category_of(type(value)) is Category.INSTANCE
 
 
 def _is_shallow_copy(copy: Any, original: Any) -> bool:

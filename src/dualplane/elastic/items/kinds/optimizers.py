@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +17,12 @@ from dualplane import _torch
 from dualplane.codec import Placement
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
-from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.kinds.base import Item, SavedItem, Watched
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import Contents, ObjectsByPath, refill
 from dualplane.elastic.items.references.deduplication import Deduplicator, objects_in
 from dualplane.elastic.items.references.merging import Merger, RestoreTargets, can_overwrite
+from dualplane.elastic.items.references.watch import Watch
 from dualplane.elastic.items.shards import is_dtensor
 from dualplane.errors import StateError
 from dualplane.memory.chunks import copy_across
@@ -115,6 +117,38 @@ class OptimizerItem(Item):
                         f"parameter {at} of its group {number} belongs to no item, and was not there at the State's "
                         "first call, so a restart could not find it. Make it before sync(), or keep it in an item."
                     )
+
+    def watch(self, state: Any) -> Watched | None:
+        optimizer = self.value
+        fields = vars(optimizer)
+        is_own = optimizer.state is fields.get("state") and optimizer.param_groups is fields.get("param_groups")
+        parameters = self.parameters()
+        if self.ignored or not (is_own and _torch.saves_as_torch_does(optimizer)) or any(map(is_lazy, parameters)):
+            return None
+        watch = Watch()
+        watch.add_object(optimizer)
+        watch.add_table(optimizer.state)
+        watch.add_table(optimizer.param_groups)
+        values = list(optimizer.state.values())
+        settings = list(zip(optimizer.param_groups, state["param_groups"], strict=True))
+        for group in optimizer.param_groups:
+            watch.add_table(group, keys_only=True)
+            watch.add_table(group["params"])
+            values += [value for name, value in group.items() if name != "params"]
+        if not all(watch.add_value(value, tensors=True) for value in values):
+            return None
+        sees_attributes = not self._orphans
+        for name, value in fields.items():
+            if name not in OPTIMIZER_ATTRIBUTES:
+                sees_attributes &= watch.add_value(value)
+            elif name in _torch.OPTIMIZER_BOOKKEEPING and isinstance(value, dict):
+                watch.add_table(value)
+        watch.add_probe(_torch.saving_code, [type(optimizer)])
+        watch.add_probe(operator.attrgetter("shape"), parameters)
+        return Watched(watch, sees_attributes, settings)
+
+    def glance(self) -> Any:
+        return ()
 
     def sharded_like(self, state: Any, layout: Any) -> Any:
         """A new optimizer has no state to go by, but each tensor of it is sharded like its parameter."""
@@ -232,6 +266,9 @@ class PartitionedItem(OptimizerItem):
         super().require_restorable(deduplicator)
         if len(self.value.param_groups) != self._group_count:
             raise StateError("it has gained a group, which a restart could not share out. Add it before sync().")
+
+    def watch(self, state: Any) -> None:
+        """Its state is the inner optimizers'."""
 
     def share_of(self, state: Any, layout: Mapping[str, Any] | None) -> Any:
         """The part of all ranks' state that this rank steps."""

@@ -16,6 +16,8 @@ from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import SCALARS, Category, ObjectsByPath, Path, category_of, memory_of
 from dualplane.errors import EncodeError
 
+Mentions = dict[int, tuple[str, Path, Any]]  # By an object's id: the record and path of its first mention, and itself.
+
 
 @dataclass
 class Deduplicator:
@@ -31,7 +33,7 @@ class Deduplicator:
         self.aliases: list[tuple[str, Path, Any]] = []  # The later mentions.
         # The state dicts whose tensors later records may refer to. Each has new objects for the same memory.
         self.modules: dict[str, Mapping[str, Any]] = {}
-        self._seen: dict[int, tuple[str, Path, Any]] = {}
+        self._seen: Mentions = {}
         self._may_view_modules = False
         self._name = ""
         self._found: ObjectsByPath = {}
@@ -45,6 +47,20 @@ class Deduplicator:
         self._name = name
         self._found = {}
         return state if type(state) in SCALARS else self._visit(state, ()), self._found
+
+    def mentions_in(self, name: str) -> Mentions:
+        return {at: mention for at, mention in self._seen.items() if mention[0] == name}
+
+    def add_again(self, mentions: Mentions) -> bool:
+        """Take a record as an earlier walk found it, unless another has since become the first to hold a part of it."""
+        if not mentions.keys().isdisjoint(self._seen.keys()):
+            return False
+        self._seen.update(mentions)
+        return True
+
+    def ids(self) -> set[int]:
+        """Those of all the objects that it has seen or has Links to."""
+        return {*self._seen, *self.links}
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -75,6 +91,7 @@ class Deduplicator:
             self._found[path] = value
             return link
         is_leaf = cls is Tensor or (cls is dict and SCALARS.issuperset(map(type, (*value, *value.values()))))
+        is_leaf = is_leaf or (cls is list and SCALARS.issuperset(map(type, value)))
         if is_leaf and id(value) not in self._seen:  # The commonest cases.
             self._seen[id(value)] = self._name, path, value
             self._found[path] = value
@@ -137,6 +154,8 @@ class MemberLinks:
 
 def objects_in(value: Any, links: Mapping[int, Link] | None = None, prefix: Path = ()) -> ObjectsByPath:
     """The objects with an identity in a value by itself."""
+    if type(value) is list and SCALARS.issuperset(map(type, value)):
+        return {prefix: value}
     _, found = Deduplicator(links or {}).add("", value)
     return {(*prefix, *path): one for path, one in found.items()} if prefix else found
 

@@ -1,6 +1,7 @@
 """Restoring in place: finding the object of the program's that each saved value came from, and writing it there."""
 
 import bisect
+import functools
 import json
 import weakref
 from collections import defaultdict
@@ -29,7 +30,8 @@ class RestoreTargets:
 
     def __init__(self, objects: Mapping[Path, Any] | None = None) -> None:
         self._held: dict[Path, Any] = {}
-        self.update(objects or {})
+        if objects:
+            self.update(objects)
 
     def get(self, path: Path) -> Any:
         held = self._held.get(path)
@@ -40,6 +42,11 @@ class RestoreTargets:
         for path, one in objects.items():
             is_large = type(one) is Tensor and one.numel() * one.itemsize > _LARGE_BYTES
             self._held[path] = weakref.ref(one) if is_large else one
+
+    def copy(self) -> "RestoreTargets":
+        made = RestoreTargets()
+        made._held = self._held.copy()
+        return made
 
     def by_path(self) -> ObjectsByPath:
         return {path: self.get(path) for path in self._held}
@@ -59,6 +66,10 @@ class Declarations:
     def can_restore(self, value: Any) -> bool:
         """Whether a new process will have this object, or one of its class."""
         return id(value) in self._instances or type(self.example_of(name_of(type(value)))) is type(value)
+
+    def ids(self) -> set[int]:
+        """Those of the declared objects that are still followed."""
+        return {id(one) for targets in self._targets.values() for one in targets.by_path().values()}
 
     def example_of(self, cls: str) -> Any:
         return self._examples.get(qualified_name(cls))
@@ -81,7 +92,7 @@ class Declarations:
                     if found is None and id(declared) not in self._instances:
                         targets.update({path: None})  # Or it would hold what the program has let go.
         names = [name for name in records if name in self._targets or name in moves]
-        return {name: json.dumps(list(moves[name].items())) for name in names}
+        return {name: _as_json(tuple(moves[name].items())) for name in names}
 
     def targets(self, name: str, moves: str) -> RestoreTargets:
         """The targets for a record that another process saved with these `moves`."""
@@ -252,6 +263,12 @@ def can_overwrite(old: Any, new: Any) -> bool:
     """Whether `old.copy_(new)` would leave `old` equal to `new` in every way that is saved."""
     are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
     return are_tensors and old.grad_fn is None and not old.is_meta and can_hold(old, new)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_json(moves: tuple[tuple[Path, Any], ...]) -> str:
+    """One commit's are mostly the last one's."""
+    return json.dumps(moves)
 
 
 def _digests(own: Iterable[Tensor]) -> list[bytes]:
