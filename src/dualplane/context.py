@@ -19,12 +19,13 @@ import torch.distributed as dist
 from dualplane import _torch
 from dualplane.codec import Codec, Placement
 from dualplane.collectives.communicator import Communicator, open_communicator
+from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.pending import Handle
 from dualplane.config import Options
 from dualplane.errors import UsageError
 from dualplane.values import deliveries, reductions, splitting
 from dualplane.values.explain import Explanation, explain
-from dualplane.values.fast_path import MISSED, FastPath
+from dualplane.values.fast_path import FastPath
 from dualplane.values.point_to_point import PointToPoint
 from dualplane.world.devices import parse_device
 from dualplane.world.job_spec import JobSpec, find_job

@@ -1,8 +1,8 @@
 /* The Python type `FastCalls`: whole collectives in one call each. collectives/fast_path.py says when they apply.
  *
  * A call checks its operands, looks up its plan, and makes every peer an offer: the plan's signature, with the data if
- * that is short. If all offers are equal, it moves the rest. Otherwise it *misses*: it returns None, has changed
- * nothing, and the general path makes the same call. All ranks see the same offers, so they all hit or all miss.
+ * that is short. If all offers are equal, it moves the rest. Otherwise it *misses*: it returns NotImplemented, has
+ * changed nothing, and the general path makes the same call. All ranks see the same offers, so they all hit or all miss.
  */
 #include "core.h"
 
@@ -10,13 +10,14 @@
 
 /* What is taken from the Python object that the calls are made for. */
 #define HOOKS(X)                                                                                                 \
-    X(comm) X(executor) X(deadline) X(monitor) X(acquire) X(release) X(is_profiling) X(begin) X(on_error)        \
-    X(plan_gather) X(plan_broadcast) X(plan_reduce) X(allocate) X(mark_written) X(tensor_type) X(parameter_type)
+    X(comm) X(executor) X(deadline) X(monitor) X(acquire) X(release) X(profiler)     X(begin) X(on_error)        \
+    X(plan_gather) X(plan_broadcast) X(plan_reduce) X(allocate) X(mark_written) X(without_blocking) X(tensor_type) X(parameter_type)
 #define NAMES(X)                                                                                                 \
     X(label) X(issued) X(number) X(running) X(last_async) X(fault) X(broadcast) X(all_reduce) X(is_cpu) X(dtype) \
-    X(shape) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)
+    X(shape) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset) X(_is_profiler_enabled)
 #define FIELD(name) PyObject *name;
 #define WIDEST_ELEMENT 16
+#define OFFERS_WINDOW (32 << 10) /* the least that offers go round in */
 
 typedef struct {
     PyObject_HEAD
@@ -43,12 +44,11 @@ typedef struct {
     PyObject *dtype, *shape;
 } Operand;
 
-/* fast_path.py: TensorPlan */
+/* fast_path.py: TensorPlan.pack */
 typedef struct {
-    unsigned long long signature;
-    size_t nbytes;
+    uint64_t signature, nbytes;
+    int32_t kernel, divisor;
     bool is_inline, is_cold;
-    long kernel, divisor;
 } Plan;
 
 /* Each of these takes a new reference, or NULL after an error. */
@@ -58,8 +58,8 @@ static bool is_same(PyObject *result, PyObject *expected) {
     return result == expected;
 }
 
-static unsigned long long to_number(PyObject *result) {
-    unsigned long long number = result == NULL ? 0 : PyLong_AsUnsignedLongLong(result);
+static size_t to_number(PyObject *result) {
+    size_t number = result == NULL ? 0 : PyLong_AsSize_t(result);
     Py_XDECREF(result);
     return number;
 }
@@ -72,17 +72,18 @@ static bool is_plain_timeout(PyObject *timeout) {
 }
 
 static bool take_turn(FastCalls *self) {
-    return is_same(PyObject_CallFunctionObjArgs(self->hooks.acquire, Py_False, NULL), Py_True);
+    return is_same(PyObject_Call(self->hooks.acquire, self->hooks.without_blocking, NULL), Py_True);
 }
 
 /* Whether a call that holds the turn can run now, on this thread, with nothing else to do on the way. */
 static bool open_call(Call *call) {
     FastCalls *self = call->self;
     call->opened_at = now_ns();
+    ring_prepare(&self->ring->ring);
     return is_plain_timeout(call->timeout)
         && is_same(PyObject_GetAttr(self->hooks.monitor, self->names.fault), Py_None)
         && is_same(PyObject_GetAttr(self->hooks.executor, self->names.last_async), Py_None)
-        && is_same(PyObject_CallNoArgs(self->hooks.is_profiling), Py_False)
+        && is_same(PyObject_GetAttr(self->hooks.profiler, self->names._is_profiler_enabled), Py_False)
         && (call->label = PyObject_GetAttr(self->hooks.comm, self->names.label)) != NULL;
 }
 
@@ -139,7 +140,7 @@ static PyObject *close_call(Call *call, PyObject *result) {
         Py_XDECREF(result);
         return NULL;
     }
-    return result == NULL ? Py_NewRef(Py_None) : result;
+    return result == NULL ? Py_NewRef(Py_NotImplemented) : result;
 }
 
 /* Offers */
@@ -154,7 +155,8 @@ static bool agree(Call *call, uint64_t signature, const char *body, size_t nbyte
     }
     self->ring->before_delay = begin_call;
     self->ring->call = call;
-    bool goes_on = ring_send(ring, EVERYONE, OFFER, signature, body, nbytes, stream_window(ring));
+    size_t window = least(stream_window(ring), OFFERS_WINDOW + 4 * nbytes);
+    bool goes_on = ring_send(ring, EVERYONE, OFFER, signature, body, nbytes, window);
     bool are_equal = true;
     for (int member = 0; goes_on && member < ring->members; member++) {
         Message *offer = &self->offers[member];
@@ -204,20 +206,13 @@ static void free_operand(Operand *operand) {
 }
 
 static bool find_plan(Call *call, PyObject *planner, PyObject *argument, const Operand *operand, Plan *plan) {
-    PyObject *fields = PyObject_CallFunctionObjArgs(planner, call->label, argument, operand->dtype, operand->shape, NULL);
-    bool is_found = fields != NULL && fields != Py_None;
+    PyObject *packed = PyObject_CallFunctionObjArgs(planner, call->label, argument, operand->dtype, operand->shape, NULL);
+    bool is_found = packed != NULL && packed != Py_None && PyBytes_Size(packed) == sizeof *plan;
     if (is_found) {
-        *plan = (Plan){
-            .signature = PyLong_AsUnsignedLongLong(PyTuple_GetItem(fields, 0)),
-            .nbytes = PyLong_AsSize_t(PyTuple_GetItem(fields, 1)),
-            .is_inline = PyTuple_GetItem(fields, 2) == Py_True,
-            .is_cold = PyTuple_GetItem(fields, 3) == Py_True,
-            .kernel = PyLong_AsLong(PyTuple_GetItem(fields, 4)),
-            .divisor = PyLong_AsLong(PyTuple_GetItem(fields, 5)),
-        };
+        memcpy(plan, PyBytes_AsString(packed), sizeof *plan);
     }
-    Py_XDECREF(fields);
-    return is_found && !PyErr_Occurred();
+    Py_XDECREF(packed);
+    return is_found;
 }
 
 /* Tell autograd, so that it refuses a backward through the old values. */
@@ -258,7 +253,7 @@ static bool broadcast_operand(Call *call, PyObject *tensor, const Operand *opera
     FastCalls *self = call->self;
     Ring *ring = &self->ring->ring;
     Plan plan;
-    if (!find_plan(call, self->hooks.plan_broadcast, src, operand, &plan)) {
+    if (!PyLong_CheckExact(src) || !find_plan(call, self->hooks.plan_broadcast, src, operand, &plan)) {
         return false;
     }
     const int root = (int)PyLong_AsLong(src); /* which the plan has checked */
@@ -319,7 +314,7 @@ static PyObject *reduce_tensor(Call *call, PyObject *tensor, PyObject *op, PyObj
     Operand share = {0}, total = {0};
     Plan plan;
     PyObject *result = NULL;
-    if (inspect(self, tensor, &share) && find_plan(call, self->hooks.plan_reduce, op, &share, &plan)) {
+    if (PyUnicode_CheckExact(op) && inspect(self, tensor, &share) && find_plan(call, self->hooks.plan_reduce, op, &share, &plan)) {
         result = out == Py_None ? PyObject_CallFunctionObjArgs(self->hooks.allocate, tensor, NULL) : Py_NewRef(out);
     }
     if (result != NULL) {
@@ -333,7 +328,7 @@ static PyObject *reduce_tensor(Call *call, PyObject *tensor, PyObject *op, PyObj
     return result;
 }
 
-static PyObject *missed(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
+static PyObject *missed(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented); }
 
 static PyObject *all_gather(FastCalls *self, PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 4) || !take_turn(self)) {

@@ -86,6 +86,7 @@ static inline uint16_t to_bfloat16(float number) {
             totals[i] = load(((const Element *)terms->data)[first + i], (Wide)terms->scale);                  \
         }                                                                                                     \
         for (const Term *term = terms + 1; term < terms + count; term++) {                                    \
+            __asm__ volatile(""); /* or gcc fuses the loops of two terms into one that has no vectors */      \
             for (size_t i = 0; i < length; i++) {                                                             \
                 Wide next = load(((const Element *)term->data)[first + i], (Wide)term->scale);                \
                 totals[i] = OP_##op(totals[i], next);                                                         \

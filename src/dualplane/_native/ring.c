@@ -19,6 +19,7 @@
 #define QUEUE_LENGTH 128
 #define APART 128 /* processors fetch cache lines in pairs */
 #define PAGE 4096
+#define PREPARED 2048
 #define IN_HEADER UINT32_MAX /* in place of an offset */
 
 #define BRIEF_NS 5000    /* a shorter wait is no delay */
@@ -236,6 +237,25 @@ bool ring_attend(Ring *ring) {
 
 static bool is_among(const Ring *ring, int member, int readers) {
     return readers == EVERYONE ? member != ring->member : member == readers;
+}
+
+static void prefetch_to_write(const void *address) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address)); /* the builtin would fetch it only to read */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+void ring_prepare(const Ring *ring) {
+    for (int reader = 0; reader < ring->members; reader++) {
+        prefetch_to_write(&own_region(ring)->outboxes[reader].queue[ring->peers[reader].posted % QUEUE_LENGTH]);
+    }
+    size_t start = ring->head % ring->capacity;
+    size_t end = least(start + least(ring->head - ring->start, PREPARED), ring->capacity); /* as long as the last */
+    for (size_t at = start; at < end; at += CACHE_LINE) {
+        prefetch_to_write(ring->peers[ring->member].buffer + at);
+    }
 }
 
 static bool await_release(Ring *ring, int reader) {

@@ -49,6 +49,8 @@ size_t ring_region_bytes(int members, size_t capacity);
 bool ring_open(Ring *ring, char *const *regions, int members, int member, size_t capacity, size_t piece);
 void ring_close(Ring *ring);
 
+/* A short message is coming: start to take the cache lines that it will be written to back from their readers. */
+void ring_prepare(const Ring *ring);
 /* Room for a body in the first `window` bytes of the buffer, where a small window stays in the cache. */
 char *ring_reserve(Ring *ring, size_t nbytes, size_t window);
 /* Send the body that was last reserved, or, to another reader, send it again. */

@@ -15,10 +15,11 @@ from torch import Tensor
 from dualplane import _torch, accelerator
 from dualplane.collectives import mismatch
 from dualplane.collectives.executor import Executor
-from dualplane.collectives.fast_path import open_fast_calls
+from dualplane.collectives.fast_path import MISSED, open_fast_calls
 from dualplane.collectives.handshake import CONFLICT, NO_CALL, Handshake, sign
 from dualplane.collectives.mismatch import CallReport
 from dualplane.collectives.p2p.channels import Channels
+from dualplane.collectives.reduce.arithmetic import op_name
 from dualplane.collectives.reduce.bucket import all_reduce
 from dualplane.collectives.reduce.host import HostReducer
 from dualplane.collectives.reduce.shared import SharedMemoryReducer
@@ -105,7 +106,8 @@ class Communicator:
     @_torch.not_compiled
     def barrier(self, flag: bool = False, detail: str = "") -> bool:
         """Wait for all ranks, which must bring the same `detail`. Returns whether any has set `flag`."""
-        if self.fast_calls and (flags := self.fast_calls.all_gather("barrier", detail, b"!" * flag, None)):
+        flags = self.fast_calls.all_gather("barrier", detail, b"!" * flag, None) if self.fast_calls else MISSED
+        if flags is not MISSED:
             return any(flags)
 
         def barrier() -> bool:
@@ -128,7 +130,7 @@ class Communicator:
             handshake_now: Whether an async call returns only once the ranks have agreed, or with a failed handle.
         """
         fast_calls = None if into or async_op else self.fast_calls
-        if fast_calls and fast_calls.all_reduce(tensor, op, tensor, None) is not None:
+        if fast_calls and fast_calls.all_reduce(tensor, op_name(op), tensor, None) is not MISSED:
             return tensor
         start_here = handshake_now or self.takes_nccl(tensor)
         return self.run(all_reduce, (self, tensor, op, into), None, async_op, start_here)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import struct
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from dualplane import _torch
 from dualplane._native import core
 from dualplane.collectives.handshake import sign
-from dualplane.collectives.reduce.arithmetic import WORKING_DTYPE, op_name, recipe_for
+from dualplane.collectives.reduce.arithmetic import OPS, WORKING_DTYPE, recipe_for
 from dualplane.collectives.reduce.shared import direct_kernel
 from dualplane.config import SIZES
 from dualplane.errors import is_interruption
@@ -27,6 +27,8 @@ from dualplane.memory import pages
 
 if TYPE_CHECKING:
     from dualplane.collectives.communicator import Communicator
+
+MISSED: Any = NotImplemented  # in place of a result
 
 _PLANS = 1024  # of each kind
 
@@ -36,10 +38,13 @@ class TensorPlan(NamedTuple):
 
     signature: int  # equal on two ranks just if they make the same call on like tensors
     nbytes: int
+    kernel: int
+    divisor: int
     is_inline: bool  # the tensor travels with the signature
     is_cold: bool  # the result is written past the cache
-    kernel: int = 0
-    divisor: int = 1
+
+    def pack(self) -> bytes:
+        return struct.pack("QQii??0Q", *self)
 
 
 def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
@@ -52,22 +57,21 @@ def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
             executor.abandon(error)
             raise error
 
-    def cached(planner: Callable[..., TensorPlan | None]) -> Callable[..., TensorPlan | None]:
-        return functools.lru_cache(_PLANS, typed=True)(functools.partial(planner, comm.size))
-
+    cached = functools.lru_cache(_PLANS)
     hooks = SimpleNamespace(
         comm=comm,
         executor=executor,
         deadline=executor.deadline,
         monitor=comm.monitor,
         acquire=executor.turn.acquire,
+        without_blocking=(False,),
         release=executor.turn.release,
         begin=executor.begin_fast_call,
         on_error=on_error,
-        is_profiling=_torch.is_profiling,
+        profiler=torch.autograd.profiler,
         plan_gather=_signature,
-        plan_broadcast=cached(_plan_broadcast),
-        plan_reduce=cached(_plan_reduce),
+        plan_broadcast=cached(functools.partial(_plan_broadcast, comm.size)),
+        plan_reduce=cached(functools.partial(_plan_reduce, comm.size)),
         allocate=_allocate,
         mark_written=_torch.increment_versions,
         tensor_type=Tensor,
@@ -81,25 +85,24 @@ def _signature(label: str, name: str, detail: object) -> int:
     return int.from_bytes(sign(label, name, repr(detail).encode()), "little")
 
 
-def _plan_broadcast(size: int, label: str, src: Any, dtype: torch.dtype, shape: torch.Size) -> TensorPlan | None:
-    if type(src) is not int or not 0 <= src < size or dtype not in WORKING_DTYPE or dtype.is_complex:  # may be conj
+def _plan_broadcast(size: int, label: str, src: int, dtype: torch.dtype, shape: torch.Size) -> bytes | None:
+    if not 0 <= src < size or dtype not in WORKING_DTYPE or dtype.is_complex:  # may be conj
         return None
     nbytes = math.prod(shape) * dtype.itemsize
     signature = _signature(label, "broadcast", (src, dtype, tuple(shape)))
-    return TensorPlan(signature, nbytes, nbytes <= SIZES.offer, nbytes >= SIZES.cold)
+    return TensorPlan(signature, nbytes, 0, 1, nbytes <= SIZES.offer, nbytes >= SIZES.cold).pack()
 
 
-def _plan_reduce(size: int, label: str, op: Any, dtype: torch.dtype, shape: torch.Size) -> TensorPlan | None:
-    name = op_name(op)
-    if name is None or dtype not in WORKING_DTYPE or dtype.is_complex:
+def _plan_reduce(size: int, label: str, op: str, dtype: torch.dtype, shape: torch.Size) -> bytes | None:
+    if op not in OPS or dtype not in WORKING_DTYPE or dtype.is_complex:
         return None
-    kernel = direct_kernel(recipe_for(dtype, name, False))
+    kernel = direct_kernel(recipe_for(dtype, op, False))
     if kernel is None:
         return None
     nbytes = math.prod(shape) * dtype.itemsize
-    signature = _signature(label, "all_reduce", (name, dtype, tuple(shape)))
+    signature = _signature(label, "all_reduce", (op, dtype, tuple(shape)))
     is_inline = nbytes * (size - 1) <= SIZES.offer  # every rank reads all of it
-    return TensorPlan(signature, nbytes, is_inline, nbytes >= SIZES.cold, kernel, size if name == "mean" else 1)
+    return TensorPlan(signature, nbytes, kernel, size if op == "mean" else 1, is_inline, nbytes >= SIZES.cold).pack()
 
 
 def _allocate(share: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from dualplane.codec import Codec, pack_plain
 from dualplane.collectives.communicator import Communicator
+from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.reduce import scalars
 from dualplane.collectives.reduce.arithmetic import op_name
 from dualplane.config import SIZES
-
-MISSED: Any = object()  # in place of a result: nothing has happened, and the general path is to make the call
+from dualplane.memory.strides import ORDINARY
 
 _NUMBERS = (int, float, bool)
 
@@ -25,22 +25,25 @@ class FastPath:
     def barrier(self, timeout: Any) -> bool:
         """Whether it was made."""
         calls = self._comm.fast_calls
-        return calls is not None and calls.all_gather("barrier", "", b"", timeout) is not None
+        return calls is not None and calls.all_gather("barrier", "", b"", timeout) is not MISSED
 
     def broadcast(self, value: Any, src: Any, out: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
-        if calls is None or type(src) is not int:
+        if calls is None:
+            return MISSED
+        if out is value is not None:
+            return calls.broadcast(out, src, timeout)
+        if type(src) is not int:
             return MISSED
         is_src = src == self._comm.rank
-        if is_src and out is None and isinstance(value, Tensor):
-            out = value
         if out is not None:
-            is_made = (out is value or not is_src) and calls.broadcast(out, src, timeout) is not None
-            return out if is_made else MISSED
+            return MISSED if is_src else calls.broadcast(out, src, timeout)
+        if is_src and isinstance(value, Tensor):
+            return calls.broadcast(value, src, timeout)
         payload = self._pack(value) if is_src else b""
         if payload is None or not 0 <= src < self._comm.size:
             return MISSED
-        if (payloads := calls.all_gather("broadcast", src, payload, timeout)) is None:
+        if (payloads := calls.all_gather("broadcast", src, payload, timeout)) is MISSED:
             return MISSED
         return value if is_src else self._codec.join(payloads[src], ())
 
@@ -48,7 +51,7 @@ class FastPath:
         calls = self._comm.fast_calls
         if calls is None or (payload := self._pack(value)) is None:
             return MISSED
-        if (payloads := calls.all_gather("all_gather", "", payload, timeout)) is None:
+        if (payloads := calls.all_gather("all_gather", "", payload, timeout)) is MISSED:
             return MISSED
         return [self._codec.join(each, ()) for each in payloads]
 
@@ -56,14 +59,13 @@ class FastPath:
         calls = self._comm.fast_calls
         if calls is None:
             return MISSED
-        if isinstance(value, Tensor):
-            total = calls.all_reduce(value, op, out, timeout)
-            return MISSED if total is None else total
+        if type(value) in ORDINARY:
+            return calls.all_reduce(value, op if type(op) is str else op_name(op), out, timeout)
         if type(value) not in _NUMBERS or out is not None or (name := op_name(op)) is None:
             return MISSED
         if (payload := self._pack(scalars.widen(value, name, None))) is None:
             return MISSED
-        if (payloads := calls.all_gather("all_reduce", name, payload, timeout)) is None:
+        if (payloads := calls.all_gather("all_reduce", name, payload, timeout)) is MISSED:
             return MISSED
         shares = [self._codec.join(each, ()) for each in payloads]
         return scalars.conclude(scalars.combine(shares, name), name, len(shares))
