@@ -16,7 +16,8 @@ BENCHMARKS ?= "speed.py --plot docs/latency.png" \
 	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
 	"state.py" "loader.py"
 SANITIZED_TESTS := $(addprefix tests/,codec/test_damage.py codec/test_native.py codec/test_sharing.py \
-	codec/test_values.py codec/test_refusals.py codec/test_pool.py memory/test_kernels.py)
+	codec/test_values.py codec/test_refusals.py codec/test_pool.py memory/test_kernels.py \
+	transport/test_shm.py values/test_fast_path.py)
 PARTS ?= all
 WHEELS_PYTHON ?= 3.12
 

@@ -94,7 +94,7 @@ class CommContext:
     def _attach(self, comm: Communicator) -> None:
         self._comm = comm
         self._codec = Codec(Placement(comm.device), allow_pickle=comm.options.allow_pickle)
-        self._fast_path = FastPath(comm, self._codec)
+        self._fast_path = FastPath(comm)
         self._point_to_point = PointToPoint(comm, self._codec)
         self._has_nccl = comm.nccl is not None  # A rank cannot know whether it is about to be sent GPU tensors.
         _close_at_exit(comm)

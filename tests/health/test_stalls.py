@@ -55,7 +55,7 @@ def test_every_call_names_a_stopped_rank_and_closes(shared_memory):
     [(errors, seconds)] = results(run_ranks(_stall_before_every_call, 2, shared_memory)[:1])
     for name, error in errors.items():
         assert_blames(error, dp.CommTimeoutError, [1], "waited 0.5 s for rank 1", "no answer", "failures.py:")
-        assert name.removeprefix("async ") in str(error)
+        assert name.removeprefix("async ").removesuffix(" in place") in str(error)
     assert seconds < PROMPTLY
 
 

@@ -53,6 +53,7 @@ both_transports_at_once = parametrize_at_once("shared_memory", [True, False])
 CALLS = {
     "barrier": lambda ctx, peer, **how: ctx.barrier(**how),
     "broadcast": lambda ctx, peer, **how: ctx.broadcast(src=peer, **how),
+    "broadcast in place": lambda ctx, peer, **how: ctx.broadcast(src=peer, out=torch.ones(2), **how),
     "all_gather": lambda ctx, peer, **how: ctx.all_gather("x", **how),
     "gather": lambda ctx, peer, **how: ctx.gather("x", dst=peer, **how),
     "scatter": lambda ctx, peer, **how: ctx.scatter(src=peer, **how),

@@ -108,7 +108,8 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "dualplane._native.core", .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "dualplane._native.core",
+                                        .m_methods = functions};
 
 PyMODINIT_FUNC PyInit_core(void) {
     PyObject *module = PyModule_Create(&definition);

@@ -2,19 +2,22 @@
  *
  * A call checks its operands, looks up its plan, and makes every peer an offer: the plan's signature, with the data if
  * that is short. If all offers are equal, it moves the rest. Otherwise it *misses*: it returns NotImplemented, has
- * changed nothing, and the general path makes the same call. All ranks see the same offers, so they all hit or all miss.
+ * changed nothing, and the general path makes the same call. All ranks see the same offers, so all or none miss.
  */
 #include "core.h"
 
 #include <structmember.h>
 
-/* What is taken from the Python object that the calls are made for. */
-#define HOOKS(X)                                                                                                 \
-    X(comm) X(executor) X(deadline) X(monitor) X(acquire) X(release) X(profiler)     X(begin) X(on_error)        \
-    X(plan_gather) X(plan_broadcast) X(plan_reduce) X(allocate) X(mark_written) X(without_blocking) X(tensor_type) X(parameter_type)
-#define NAMES(X)                                                                                                 \
-    X(label) X(issued) X(number) X(running) X(last_async) X(fault) X(broadcast) X(all_reduce) X(is_cpu) X(dtype) \
-    X(shape) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset) X(_is_profiler_enabled)
+/* The objects and functions that `open_fast_calls` hands over, and the attributes that are read on every call. */
+// clang-format off
+#define HOOKS(X) \
+    X(comm) X(executor) X(deadline) X(monitor) X(profiler) X(acquire) X(without_blocking) X(release) X(begin) \
+    X(on_error) X(plan_gather) X(plan_broadcast) X(plan_reduce) X(allocate) X(mark_written) X(tensor_type) \
+    X(parameter_type)
+#define NAMES(X) \
+    X(label) X(issued) X(number) X(running) X(last_async) X(fault) X(_is_profiler_enabled) X(broadcast) \
+    X(all_reduce) X(is_cpu) X(dtype) X(shape) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)
+// clang-format on
 #define FIELD(name) PyObject *name;
 #define WIDEST_ELEMENT 16
 #define OFFERS_WINDOW (32 << 10) /* the least that offers go round in */
@@ -24,8 +27,12 @@ typedef struct {
     RingObject *ring;
     Message *offers; /* by member */
     double seconds;
-    struct { HOOKS(FIELD) } hooks;
-    struct { NAMES(FIELD) } names;
+    struct {
+        HOOKS(FIELD)
+    } hooks;
+    struct {
+        NAMES(FIELD)
+    } names;
 } FastCalls;
 
 /* A call that holds the executor's turn. */
@@ -80,17 +87,16 @@ static bool open_call(Call *call) {
     FastCalls *self = call->self;
     call->opened_at = now_ns();
     ring_prepare(&self->ring->ring);
-    return is_plain_timeout(call->timeout)
-        && is_same(PyObject_GetAttr(self->hooks.monitor, self->names.fault), Py_None)
-        && is_same(PyObject_GetAttr(self->hooks.executor, self->names.last_async), Py_None)
-        && is_same(PyObject_GetAttr(self->hooks.profiler, self->names._is_profiler_enabled), Py_False)
-        && (call->label = PyObject_GetAttr(self->hooks.comm, self->names.label)) != NULL;
+    return is_plain_timeout(call->timeout) && is_same(PyObject_GetAttr(self->hooks.monitor, self->names.fault), Py_None)
+           && is_same(PyObject_GetAttr(self->hooks.executor, self->names.last_async), Py_None)
+           && is_same(PyObject_GetAttr(self->hooks.profiler, self->names._is_profiler_enabled), Py_False)
+           && (call->label = PyObject_GetAttr(self->hooks.comm, self->names.label)) != NULL;
 }
 
 static bool set_number(FastCalls *self, long long value) {
     PyObject *number = PyLong_FromLongLong(value);
     bool is_set = number != NULL && PyObject_SetAttr(self->hooks.executor, self->names.issued, number) == 0
-        && PyObject_SetAttr(self->hooks.deadline, self->names.number, number) == 0;
+                  && PyObject_SetAttr(self->hooks.deadline, self->names.number, number) == 0;
     Py_XDECREF(number);
     return is_set;
 }
@@ -99,7 +105,8 @@ static bool set_number(FastCalls *self, long long value) {
 static bool begin_call(void *pointer) {
     Call *call = pointer;
     call->has_begun = true;
-    return has_returned(PyObject_CallFunctionObjArgs(call->self->hooks.begin, call->name, call->label, call->timeout, NULL));
+    return has_returned(
+        PyObject_CallFunctionObjArgs(call->self->hooks.begin, call->name, call->label, call->timeout, NULL));
 }
 
 /* The pending exception as an object, or NULL. */
@@ -145,6 +152,16 @@ static PyObject *close_call(Call *call, PyObject *result) {
 
 /* Offers */
 
+/* What else a peer has sent is left for the general path. */
+static void release_offers(FastCalls *self) {
+    Ring *ring = &self->ring->ring;
+    for (int member = 0; member < ring->members; member++) {
+        if (member != ring->member && self->offers[member].kind == OFFER) {
+            ring_release(ring, member);
+        }
+    }
+}
+
 /* Whether every peer makes the same offer. It waits for all, as the general path's handshake would. */
 static bool agree(Call *call, uint64_t signature, const char *body, size_t nbytes) {
     FastCalls *self = call->self;
@@ -164,15 +181,10 @@ static bool agree(Call *call, uint64_t signature, const char *body, size_t nbyte
         goes_on = member == ring->member || ring_peek(ring, member, offer);
         are_equal &= offer->kind == OFFER && offer->tag == signature;
     }
-    return retake_gil(self->ring, goes_on && are_equal);
-}
-
-static void release_offers(Ring *ring) {
-    for (int member = 0; member < ring->members; member++) {
-        if (member != ring->member) {
-            ring_release(ring, member);
-        }
+    if (goes_on && !are_equal) {
+        release_offers(self);
     }
+    return retake_gil(self->ring, goes_on && are_equal);
 }
 
 static bool has_length(FastCalls *self, int member, size_t nbytes) {
@@ -185,11 +197,11 @@ static bool has_length(FastCalls *self, int member, size_t nbytes) {
 static bool inspect(FastCalls *self, PyObject *tensor, Operand *operand) {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     bool is_plain = (type == self->hooks.tensor_type || type == self->hooks.parameter_type)
-        && is_same(PyObject_GetAttr(tensor, self->names.is_cpu), Py_True)
-        && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_contiguous, NULL), Py_True)
-        && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_neg, NULL), Py_False)
-        && (operand->dtype = PyObject_GetAttr(tensor, self->names.dtype)) != NULL
-        && (operand->shape = PyObject_GetAttr(tensor, self->names.shape)) != NULL;
+                    && is_same(PyObject_GetAttr(tensor, self->names.is_cpu), Py_True)
+                    && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_contiguous, NULL), Py_True)
+                    && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_neg, NULL), Py_False)
+                    && (operand->dtype = PyObject_GetAttr(tensor, self->names.dtype)) != NULL
+                    && (operand->shape = PyObject_GetAttr(tensor, self->names.shape)) != NULL;
     uintptr_t address = is_plain ? to_number(PyObject_CallMethodObjArgs(tensor, self->names.data_ptr, NULL)) : 0;
     if (address == 0 || PyErr_Occurred()) {
         return false;
@@ -206,7 +218,8 @@ static void free_operand(Operand *operand) {
 }
 
 static bool find_plan(Call *call, PyObject *planner, PyObject *argument, const Operand *operand, Plan *plan) {
-    PyObject *packed = PyObject_CallFunctionObjArgs(planner, call->label, argument, operand->dtype, operand->shape, NULL);
+    PyObject *packed =
+        PyObject_CallFunctionObjArgs(planner, call->label, argument, operand->dtype, operand->shape, NULL);
     bool is_found = packed != NULL && packed != Py_None && PyBytes_Size(packed) == sizeof *plan;
     if (is_found) {
         memcpy(plan, PyBytes_AsString(packed), sizeof *plan);
@@ -218,7 +231,8 @@ static bool find_plan(Call *call, PyObject *planner, PyObject *argument, const O
 /* Tell autograd, so that it refuses a backward through the old values. */
 static bool mark_written(FastCalls *self, PyObject *tensor) {
     PyObject *tensors = PyTuple_Pack(1, tensor);
-    bool is_marked = tensors != NULL && has_returned(PyObject_CallFunctionObjArgs(self->hooks.mark_written, tensors, NULL));
+    bool is_marked =
+        tensors != NULL && has_returned(PyObject_CallFunctionObjArgs(self->hooks.mark_written, tensors, NULL));
     Py_XDECREF(tensors);
     return is_marked;
 }
@@ -233,19 +247,21 @@ static PyObject *gather_bytes(Call *call, PyObject *detail, PyObject *payload) {
     if (PyBytes_AsStringAndSize(payload, &body, &nbytes) < 0 || (size_t)nbytes > ring->piece) {
         return NULL;
     }
-    uint64_t signature = to_number(PyObject_CallFunctionObjArgs(self->hooks.plan_gather, call->label, call->name, detail, NULL));
+    uint64_t signature =
+        to_number(PyObject_CallFunctionObjArgs(self->hooks.plan_gather, call->label, call->name, detail, NULL));
     if (PyErr_Occurred() || !agree(call, signature, body, nbytes)) {
         return NULL;
     }
     PyObject *payloads = PyList_New(ring->members);
     for (int member = 0; payloads != NULL && member < ring->members; member++) {
         const Message *offer = &self->offers[member];
-        PyObject *theirs = member == ring->member ? Py_NewRef(payload) : PyBytes_FromStringAndSize(offer->body, offer->nbytes);
+        PyObject *theirs =
+            member == ring->member ? Py_NewRef(payload) : PyBytes_FromStringAndSize(offer->body, offer->nbytes);
         if (theirs == NULL || PyList_SetItem(payloads, member, theirs) < 0) {
             Py_CLEAR(payloads);
         }
     }
-    release_offers(ring);
+    release_offers(self);
     return payloads;
 }
 
@@ -267,9 +283,10 @@ static bool broadcast_operand(Call *call, PyObject *tensor, const Operand *opera
         }
         copy_bytes(operand->data, self->offers[root].body, plan.nbytes, false);
     }
-    release_offers(ring);
+    release_offers(self);
     return (is_root || mark_written(self, tensor))
-        && (plan.is_inline || retake_gil(self->ring, stream_broadcast(ring, root, operand->data, plan.nbytes, plan.is_cold)));
+           && (plan.is_inline
+               || retake_gil(self->ring, stream_broadcast(ring, root, operand->data, plan.nbytes, plan.is_cold)));
 }
 
 static bool reduce_operand(Call *call, const Plan *plan, char *share, PyObject *out, char *total) {
@@ -289,7 +306,7 @@ static bool reduce_operand(Call *call, const Plan *plan, char *share, PyObject *
         }
         combine(total, terms, ring->members, plan->nbytes, plan->divisor);
     }
-    release_offers(ring);
+    release_offers(self);
     const Reduction reduction = {
         .combine = combine,
         .share = {&(Span){share, plan->nbytes}, 1},
@@ -299,14 +316,15 @@ static bool reduce_operand(Call *call, const Plan *plan, char *share, PyObject *
         .receiver = EVERYONE,
         .is_cold = plan->is_cold && total != share,
     };
-    return mark_written(self, out) && (plan->is_inline || retake_gil(self->ring, stream_reduce(ring, &reduction, terms)));
+    return mark_written(self, out)
+           && (plan->is_inline || retake_gil(self->ring, stream_reduce(ring, &reduction, terms)));
 }
 
 /* Whether `total` is like `share`, and lies either in the same place or apart from it. */
 static bool can_take(const Operand *total, const Operand *share, size_t nbytes) {
     uintptr_t to = (uintptr_t)total->data, from = (uintptr_t)share->data;
     return total->dtype == share->dtype && PyObject_RichCompareBool(total->shape, share->shape, Py_EQ) == 1
-        && (to == from || (to > from ? to - from : from - to) >= nbytes);
+           && (to == from || (to > from ? to - from : from - to) >= nbytes);
 }
 
 static PyObject *reduce_tensor(Call *call, PyObject *tensor, PyObject *op, PyObject *out) {
@@ -314,7 +332,8 @@ static PyObject *reduce_tensor(Call *call, PyObject *tensor, PyObject *op, PyObj
     Operand share = {0}, total = {0};
     Plan plan;
     PyObject *result = NULL;
-    if (PyUnicode_CheckExact(op) && inspect(self, tensor, &share) && find_plan(call, self->hooks.plan_reduce, op, &share, &plan)) {
+    if (PyUnicode_CheckExact(op) && inspect(self, tensor, &share)
+        && find_plan(call, self->hooks.plan_reduce, op, &share, &plan)) {
         result = out == Py_None ? PyObject_CallFunctionObjArgs(self->hooks.allocate, tensor, NULL) : Py_NewRef(out);
     }
     if (result != NULL) {
@@ -344,7 +363,8 @@ static PyObject *broadcast(FastCalls *self, PyObject *const *args, Py_ssize_t gi
     }
     Call call = {self, .name = self->names.broadcast, .timeout = args[2]};
     Operand operand = {0};
-    bool is_done = open_call(&call) && inspect(self, args[0], &operand) && broadcast_operand(&call, args[0], &operand, args[1]);
+    bool is_done =
+        open_call(&call) && inspect(self, args[0], &operand) && broadcast_operand(&call, args[0], &operand, args[1]);
     free_operand(&operand);
     return close_call(&call, is_done ? Py_NewRef(args[0]) : NULL);
 }
@@ -410,8 +430,13 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {{"seconds", T_DOUBLE, offsetof(FastCalls, seconds), READONLY, NULL}, {NULL}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, new_calls},   {Py_tp_dealloc, free_object}, {Py_tp_traverse, traverse}, {Py_tp_clear, clear},
-    {Py_tp_methods, methods}, {Py_tp_members, members},     {0},
+    {Py_tp_new, new_calls},
+    {Py_tp_dealloc, free_object},
+    {Py_tp_traverse, traverse},
+    {Py_tp_clear, clear},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
 };
 
 PyType_Spec fast_calls_spec = {

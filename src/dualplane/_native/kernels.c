@@ -73,41 +73,41 @@ static inline uint16_t to_bfloat16(float number) {
 
 #define OP_sum(a, b) ((a) + (b))
 #define OP_prod(a, b) ((a) * (b))
-#define OP_min(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b)) /* NaN propagates */
-#define OP_max(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define OP_min(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b)) /* NaN propagates */
+#define OP_max(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
 
 /* Every term of a block is read before the block is written. A tensor may lie at any address. */
-#define DEFINE_KERNEL(dtype, op, Stored, Wide, load, store)                                                   \
-    static inline __attribute__((always_inline)) void dtype##_##op##_block(                                   \
-        char *target, const Term *terms, int count, size_t first, size_t length, int divisor) {               \
-        typedef Stored Element __attribute__((aligned(1), may_alias));                                        \
-        Wide totals[BLOCK / sizeof(Wide)];                                                                    \
-        for (size_t i = 0; i < length; i++) {                                                                 \
-            totals[i] = load(((const Element *)terms->data)[first + i], (Wide)terms->scale);                  \
-        }                                                                                                     \
-        for (const Term *term = terms + 1; term < terms + count; term++) {                                    \
-            __asm__ volatile(""); /* or gcc fuses the loops of two terms into one that has no vectors */      \
-            for (size_t i = 0; i < length; i++) {                                                             \
-                Wide next = load(((const Element *)term->data)[first + i], (Wide)term->scale);                \
-                totals[i] = OP_##op(totals[i], next);                                                         \
-            }                                                                                                 \
-        }                                                                                                     \
-        for (size_t i = 0; divisor > 1 && i < length; i++) {                                                  \
-            totals[i] /= (Wide)divisor;                                                                       \
-        }                                                                                                     \
-        for (size_t i = 0; i < length; i++) {                                                                 \
-            ((Element *)target)[first + i] = store(totals[i]);                                                \
-        }                                                                                                     \
-    }                                                                                                         \
-    VECTORIZED static void dtype##_##op(char *target, const Term *terms, int count, size_t nbytes, int divisor) { \
-        const size_t length = nbytes / sizeof(Stored), step = BLOCK / sizeof(Wide);                           \
-        size_t first = 0;                                                                                     \
-        for (; first + step <= length; first += step) {                                                       \
-            dtype##_##op##_block(target, terms, count, first, step, divisor);                                 \
-        }                                                                                                     \
-        for (; first < length; first++) {                                                                     \
-            dtype##_##op##_block(target, terms, count, first, 1, divisor);                                    \
-        }                                                                                                     \
+#define DEFINE_KERNEL(dtype, op, Stored, Wide, load, store)                                                            \
+    static inline __attribute__((always_inline)) void dtype##_##op##_block(char *target, const Term *terms, int count, \
+                                                                           size_t first, size_t length, int divisor) { \
+        typedef Stored Element __attribute__((aligned(1), may_alias));                                                 \
+        Wide totals[BLOCK / sizeof(Wide)];                                                                             \
+        for (size_t i = 0; i < length; i++) {                                                                          \
+            totals[i] = load(((const Element *)terms->data)[first + i], (Wide)terms->scale);                           \
+        }                                                                                                              \
+        for (const Term *term = terms + 1; term < terms + count; term++) {                                             \
+            __asm__ volatile(""); /* or gcc fuses the loops of two terms into one that has no vectors */               \
+            for (size_t i = 0; i < length; i++) {                                                                      \
+                Wide next = load(((const Element *)term->data)[first + i], (Wide)term->scale);                         \
+                totals[i] = OP_##op(totals[i], next);                                                                  \
+            }                                                                                                          \
+        }                                                                                                              \
+        for (size_t i = 0; divisor > 1 && i < length; i++) {                                                           \
+            totals[i] /= (Wide)divisor;                                                                                \
+        }                                                                                                              \
+        for (size_t i = 0; i < length; i++) {                                                                          \
+            ((Element *)target)[first + i] = store(totals[i]);                                                         \
+        }                                                                                                              \
+    }                                                                                                                  \
+    VECTORIZED static void dtype##_##op(char *target, const Term *terms, int count, size_t nbytes, int divisor) {      \
+        const size_t length = nbytes / sizeof(Stored), step = BLOCK / sizeof(Wide);                                    \
+        size_t first = 0;                                                                                              \
+        for (; first + step <= length; first += step) {                                                                \
+            dtype##_##op##_block(target, terms, count, first, step, divisor);                                          \
+        }                                                                                                              \
+        for (; first < length; first++) {                                                                              \
+            dtype##_##op##_block(target, terms, count, first, 1, divisor);                                             \
+        }                                                                                                              \
     }
 
 #define FLOAT_OPS(X, dtype, Stored, Wide, load, store) \
@@ -123,12 +123,12 @@ static inline uint16_t to_bfloat16(float number) {
     X(dtype, min, Ordered, Ordered, LOAD_INTEGER, AS_IT_IS)    \
     X(dtype, max, Ordered, Ordered, LOAD_INTEGER, AS_IT_IS)
 
-#define ALL_KERNELS(X)                                                    \
-    FLOAT_OPS(X, float32, float, float, LOAD_FLOAT, AS_IT_IS)             \
-    FLOAT_OPS(X, float64, double, double, LOAD_FLOAT, AS_IT_IS)           \
-    FLOAT_OPS(X, bfloat16, uint16_t, float, LOAD_BFLOAT16, to_bfloat16)   \
-    INTEGER_OPS(X, uint8, uint8_t, uint8_t)                               \
-    INTEGER_OPS(X, int32, int32_t, uint32_t)                              \
+#define ALL_KERNELS(X)                                                  \
+    FLOAT_OPS(X, float32, float, float, LOAD_FLOAT, AS_IT_IS)           \
+    FLOAT_OPS(X, float64, double, double, LOAD_FLOAT, AS_IT_IS)         \
+    FLOAT_OPS(X, bfloat16, uint16_t, float, LOAD_BFLOAT16, to_bfloat16) \
+    INTEGER_OPS(X, uint8, uint8_t, uint8_t)                             \
+    INTEGER_OPS(X, int32, int32_t, uint32_t)                            \
     INTEGER_OPS(X, int64, int64_t, uint64_t)
 
 #define LIST_KERNEL(dtype, op, ...) {#dtype " " #op, dtype##_##op},

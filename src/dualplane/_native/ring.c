@@ -22,8 +22,8 @@
 #define PREPARED 2048
 #define IN_HEADER UINT32_MAX /* in place of an offset */
 
-#define BRIEF_NS 5000    /* a shorter wait is no delay */
-#define SPIN_NS 100000   /* longer than a sleeper takes to wake, or two ranks would keep putting each other to sleep */
+#define BRIEF_NS 5000  /* a shorter wait is no delay */
+#define SPIN_NS 100000 /* longer than a sleeper takes to wake, or two ranks would keep putting each other to sleep */
 #define LONG_YIELD_NS 1000000
 #define TICK_NS 50000000 /* jobs.TICK */
 
@@ -58,7 +58,6 @@ struct Peer {
 };
 
 typedef enum { POSTED = 1, RELEASED = 2 } Event;
-
 
 static size_t buffer_offset(int members) { return round_up(sizeof(Region) + members * sizeof(Outbox), PAGE); }
 

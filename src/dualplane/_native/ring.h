@@ -33,14 +33,14 @@ typedef struct Peer Peer;
 
 typedef struct {
     int member, members;
-    size_t capacity; /* of each ring buffer */
-    size_t piece;    /* the length of a stream's messages, which is at most a quarter of the capacity */
-    Peer *peers;     /* by member, with this one */
+    size_t capacity;      /* of each ring buffer */
+    size_t piece;         /* the length of a stream's messages, which is at most a quarter of the capacity */
+    Peer *peers;          /* by member, with this one */
     uint64_t start, head; /* of the latest body. Positions count on through the laps. */
     uint64_t moved;       /* bytes sent and received */
     bool has_progressed;  /* a chunk has moved since this was last cleared */
     atomic_bool is_woken; /* by `ring_wake` */
-    int64_t yields_from; /* until then, yielding the core is known to cost too much */
+    int64_t yields_from;  /* until then, yielding the core is known to cost too much */
     int64_t attended_at;  /* when a stream last looked for signals */
 } Ring;
 

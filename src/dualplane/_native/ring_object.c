@@ -109,7 +109,7 @@ static PyObject *recv(RingObject *self, PyObject *number) {
         return NULL;
     }
     bool has_come = ring_peek(ring, writer, &message);
-    if (has_come && message.kind == OFFER) { /* its writer is about to see that this rank has not made one */
+    while (has_come && message.kind == OFFER) { /* its writer is about to miss, since this rank has made none */
         ring_release(ring, writer);
         has_come = ring_peek(ring, writer, &message);
     }
@@ -264,8 +264,14 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {{"moved", T_ULONGLONG, offsetof(RingObject, ring.moved), READONLY, NULL}, {NULL}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, new_ring},    {Py_tp_dealloc, free_object}, {Py_tp_traverse, traverse}, {Py_tp_clear, clear},
-    {Py_tp_methods, methods}, {Py_tp_members, members},     {0},
+    {Py_tp_new, new_ring},
+    {Py_tp_dealloc, free_object},
+    {Py_tp_traverse, traverse},
+    {Py_tp_clear, clear},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
 };
 
-PyType_Spec ring_spec = {"dualplane._native.core.Ring", sizeof(RingObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+PyType_Spec ring_spec = {"dualplane._native.core.Ring", sizeof(RingObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+                         slots};

@@ -171,10 +171,9 @@ bool stream_reduce(Ring *ring, const Reduction *reduction, Term *terms) {
     const size_t piece = piece_for(ring, nbytes);
     const ptrdiff_t pieces = (nbytes + piece - 1) / piece;
     for (ptrdiff_t step = 0; step < pieces + 2; step++) {
-        bool goes_on = attend(ring, nbytes)
-            && send_shares(ring, reduction, piece_at(step, piece, nbytes))
-            && combine_slice(ring, reduction, piece_at(step - 1, piece, nbytes), terms)
-            && collect_totals(ring, reduction, piece_at(step - 2, piece, nbytes));
+        bool goes_on = attend(ring, nbytes) && send_shares(ring, reduction, piece_at(step, piece, nbytes))
+                       && combine_slice(ring, reduction, piece_at(step - 1, piece, nbytes), terms)
+                       && collect_totals(ring, reduction, piece_at(step - 2, piece, nbytes));
         if (!goes_on) {
             return false;
         }

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dualplane.codec import Codec, pack_plain
+from dualplane.codec import pack_plain, unpack_plain
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.reduce import scalars
@@ -18,9 +18,8 @@ _NUMBERS = (int, float, bool)
 class FastPath:
     """A context's blocking calls, for the values that need no more than one call into the native core."""
 
-    def __init__(self, comm: Communicator, codec: Codec) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._codec = codec
 
     def barrier(self, timeout: Any) -> bool:
         """Whether it was made."""
@@ -40,20 +39,20 @@ class FastPath:
             return MISSED if is_src else calls.broadcast(out, src, timeout)
         if is_src and isinstance(value, Tensor):
             return calls.broadcast(value, src, timeout)
-        payload = self._pack(value) if is_src else b""
+        payload = _pack(value) if is_src else b""
         if payload is None or not 0 <= src < self._comm.size:
             return MISSED
         if (payloads := calls.all_gather("broadcast", src, payload, timeout)) is MISSED:
             return MISSED
-        return value if is_src else self._codec.join(payloads[src], ())
+        return value if is_src else unpack_plain(payloads[src])
 
     def all_gather(self, value: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
-        if calls is None or (payload := self._pack(value)) is None:
+        if calls is None or (payload := _pack(value)) is None:
             return MISSED
         if (payloads := calls.all_gather("all_gather", "", payload, timeout)) is MISSED:
             return MISSED
-        return [self._codec.join(each, ()) for each in payloads]
+        return list(map(unpack_plain, payloads))
 
     def all_reduce(self, value: Any, op: Any, out: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
@@ -63,13 +62,14 @@ class FastPath:
             return calls.all_reduce(value, op if type(op) is str else op_name(op), out, timeout)
         if type(value) not in _NUMBERS or out is not None or (name := op_name(op)) is None:
             return MISSED
-        if (payload := self._pack(scalars.widen(value, name, None))) is None:
+        if (payload := _pack(scalars.widen(value, name, None))) is None:
             return MISSED
         if (payloads := calls.all_gather("all_reduce", name, payload, timeout)) is MISSED:
             return MISSED
-        shares = [self._codec.join(each, ()) for each in payloads]
+        shares = list(map(unpack_plain, payloads))
         return scalars.conclude(scalars.combine(shares, name), name, len(shares))
 
-    def _pack(self, value: Any) -> bytes | None:
-        payload = pack_plain(value)
-        return payload if payload is not None and len(payload) <= SIZES.offer else None
+
+def _pack(value: Any) -> bytes | None:
+    payload = pack_plain(value)
+    return payload if payload is not None and len(payload) <= SIZES.offer else None
