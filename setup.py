@@ -25,7 +25,7 @@ if sysconfig.get_config_var("Py_GIL_DISABLED"):  # a free-threaded Python has no
     setup()
 else:
     extensions = [
-        extension("core", "fast_calls", "kernels", "ring", "ring_object", "streams"),
+        extension("core", "fast_calls", "fast_path", "kernels", "ring", "ring_object", "streams"),
         extension("encoder"),
         extension("decoder"),
     ]

@@ -100,7 +100,7 @@ def _send_a_damaged_head(ctx, verb, size):
         codec_of(ctx).split = lambda value: (split(value)[0][:-2], *split(value)[1:])
     with contextlib.suppress(dp.DecodeError):
         if verb == "broadcast":
-            ctx.broadcast(torch.ones(size))
+            ctx.broadcast([torch.ones(size)])
         else:
             ctx.recv(src=0) if ctx.rank else ctx.send(torch.ones(size), dst=1)
         assert ctx.rank == 0

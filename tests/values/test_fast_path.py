@@ -139,6 +139,30 @@ def test_a_broadcast_fills_its_tensor_and_nothing_around_it(ranks):
     ranks(broadcasts_at_any_address)
 
 
+def delivers_new_tensors(ctx):
+    """Ranks may bring tensors of any sizes, or plain values in their place."""
+    ctx.barrier()
+    counts = counts_around_the_thresholds(torch.float64)
+    for turn, dtype in itertools.product(range(len(counts) + 1), (torch.float64, torch.bool)):
+        values = [share_of(rank, counts[(turn + rank) % len(counts)], dtype)[None] for rank in range(ctx.world_size)]
+        if turn == len(counts):
+            values[0] = METRICS
+            values[1] = values[1][0, 0]
+        mine = values[ctx.rank]
+        with general_calls(ctx) as general:
+            gathered = ctx.all_gather(mine)
+            received = ctx.broadcast(mine, src=1)
+        assert general == []
+        assert_same([gathered, received], [values, values[1]])
+        assert_fresh([gathered, None if ctx.rank == 1 else received], mine)
+        assert (received is mine) == (ctx.rank == 1)
+
+
+@on(*ONE_HOST)
+def test_tensors_arrive_with_no_out(ranks):
+    ranks(delivers_new_tensors)
+
+
 def mixes_the_paths(ctx):
     """At each step every rank draws its own way to make the same call."""
     steps = random.Random(0)
@@ -158,6 +182,8 @@ def mixes_the_paths(ctx):
                 (functools.partial(ctx.broadcast, x, src=src, out=x), shares[src]),
                 (functools.partial(ctx.all_gather, value), [[rank] * count for rank in range(ctx.world_size)]),
                 (functools.partial(ctx.all_reduce, 2**70 if ctx.rank == src else 0), 2**70),
+                (functools.partial(ctx.all_gather, x.detach()), shares),
+                (functools.partial(ctx.broadcast, x.detach(), src=src), shares[src]),
                 (ctx.barrier, None),
             ]
         )
@@ -184,7 +210,7 @@ def changes_nothing_in_a_mismatch(ctx):
         {"timeout": -1},
         {"timeout": float("nan")},
     ]:
-        with pytest.raises(dp.MismatchError, match=f"call {ctx.stats()['control']['calls'] + 1}"):
+        with pytest.raises(dp.MismatchError, match=f"call {communicator_of(ctx).executor.issued + 1}"):
             ctx.all_reduce(**{"value": x, "out": x} | (odd if is_odd else {}))
     for src in (1, True, 0.0, -1, ctx.world_size):
         for call in (functools.partial(ctx.broadcast, x, out=x), functools.partial(ctx.broadcast, "text")):
@@ -237,7 +263,8 @@ def leaks_no_references(ctx):
         for _ in range(50):
             ctx.all_reduce(x, op="max")
             ctx.broadcast(x, out=x)
-            ctx.all_gather(METRICS)
+            ctx.all_gather(METRICS if ctx.rank else x)
+            ctx.broadcast(x)
             assert calls.all_reduce(sparse, "sum", None, None) is MISSED
             assert calls.broadcast(x, ctx.rank, None) is MISSED
         return [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
@@ -282,7 +309,7 @@ def is_interrupted_after_a_miss(ctx):
     """As if a signal's handler had raised between the miss and the general path, and the program had gone on."""
     calls = communicator_of(ctx).fast_calls
     for _ in range(3 if ctx.rank == 1 else 0):
-        assert calls.all_gather("barrier", "", b"", None) is MISSED
+        assert calls.all_gather("barrier", "", b"", False, None) is MISSED
     assert ctx.all_gather(ctx.rank) == [0, 1, 2]
     assert ctx.all_reduce(1) == 3
 

@@ -50,10 +50,14 @@ class Ring:
         """From any thread: make a wait tick now."""
 
 class FastCalls:
-    """Whole collectives on a Ring, as fast_calls.c describes them. Each returns NotImplemented if it misses."""
+    """Whole collectives on a Ring, as fast_path.h describes them. Each returns NotImplemented if it misses."""
 
     seconds: float
     def __new__(cls, ring: Ring, hooks: object, /) -> FastCalls: ...
-    def all_gather(self, name: str, detail: Any, payload: bytes, timeout: Any, /) -> list[bytes]: ...
-    def broadcast(self, tensor: Any, src: Any, timeout: Any, /) -> Tensor: ...
+    def all_gather(self, name: str, detail: Any, value: bytes | Tensor, copies_own: bool, timeout: Any, /) -> list[Any]:
+        """Every rank's short bytes, which must not start with 0xC1, or tensor. `name` and `detail` must match."""
+
+    def broadcast(self, tensor: Any, src: Any, timeout: Any, /) -> Tensor:
+        """In place."""
+
     def all_reduce(self, tensor: Any, op: Any, out: Any, timeout: Any, /) -> Tensor: ...

@@ -106,8 +106,8 @@ class Communicator:
     @_torch.not_compiled
     def barrier(self, flag: bool = False, detail: str = "") -> bool:
         """Wait for all ranks, which must bring the same `detail`. Returns whether any has set `flag`."""
-        flags = self.fast_calls.all_gather("barrier", detail, b"!" * flag, None) if self.fast_calls else MISSED
-        if flags is not MISSED:
+        fast_calls = self.fast_calls
+        if fast_calls and (flags := fast_calls.all_gather("barrier", detail, b"!" * flag, False, None)) is not MISSED:
             return any(flags)
 
         def barrier() -> bool:

@@ -1,6 +1,6 @@
 """The fast path: where all ranks share a host, the commonest calls are each one call into the native core.
 
-It takes a short payload from every rank, or broadcasts or reduces one contiguous CPU tensor. If any rank's call is
+It gathers short payloads, and gathers, broadcasts or reduces one contiguous CPU tensor. If any rank's call is
 another, or needs anything more, such as a profiler's record or a place behind async calls, it *misses* on every rank
 and has changed nothing. The caller then makes the call on the general path, which also words every error.
 """
@@ -10,9 +10,11 @@ from __future__ import annotations
 import functools
 import math
 import struct
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgpack
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ from dualplane.collectives.handshake import sign
 from dualplane.collectives.reduce.arithmetic import OPS, WORKING_DTYPE, recipe_for
 from dualplane.collectives.reduce.shared import direct_kernel
 from dualplane.config import SIZES
-from dualplane.errors import is_interruption
+from dualplane.errors import DecodeError, is_interruption
 from dualplane.memory import pages
 
 if TYPE_CHECKING:
@@ -31,6 +33,10 @@ if TYPE_CHECKING:
 MISSED: Any = NotImplemented  # in place of a result
 
 _PLANS = 1024  # of each kind
+_FORM = struct.Struct("B??IQ")  # fast_calls.c: Form
+_FORM_MARK = 0xC1
+_DTYPES = {str(dtype): dtype for dtype in WORKING_DTYPE if not dtype.is_complex}  # the core does not look for conj
+_CPU = torch.device("cpu")
 
 
 class TensorPlan(NamedTuple):
@@ -72,6 +78,8 @@ def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
         plan_gather=_signature,
         plan_broadcast=cached(functools.partial(_plan_broadcast, comm.size)),
         plan_reduce=cached(functools.partial(_plan_reduce, comm.size)),
+        plan_form=cached(_plan_form),
+        allocate_form=_allocate_form,
         allocate=_allocate,
         mark_written=_torch.increment_versions,
         tensor_type=Tensor,
@@ -86,7 +94,7 @@ def _signature(label: str, name: str, detail: object) -> int:
 
 
 def _plan_broadcast(size: int, label: str, src: int, dtype: torch.dtype, shape: torch.Size) -> bytes | None:
-    if not 0 <= src < size or dtype not in WORKING_DTYPE or dtype.is_complex:  # may be conj
+    if not 0 <= src < size or str(dtype) not in _DTYPES:
         return None
     nbytes = math.prod(shape) * dtype.itemsize
     signature = _signature(label, "broadcast", (src, dtype, tuple(shape)))
@@ -94,7 +102,7 @@ def _plan_broadcast(size: int, label: str, src: int, dtype: torch.dtype, shape: 
 
 
 def _plan_reduce(size: int, label: str, op: str, dtype: torch.dtype, shape: torch.Size) -> bytes | None:
-    if op not in OPS or dtype not in WORKING_DTYPE or dtype.is_complex:
+    if op not in OPS or str(dtype) not in _DTYPES:
         return None
     kernel = direct_kernel(recipe_for(dtype, op, False))
     if kernel is None:
@@ -105,8 +113,33 @@ def _plan_reduce(size: int, label: str, op: str, dtype: torch.dtype, shape: torc
     return TensorPlan(signature, nbytes, kernel, size if op == "mean" else 1, is_inline, nbytes >= SIZES.cold).pack()
 
 
+def _plan_form(dtype: torch.dtype, shape: torch.Size) -> bytes | None:
+    """What the ranks that have no tensor for this one are told of it."""
+    if str(dtype) not in _DTYPES:
+        return None
+    described: bytes = msgpack.packb((str(dtype), *shape))
+    length = _FORM.size + len(described)
+    nbytes = math.prod(shape) * dtype.itemsize
+    return _FORM.pack(_FORM_MARK, length + nbytes <= SIZES.offer, nbytes >= SIZES.cold, length, nbytes) + described
+
+
+@functools.lru_cache(_PLANS)
+def _read_form(described: bytes, nbytes: int) -> Callable[[], Tensor]:
+    name, *shape = msgpack.unpackb(described)
+    if math.prod(shape) * _DTYPES[name].itemsize != nbytes:
+        raise DecodeError(f"a message in shared memory is damaged: no {name} tensor of {shape} has {nbytes} bytes")
+    return functools.partial(torch.empty, shape, dtype=_DTYPES[name], device=_CPU)
+
+
+def _allocate_form(described: bytes, nbytes: int) -> Tensor:
+    return _prepared(_read_form(described, nbytes)())
+
+
 def _allocate(share: Tensor) -> Tensor:
-    total = torch.empty_like(share, memory_format=torch.contiguous_format)
-    if total.nbytes >= pages.HUGE_PAGE:
-        pages.prepare([total])
-    return total
+    return _prepared(torch.empty_like(share, memory_format=torch.contiguous_format))
+
+
+def _prepared(fresh: Tensor) -> Tensor:
+    if fresh.nbytes >= pages.HUGE_PAGE:
+        pages.prepare([fresh])
+    return fresh

@@ -24,7 +24,7 @@ class FastPath:
     def barrier(self, timeout: Any) -> bool:
         """Whether it was made."""
         calls = self._comm.fast_calls
-        return calls is not None and calls.all_gather("barrier", "", b"", timeout) is not MISSED
+        return calls is not None and calls.all_gather("barrier", "", b"", False, timeout) is not MISSED
 
     def broadcast(self, value: Any, src: Any, out: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
@@ -37,22 +37,20 @@ class FastPath:
         is_src = src == self._comm.rank
         if out is not None:
             return MISSED if is_src else calls.broadcast(out, src, timeout)
-        if is_src and isinstance(value, Tensor):
-            return calls.broadcast(value, src, timeout)
         payload = _pack(value) if is_src else b""
         if payload is None or not 0 <= src < self._comm.size:
             return MISSED
-        if (payloads := calls.all_gather("broadcast", src, payload, timeout)) is MISSED:
+        if (payloads := calls.all_gather("broadcast", src, payload, False, timeout)) is MISSED:
             return MISSED
-        return value if is_src else unpack_plain(payloads[src])
+        return value if is_src else _unpack(payloads[src])
 
     def all_gather(self, value: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
         if calls is None or (payload := _pack(value)) is None:
             return MISSED
-        if (payloads := calls.all_gather("all_gather", "", payload, timeout)) is MISSED:
+        if (payloads := calls.all_gather("all_gather", "", payload, True, timeout)) is MISSED:
             return MISSED
-        return list(map(unpack_plain, payloads))
+        return list(map(_unpack, payloads))
 
     def all_reduce(self, value: Any, op: Any, out: Any, timeout: Any) -> Any:
         calls = self._comm.fast_calls
@@ -64,12 +62,18 @@ class FastPath:
             return MISSED
         if (payload := _pack(scalars.widen(value, name, None))) is None:
             return MISSED
-        if (payloads := calls.all_gather("all_reduce", name, payload, timeout)) is MISSED:
+        if (payloads := calls.all_gather("all_reduce", name, payload, False, timeout)) is MISSED:
             return MISSED
         shares = list(map(unpack_plain, payloads))
         return scalars.conclude(scalars.combine(shares, name), name, len(shares))
 
 
-def _pack(value: Any) -> bytes | None:
+def _pack(value: Any) -> bytes | Tensor | None:
+    if type(value) is Tensor:
+        return value
     payload = pack_plain(value)
     return payload if payload is not None and len(payload) <= SIZES.offer else None
+
+
+def _unpack(payload: bytes | Tensor) -> Any:
+    return unpack_plain(payload) if type(payload) is bytes else payload
