@@ -86,6 +86,18 @@ def test_records_whose_attributes_are_unusual():
     assert send(Guarded(1)).level == -2
 
 
+def test_tensors_after_the_first_few_of_their_row():
+    grid = torch.arange(12.0).view(3, 4)
+    rows = [*grid, grid[0], grid[0].view(4, 1), grid[:, 0], grid[1:1], grid[2:2], torch.ones(300), torch.ones(300)]
+    others = [torch.ones(4).int(), torch.ones(4).int(), torch.eye(2).to_sparse(), torch._efficientzerotensor(4)]
+    assert_walks_agree([rows, others[:3], rows[::-1], grid.detach()])
+    assert send([rows, others])[1][3].tolist() == [0] * 4
+    freed = torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(dp.EncodeError, match=r"value\[1\] cannot be sent: its storage has been freed"):
+        CODEC.split([rows, freed])
+
+
 def test_dicts_that_all_differ_in_their_keys():
     assert_walks_agree([[{str(index): index} for index in range(1100)], Pair(1, 2), Rollout(3), {"0": 4}])
 

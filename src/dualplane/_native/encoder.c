@@ -1,7 +1,7 @@
 /* Writes a value's tree, byte for byte as codec/writer.py does.
  *
- * It knows scalars, lists, tuples, dicts, and records that are only a __dict__, and asks the Writer about all else. It
- * words no errors: after any, the Writer's own walk runs, and finds the path.
+ * It knows scalars, lists, tuples, dicts, ordinary tensors and records that are only a __dict__, and asks the Writer
+ * about all else. It words no errors: after any, the walk in Python runs, and finds the path.
  *
  * The Writer may run a user's code, which may change the value. So no borrowed reference is kept across such a call.
  */
@@ -9,6 +9,7 @@
 #include "skeleton.h"
 
 enum { FAILED = -1, DECLINED = 0, WRITTEN = 1 };
+enum { FEW_TENSORS = 2 }; /* These are left to the Writer, since the first of each row is anyway. */
 
 /* Output */
 
@@ -293,13 +294,17 @@ static void forget_all(Memo *memo) {
 
 /* Trees */
 
+enum { LAYOUT, IS_CPU, DTYPE, SHAPE, IS_CONTIGUOUS, DATA_PTR, STORAGE_OFFSET, TRAITS }; /* of a tensor */
+
 typedef struct {
     Buffer out;
     Memo memo;
     PyObject *writer;
-    PyObject *encoders; /* the Writer's, by class */
-    PyObject *heads;    /* the Writer's, by (class, *keys) */
-    bool shares;        /* Every object keeps its identity, and not only those whose kind says so. */
+    /* from Writer.tables */
+    PyObject *encoders, *heads, *tensor_type, *strided, *rows, *index, *tensors, *specs, *row_of_tensor;
+    PyObject *descriptors[TRAITS];
+    PyObject *last_row; /* borrowed from `rows`, which only grows */
+    bool shares; /* Every object keeps its identity, and not only those whose kind says so. */
     int depth;
     PyObject *ancestors[MAX_DEPTH];
 } Walk;
@@ -404,12 +409,102 @@ static int put_encoded(Walk *walk, PyObject *encode, PyObject *value, bool *keep
     if (!PyList_CheckExact(node) && !PyTuple_CheckExact(node)) {
         PyErr_SetString(PyExc_TypeError, "a node must be a list or a tuple");
     } else if (put_count(&walk->out, FIXARRAY, ARRAY16, Py_SIZE(node)) == WRITTEN) {
-        *keeps_identity |= PyList_CheckExact(node);
+        bool is_tensor = Py_SIZE(node) == 2 && PyTuple_CheckExact(node) && PyObject_Not(PyTuple_GetItem(node, 0));
+        *keeps_identity = PyList_CheckExact(node) || (*keeps_identity && !is_tensor); /* A tensor has its index. */
         status = put_items(walk, node, 0);
     }
     Py_DECREF(node);
     return status;
 }
+
+/* Tensors. Asking one for a few attributes takes less time than a call of the Writer does. */
+
+static const char *const TRAIT_NAMES[TRAITS] = {
+    "layout", "is_cpu", "dtype", "shape", "is_contiguous", "data_ptr", "storage_offset",
+};
+
+/* A property or the result of a method. Its descriptor is looked up once a walk, and not once a tensor. */
+static PyObject *get_trait(Walk *walk, PyObject *tensor, int at) {
+    if (walk->descriptors[at] == NULL) {
+        walk->descriptors[at] = PyObject_GetAttrString(walk->tensor_type, TRAIT_NAMES[at]);
+    }
+    PyObject *descriptor = walk->descriptors[at];
+    if (descriptor == NULL || at >= IS_CONTIGUOUS) {
+        return descriptor ? PyObject_CallFunctionObjArgs(descriptor, tensor, NULL) : NULL;
+    }
+    descrgetfunc get = (descrgetfunc)PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get);
+    return get ? get(descriptor, tensor, walk->tensor_type) : Py_NewRef(descriptor);
+}
+
+/* Declines all but a contiguous CPU tensor that surely has memory. A freed storage leaves its offset as the address. */
+static int get_traits(Walk *walk, PyObject *tensor, PyObject **traits) {
+    enum { WIDEST_ELEMENT = 16 };
+    for (int at = 0; at < TRAITS; at++) {
+        traits[at] = get_trait(walk, tensor, at);
+        if (traits[at] == NULL) {
+            return FAILED;
+        }
+        PyObject *wanted = at == LAYOUT ? walk->strided : at == IS_CPU || at == IS_CONTIGUOUS ? Py_True : traits[at];
+        if (traits[at] != wanted) {
+            return DECLINED;
+        }
+    }
+    size_t address = PyLong_AsSize_t(traits[DATA_PTR]);
+    size_t offset = PyErr_Occurred() ? 0 : PyLong_AsSize_t(traits[STORAGE_OFFSET]);
+    return PyErr_Occurred() ? FAILED : address / WIDEST_ELEMENT > offset;
+}
+
+/* The Writer's `(number, spec, row)` for such a tensor, or NULL if there is none yet, or it has no bytes. */
+static PyObject *find_row(Walk *walk, PyObject **traits) {
+    enum { SPEC_DTYPE = 0, SPEC_SHAPE = 1, SPEC_NBYTES = 4 };
+    PyObject *spec = walk->last_row ? PyTuple_GetItem(walk->last_row, 1) : NULL;
+    if (spec != NULL && PyTuple_GetItem(spec, SPEC_DTYPE) == traits[DTYPE]) {
+        PyObject *shape = PyTuple_GetItem(spec, SPEC_SHAPE);
+        bool is_same = PyTuple_Size(shape) == PyTuple_Size(traits[SHAPE]);
+        for (Py_ssize_t at = 0; is_same && at < Py_SIZE(shape); at++) { /* Small ints are one object each. */
+            is_same = PyTuple_GetItem(shape, at) == PyTuple_GetItem(traits[SHAPE], at);
+        }
+        if (is_same) {
+            return walk->last_row;
+        }
+    }
+    PyObject *key = PyTuple_Pack(4, traits[DTYPE], traits[SHAPE], Py_False, Py_False); /* False is memory format 0. */
+    PyObject *row = key ? PyDict_GetItemWithError(walk->rows, key) : NULL;
+    Py_XDECREF(key);
+    bool has_bytes = row != NULL && PyObject_IsTrue(PyTuple_GetItem(PyTuple_GetItem(row, 1), SPEC_NBYTES)) == 1;
+    walk->last_row = has_bytes ? row : NULL;
+    return walk->last_row;
+}
+
+/* Declines a tensor that has no row, or may be tied to an earlier one. */
+static int collect(Walk *walk, PyObject *tensor, PyObject **traits) {
+    PyObject *row = find_row(walk, traits);
+    if (row == NULL || PyDict_Contains(walk->index, traits[DATA_PTR]) != 0) {
+        return PyErr_Occurred() ? FAILED : DECLINED;
+    }
+    Py_ssize_t count = PyList_Size(walk->tensors);
+    PyObject *index = PyLong_FromSsize_t(count);
+    bool is_added = index != NULL && PyDict_SetItem(walk->index, traits[DATA_PTR], index) == 0 &&
+                    PyList_Append(walk->tensors, tensor) == 0 &&
+                    PyList_Append(walk->specs, PyTuple_GetItem(row, 1)) == 0 &&
+                    PyList_Append(walk->row_of_tensor, PyTuple_GetItem(row, 0)) == 0;
+    Py_XDECREF(index);
+    return is_added ? put_start(&walk->out, 2, TENSOR, count) : FAILED;
+}
+
+static int put_tensor(Walk *walk, PyObject *tensor) {
+    PyObject *traits[TRAITS] = {NULL};
+    int status = get_traits(walk, tensor, traits);
+    if (status == WRITTEN) {
+        status = collect(walk, tensor, traits);
+    }
+    for (int at = 0; at < TRAITS; at++) {
+        Py_XDECREF(traits[at]);
+    }
+    return status;
+}
+
+/* Items */
 
 static int put_node(Walk *walk, PyObject *value, bool *keeps_identity) {
     PyTypeObject *type = Py_TYPE(value);
@@ -461,7 +556,8 @@ static int descend(Walk *walk, PyObject *value, bool *keeps_identity) {
 
 static int put_item(Walk *walk, PyObject *value) {
     Buffer *out = &walk->out;
-    int status = put_scalar(out, value, walk->shares ? SHORT_TEXT : LARGE);
+    bool is_tensor = (PyObject *)Py_TYPE(value) == walk->tensor_type && PyList_Size(walk->tensors) >= FEW_TENSORS;
+    int status = is_tensor ? put_tensor(walk, value) : put_scalar(out, value, walk->shares ? SHORT_TEXT : LARGE);
     if (status == DECLINED && PyTuple_CheckExact(value) && walk->depth < MAX_DEPTH) {
         status = put_short_tuple(out, value);
     }
@@ -529,23 +625,30 @@ static PyObject *write_tree(PyObject *module, PyObject *args) {
     Walk walk;
     PyObject *value;
     int shares;
-    if (!PyArg_ParseTuple(args, "OOO!O!p", &value, &walk.writer, &PyDict_Type, &walk.encoders, &PyDict_Type,
-                          &walk.heads, &shares)) {
+    if (!PyArg_ParseTuple(args, "OOpO!O!OOO!O!O!O!O!", &value, &walk.writer, &shares, &PyDict_Type, &walk.encoders,
+                          &PyDict_Type, &walk.heads, &walk.tensor_type, &walk.strided, &PyDict_Type, &walk.rows,
+                          &PyDict_Type, &walk.index, &PyList_Type, &walk.tensors, &PyList_Type, &walk.specs,
+                          &PyList_Type, &walk.row_of_tensor)) {
         return NULL;
     }
     walk.shares = shares;
     walk.depth = 0;
     walk.memo = (Memo){0};
+    walk.last_row = NULL;
+    memset(walk.descriptors, 0, sizeof walk.descriptors);
     open_buffer(&walk.out);
     PyObject *packed = put_item(&walk, value) == WRITTEN ? finish(&walk) : NULL;
     close_buffer(&walk.out);
     forget_all(&walk.memo);
+    for (int at = 0; at < TRAITS; at++) {
+        Py_XDECREF(walk.descriptors[at]);
+    }
     return packed;
 }
 
 static PyMethodDef methods[] = {
     {"pack_plain", pack_plain, METH_O, "pack_plain(value)"},
-    {"write_tree", write_tree, METH_VARARGS, "write_tree(value, writer, encoders, heads, shares)"},
+    {"write_tree", write_tree, METH_VARARGS, "write_tree(value, writer, shares, *tables)"},
     {NULL, NULL, 0, NULL},
 };
 

@@ -20,6 +20,8 @@ local_shard: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor"
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
 # Consecutive views of a flat tensor, shaped like the others.
 views_like: Callable[[torch.Tensor, list[torch.Tensor]], Any] = torch._utils._unflatten_dense_tensors
+# `torch.empty_strided(shape, strides, dtype)` on the CPU, without the dispatcher, which costs more than the rest.
+empty_on_cpu: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 
 
 def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:

@@ -12,7 +12,7 @@ from dualplane.codec.outline import leaves_of
 from dualplane.codec.plain import pack_plain, unpack_plain
 from dualplane.codec.pool import FOR_SENDING, FOR_STORAGE, NO_POOLING, Pooling
 from dualplane.codec.reader import Reader, read
-from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, is_plain, pack, read_header
+from dualplane.codec.skeleton import LONE_TENSOR, MAGIC, PLAIN_LEVELS, Groups, is_plain, pack, read_header
 from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.writer import Split, split_lone_tensor, write
 from dualplane.system.collector import uncollected
@@ -58,6 +58,10 @@ class Codec:
             return list(read_header(bytes(skeleton)).specs)
         except Exception as error:
             raise_damaged(error)
+
+    def groups(self, skeleton: bytes) -> Groups:
+        """Which tensors have which spec, in a skeleton that `specs` has read."""
+        return read_header(bytes(skeleton)).groups if skeleton[:1] == MAGIC else ()
 
     def join(self, skeleton: bytes, tensors: Sequence[Tensor], out: Targets | None = None) -> Any:
         """The value, in which `tensors` themselves stand, or the objects of a matched `out`. Raises DecodeError."""

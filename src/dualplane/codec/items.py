@@ -34,7 +34,7 @@ def parse(skeleton: bytes) -> tuple[tuple[Spec, ...], Any]:
     """The specs and the root item of any skeleton."""
     if skeleton[:1] != MAGIC:
         return (), [PLAIN, unpack(skeleton)]
-    version, specs, heads, start = read_header(skeleton)
+    version, specs, _, heads, start = read_header(skeleton)
     hooks = {} if version == 1 else {"list_hook": _Parser(heads).item, "object_hook": _refuse_map}
     return specs, unpack(skeleton[start:], **hooks)
 
@@ -56,8 +56,7 @@ class _Parser:
             return self._shared[name]
         if tag == SHARED:
             [item] = parts
-            has_identity = type(item) is not list or item[0] == TENSOR
-            self._shared[name] = item if has_identity else array
+            self._shared[name] = array if type(item) is list else item
             return self._shared[name]
         if tag == RECORD:
             tag, name, own_keys = self._heads[name]

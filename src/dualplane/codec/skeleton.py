@@ -6,7 +6,8 @@ A plain value is bare msgpack. Any other is a header, a table, and a tree. _nati
 import functools
 import struct
 import sys
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import msgpack
@@ -45,6 +46,9 @@ _FLOAT = struct.Struct(">d")  # as msgpack has it, after a byte for its type
 _SHORT = 1 << 10
 
 
+Groups = Sequence[tuple[Spec, Sequence[int]]]  # each distinct spec, with the indices of the tensors that have it
+
+
 class Head(NamedTuple):
     """What the records of one class, or the dicts, with the same keys have in common."""
 
@@ -58,6 +62,7 @@ class Header(NamedTuple):
 
     version: int
     specs: tuple[Spec, ...]
+    groups: Groups
     heads: tuple[Head, ...]
     tree_start: int
 
@@ -168,10 +173,14 @@ def _read_header(skeleton: bytes) -> Header:
     return Header(version, *read_table(table), tree_start)
 
 
-def _read_table(table: bytes) -> tuple[tuple[Spec, ...], tuple[Head, ...]]:
+def _read_table(table: bytes) -> tuple[tuple[Spec, ...], Groups, tuple[Head, ...]]:
     rows, row_of_tensor, *heads = unpack(table)
     distinct = {number: spec_of_row(*row) for number, row in enumerate(rows)}
-    return tuple(map(distinct.__getitem__, row_of_tensor)), tuple(map(_read_head, heads))
+    indices = defaultdict(list)
+    for index, number in enumerate(row_of_tensor):
+        indices[number].append(index)
+    groups = [(distinct[number], own) for number, own in indices.items()]
+    return tuple(map(distinct.__getitem__, row_of_tensor)), groups, tuple(map(_read_head, heads))
 
 
 def _read_head(row: list[Any]) -> Head:

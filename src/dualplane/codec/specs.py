@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from dualplane import accelerator
+from dualplane import _torch, accelerator
 
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -16,7 +16,6 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # By their number in a skeleton: each memory format, and the order in which it lays out the dimensions.
 MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _DIMENSION_ORDER = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
-_CPU = torch.device("cpu")
 
 
 class Spec(NamedTuple):
@@ -106,6 +105,20 @@ class Placement:
 
     def room_for(self, spec: Spec) -> torch.Tensor:
         """An uninitialised tensor that fits `spec`, on its plane."""
+        return self.allocator(spec)()
+
+    def allocator(self, spec: Spec) -> Callable[[], torch.Tensor]:
+        """`room_for`, for many tensors of one spec."""
         if spec.on_device:
-            return self.empty(spec.shape, spec.dtype, spec.memory_format)
-        return torch.empty(spec.shape, dtype=spec.dtype, device=_CPU, memory_format=spec.memory_format)
+            return functools.partial(self.empty, spec.shape, spec.dtype, spec.memory_format)
+        return _cpu_allocator(spec)
+
+
+@functools.lru_cache(maxsize=8192)
+def _cpu_allocator(spec: Spec) -> Callable[[], torch.Tensor]:
+    strides = [0] * len(spec.shape)
+    stride = 1
+    for dimension in reversed(_DIMENSION_ORDER.get(spec.memory_format, range(len(strides)))):
+        strides[dimension] = stride
+        stride *= max(spec.shape[dimension], 1)
+    return functools.partial(_torch.empty_on_cpu, spec.shape, tuple(strides), spec.dtype)

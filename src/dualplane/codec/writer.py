@@ -69,7 +69,7 @@ def write(value: Any, placement: Placement, allow_pickle: bool, pooling: Pooling
     if write_tree is not None and tuple not in conversions:
         writer = Writer(placement, allow_pickle, pooling)
         try:
-            return writer.finish(write_tree(value, writer, writer.encoders, writer.head_numbers, shares))
+            return writer.finish(write_tree(value, writer, shares, *writer.tables()))
         except Exception as error:
             raise_if_interruption(error)
     writer = Writer(placement, allow_pickle, pooling)
@@ -100,6 +100,12 @@ class Writer:
         self._row_of_tensor: list[int] = []
         self._index: dict[Any, int] = {}  # of the first tensor at each address, and of later ones by `identity`
         self._names: dict[type, str] = {}
+
+    def tables(self) -> tuple[Any, ...]:
+        """What the extension reads, and adds to as `_dense` would for one more CPU tensor of a known row."""
+        tensor_type = None if Tensor in self._pooling.types else Tensor
+        collected = self._rows, self._index, self._tensors, self._specs, self._row_of_tensor
+        return self.encoders, self.head_numbers, tensor_type, torch.strided, *collected
 
     def finish(self, tree: bytes) -> Split:
         if self._pool:
@@ -261,7 +267,7 @@ class _Walk:
             item = self.items(node, is_root=False)
             self._ancestors.discard(id(value))
             is_short = cls is tuple and len(value) <= SHORT_TUPLE and is_plain(value, 0, SHORT_TEXT)
-            keeps_identity = type(node) is list or (self._shares and not is_short)
+            keeps_identity = type(node) is list or (self._shares and not is_short and node[0] != TENSOR)
         if keeps_identity:
             self._written[id(value)] = parent, position, value
         return item

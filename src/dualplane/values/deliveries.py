@@ -167,8 +167,12 @@ class _Delivery(PendingOp):
         return self
 
     def move(self) -> None:
+        for outgoing in self._sent.values():
+            outgoing.bundle()
         if self._flags & CPU_FOLLOWS:
             self._transfer(self._comm.host_transfer, lambda message: message.on_cpu)
+        for message in self._received.values():
+            message.unbundle()
         if self._own is not None:  # last, since it may write into what was being sent
             self._arriving[self._comm.rank].copy_from(self._own.tensors)
 

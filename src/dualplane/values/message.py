@@ -13,19 +13,22 @@ GPU tensors always follow.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dualplane.codec import Codec, Spec, Targets
+from dualplane.codec.kinds.arrays import view_array
 from dualplane.collectives.transfers import from_bytes, to_bytes
 from dualplane.errors import DecodeError
 from dualplane.memory import pages
-from dualplane.memory.chunks import copy_tensor, host_bytes, view_bytes
+from dualplane.memory.chunks import copy_tensor, host_bytes
 from dualplane.memory.overlaps import Footprint, is_same_view, mark_written, shield
 from dualplane.system.collector import uncollected
+from dualplane.values.bundles import FEWEST, Bundle, is_bundled
 
 # Flags in the handshake. With none, every header is BARE.
 LONG = 2  # a skeleton follows
@@ -56,6 +59,7 @@ class Message:
 
     _codec: Codec
     _has_nccl: bool
+    _bundles: Sequence[Bundle] = ()
 
     def to_self(self) -> Incoming:
         """The message as this rank would receive it. `Incoming.copy_from` then stands in for the move."""
@@ -64,14 +68,29 @@ class Message:
         return twin
 
     def _sort_by_plane(self) -> None:
-        on_cpu: list[Tensor] = []
+        pairs: Iterable[tuple[Spec, Tensor]] = zip(self.specs, self.tensors, strict=True)
+        if len(self.specs) >= FEWEST:
+            pairs = self._make_bundles()
+        on_cpu = [bundle.carrier for bundle in self._bundles]
         on_gpu: list[Tensor] = []
-        for spec, tensor in zip(self.specs, self.tensors, strict=True):
+        for spec, tensor in pairs:
             if spec.memory_format is not torch.contiguous_format:
                 tensor = spec.row_major(tensor)
             (on_gpu if spec.on_device and self._has_nccl else on_cpu).append(tensor)
         self.on_cpu = on_cpu
         self.on_gpu = sorted(on_gpu, key=lambda tensor: str(tensor.dtype))  # so that few kernels pack them
+
+    def _make_bundles(self) -> list[tuple[Spec, Tensor]]:
+        """Returns the tensors that are in none, with their specs."""
+        bundles = []
+        others: list[int] = []
+        for spec, indices in self._codec.groups(self.skeleton):
+            if is_bundled(spec, len(indices)):
+                bundles.append(Bundle(spec, [self.tensors[index] for index in indices]))
+            else:
+                others += indices
+        self._bundles = bundles
+        return [(self.specs[index], self.tensors[index]) for index in sorted(others)]
 
 
 class Outgoing(Message):
@@ -88,20 +107,27 @@ class Outgoing(Message):
         length = len(self.skeleton)
         if length > room:
             self.header = _STUB + _LENGTH.pack(length)
-            self.long_skeleton = [view_bytes(bytearray(self.skeleton))]
+            self.long_skeleton = [view_array(np.frombuffer(self.skeleton, np.uint8))]
             self.flags |= LONG | CPU_FOLLOWS
         elif not self.tensors:
             self.header = _BARE + self.skeleton
         elif length + sum(tensor.nbytes for tensor in self.on_cpu) <= room:
+            self.bundle()
             self.header = b"".join((_WHOLE, _LENGTH.pack(length), self.skeleton, to_bytes(self.on_cpu)))
             self.on_cpu = ()
         else:
             self.header = _LEADING + self.skeleton
             self.flags |= CPU_FOLLOWS
 
+    def bundle(self) -> None:
+        """Call before the CPU tensors move. By then the receiver is busy making room for them."""
+        for bundle in self._bundles:
+            bundle.pack()
+        self._bundles = ()
+
 
 class Incoming(Message):
-    """A message at its receiver, who calls `read_specs`, `match_out` for an out=, `allocate`, and at last `join`."""
+    """A message at its receiver, who calls `read_specs`, `match_out` for an out=, `allocate`, `unbundle` and `join`."""
 
     def __init__(self, codec: Codec, has_nccl: bool, header: bytes) -> None:
         self._codec = codec
@@ -126,7 +152,8 @@ class Incoming(Message):
             self.skeleton = self.long_skeleton[0].numpy().tobytes()
             self.long_skeleton = ()
         self.specs = self._codec.specs(self.skeleton)
-        nbytes = sum([spec.nbytes for spec in self.specs if not (spec.on_device and self._has_nccl)])
+        groups = self._codec.groups(self.skeleton)
+        nbytes = sum([spec.nbytes * len(own) for spec, own in groups if not (spec.on_device and self._has_nccl)])
         if nbytes > pages.MEMORY:
             raise DecodeError(f"a message is damaged or too large: its {nbytes} bytes exceed this host's memory")
         if self._inline is not None and nbytes > len(self._inline):
@@ -153,8 +180,15 @@ class Incoming(Message):
             from_bytes(self._inline, self.on_cpu)
             self.on_cpu = ()
 
+    def unbundle(self) -> None:
+        """Call once the CPU tensors are here."""
+        for bundle in self._bundles:
+            bundle.unpack(are_fresh=self._targets is None)
+        self._bundles = ()
+
     def copy_from(self, sources: Sequence[Tensor]) -> None:
         """Fill the tensors from this rank's own, which an out= may overlap."""
+        self._bundles = ()
         if self._targets:
             sources = shield(sources, self.tensors)
         for spec, source, target in zip(self.specs, sources, self.tensors, strict=True):
@@ -166,14 +200,14 @@ class Incoming(Message):
 
     @uncollected
     def _make_missing(self, given: Sequence[Tensor | None]) -> list[Tensor]:
-        made = []
-        models: dict[int, Tensor] = {}  # by the id of a spec that recurs: empty_like takes half as long as empty
-        for spec, tensor in zip(self.specs, given, strict=True):
-            if tensor is None and (model := models.get(id(spec))) is not None:
-                tensor = torch.empty_like(model)
-            elif tensor is None:
-                tensor = models[id(spec)] = self._codec.placement.room_for(spec)
-            made.append(tensor)
-        if sum(spec.nbytes for spec in self.specs) >= pages.HUGE_PAGE:
+        made: list[Any] = list(given)
+        nbytes = 0
+        for spec, indices in self._codec.groups(self.skeleton):
+            allocate = self._codec.placement.allocator(spec)
+            nbytes += spec.nbytes * len(indices)
+            for index in indices:
+                if made[index] is None:
+                    made[index] = allocate()
+        if nbytes >= pages.HUGE_PAGE:
             pages.prepare([tensor for tensor, old in zip(made, given, strict=True) if old is None])
         return made

@@ -124,7 +124,11 @@ class _PendingMessage(PendingOp):
 
     def move(self) -> None:
         if self._channel is not None:
+            if isinstance(self._message, Outgoing):
+                self._message.bundle()
             self._channel.move([*self._message.on_cpu, *self._staged])
+        if isinstance(self._message, Incoming):
+            self._message.unbundle()
 
     def finish(self) -> Any:
         return self._message.join() if isinstance(self._message, Incoming) else None
