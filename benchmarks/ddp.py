@@ -1,6 +1,6 @@
 """A training step under dp.DDP and under torch's DistributedDataParallel, turn about in one run.
 
-    python benchmarks/ddp.py [--ranks 2] [--seconds 4] [--no-shared-memory]
+    python benchmarks/ddp.py [--ranks 2] [--seconds 4] [--no-shared-memory] [--only "table, tiny"]
     python benchmarks/ddp.py --gpu
 
 A step is zero_grad, forward, backward and a plain SGD update. The targets: dp.DDP is never more than 3% slower, and
@@ -111,7 +111,7 @@ def measure(ctx: dp.CommContext, case: Case, seconds: float) -> list[list[float]
     return rounds
 
 
-def report(ctx: dp.CommContext, gpu: bool, over_gloo: bool, seconds: float) -> bool:
+def report(ctx: dp.CommContext, names: list[str], gpu: bool, over_gloo: bool, seconds: float) -> bool:
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True  # or the gradients could not be compared
     say = print if ctx.rank == 0 else lambda *_: None
@@ -120,6 +120,8 @@ def report(ctx: dp.CommContext, gpu: bool, over_gloo: bool, seconds: float) -> b
     say("| model | no DDP | torch | dualplane | speed-up (quartiles) | target |\n|---|---|---|---|---|---|")
     met = True
     for case in GPU_CASES if gpu else CPU_CASES:
+        if case.name not in names:
+            continue
         rounds = measure(ctx, case, seconds)
         medians = " | ".join(f"{statistics.median(times) * 1e3:.2f} ms" for times in zip(*rounds, strict=True))
         low, ratio, high = statistics.quantiles([theirs / mine for _, theirs, mine in rounds], n=4)
@@ -136,13 +138,17 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=4, help="measuring time for each model")
     parser.add_argument("--no-shared-memory", action="store_true", help="use gloo, as between hosts")
+    parser.add_argument("--only", default="", help="only the models whose names hold one of these, between commas")
     args = parser.parse_args()
     if args.gpu and not torch.cuda.is_available():
         parser.error("--gpu needs a CUDA device")
     options = {"device": None if args.gpu else "cpu", "shared_memory": not args.no_shared_memory}
-    sys.exit(
-        0 if all(dp.testing.spawn(report, args.ranks, args.gpu, args.no_shared_memory, args.seconds, **options)) else 1
-    )
+    cases = GPU_CASES if args.gpu else CPU_CASES
+    names = [case.name for case in cases if any(part.strip() in case.name for part in args.only.split(","))]
+    if not names:
+        parser.error(f"no model's name holds {args.only!r}")
+    met = dp.testing.spawn(report, args.ranks, names, args.gpu, args.no_shared_memory, args.seconds, **options)
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":
