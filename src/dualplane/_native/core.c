@@ -52,15 +52,16 @@ static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t given)
 
 static PyObject *combine(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     Term terms[MOST_TERMS];
-    int count = (int)given - 3;
+    int count = (int)given - 4;
     if (count < 1 || count > MOST_TERMS) {
         return PyErr_Format(PyExc_TypeError, "combine takes 1 to %d terms", MOST_TERMS);
     }
     Combine *kernel = kernel_numbered(PyLong_AsLong(args[0]));
     char *target = PyLong_AsVoidPtr(args[1]);
     size_t nbytes = PyLong_AsSize_t(args[2]);
+    double scale = PyFloat_AsDouble(args[3]);
     for (int term = 0; term < count; term++) {
-        terms[term] = (Term){PyLong_AsVoidPtr(args[3 + term]), 1};
+        terms[term] = (Term){PyLong_AsVoidPtr(args[4 + term]), scale};
     }
     if (PyErr_Occurred()) {
         return NULL;

@@ -9,8 +9,8 @@ def copy(target: int, source: int, nbytes: int, past_cache: bool, /) -> None: ..
 def kernel_names() -> list[str]:
     """Such as "float32 sum". A kernel is known by its position here."""
 
-def combine(kernel: int, target: int, nbytes: int, /, *terms: int) -> None:
-    """Combine 1 to 64 arrays from left to right. The target may be one of them."""
+def combine(kernel: int, target: int, nbytes: int, scale: float, /, *terms: int) -> None:
+    """Combine 1 to 64 arrays from left to right, floats each times `scale`. The target may be one of them."""
 
 def region_bytes(members: int, capacity: int, /) -> int:
     """The shared memory that each member of a Ring needs."""
