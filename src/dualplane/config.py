@@ -73,11 +73,11 @@ class Sizes:
     alone: int = 256 << 10  # larger CPU tensors cross between hosts from their own memory, and not coalesced
     chunk: int = 2 << 20  # CPU tensors are streamed in pieces of this size
     segment: int = 4 << 20  # ... and reduced in pieces of this size
-    far_slice: int = 3 << 20  # ... or of about this much a rank, for DDP's buckets if no two ranks share memory
+    far_slice: int = 3 << 20  # ... or of about this much a rank, if no two ranks share memory
     ring: int = 8 << 20  # a rank's outbox in shared memory: at least twice `chunk` and `segment`
     piece: int = 256 << 10  # the native core streams through it in pieces of this size, a quarter of it at most
     cold: int = 4 << 20  # transfers from this size on are copied past the cache
-    write_back: int = 64 << 10  # DDP reduces straight into CPU gradients that are this large on average
+    write_back: int = 64 << 10  # DDP sums CPU gradients where they lie if they are this large on average
     device_alone: int = 4 << 20  # smaller GPU tensors are coalesced
     device_bucket: int = 32 << 20  # ... into launches of this size
     device_chunk: int = 256 << 20  # the largest single launch

@@ -1,6 +1,7 @@
-"""dp.DDP when it reduces straight into the CPU gradients, which thresholds are shrunk to make it do."""
+"""dp.DDP when it sums CPU gradients where they lie, which thresholds are shrunk to make it do."""
 
 import copy
+import functools
 import inspect
 
 import pytest
@@ -87,11 +88,39 @@ def _same_bits(ctx):
         return ddp.state_dict()
 
     for dtype in (torch.float32, torch.bfloat16):
-        assert_close(train(dtype, 1 << 30 if ctx.rank else 0), train(dtype, 1 << 30), rtol=0, atol=0)
+        assert_close(train(dtype, 0), train(dtype, 1 << 30), rtol=0, atol=0)
 
 
-def test_the_bits_are_those_of_a_plain_copy_whichever_ranks_write_back(ranks):
+def test_the_bits_are_those_of_a_bucket(ranks):
     ranks(_same_bits)
+
+
+def _assigned_gradients(ctx):
+    """Each rank has them in another form, so some sum them where they lie while others copy them."""
+    module = nn.ParameterList(torch.zeros(30, 20) for _ in range(5))
+    ddp = dp.DDP(ctx, module)
+
+    def local(rank):
+        return torch.randn(30, 20, generator=torch.Generator().manual_seed(rank)).mul_(5).sinh_().add_(3e38 * eye)
+
+    eye = torch.eye(30, 20)  # a sum before the scaling would overflow there
+    expected = functools.reduce(torch.add, [local(rank) * (1 / ctx.world_size) for rank in range(ctx.world_size)])
+    for step in range(3):
+        mine = local(ctx.rank)
+        forms = [mine.clone(), mine.t().contiguous().t(), torch._neg_view(-mine)]
+        ddp.zero_grad()
+        module[1].grad = forms[(ctx.rank + step) % 3]
+        module[2].grad = mine.clone()
+        module[3].grad = mine.clone() if ctx.rank else module[2].grad.view(30, 20)
+        module[4].grad = mine.clone() if ctx.rank else mine.to_sparse()
+        (module[0] * mine).sum().backward()
+        exactly = {"rtol": 0, "atol": 0} if traffic.communicator_of(ctx).world.topology.is_flat else {}
+        assert_close([parameter.grad for parameter in module], [expected] * 5, **exactly)
+    assert writes_back(ddp)
+
+
+def test_gradients_that_are_strided_sparse_or_share_memory_on_some_ranks(ranks):
+    ranks(_assigned_gradients)
 
 
 class _AddThroughNumpy(torch.autograd.Function):

@@ -41,11 +41,9 @@ def test_only_a_chunk_that_lies_as_it_travels_is_sent_without_a_copy():
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(SHAPES, WRITABLE), min_size=1, max_size=4), st.integers(1, 9))
-def test_parts_of_joined_tensors_fill_them_end_to_end(forms, step):
+@given(st.lists(st.tuples(SHAPES, WRITABLE), min_size=1, max_size=4))
+def test_joined_tensors_are_filled_end_to_end(forms):
     sources = [sample(torch.float32, shape, 1) for shape, _ in forms]
     targets = [laid_out(sample(torch.float32, shape, 2), layout, "cpu") for shape, layout in forms]
-    flat, whole = torch.cat([source.flatten() for source in sources]), Chunk.joining(targets)
-    for at in range(0, whole.nbytes, 4 * step):
-        whole.part(at, min(4 * step, whole.nbytes - at), cold=True).unpack(flat.view(torch.uint8), at)
+    Chunk.joining(targets).unpack(torch.cat([source.flatten() for source in sources]).view(torch.uint8))
     assert_same(targets, sources)

@@ -31,8 +31,8 @@ def test_a_copy_writes_its_bytes_and_no_others(kind, past_cache):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("terms", [1, 2, 3, 9, 64])
-def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms):
+@pytest.mark.parametrize(("terms", "scale"), [(1, 1), (2, 1), (3, 1), (3, 1 / 3), (9, 1), (64, 1)])
+def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms, scale):
     """Into each term in turn and into a spare row, with rows that start anywhere in a cache line."""
     draw, tiny = torch.Generator().manual_seed(0), torch.finfo(dtype).tiny
     for count in (0, 1, 7, 8, 15, 16, 17, 20_003):
@@ -40,9 +40,9 @@ def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms):
         rows[:, 1], rows[:, 2], rows[0, 3] = -0.0, tiny / 1024, torch.inf
         for into in {0, min(1, terms), terms - 1, terms}:
             actual, expected = rows.clone(), rows.clone()
-            expected[into, 1 : 1 + count] = functools.reduce(torch.add, rows[:terms, 1 : 1 + count])
+            expected[into, 1 : 1 + count] = functools.reduce(torch.add, rows[:terms, 1 : 1 + count] * scale)
             views = actual[:, 1 : 1 + count].unbind()
-            assert kernels.add_natively(views[:terms], views[into])
+            assert kernels.add_natively(views[:terms], views[into], scale)
             assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), (count, into)
 
 

@@ -98,7 +98,7 @@ class CountingTransport:
     def expect(self, peer, chunk):
         """Queues need no warning."""
 
-    def await_next(self, peers, count):
+    def await_next(self, counts):
         """Waiting costs nothing."""
 
     def release(self, peer):

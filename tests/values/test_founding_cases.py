@@ -149,7 +149,7 @@ def broadcast_non_persistent_buffers_too():
 
 def reduce_complex_as_it_is():
     Recipe.in_pairs = False
-    reducer.NcclReducer._combine = lambda self, recipe, share, total, dst, cold: self._nccl.reduce(
+    reducer.NcclReducer._combine = lambda self, recipe, share, total, dst: self._nccl.reduce(
         total.copy_(share), "sum", dst
     )
 

@@ -20,7 +20,7 @@ from dualplane.collectives.handshake import CONFLICT, NO_CALL, Handshake, sign
 from dualplane.collectives.mismatch import CallReport
 from dualplane.collectives.p2p.channels import Channels
 from dualplane.collectives.reduce.arithmetic import op_name
-from dualplane.collectives.reduce.bucket import all_reduce
+from dualplane.collectives.reduce.bucket import all_reduce, sum_scaled
 from dualplane.collectives.reduce.host import HostReducer
 from dualplane.collectives.reduce.shared import SharedMemoryReducer
 from dualplane.collectives.transfers import HostTransfer, NcclTransfer
@@ -42,7 +42,7 @@ _log = logging.getLogger("dualplane")
 class Communicator:
     """The ranks of one context, and the calls that they make on tensors and bytes. It knows nothing of the codec.
 
-    `barrier` and `all_reduce` are whole calls. Any other call is a function that `run` runs, in up to five steps:
+    `barrier`, `all_reduce` and `sum_scaled` are whole calls. Any other is a function that `run` runs, in up to 5 steps:
 
     1. Prepare: check the arguments. If this rank cannot go on, `refuse` stops the call on every rank.
     2. `handshake`: the ranks confirm that they are making the same call, and small payloads travel with that.
@@ -117,23 +117,30 @@ class Communicator:
         return bool(self.run(barrier, ()))
 
     @_torch.not_compiled
-    def all_reduce(
-        self, tensor: Tensor, op: Any, into: Sequence[Tensor] = (), async_op: bool = False, handshake_now: bool = False
-    ) -> Any:
+    def all_reduce(self, tensor: Tensor, op: Any, async_op: bool = False, handshake_now: bool = False) -> Any:
         """Reduce a dense tensor in place, with the same bits on every rank.
 
         Args:
             tensor: This rank's share, with any strides.
             op: As for `CommContext.all_reduce`, but it must keep the dtype.
-            into: CPU tensors that take the result end to end. `tensor` is then scratch space. Each rank may choose.
             async_op: Whether to return a handle.
             handshake_now: Whether an async call returns only once the ranks have agreed, or with a failed handle.
         """
-        fast_calls = None if into or async_op else self.fast_calls
+        fast_calls = None if async_op else self.fast_calls
         if fast_calls and fast_calls.all_reduce(tensor, op_name(op), tensor, None) is not MISSED:
             return tensor
         start_here = handshake_now or self.takes_nccl(tensor)
-        return self.run(all_reduce, (self, tensor, op, into), None, async_op, start_here)
+        return self.run(all_reduce, (self, tensor, op), None, async_op, start_here)
+
+    @_torch.not_compiled
+    def sum_scaled(self, tensors: Sequence[Tensor], scale: float) -> None:
+        """Sum CPU tensors in place, with the bits that `all_reduce` would give if each had been multiplied first.
+
+        Args:
+            tensors: All float32 or all float64, with no history, and no byte in common. That is not checked.
+            scale: The factor, which all ranks must have.
+        """
+        self.run(sum_scaled, (self, tensors, scale))
 
     # Running a call
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dualplane import _torch
 from dualplane.config import SIZES
-from dualplane.memory.chunks import copy_tensor
-from dualplane.memory.overlaps import mark_written
-from dualplane.memory.strides import dense_order
+from dualplane.memory.chunks import copy_tensor, is_plain
+from dualplane.memory.overlaps import mark_written, overlapping
+from dualplane.memory.strides import ORDINARY, dense_order, lacks_memory
 
 Named = Mapping[str, Tensor]
 BucketPlan = list[list[str]]  # the names in each bucket
@@ -63,16 +63,19 @@ class Bucket:
         self.as_views = as_views
         first = parameters[0]
         sizes = [parameter.numel() for parameter in self.parameters]
-        storage = torch.zeros(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
+        # Its pages are not touched, and so take no memory, while the gradients are summed where they lie.
+        storage = torch.empty(sum(sizes) + 1, dtype=_gradient_dtype(first), device=first.device)
         self._orders = list(map(dense_order, self.parameters))
         *self._spans, _ = storage.split_with_sizes([*sizes, 1])
         self._views = list(map(_laid_out_like, self._spans, self.parameters, self._orders))
         self.flat = _as_real(storage[:-1])
         # A CPU bucket can carry a flag in one more element, which saves a round between the ranks.
         self.flagged = _as_real(storage) if first.is_cpu else None
-        self.flag = _as_real(storage)[-1:]
-        # Summing straight into the gradients costs some Python for each, so it pays only if they are large on average.
+        self.flag = _as_real(storage[-1:].zero_())[-1:]
+        # Treating the gradients one by one costs some Python for each, so it pays only if they are large on average.
         self.is_large = first.is_cpu and not first.is_complex() and storage.nbytes >= SIZES.write_back * len(sizes)
+        # Halves would not be rounded after the scaling, as they are in `fill`.
+        self.can_sum_in_place = self.is_large and not as_views and storage.dtype in (torch.float32, torch.float64)
 
     def fill(self, scale: float, gradients: Sequence[Tensor | None]) -> None:
         """Put in the `gradients` times `scale`, or zeros for None."""
@@ -100,16 +103,27 @@ class Bucket:
         if total is not self.flat:
             self.flat.copy_(total)
 
-    def destinations(self, absent: Container[int]) -> list[Tensor]:
-        """The tensors that can take the total straight away, end to end: each gradient, or its place if `absent`."""
-        parts = []
-        for parameter, span, order in zip(self.parameters, self._spans, self._orders, strict=True):
-            if id(parameter) in absent:
-                parts.append(span)
-            else:
-                gradient = _writable_gradient(parameter)
-                parts.append(gradient if order is None else gradient.permute(order))
-        return parts
+    def shares(self, gradients: Sequence[Tensor | None]) -> tuple[list[Tensor], set[int]]:
+        """In place of `fill`: each gradient itself if it can be summed where it lies, or else a copy in its place here.
+
+        Returns those, unscaled, and the ids of the parameters whose own gradients are among them.
+        """
+        own = {}
+        for index, gradient in enumerate(gradients):
+            if (
+                gradient is not None
+                and (share := _as_share(gradient, self._views[index], self._orders[index])) is not None
+            ):
+                own[index] = share
+        for index in set(itertools.chain.from_iterable(overlapping(own))):
+            del own[index]
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                self._views[index].zero_()
+            elif index not in own:
+                self._views[index].copy_(_as_plain(gradient))
+        shares = [own.get(index, span) for index, span in enumerate(self._spans)]
+        return shares, {id(self.parameters[index]) for index in own}
 
     def write_back(self, skipped: Container[int]) -> None:
         """Make the bucket's contents the gradients, except for the parameters whose ids are `skipped`."""
@@ -140,7 +154,7 @@ class SparseBucket(Bucket):
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
-        self.as_views = self.is_large = False
+        self.as_views = self.is_large = self.can_sum_in_place = False
         self.flagged = None
 
     def fill(self, scale: float, gradients: Sequence[Tensor | None]) -> None:
@@ -217,6 +231,17 @@ def _as_plain(gradient: Tensor) -> Tensor:
     if _torch.is_symbolic_zero(gradient):
         return torch.zeros_like(gradient)
     return gradient.detach().to_dense() if gradient.requires_grad or gradient.is_sparse else gradient
+
+
+def _as_share(gradient: Tensor, view: Tensor, order: list[int] | None) -> Tensor | None:
+    """The gradient's memory with the elements in order, if that holds what a copy in `view` would."""
+    if type(gradient) not in ORDINARY or gradient.layout is not torch.strided or not gradient.is_cpu:
+        return None
+    if gradient.dtype is not view.dtype or gradient.shape != view.shape or lacks_memory(gradient):
+        return None
+    share = gradient.detach() if gradient.requires_grad else gradient
+    share = share if order is None else share.permute(order)
+    return share if is_plain(share) else None
 
 
 def _writable_gradient(parameter: Tensor) -> Tensor:

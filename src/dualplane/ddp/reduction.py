@@ -71,6 +71,7 @@ class BackwardReduction:
         self._is_shadow = is_shadow
         self._missing = [len(bucket.parameters) for bucket in layout.buckets]
         self._absent: set[int] = set()  # those whose places hold zeros
+        self._summed_in_place: set[int] = set()
         self._sent = 0
         self._futures: list[Future[Any]] = []
         layout.is_free = False
@@ -94,49 +95,55 @@ class BackwardReduction:
         layout = self.layout
         while self._sent < len(layout.buckets) - 1:
             self._send_next()
-        self._fill(layout.buckets[-1])
+        gradients = self._gradients(layout.buckets[-1])
         is_irregular = not layout.is_compared or skips != 0 or bool(self.late) or self._absent != layout.unused
         with self._comm.labelled(self._label):
-            is_irregular, is_written = self._send_last(is_irregular)
+            is_irregular = self._send_last(gradients, is_irregular)
             self._traffic.wait()
             for bucket, future in zip(layout.buckets, self._futures, strict=False):
                 total = future.wait()
                 bucket.receive(total if isinstance(total, Tensor) else total[0])
             late = self._reduce_late(self._compare_ranks(skips)) if is_irregular else []
         if not self._is_shadow:
-            self._write_back(is_written, late)
+            self._write_back(late)
         layout.is_free = True
 
-    def _fill(self, bucket: Bucket) -> None:
+    def _gradients(self, bucket: Bucket) -> list[Tensor | None]:
         gradients = [each.grad if each.requires_grad and not self._is_shadow else None for each in bucket.parameters]
         self._absent.update([id(each) for each, got in zip(bucket.parameters, gradients, strict=True) if got is None])
-        bucket.fill(self._scale, gradients)
+        return gradients
 
     def _send_next(self) -> None:
         number = self._sent
-        self._fill(self.layout.buckets[number])
+        bucket = self.layout.buckets[number]
+        bucket.fill(self._scale, self._gradients(bucket))
         self._sent += 1
         with self._comm.labelled(f"{self._label}, bucket {number}"):
             if self._hook:
                 self._run_hook(self._hook, number)
             else:
-                self._traffic.start(self.layout.buckets[number].flat)
+                self._traffic.start(bucket.flat)
 
-    def _send_last(self, flag: bool) -> tuple[bool, bool]:
-        """Returns whether any rank has set `flag`, and whether the total went straight into this rank's gradients."""
+    def _send_last(self, gradients: list[Tensor | None], flag: bool) -> bool:
+        """Returns whether any rank has set `flag`. The backward is over, so it has no more use for the `gradients`."""
         bucket = self.layout.buckets[-1]
+        # A tree of several levels would copy them all the same, and send shorter messages.
+        if bucket.can_sum_in_place and not self._hook and self._comm.world.topology.is_flat:
+            shares, self._summed_in_place = bucket.shares(gradients)
+            bucket.flag.fill_(flag)
+            self._traffic.sum_scaled([*shares, bucket.flag], self._scale)
+            return bool(bucket.flag.item())
+        bucket.fill(self._scale, gradients)
         if self._hook or bucket.flagged is None:
             flag = self._traffic.barrier(flag)
             if self._hook:
                 self._run_hook(self._hook, self._sent)
             else:
                 self._traffic.reduce(bucket.flat)
-            return flag, False
-        is_direct = bucket.is_large and not bucket.as_views
-        parts = [*bucket.destinations(self._absent), bucket.flag] if is_direct else ()
+            return flag
         bucket.flag.fill_(flag)
-        self._traffic.reduce(bucket.flagged, parts=parts)
-        return bool(bucket.flag.item()), is_direct
+        self._traffic.reduce(bucket.flagged)
+        return bool(bucket.flag.item())
 
     def _run_hook(self, hook: Hook, number: int) -> None:
         buckets = self.layout.buckets
@@ -172,12 +179,11 @@ class BackwardReduction:
             self._traffic.wait()
         return buckets
 
-    def _write_back(self, is_last_written: bool, late: list[Bucket]) -> None:
+    def _write_back(self, late: list[Bucket]) -> None:
         layout = self.layout
-        for bucket in layout.buckets[:-1] if is_last_written else layout.buckets:
-            bucket.write_back(layout.unused)
-        if is_last_written and self._absent != layout.unused:  # totals that had no gradient here to go into
-            layout.buckets[-1].write_back(layout.unused | (layout.places.keys() - self._absent))
+        skipped = layout.unused | self._summed_in_place
+        for bucket in layout.buckets:
+            bucket.write_back(skipped)
         for bucket in late:  # where `.grad` is a view, the late gradient was only the part that its bucket lacked
             bucket.write_back(layout.viewed)
             bucket.add_to_gradients(layout.viewed)

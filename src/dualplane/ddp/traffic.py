@@ -64,11 +64,11 @@ class GradientTraffic:
         else:
             self.reduce(flat)
 
-    def reduce(self, flat: Tensor, op: Any = dist.ReduceOp.SUM, parts: Sequence[Tensor] = ()) -> dist.Work | None:
-        """Reduce in place, or into `parts`. Returns NCCL's work, or None if the result is there."""
+    def reduce(self, flat: Tensor, op: Any = dist.ReduceOp.SUM) -> dist.Work | None:
+        """Reduce in place. Returns NCCL's work, or None if the result is there."""
         if not self._takes_nccl(flat):
             self._wait_for_pending()
-            self._reduce_now(flat, op, parts)
+            self._reduce_now(flat, op)
             self._all_have_come = True
             return None
         if not self._all_have_come:
@@ -76,6 +76,11 @@ class GradientTraffic:
         self._unconfirmed += 1
         self._launches.append(self._launch(flat, op))
         return self._launches[-1]
+
+    def sum_scaled(self, shares: Sequence[Tensor], scale: float) -> None:
+        self._wait_for_pending()
+        self.comm.sum_scaled(shares, scale)
+        self._all_have_come = True
 
     def run_hook(self, hook: Callable[[], Future[Any]]) -> Future[Any]:
         """A hook may use any group, so it runs only once all ranks have come.
@@ -119,11 +124,11 @@ class GradientTraffic:
     def _takes_nccl(self, tensor: Tensor) -> bool:
         return not tensor.is_sparse and self.comm.takes_nccl(tensor)
 
-    def _reduce_now(self, tensor: Tensor, op: Any, parts: Sequence[Tensor] = ()) -> None:
+    def _reduce_now(self, tensor: Tensor, op: Any) -> None:
         if tensor.is_sparse:  # the Communicator moves dense tensors only
             tensor.copy_(self.ctx.all_reduce(tensor, op=op))
         else:
-            self.comm.all_reduce(tensor, op, parts)
+            self.comm.all_reduce(tensor, op)
 
     def _launch(self, tensor: Tensor, op: Any) -> dist.Work:
         options = dist.AllreduceOptions()

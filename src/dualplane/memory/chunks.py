@@ -6,10 +6,8 @@ sender and a receiver cut alike.
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -23,7 +21,6 @@ from dualplane.system.collector import uncollected
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Piece = tuple[Tensor, int, int, int]  # a tensor, the first byte taken from it, how many, and their offset in the chunk
-_OFFSET = operator.itemgetter(3)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -43,17 +40,6 @@ class Chunk:
         """The tensors end to end."""
         *offsets, nbytes = itertools.accumulate([tensor.nbytes for tensor in tensors], initial=0)
         return cls([(tensor, 0, tensor.nbytes, at) for tensor, at in zip(tensors, offsets, strict=True)], nbytes)
-
-    def part(self, first: int, nbytes: int, cold: bool) -> Chunk:
-        """That many bytes, and at least one, from byte `first` on. The chunk has no gaps."""
-        low = bisect.bisect_right(self.pieces, first, key=_OFFSET) - 1
-        high = bisect.bisect_left(self.pieces, first + nbytes, key=_OFFSET)
-        pieces = [(tensor, start, size, at - first) for tensor, start, size, at in self.pieces[low:high] if size]
-        tensor, start, size, at = pieces[0]
-        pieces[0] = tensor, start - at, size + at, 0
-        tensor, start, size, at = pieces[-1]
-        pieces[-1] = tensor, start, nbytes - at, at
-        return Chunk(pieces, nbytes, cold)
 
     def is_direct(self) -> bool:
         """Whether the chunk lies in memory as it travels."""

@@ -34,8 +34,8 @@ class Transport(Protocol):
     def has_room(self, peer: int) -> bool:
         """Whether one more chunk of a stream may be expected. It may if none is."""
 
-    def await_next(self, peers: Sequence[int], count: int) -> None:
-        """Wait for up to `count` expected chunks of each peer at once, if that is cheaper than one by one."""
+    def await_next(self, counts: Mapping[int, int]) -> None:
+        """Wait for up to that many expected chunks of each peer at once, if that is cheaper than one by one."""
 
     def take(self, peer: int, chunk: Chunk) -> None:
         """Fill the oldest expected chunk."""

@@ -194,10 +194,10 @@ class GlooTransport:
         state = self._peer(peer)
         return len(state.expected) < _IN_FLIGHT and state.staged < _STAGED_IN_FLIGHT
 
-    def await_next(self, peers: Sequence[int], count: int) -> None:
+    def await_next(self, counts: Mapping[int, int]) -> None:
         works = []
-        for peer in peers:
-            state = self._peers[peer]
+        for peer, count in counts.items():
+            state = self._peer(peer)
             works += [(peer, work) for work, _, _ in itertools.islice(state.expected, state.arrived, count)]
             state.arrived = max(state.arrived, min(count, len(state.expected)))
         if works:
@@ -212,7 +212,7 @@ class GlooTransport:
     def borrow(self, peer: int, nbytes: int) -> Tensor:
         state = self._peers[peer]
         if not state.arrived:
-            self.await_next([peer], 1)
+            self.await_next({peer: 1})
         _, buffer, state.lent = state.expected.popleft()
         state.staged -= state.lent is not None
         state.arrived -= 1

@@ -1,6 +1,6 @@
 """The control plane as one thing: shared memory to the ranks of this host, and gloo to all others."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dualplane.config import SIZES
 from dualplane.health.deadline import Deadline
@@ -48,14 +48,14 @@ class Router(dict[int, Transport]):
                 transport.expect(peer, chunks[ahead])
                 ahead += 1
             if at_once > 1 and not index % at_once:
-                transport.await_next([peer], at_once)
+                transport.await_next({peer: at_once})
             transport.take(peer, chunk)
             yield chunk
 
-    def await_each(self, peers: Sequence[int]) -> None:
-        """Wait for the oldest expected chunk of each of these peers, which one transport reaches."""
-        if peers:
-            self[peers[0]].await_next(peers, 1)
+    def await_next(self, counts: Mapping[int, int]) -> None:
+        """`Transport.await_next`, for peers that one transport reaches."""
+        if counts:
+            self[next(iter(counts))].await_next(counts)
 
     def flush(self, keep: int = 0) -> None:
         for transport in self.transports:

@@ -82,7 +82,7 @@ class SharedMemoryTransport:
     def has_room(self, peer: int) -> bool:
         return True
 
-    def await_next(self, peers: Sequence[int], count: int) -> None:
+    def await_next(self, counts: Mapping[int, int]) -> None:
         """The ring might not hold them all."""
 
     def take(self, peer: int, chunk: Chunk) -> None:

@@ -14,7 +14,8 @@ from dualplane.world import host
 from tests.support.setups import TINY
 from tests.support.tensors import assert_same
 
-TREES = [("abcd", 8), ("abcd", 3), ("abcd", 2), ("abca", 8), ("abbb", 8)]  # a host for each rank, and the fan-out
+# A host for each rank, and the fan-out.
+TREES = [("abcd", 8), ("abcd", 3), ("abcd", 2), ("abca", 8), ("abbb", 8), ("aaaa", 8)]
 COUNTS = (97, 128, 129, 257, 385, 1501)  # from 1 to 12 segments of float32, some ending in one element
 
 
@@ -40,10 +41,15 @@ def _check(ctx, hosts, fan_out, count, dtype):
         assert_same(ctx.reduce(mine, dst=dst), expected if ctx.rank == dst else None)
     strided = mine.repeat_interleave(2)[::2]
     assert_same(ctx.all_reduce(strided, out=strided), expected)
-    room = torch.empty_like(mine)
-    bucket, parts = mine.clone(), room.tensor_split(5) if ctx.rank % 2 else ()
-    communicator_of(ctx).all_reduce(bucket, "sum", parts)
-    assert_same(room if parts else bucket, expected)
+    bucket = mine.clone()
+    communicator_of(ctx).all_reduce(bucket, "sum")
+    assert_same(bucket, expected)
+    cuts = [1, 1, 50, 97, 99, count // 2 + 99]  # pieces that travel together and alone, and slices across them
+    assert_same(torch.cat(ctx.all_reduce(mine.tensor_split(cuts))), expected)
+    if dtype is torch.float32:
+        pieces = [piece.clone() for piece in mine.tensor_split(cuts)]
+        communicator_of(ctx).sum_scaled(pieces, 1 / 3)
+        assert_same(torch.cat(pieces), _ordered_sum([share * (1 / 3) for share in shares], hosts, fan_out))
 
 
 def _on_each_tree():

@@ -73,6 +73,7 @@ class Recipe(NamedTuple):
     working: torch.dtype
     result: torch.dtype
     kernel: str  # a key of _KERNELS
+    weight: float = 1.0  # `combine` multiplies each share of a sum of floats by it
 
     @property
     def in_pairs(self) -> bool:
@@ -82,6 +83,11 @@ class Recipe(NamedTuple):
     @property
     def wide(self) -> torch.dtype:
         return self.working.to_real() if self.in_pairs else self.working
+
+    @property
+    def growth(self) -> int:
+        """How many times its own bytes a share takes while it is widened."""
+        return max(self.working.itemsize // self.dtype.itemsize, 1)
 
     @property
     def flips_sign(self) -> bool:
@@ -101,8 +107,10 @@ class Recipe(NamedTuple):
 
     def combine(self, shares: Sequence[Tensor], into: Tensor) -> None:
         """Combine wide, contiguous shares from left to right. `into` may be one of them."""
-        if self.kernel == "sum" and add_natively(shares, into):
+        if self.kernel == "sum" and add_natively(shares, into, self.weight):
             return
+        if self.weight != 1:
+            shares = [share * self.weight for share in shares]
         if len(shares) == 1:
             into.copy_(shares[0])
             return

@@ -1,4 +1,4 @@
-"""The all_reduce of one tensor in place, as DDP makes for each bucket of gradients."""
+"""Reductions of plain tensors in place, as DDP makes for each bucket of gradients."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from dualplane.collectives.reduce import arithmetic
 from dualplane.collectives.reduce.plans import ReducedValue, ReductionPlan, describe_form, plan_for
 from dualplane.collectives.reduce.reduction import Reduction
 from dualplane.errors import EncodeError, MismatchError, raise_if_interruption
-from dualplane.memory.chunks import Chunk
 from dualplane.memory.overlaps import mark_written
 from dualplane.memory.strides import lacks_memory, overlaps_itself
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 _ONE_TENSOR = (ReducedValue(b"", 1, None),)
 
 
-def all_reduce(comm: Communicator, tensor: Tensor, op: Any, into: Sequence[Tensor]) -> Reduction:
+def all_reduce(comm: Communicator, tensor: Tensor, op: Any) -> Reduction:
     """The steps of `Communicator.all_reduce`."""
     call = f"all_reduce(bucket, op={arithmetic.describe_op(op)})"  # no value's matches it: they are cut differently
     tensor = _torch.awaited(tensor)
@@ -31,13 +30,14 @@ def all_reduce(comm: Communicator, tensor: Tensor, op: Any, into: Sequence[Tenso
         plan = _plan(tensor, arithmetic.check_op(op), comm.device)
     except (EncodeError, MismatchError) as error:
         raise comm.refuse(call, error) from None
-    reduction = _BucketReduction(comm, plan, tensor.detach(), into)
-    if reduction.handshake(call):
-        leaves = (("value", describe_form((tensor.dtype, tensor.shape, not tensor.is_cpu))),)
-        raise comm.explain(comm.compare(comm.executor.report(call, leaves)))
-    mark_written([tensor, *into])
-    reduction.launch({0: reduction.bucket})
-    return reduction
+    return _InPlace(comm, plan, [tensor.detach()], None).start(call)
+
+
+def sum_scaled(comm: Communicator, tensors: Sequence[Tensor], scale: float) -> Reduction:
+    """The steps of `Communicator.sum_scaled`."""
+    forms = tuple((tensor.dtype, (tensor.numel(),), False) for tensor in tensors)
+    plan = plan_for((ReducedValue(b"", len(tensors), None),), forms, "sum", True, ())
+    return _InPlace(comm, plan, tensors, scale).start(f'all_reduce(bucket, op="sum", scale={scale})')
 
 
 def _plan(tensor: Tensor, op: str, device: torch.device) -> ReductionPlan:
@@ -57,25 +57,29 @@ def _plan(tensor: Tensor, op: str, device: torch.device) -> ReductionPlan:
     return plan
 
 
-class _BucketReduction(Reduction):
-    """A reduction of one tensor, whose total may go straight `into` others, end to end."""
+class _InPlace(Reduction):
+    """A reduction of tensors of one dtype and device into themselves, with a scale that all ranks have, or none."""
 
-    def __init__(self, comm: Communicator, plan: ReductionPlan, bucket: Tensor, into: Sequence[Tensor]) -> None:
-        super().__init__(comm, plan, [bucket], None)
-        self.bucket = bucket
-        self._into = into
+    def start(self, call: str) -> Reduction:
+        tensors = self._leaves
+        if self.handshake(call):
+            forms = (describe_form((tensor.dtype, tensor.shape, not tensor.is_cpu)) for tensor in tensors)
+            names = ["value"] if len(tensors) == 1 else [f"value[{index}]" for index in range(len(tensors))]
+            report = self._comm.executor.report(call, tuple(zip(names, forms, strict=True)))
+            raise self._comm.explain(self._comm.compare(report))
+        mark_written(tensors)
+        self.launch(dict(enumerate(tensors)))
+        return self
 
     def move(self) -> None:
-        if not self.bucket.is_cpu:
+        if self._scale is None:
             super().move()
         elif self.streamed:
             with torch.inference_mode():
-                self._comm.host_reducer.reduce_into(self.streamed[0].recipe, self.bucket, self._into or [self.bucket])
-        elif self._into:
-            Chunk.joining(self._into).unpack(self.bucket.view(torch.uint8))
+                self._comm.host_reducer.sum_scaled(self.streamed[0].recipe, self._leaves, self._scale)
 
-    def finish(self) -> Tensor:
-        return self.bucket
+    def finish(self) -> Any:
+        return self._leaves[0]
 
     def tensors(self) -> Sequence[Tensor]:
-        return [self.bucket]
+        return self._leaves

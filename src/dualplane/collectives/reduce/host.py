@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from dualplane.collectives.reduce.arithmetic import Recipe
-from dualplane.collectives.reduce.reducer import Reducer, Stages
+from dualplane.collectives.reduce.reducer import Reducer, Segment
 from dualplane.config import SIZES
-from dualplane.memory.chunks import Chunk, cut, host_bytes
+from dualplane.memory.chunks import Chunk, host_bytes
 from dualplane.transport.router import Router
 from dualplane.world.topology import Topology, TreeLevel
+
+Stages = Iterator[None]  # the work on one batch, which yields wherever it would wait for the network
+Run = tuple[int, int, int]  # which of a batch's segments, the first byte taken from it, and how many
 
 
 class HostReducer(Reducer):
@@ -23,9 +25,9 @@ class HostReducer(Reducer):
     Each member of a level combines one slice of every share, in the members' order. So the order of additions follows
     from the topology alone, and is the one that the handshake uses.
 
-    Between hosts, three segments are under way on the top level at once: one's slices leave, the one before is
-    combined, and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in order.
-    Lower levels are reduced in one go, since a ring in shared memory holds only one segment's traffic.
+    Segments go in batches. Between hosts, three are under way on the top level at once: one's slices leave, the one
+    before is combined, and the one before that arrives. Every rank takes the same steps, so each pair's chunks stay in
+    order. Lower levels are reduced in one go, since a ring in shared memory holds only one segment's traffic.
     """
 
     def __init__(self, router: Router, topology: Topology) -> None:
@@ -33,36 +35,56 @@ class HostReducer(Reducer):
         self._topology = topology
         self._rank = topology.rank
         self._overlaps = len(topology.tree.hosts) > 1
+        self._has_rings = len(topology.tree.hosts) < topology.size
 
-    def reduce_into(self, recipe: Recipe, whole: Tensor, parts: Sequence[Tensor]) -> None:
-        """Reduce for all ranks, and lay the total out over `parts`. `whole` is used up. The recipe keeps the dtype."""
-        # Over gloo a segment costs much Python. It can be longer if neither a ring nor a wide copy has to hold it.
-        if len(self._topology.tree.hosts) == self._topology.size and recipe.working == recipe.dtype:
-            count = max(round(whole.nbytes / (SIZES.far_slice * len(self._topology.tree.top.members))), 1)
-            longest = max(-(-whole.numel() // count), 1) * whole.itemsize
-            sources = cut([whole], 0, longest, longest)
+    def sum_scaled(self, recipe: Recipe, tensors: Sequence[Tensor], scale: float) -> None:
+        """`reduce` in place for all, with a `scale` that all ranks have. The recipe is a sum that keeps its floats."""
+        if self._topology.is_flat and not self._has_rings:  # the owners scale, so shares can leave from where they lie
+            self.reduce(recipe._replace(weight=scale), tensors, tensors, None, None)
         else:
-            sources = [source for source, _ in self._segments(recipe, [whole], ())]
-        room = Chunk.joining(parts)
-        segments = [(source, room.part(source.pieces[0][1], source.nbytes, source.cold)) for source in sources]
-        self._reduce_into_segments(recipe, segments)
+            self.reduce(recipe, tensors, tensors, scale, None)
 
-    def _reduce_into_segments(self, recipe: Recipe, segments: Sequence[tuple[Chunk, Chunk]]) -> None:
-        def stages(source: Chunk, target: Chunk) -> Stages:
-            share = self._load(recipe, source, None)
-            is_narrow = share.dtype == recipe.dtype
-            yield from self._combine(recipe, share, share, None, source.cold, target if is_narrow else None)
-            if not is_narrow:
-                self._store(recipe, share, target)
+    def _reduce_segments(
+        self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
+    ) -> None:
+        def stages(batch: Sequence[Segment]) -> Stages:
+            opened = [self._open(recipe, source, target, scale) for source, target in batch]
+            shares, totals, targets, have_scratch = zip(*opened, strict=True)
+            yield from self._combine(recipe, shares, totals, dst, batch[0][0].cold)
+            if any(have_scratch):  # keep about one step's puts: older ones would hold on to it
+                self._router.flush(keep=len(self._topology.highest.members) + len(batch) - 1)
+            for total, target in zip(totals, targets, strict=True):
+                if target is not None:
+                    self._store(recipe, total, target)
 
-        self._run(itertools.starmap(stages, segments))
-
-    def _run(self, segments: Iterable[Stages]) -> None:
-        super()._run(segments)
+        # At each step one batch starts, and then each older one goes a stage further, newest first.
+        under_way: list[Stages] = []
+        for batch in self._batches(recipe, segments):
+            under_way = _advanced([stages(batch), *under_way])
+        while under_way:
+            under_way = _advanced(under_way)
         self._router.flush()
 
-    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
-        longest = max(SIZES.segment // growth, recipe.dtype.itemsize)
+    def _batches(self, recipe: Recipe, segments: Sequence[Segment]) -> list[list[Segment]]:
+        """Over gloo each message and each wait costs much, so short segments go together unless there is a ring."""
+        if self._has_rings:
+            return [[segment] for segment in segments]
+        _, _, longest = self._sizes(recipe)
+        batches: list[list[Segment]] = []
+        room = 0
+        for segment in segments:
+            if segment[0].nbytes > room:
+                batches.append([])
+                room = longest
+            batches[-1].append(segment)
+            room -= segment[0].nbytes
+        return batches
+
+    def _sizes(self, recipe: Recipe) -> tuple[int, int, int]:
+        """Segments can be longer if neither a ring nor a wide copy has to hold them."""
+        longest = max(SIZES.segment // recipe.growth, recipe.dtype.itemsize)
+        if not self._has_rings and recipe.working is recipe.dtype:
+            longest = SIZES.far_slice * len(self._topology.tree.top.members)
         return min(SIZES.alone, longest), longest, longest
 
     def _direct(self, chunk: Chunk) -> Tensor | None:
@@ -77,35 +99,29 @@ class HostReducer(Reducer):
         chunk.unpack(raw)
 
     def _combine(
-        self,
-        recipe: Recipe,
-        share: Tensor,
-        total: Tensor,
-        dst: int | None,
-        cold: bool,
-        destination: Chunk | None = None,
+        self, recipe: Recipe, shares: Sequence[Tensor], totals: Sequence[Tensor], dst: int | None, cold: bool
     ) -> Stages:
-        """With `destination`, the result goes there, and `total` is only scratch space."""
+        """Combine all ranks' shares, and conclude."""
         topology = self._topology
         router = self._router
         top = topology.highest
         for level in topology.led:
-            list(self._combine_level(recipe, level, share, total, None, [self._rank], cold))
-            share = total
-        whole = destination or Chunk.within(total, 0, total.nbytes, cold)
+            list(self._combine_level(recipe, level, shares, totals, [self._rank], cold))
+            shares = totals
+        wholes = [Chunk.within(total, 0, total.nbytes, cold) for total in totals]
         if topology.parent is None:
-            for _ in self._combine_level(recipe, top, share, total, destination, self._toward(top, dst), cold):
+            for _ in self._combine_level(recipe, top, shares, totals, self._toward(top, dst), cold):
                 if self._overlaps:
                     yield
         else:
-            pauses = list(self._combine_level(recipe, top, share, total, None, [topology.parent], cold))
+            pauses = list(self._combine_level(recipe, top, shares, totals, [topology.parent], cold))
             if self._overlaps:
                 yield from pauses  # to keep step with the top level
             if self._rank in self._toward(top, dst):
-                list(router.stream_from(topology.parent, [whole]))
+                list(router.stream_from(topology.parent, wholes))
         if below := [rank for level in topology.led for rank in self._toward(level, dst) if rank != self._rank]:
-            router.put(below, whole)
-        router.flush(keep=len(top.members))  # one step's puts: older ones would hold on to this segment's memory
+            for whole in wholes:
+                router.put(below, whole)
 
     def _toward(self, level: TreeLevel, dst: int | None) -> Sequence[int]:
         """The members through which the result must pass."""
@@ -118,9 +134,8 @@ class HostReducer(Reducer):
         self,
         recipe: Recipe,
         level: TreeLevel,
-        share: Tensor,
-        total: Tensor,
-        destination: Chunk | None,
+        shares: Sequence[Tensor],
+        totals: Sequence[Tensor],
         receivers: Sequence[int],
         cold: bool,
     ) -> Stages:
@@ -128,43 +143,54 @@ class HostReducer(Reducer):
         router = self._router
         rank = self._rank
         members = level.members
-        spans = _spans(members, share.numel(), share.itemsize)
-        owners = [member for member in spans if member != rank]
+        dtype = shares[0].dtype
+        slices = _slices(members, tuple(share.nbytes for share in shares), dtype.itemsize)
         peers = [member for member in members if member != rank]
-        for peer in peers if rank in spans else ():
-            router[peer].expect(peer, spans[rank][1])
-        for owner in owners:
-            router[owner].put([owner], Chunk.within(share, *spans[owner], cold))
+        for peer in peers:
+            for _, _, nbytes in slices[rank]:
+                router[peer].expect(peer, nbytes)
+        for peer in peers:
+            for index, start, nbytes in slices[peer]:
+                router[peer].put([peer], Chunk.within(shares[index], start, nbytes, cold))
         yield
-        room_for = destination.part if destination else functools.partial(Chunk.within, total)
-        answers = {owner: room_for(*spans[owner], cold) for owner in owners if rank in receivers}
-        for owner, chunk in answers.items():  # it cannot come before the owner has the share that it may overwrite
-            router[owner].expect(owner, chunk)
-        if rank in spans:
-            start, nbytes = spans[rank]
-            mine = slice(start // share.itemsize, (start + nbytes) // share.itemsize)
-            router.await_each(peers)
-            slices = [share[mine] if m == rank else router[m].borrow(m, nbytes).view(share.dtype) for m in members]
-            room = destination.part(start, nbytes, cold) if destination else None
-            direct = room.direct() if room else None
-            into = total[mine] if direct is None else direct.view(share.dtype)
-            recipe.combine(slices, into)
+        answers = [
+            (peer, Chunk.within(totals[index], start, nbytes, cold))
+            for peer in (peers if rank in receivers else ())
+            for index, start, nbytes in slices[peer]
+        ]
+        for peer, chunk in answers:  # it cannot come before the owner has the share that it may overwrite
+            router[peer].expect(peer, chunk)
+        router.await_next({peer: len(slices[rank]) for peer in peers})
+        for index, start, nbytes in slices[rank]:
+            mine = slice(start // dtype.itemsize, (start + nbytes) // dtype.itemsize)
+            terms = [shares[index][mine] if m == rank else router[m].borrow(m, nbytes).view(dtype) for m in members]
+            total = totals[index][mine]
+            recipe.combine(terms, total)
             for peer in peers:
                 router[peer].release(peer)
             if level is self._topology.tree.top:
-                recipe.conclude(into, self._topology.size)
-            router.put([receiver for receiver in receivers if receiver != rank], Chunk.within(into, 0, nbytes, cold))
-            if room and direct is None:
-                room.unpack(into.view(torch.uint8))
+                recipe.conclude(total, self._topology.size)
+            router.put([receiver for receiver in receivers if receiver != rank], Chunk.within(total, 0, nbytes, cold))
         yield
-        router.await_each(list(answers))
-        for owner, chunk in answers.items():
-            router[owner].take(owner, chunk)
+        router.await_next({peer: len(slices[peer]) for peer, _ in answers})
+        for peer, chunk in answers:
+            router[peer].take(peer, chunk)
+
+
+def _advanced(batches: Sequence[Stages]) -> list[Stages]:
+    """Take each a stage further. Returns those that are not over."""
+    return [stages for stages in batches if next(stages, True) is None]
 
 
 @functools.lru_cache(maxsize=256)
-def _spans(members: tuple[int, ...], count: int, itemsize: int) -> Mapping[int, tuple[int, int]]:
-    """The first byte and the length of each member's slice of `count` elements. The last members may have none."""
-    nbytes = count * itemsize
-    width = -(-count // len(members)) * itemsize
-    return {member: (at, min(width, nbytes - at)) for member, at in zip(members, range(0, nbytes, width), strict=False)}
+def _slices(members: tuple[int, ...], lengths: tuple[int, ...], itemsize: int) -> Mapping[int, Sequence[Run]]:
+    """Each member's slice of segments of these many bytes, end to end. The last members' may be empty."""
+    *starts, nbytes = itertools.accumulate(lengths, initial=0)
+    width = -(-nbytes // (itemsize * len(members))) * itemsize
+    slices: dict[int, list[Run]] = {member: [] for member in members}
+    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        for owner in range(start // width, -(-(start + length) // width)):
+            first = max(owner * width - start, 0)
+            end = min((owner + 1) * width - start, length)
+            slices[members[owner]].append((index, first, end - first))
+    return slices

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,16 @@ from dualplane.transport.nccl import NcclTransport
 
 _KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 
-Stages = Iterator[None]  # the work on one segment, which yields wherever it would wait for the network
 Segment = tuple[Chunk, Chunk | None]  # a chunk of the inputs, and the same elements of the outputs if there are any
+
+
+class OpenSegment(NamedTuple):
+    """A segment while it is combined, as flat, wide tensors."""
+
+    share: Tensor
+    total: Tensor  # which may be `share`, and is scratch space on a rank that gets no result
+    target: Chunk | None  # where the total has yet to be stored
+    has_scratch: bool  # whether either of the two is memory of the reduction's own
 
 
 class Reducer(abc.ABC):
@@ -29,34 +38,18 @@ class Reducer(abc.ABC):
         """`dst` is the rank that gets the result, or None for all. The others pass no `outputs`."""
         self._reduce_segments(recipe, self._segments(recipe, inputs, outputs), scale, dst)
 
-    def _reduce_segments(
-        self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
-    ) -> None:
-        def stages(source: Chunk, target: Chunk | None) -> Stages:
-            share = self._load(recipe, source, scale)
-            direct = self._direct(target) if target is not None and recipe.working == recipe.result else None
+    def _open(self, recipe: Recipe, source: Chunk, target: Chunk | None, scale: float | None) -> OpenSegment:
+        own = self._direct(source)
+        share = self._load(recipe, source, own, scale)
+        is_scratch = own is None or (share is not own and share.data_ptr() != own.data_ptr())
+        if target is not None and recipe.working is recipe.result:
+            direct = own if target is source else self._direct(target)
             if direct is not None:
-                total = direct.view(recipe.wide) if recipe.in_pairs else direct
-            elif (own := self._direct(source)) is not None and own.data_ptr() == share.data_ptr():
-                total = torch.empty_like(share)
-            else:
-                total = share
-            yield from self._combine(recipe, share, total, dst, source.cold)
-            if target is not None and direct is None:
-                self._store(recipe, total, target)
+                return OpenSegment(share, direct.view(recipe.wide) if recipe.in_pairs else direct, None, is_scratch)
+        return OpenSegment(share, share if is_scratch else torch.empty_like(share), target, True)
 
-        self._run(stages(*segment) for segment in segments)
-
-    def _run(self, segments: Iterable[Stages]) -> None:
-        """At each step one segment starts, and then each older one goes a stage further, newest first."""
-        under_way: list[Stages] = []
-        for segment in segments:
-            under_way = _advanced([segment, *under_way])
-        while under_way:
-            under_way = _advanced(under_way)
-
-    def _load(self, recipe: Recipe, source: Chunk, scale: float | None) -> Tensor:
-        elements = self._direct(source)
+    def _load(self, recipe: Recipe, source: Chunk, elements: Tensor | None, scale: float | None) -> Tensor:
+        """The wide share. `elements` is what `_direct` makes of `source`."""
         return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
 
     def _store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
@@ -66,6 +59,9 @@ class Reducer(abc.ABC):
     def _segments(self, recipe: Recipe, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Segment]:
         given = recipe.dtype.itemsize
         made = recipe.result.itemsize
+        sources = cut(inputs, *self._sizes(recipe))
+        if outputs is inputs:
+            return [(source, source) for source in sources]
         output_of = dict(zip(map(id, inputs), outputs, strict=False))
 
         def counterpart(source: Chunk) -> Chunk:
@@ -75,12 +71,11 @@ class Reducer(abc.ABC):
             ]
             return Chunk(pieces, source.nbytes * made // given, source.cold)
 
-        sources = cut(inputs, *self._sizes(recipe, max(recipe.working.itemsize // given, 1)))
         return [(source, counterpart(source) if outputs else None) for source in sources]
 
     @abc.abstractmethod
-    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
-        """The arguments of `cut`, for elements that grow that many times when they are widened."""
+    def _sizes(self, recipe: Recipe) -> tuple[int, int, int]:
+        """The arguments of `cut`."""
 
     @abc.abstractmethod
     def _direct(self, chunk: Chunk) -> Tensor | None:
@@ -93,13 +88,9 @@ class Reducer(abc.ABC):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
-        """Combine all ranks' shares and conclude. `total` may be `share`, and is scratch space off `dst`."""
-
-
-def _advanced(segments: Sequence[Stages]) -> list[Stages]:
-    """Take each a stage further. Returns those that are not over."""
-    return [stages for stages in segments if next(stages, True) is None]
+    def _reduce_segments(
+        self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
+    ) -> None: ...
 
 
 class NcclReducer(Reducer):
@@ -108,8 +99,9 @@ class NcclReducer(Reducer):
     def __init__(self, nccl: NcclTransport) -> None:
         self._nccl = nccl
 
-    def _sizes(self, recipe: Recipe, growth: int) -> tuple[int, int, int]:
+    def _sizes(self, recipe: Recipe) -> tuple[int, int, int]:
         """Only tensors that are reduced as they are go in the longest pieces, since they need no scratch space."""
+        growth = recipe.growth
         if recipe.wide.is_complex:
             growth <<= (self._nccl.size - 1).bit_length()
         bucket = max(SIZES.device_bucket // growth, recipe.dtype.itemsize)
@@ -127,7 +119,17 @@ class NcclReducer(Reducer):
     def _unpack(self, chunk: Chunk, raw: Tensor) -> None:
         chunk.copy_on_device(raw, outward=False)
 
-    def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None, cold: bool) -> Stages:
+    def _reduce_segments(
+        self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
+    ) -> None:
+        for segment in segments:
+            share, total, target, _ = self._open(recipe, *segment, scale)
+            self._combine(recipe, share, total, dst)
+            if target is not None:
+                self._store(recipe, total, target)
+            del share, total  # before the next segment's are allocated
+
+    def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
         if share.is_complex():
             recipe.combine(self._nccl.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):
@@ -141,7 +143,6 @@ class NcclReducer(Reducer):
                 total.copy_(share)
             self._nccl.reduce(total, recipe.kernel, dst)
         recipe.conclude(total, self._nccl.size)
-        return iter(())
 
 
 def _flip(bits: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class SharedMemoryReducer(HostReducer):
                 self._reduce_directly(kernel, source, target, 1.0 if scale is None else scale, divisor, receiver)
         elif (kernel := KERNELS.get((recipe.wide, recipe.kernel))) is not None:
             for source, target in segments:
-                share = self._load(recipe, source, scale)
+                share = self._load(recipe, source, self._direct(source), scale)
                 total = share if recipe.working is not recipe.dtype else torch.empty_like(share)
                 self._reduce_directly(kernel, Chunk.joining([share]), Chunk.joining([total]), 1.0, 1, receiver)
                 if target is not None:
@@ -52,14 +52,11 @@ class SharedMemoryReducer(HostReducer):
         else:
             super()._reduce_segments(recipe, segments, scale, dst)
 
-    def _reduce_into_segments(self, recipe: Recipe, segments: Sequence[tuple[Chunk, Chunk]]) -> None:
-        self._reduce_segments(recipe, segments, None, None)
-
     def _reduce_directly(
         self, kernel: int, source: Chunk, target: Chunk | None, scale: float, divisor: int, receiver: int
     ) -> None:
         share = source.spans()
-        total = [] if target is None else target.spans()
+        total = [] if target is None else share if target is source else target.spans()
         is_cold = source.cold and total not in (None, share)  # in place, it has just been read
         if share is not None and total is not None:
             self._transport.ring.reduce(kernel, share, total, scale, divisor, receiver, is_cold)
