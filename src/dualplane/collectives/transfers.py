@@ -39,8 +39,9 @@ class HostTransfer:
         for src in sorted(loads):
             chunks = self._cut(loads[src])
             upstream, downstream = self._topology.relay(src, len(chunks))
-            at_once = len(chunks) // (4 * len(self._topology.tree.hosts))  # a chain still fills in a quarter's time
-            for chunk in chunks if upstream is None else self._router.stream_from(upstream, chunks, min(at_once, 16)):
+            # Each wait costs much. A relay must pass chunks on, so that a chain still fills in a quarter of its time.
+            at_once = min(len(chunks) // (4 * len(self._topology.tree.hosts) if downstream else 1), 16)
+            for chunk in chunks if upstream is None else self._router.stream_from(upstream, chunks, at_once):
                 self._router.put(downstream, chunk)
         self._router.flush()
 
