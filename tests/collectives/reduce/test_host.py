@@ -4,11 +4,14 @@ import functools
 import itertools
 import os
 
+import pytest
 import torch
 
 import dualplane as dp
+from dualplane.collectives.reduce import arithmetic
 from dualplane.config import SIZES
 from dualplane.context import communicator_of
+from dualplane.memory import kernels
 from dualplane.testing._processes import run_ranks
 from dualplane.world import host
 from tests.support.setups import TINY
@@ -16,6 +19,7 @@ from tests.support.tensors import assert_same
 
 # A host for each rank, and the fan-out.
 TREES = [("abcd", 8), ("abcd", 3), ("abcd", 2), ("abca", 8), ("abbb", 8), ("aaaa", 8)]
+HALVES = (torch.bfloat16, torch.float16)
 COUNTS = (97, 128, 129, 257, 385, 1501)  # from 1 to 12 segments of float32, some ending in one element
 
 
@@ -57,9 +61,19 @@ def _on_each_tree():
     for hosts, fan_out in TREES:
         host._machine_hint, SIZES.fan_out = functools.partial(hosts.__getitem__, int(os.environ["RANK"])), fan_out
         with dp.CommContext(device="cpu", timeout=30) as ctx:
-            for count, dtype in [*itertools.product(COUNTS, [torch.float32]), (COUNTS[-1], torch.bfloat16)]:
+            for count, dtype in [*itertools.product(COUNTS, [torch.float32]), *itertools.product(COUNTS[-1:], HALVES)]:
                 _check(ctx, hosts, fan_out, count, dtype)
 
 
 def test_segments_that_overlap_give_the_sum_in_the_trees_order():
     assert [(outcome.error, outcome.exitcode) for outcome in run_ranks(_on_each_tree, 4)] == [(None, 0)] * 4
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(torch.float32, 1 / 3), (torch.float64, 1 / 3), (torch.bfloat16, 1)])
+def test_an_owner_gets_the_same_bits_without_the_native_core(monkeypatch, dtype, weight):
+    recipe = arithmetic.recipe_for(dtype, "sum", False)._replace(working=dtype, weight=weight)
+    native, portable = ([_share(rank, 1501, dtype) for rank in range(3)] for _ in range(2))
+    recipe.combine(native, native[1])
+    monkeypatch.setattr(kernels, "KERNELS", {})
+    recipe.combine(portable, portable[1])
+    assert_same(portable, native)

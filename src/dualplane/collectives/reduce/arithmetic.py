@@ -106,8 +106,13 @@ class Recipe(NamedTuple):
         return wide if scale is None else wide * scale
 
     def combine(self, shares: Sequence[Tensor], into: Tensor) -> None:
-        """Combine wide, contiguous shares from left to right. `into` may be one of them."""
+        """Combine contiguous shares from left to right, in the dtype that stands in for theirs. `into` may be one."""
         if self.kernel == "sum" and add_natively(shares, into, self.weight):
+            return
+        if (wide := WORKING_DTYPE[into.dtype]) is not into.dtype:
+            shares = [share.to(wide) for share in shares]
+            self.combine(shares, shares[0])
+            into.copy_(shares[0])
             return
         if self.weight != 1:
             shares = [share * self.weight for share in shares]

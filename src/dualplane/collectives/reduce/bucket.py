@@ -72,11 +72,9 @@ class _InPlace(Reduction):
         return self
 
     def move(self) -> None:
-        if self._scale is None:
-            super().move()
-        elif self.streamed:
+        if self.streamed:
             with torch.inference_mode():
-                self._comm.host_reducer.sum_scaled(self.streamed[0].recipe, self._leaves, self._scale)
+                self._comm.host_reducer.reduce_in_place(self.streamed[0].recipe, self._leaves, self._scale)
 
     def finish(self) -> Any:
         return self._leaves[0]

@@ -37,12 +37,16 @@ class HostReducer(Reducer):
         self._overlaps = len(topology.tree.hosts) > 1
         self._has_rings = len(topology.tree.hosts) < topology.size
 
-    def sum_scaled(self, recipe: Recipe, tensors: Sequence[Tensor], scale: float) -> None:
-        """`reduce` in place for all, with a `scale` that all ranks have. The recipe is a sum that keeps its floats."""
-        if self._topology.is_flat and not self._has_rings:  # the owners scale, so shares can leave from where they lie
-            self.reduce(recipe._replace(weight=scale), tensors, tensors, None, None)
-        else:
-            self.reduce(recipe, tensors, tensors, scale, None)
+    def reduce_in_place(self, recipe: Recipe, tensors: Sequence[Tensor], scale: float | None) -> None:
+        """`reduce` for all, where all ranks are known to have the same `scale`. Only float32 and float64 take one.
+
+        On one level the owners can then widen and scale floats as they add them, with the same bits. So shares leave
+        from where they lie, and halves cross the network in half the bytes.
+        """
+        if recipe.op == "sum" and recipe.dtype.is_floating_point and self._topology.is_flat and not self._has_rings:
+            recipe = recipe._replace(working=recipe.dtype, weight=1.0 if scale is None else scale)
+            scale = None
+        self.reduce(recipe, tensors, tensors, scale, None)
 
     def _reduce_segments(
         self, recipe: Recipe, segments: Sequence[Segment], scale: float | None, dst: int | None
