@@ -1,18 +1,20 @@
 """What a commit, a checkpoint and a newcomer's sync cost, beside their peers in the same run.
 
     python benchmarks/state.py [--ranks 2] [--megabytes 256]
+    python benchmarks/state.py --steps [--ranks 2]
     python benchmarks/state.py --many
     python benchmarks/state.py --gpu [--ranks 1] [--batch 256]
 
 The targets: a commit is 3x faster than copy.deepcopy, and a checkpoint delays it by no more than its own time;
-a newcomer gets the state within 2x the time of a broadcast to it; a ResNet-50 step that commits is within 5% of one
-that does not. The exit status is 1 if one is missed.
+a newcomer gets the state within 2x the time of a broadcast to it; a small MLP's commit takes a fifth of its step;
+a ResNet-50 step that commits is within 5% of one that does not. The exit status is 1 if one is missed.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import logging
 import os
 import resource
@@ -21,6 +23,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -78,6 +81,107 @@ def commits(ctx: dp.CommContext, megabytes: int, directory: str) -> Times:
     saving.rollback()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     return times
+
+
+class Loop(NamedTuple):
+    """A training loop that commits after every step."""
+
+    widths: tuple[int, ...] = (784, 128, 128, 10)
+    batch: int = 64
+    dropout: float = 0.0  # With it, each rank's generator moves at every step.
+    has_average: bool = False  # An item whose state dict has tensors, and is neither a module's nor an optimizer's.
+    counts_calls: bool = False  # An attribute of the model changes at every step, so nothing of it can be reused.
+    limit: float | None = None
+
+
+LOOPS = {
+    "784-128-128-10": Loop(limit=0.2),
+    "the same, batches of 512": Loop(batch=512),
+    "with dropout": Loop(dropout=0.1),
+    "with an average of the weights": Loop(has_average=True),
+    "with a counter on the model": Loop(counts_calls=True),
+    "16-32-10": Loop((16, 32, 10)),
+    "784-128-10, 12 layers": Loop((784, *[128] * 11, 10)),
+}
+
+
+class Average:
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors = [parameter.detach().clone() for parameter in model.parameters()]
+
+    def update(self, model: nn.Module) -> None:
+        for tensor, parameter in zip(self.tensors, model.parameters(), strict=True):
+            tensor.lerp_(parameter.detach(), 0.01)
+
+    def state_dict(self) -> dict[str, list[torch.Tensor]]:
+        return {"tensors": self.tensors}
+
+    def load_state_dict(self, state: dict[str, list[torch.Tensor]]) -> None:
+        self.tensors = state["tensors"]
+
+
+def train(ctx: dp.CommContext, loop: Loop, directory: str) -> tuple[float, float]:
+    """The median seconds of a step, with the loading of its batch, and of the commit after it, on the slowest rank."""
+    torch.manual_seed(0)
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(loop.widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(), *[nn.Dropout(loop.dropout)] * bool(loop.dropout)]
+    net = nn.Sequential(*layers[: -2 if loop.dropout else -1])
+    model = dp.DDP(ctx, net)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
+    dataset = torch.utils.data.TensorDataset(torch.randn(8192, loop.widths[0]), torch.randint(10, (8192,)))
+    loader = dp.ElasticLoader(ctx, dataset, global_batch_size=loop.batch)
+    items = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader, "steps": 0}
+    if loop.has_average:
+        items["average"] = Average(model)
+    state = dp.State(ctx, items, checkpoints=dp.Checkpoints(directory))
+    state.sync()
+    steps, commits = [], []
+    start = time.perf_counter()
+    while state.steps < 384:
+        for inputs, labels in loader:
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+            optimizer.zero_grad()
+            (loss * loader.weight).backward()
+            optimizer.step()
+            scheduler.step()
+            state.steps += 1
+            if loop.has_average:
+                state.average.update(model)
+            if loop.counts_calls:
+                net.calls = state.steps
+            stepped = time.perf_counter()
+            state.commit()
+            steps.append(stepped - start)
+            start = time.perf_counter()
+            commits.append(start - stepped)
+    expected = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], scheduler.get_last_lr()])
+    optimizer.step()
+    scheduler.step()
+    state.rollback()
+    found = [model.state_dict(), optimizer.state_dict()["state"], [optimizer.param_groups[0]["lr"]]]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    return ctx.all_reduce((statistics.median(steps), statistics.median(commits)), op="max")
+
+
+def train_each(ctx: dp.CommContext, directory: str) -> dict[str, tuple[float, float]]:
+    return {name: train(ctx, loop, f"{directory}/{at}") for at, (name, loop) in enumerate(LOOPS.items())}
+
+
+def show_steps(ranks: int) -> bool:
+    """Print each loop's commit beside its step, and return whether all are within their limits."""
+    with tempfile.TemporaryDirectory() as directory:
+        times = dp.testing.spawn(train_each, ranks, directory, device="cpu")[0]
+    print(f"MLPs with AdamW, a scheduler, a loader and a counter, {ranks} ranks, torch {torch.__version__}")
+    met = True
+    for name, (step, commit) in times.items():
+        line = f"{name:32} step {1e3 * step:5.2f} ms  commit {1e3 * commit:5.2f} ms  {commit / step:.2f} of that"
+        if (limit := LOOPS[name].limit) is not None:
+            met &= commit <= limit * step
+            line += f"; at most {limit}: {'ok' if commit <= limit * step else 'MISSED'}"
+        print(line)
+    return met
 
 
 def many_tensors(ctx: dp.CommContext, count: int, as_parameters: bool) -> dict[str, float]:
@@ -192,11 +296,14 @@ def show(times: Times, peer: str, limits: dict[str, float]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--steps", action="store_true", help="time only the commits of small training loops")
     parser.add_argument("--many", action="store_true", help="see that costs grow in step with the number of tensors")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--megabytes", type=int, default=256)
     parser.add_argument("--batch", type=int, default=256)
     args = parser.parse_args()
+    if args.steps:
+        return not show_steps(args.ranks or 2)
     if args.many:
         return not show_growth(args.ranks or 2)
     if args.gpu:
@@ -209,7 +316,8 @@ def main() -> int:
         times = dp.testing.spawn(commits, args.ranks or 2, args.megabytes, directory, device="cpu")[0]
     met = show(times, "deepcopy", {"commit": 0.33})
     met &= show(times, "commit", {"commit that starts a write": 2, "commit during a write": 2})
-    return not (show(newcomer(args.megabytes), "broadcast", {"sync": 2}) and met)
+    met &= show(newcomer(args.megabytes), "broadcast", {"sync": 2})
+    return not (show_steps(args.ranks or 2) and met)
 
 
 if __name__ == "__main__":

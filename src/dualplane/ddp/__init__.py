@@ -4,7 +4,7 @@
 gradient, `reducer` decides whether to average, `reduction` does so in `buckets`, and `traffic` moves them.
 """
 
-from dualplane.ddp.comm_state import load_comm_state, read_comm_state
+from dualplane.ddp.comm_state import has_comm_state, load_comm_state, read_comm_state
 from dualplane.ddp.module import DDP
 
-__all__ = ["DDP", "load_comm_state", "read_comm_state"]
+__all__ = ["DDP", "has_comm_state", "load_comm_state", "read_comm_state"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,13 @@ def read_comm_state(module: nn.Module) -> Any:
     """What the DDP around a module carries from step to step. None if there is none, or nothing to keep."""
     live = _live_state_of(module)
     return _unclaimed.get(id(module)) if live is None else live.read()
+
+
+def has_comm_state(modules: Iterable[nn.Module]) -> bool:
+    """Whether `read_comm_state` gives anything for one of these. It asks only the few that may have a DDP."""
+    wrapped = {reference.key for reference in _live.valuerefs()} | _unclaimed.keys()
+    states = [read_comm_state(module) for module in modules if id(module) in wrapped]
+    return states.count(None) < len(states)
 
 
 def load_comm_state(module: nn.Module, state: Any) -> None:

@@ -82,10 +82,6 @@ class Entry(NamedTuple):
         """Its fields as plain data, which travels several times faster."""
         return [*self[:5], [list(one) for one in self.sharded], *self[6:]]
 
-    def with_skeleton(self, skeleton: bytes) -> Entry:
-        """`_replace` takes three times as long."""
-        return tuple.__new__(Entry, (*self[:4], skeleton, *self[5:]))
-
 
 class Record(NamedTuple):
     """One item's state, as the codec split it."""
@@ -100,9 +96,6 @@ class Record(NamedTuple):
 
     def with_entry(self, **fields: Any) -> Record:
         return Record(self.entry._replace(**fields), self.specs, self.tensors)
-
-    def with_skeleton(self, skeleton: bytes) -> Record:
-        return Record(self.entry.with_skeleton(skeleton), self.specs, self.tensors)
 
     def digest(self, *, host_only: bool = False) -> str:
         """Equal for records of equal values."""
@@ -154,7 +147,7 @@ class CommitPart:
 def encode(codec: Codec, value: Any, like: Entry | None = None, *, pool: bool = False) -> Record:
     """A value's record. Its tensors are the value's own."""
     skeleton, tensors, specs = codec.split_canonical(value, pool=pool)
-    return Record((like or Entry("")).with_skeleton(skeleton), specs, tensors)
+    return Record((like or Entry(""))._replace(skeleton=skeleton), specs, tensors)
 
 
 def rebuild(codec: Codec, record: Record, as_they_are: Collection[int] = ()) -> Any:

@@ -1,11 +1,10 @@
 """State: the front of this package."""
 
-import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +16,8 @@ from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.runtime import Runtime
 from dualplane.elastic.snapshot import SyncReport
 from dualplane.errors import UsageError, is_interruption
+
+T = TypeVar("T")
 
 _RESERVED = ("commit", "commits", "rollback", "save", "sync")
 
@@ -60,8 +61,7 @@ class State:
                 the checkpoint directory cannot be written.
             EncodeError: An item holds a value that cannot be sent.
         """
-        with self._calling("commit"):
-            self._runtime.commit()
+        self._call("commit", self._runtime.commit)
 
     @_torch.not_compiled
     def sync(self, *, start_from: str | os.PathLike[str] | None = None, strict: bool = True) -> SyncReport:
@@ -84,9 +84,12 @@ class State:
         options = [] if start_from is None else ["start_from=..."]
         if not strict:
             options.append("strict=False")
-        with self._calling(f"sync({', '.join(options)})" if options else "sync"):
+
+        def sync() -> SyncReport:
             source = None if start_from is None else Path(start_from).expanduser().absolute()
             return self._runtime.sync(source, strict=bool(strict))
+
+        return self._call(f"sync({', '.join(options)})" if options else "sync", sync)
 
     @_torch.not_compiled
     def rollback(self, *, keep: Iterable[str] = ()) -> None:
@@ -102,8 +105,7 @@ class State:
         names: list[Any] = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [None]
         if not all(name in self._inventory.declared for name in names):
             raise UsageError(f'rollback\'s keep must list items of {self._title}, as in ("loader",), not {keep!r}')
-        with self._calling(f"rollback(keep={sorted(set(names))})" if names else "rollback"):
-            self._runtime.rollback(names)
+        self._call(f"rollback(keep={sorted(set(names))})" if names else "rollback", self._runtime.rollback, names)
 
     @_torch.not_compiled
     def save(self, name: str | None = None) -> Path:
@@ -120,9 +122,12 @@ class State:
             StateError: As for `commit`, or the write has failed or is stuck.
             ValueError: The State has no `checkpoints`, or `name` cannot name one.
         """
-        with self._calling("save" if name is None else f"save({name!r:.80})"):
+
+        def save() -> Path:
             _check_name(name)
             return self._runtime.save(name)
+
+        return self._call("save" if name is None else f"save({name!r:.80})", save)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -152,12 +157,14 @@ class State:
 
     _FIELDS = ("_comm", "_inventory", "_title", "_runtime")
 
-    @contextlib.contextmanager
-    def _calling(self, call: str) -> Iterator[None]:
+    def _call(self, call: str, work: Callable[..., T], *args: Any) -> T:
         """The label names the items, so that ranks with other items, or in another call, get a MismatchError."""
-        with self._comm.labelled(f"{self._title}.{call}"), torch.inference_mode(False), torch.no_grad():
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self._call(call, work, *args)
+        with self._comm.labelled(f"{self._title}.{call}"), torch.set_grad_enabled(False):
             try:
-                yield
+                return work(*args)
             except BaseException as error:
                 if self._comm.size > 1 and is_interruption(error):
                     self._comm.fail(error)  # The others would wait for the rest of this call.

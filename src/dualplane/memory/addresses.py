@@ -13,10 +13,6 @@ MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 _is_cpu = operator.attrgetter("is_cpu")
 
 
-def read_bytes(address: int, nbytes: int) -> bytes:
-    return MEMORY[address : address + nbytes].tobytes()
-
-
 def plain_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
     """Where each tensor starts. None unless each has host memory that, read in order, is its value."""
     are_plain = all(map(_is_cpu, tensors)) and all(map(Tensor.is_contiguous, tensors))

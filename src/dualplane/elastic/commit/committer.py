@@ -1,4 +1,4 @@
-"""Making commits. Each is a Transaction, whose `run` lists the phases from the vote to the sealed slots.
+"""Making commits. A Transaction's `run` lists the phases from the vote to the sealed slots, and a Repeat skips most.
 
 With GPU tensors, the copy and the seal go on behind the next training step, and the ranks agree on them at the next
 call. Slots are sealed only once the GPU has finished the step, and no aborted NCCL work has gone into its results.
@@ -18,10 +18,12 @@ from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.memory.copier import Copier, CopyMode, CopyPlan
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
+from dualplane.elastic.commit.repeat import Repeat, is_repeat
 from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
 from dualplane.elastic.commit.saving import signals
 from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.commit.vote import Tally, Vote, find_shareable
+from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.renewal import capture_for_commit
 from dualplane.elastic.snapshot import VARIES, Commit, CommitPart, Entry, Record
@@ -40,14 +42,14 @@ _log = logging.getLogger("dualplane")
 class Gathered(NamedTuple):
     """The per-rank records of an earlier commit, none of which has tensors."""
 
-    own: list[Record]
+    own: list[Entry]
     everyone: list[Record]  # Empty unless this is the lowest rank of its host.
 
 
 class Committer:
     """The parts of an open State that outlast one call, which each Transaction and each Recovery works on.
 
-    `commit`, `await_last_commit` and `prepare_to_restore` are collective.
+    `commit`, `gather`, `await_last_commit` and `prepare_to_restore` are collective.
     """
 
     def __init__(self, group: StateGroup, inventory: Inventory, history: History, saver: Saver | None) -> None:
@@ -63,18 +65,45 @@ class Committer:
         # For the last restored commit, this rank's items that it does not determine, for a rollback to it.
         self.local_records: dict[Commit, list[Record]] = {}
         self.gathered: Gathered | None = None
+        self._repeat: Repeat | None = None
         self._has_moved = False  # Whether any commit has held something new since the last restore.
         self._marked: list[Segment | None] = []  # The segments in use when it last said so.
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
         signals.hold()
         self.await_last_commit()
-        if number is None:
-            number = self.history.number + 1
-        commit = Transaction(self, number, name, save=save).run()
-        if self.history.agreed not in self.local_records:
+        repeat = None if save or number is not None else self._repeat
+        self._repeat = None  # So it stays, if this commit fails.
+        commit = repeat.run() if repeat is not None else None
+        if commit is None:
+            transaction = Transaction(self, self.history.number + 1 if number is None else number, name, save=save)
+            commit = transaction.run(repeat.capture if repeat is not None else None)
+            repeat = transaction.repeat()
+        self._repeat = repeat
+        if self.local_records and self.history.agreed not in self.local_records:
             self.local_records = {}
         return commit
+
+    def is_gathered(self, own: list[Record]) -> bool:
+        """Whether this rank's per-rank records are as they were at the last `gather`."""
+        return self.gathered is not None and [record.entry for record in own] == self.gathered.own
+
+    def gather(self, personal: list[Record]) -> list[Record]:
+        """Every rank's per-rank records, on the lowest rank of every host, so that no host is needed to recover."""
+        group = self.group
+        self.gathered = None
+        everyone = personal
+        if group.size > 1:
+            mine = [[record.entry.as_row(), record.tensors] for record in personal]
+            if len(group.hosts) == 1:
+                received = group.ctx.gather(mine, dst=0)
+            else:
+                leaders = {host[0] for host in group.hosts}
+                received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.size)])
+            everyone = [Record.of(Entry.of_row(row), tensors) for own in received or () for row, tensors in own]
+        if not any(record.specs for record in personal + everyone):
+            self.gathered = Gathered([record.entry for record in personal], everyone)
+        return everyone
 
     def await_last_commit(self) -> None:
         """Wait until every host has sealed it. Raises StateError if one may not."""
@@ -84,6 +113,7 @@ class Committer:
         self.history.settle(self.group)
         self.guard.reset()
         self.check.reset()
+        self._repeat = None
         self.inventory.memos.renewal = None  # A restore writes into its targets.
         if self.saver is not None:
             self.saver.postpone_scheduled()
@@ -150,9 +180,9 @@ class Transaction:
         self._keep = committer.history.agreed  # The commit whose slots must be left alone.
         self._opened: dict[DoubleBuffer, Copier] = {}  # The copiers whose slots this rank seals.
 
-    def run(self) -> Commit:
-        """Collective. An error in any phase is raised on every rank."""
-        self._vote()
+    def run(self, capture: Capture | None) -> Commit:
+        """Collective. An error in any phase is raised on every rank. `capture` is one that a Repeat has just made."""
+        self._vote(capture)
         self._tally.require_agreement()
         statuses = self._tally.statuses
         depth = self._choose_depth()
@@ -173,22 +203,37 @@ class Transaction:
             saver.raise_failures([status.failure for status in statuses])
         return self._commit
 
+    def repeat(self) -> Repeat | None:
+        """After `run`: what the next commit may try first."""
+        committer = self._committer
+        if self._source is None or committer.inventory.memos.renewal is None or probe.is_on():
+            return None
+        is_simple = self._tally.mode is CopyMode.HOST and not (self._is_shared or self._tally.has_shards)
+        can_copy = not self._group.leads or committer.whole_copier.can_repeat()
+        if is_simple and can_copy and not self._has_varying and committer.check.can_digest(self._capture):
+            return Repeat(committer, self._commit, self._source)
+        return None
+
     # Vote: every rank captures its items, and hears of the others'.
 
-    def _vote(self) -> None:
+    def _vote(self, capture: Capture | None = None) -> None:
         committer = self._committer
+        group = self._group
 
         def cast() -> list[list[Any]]:
             require_clean(committer.guard.is_clean())
-            self._capture = capture_for_commit(committer.inventory, self._group.host)
-            own = [record for record in self._capture.records if record.entry.rank is not None]
-            is_gathered = committer.gathered is not None and _are_equal(own, committer.gathered.own)
+            self._capture = capture or capture_for_commit(committer.inventory, group.host)
+            is_gathered = committer.is_gathered([one for one in self._capture.records if one.entry.rank is not None])
             vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage, is_gathered=is_gathered)
             summary = committer.check.summarize(self._capture, self._number)
             status = self._saver.status(self._number) if self._saver else ()
             return [list(vote), list(summary), list(status)]
 
-        self._tally = Tally(self._group.run_on_all_ranks(cast))
+        messages = group.run_on_all_ranks(cast)
+        if any(map(is_repeat, messages)):  # Those ranks now begin their Transactions.
+            own = messages[group.rank]
+            messages = group.run_on_all_ranks(lambda: own)
+        self._tally = Tally(messages)
 
     # Check: replicas that differ are repaired or refused.
 
@@ -233,9 +278,12 @@ class Transaction:
         self._commit = Commit(self._number, tally.time, tally.id, group.size, self._name)
         probe.report(self._commit, self._capture, self._committer.inventory.codec, group.rank, group.memory.folder)
         replicas, personal = self._committer.check.partition(self._capture, tally.summaries)
-        everyone = self._gather(personal)
+        self._has_varying = any(record.entry.spread == VARIES for record in personal)
+        gathered = self._committer.gathered
+        is_gathered = tally.is_gathered and not self._has_varying
+        everyone = gathered.everyone if gathered and is_gathered else self._committer.gather(personal)
         self._whole = CommitPart(self._commit, group.rank, replicas + everyone)
-        self._source = None if any(record.specs for record in personal + everyone) else self._capture.token
+        self._source = self._capture.token if self._committer.gathered else None  # Or other tensors come in too.
         self._is_shared = tally.can_share_copy and group.size > len(group.hosts)
         self._copy_plan = CopyPlan(tally.mode)
         if self._is_shared:
@@ -245,27 +293,6 @@ class Transaction:
         if tally.has_shards:
             self._shards = CommitPart(self._commit, group.rank, [self._capture.shards()], is_shards=True)
         self._await_clean_step = self._committer.guard.mark_step()
-
-    def _gather(self, personal: list[Record]) -> list[Record]:
-        """Every rank's per-rank records, on the lowest rank of every host, so that no host is needed to recover."""
-        group = self._group
-        if group.size == 1:
-            return personal
-        gathered = self._committer.gathered
-        has_varying = any(record.entry.spread == VARIES for record in personal)
-        if gathered is not None and self._tally.is_gathered and not has_varying:
-            return gathered.everyone
-        self._committer.gathered = None
-        mine = [[record.entry.as_row(), record.tensors] for record in personal]
-        if len(group.hosts) == 1:
-            received = group.ctx.gather(mine, dst=0)
-        else:
-            leaders = {host[0] for host in group.hosts}
-            received = group.ctx.all_to_all([mine if rank in leaders else [] for rank in range(group.size)])
-        everyone = [Record.of(Entry.of_row(row), tensors) for records in received or () for row, tensors in records]
-        if not any(record.specs for record in personal + everyone):
-            self._committer.gathered = Gathered(personal, everyone)
-        return everyone
 
     # Fill: open, join, copy and seal. The ranks meet after each `run_on_all_ranks`, and as seldom as they can.
 
@@ -339,7 +366,3 @@ class Transaction:
         if self._group.leads and self._number > 0:
             self._committer.mark_progress(self._commit, self._opened)
         self._group.memory.drop_shards_from(len(self._group.host), self._keep)
-
-
-def _are_equal(records: list[Record], tensorless: list[Record]) -> bool:
-    return [record.entry for record in records] == [record.entry for record in tensorless]

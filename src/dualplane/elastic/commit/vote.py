@@ -37,7 +37,7 @@ class Vote(NamedTuple):
         return cls(
             last=f"commit {last.number} ({last.id})" if last else "none",
             id=os.urandom(8).hex(),
-            time=max(time.time(), last.time + 1e-6 if last else 0),
+            time=time_after(last),
             sharing_key=_sharing_key(capture) if capture.nbytes >= 2 * copier.BLOCK_BYTES else 0,
             sharded=", ".join([entry.name for entry in capture.sharded if entry.rank is None]) or "none",
             has_shards=bool(capture.sharded),
@@ -69,6 +69,10 @@ class Tally:
     def require_agreement(self) -> None:
         require_same(self._lasts, "their last commit", "Use each State in the same order.")
         require_same(self._sharded, "which items hold DTensors", "Shard the same items on every rank.")
+
+
+def time_after(last: Commit | None) -> float:
+    return max(time.time(), last.time + 1e-6 if last else 0)
 
 
 def find_shareable(capture: Capture, replicas: list[Record]) -> dict[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 from dualplane import rng
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras import steps
-from dualplane.elastic.items.inventory import Inventory, Reading
+from dualplane.elastic.items.inventory import Inventory, reading
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.kinds.generators import GeneratorItem
 from dualplane.elastic.items.kinds.modules import ModuleItem
@@ -174,7 +174,7 @@ class Capture:
 
     def _add_extras(self, name: str, item: Item) -> bool:
         """Returns whether they hold only scalars, and Links to what is never saved by value."""
-        with Reading(name):
+        with reading(name):
             extras = item.extras()
             extras[Extra.GRADIENTS] = steps.unused_gradients(item.trainables(self.targets.get(name, {})))
         try:

@@ -1,10 +1,11 @@
 """A State's items by name, those inside them included: which are per rank, and how they refer to each other."""
 
+import contextlib
 import functools
 import keyword
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -26,7 +27,7 @@ from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import Category, ObjectsByPath, Path
 from dualplane.elastic.items.references.deduplication import Deduplicator, MemberLinks, objects_in
 from dualplane.elastic.items.references.merging import Declarations, RestoreTargets
-from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, is_interruption
+from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, raise_if_interruption
 
 T = TypeVar("T")
 OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | None
@@ -165,8 +166,11 @@ class Inventory:
         self.declarations = Declarations({})
 
     def read(self, name: str) -> Any:
-        with Reading(name):
+        try:
             return self.items[name].read()
+        except Exception:
+            with reading(name):  # Entering it only now saves each commit the time.
+                raise
 
     def is_per_rank(self, name: str) -> bool:
         return root_of(name) in self.on_resize or isinstance(self.items[name], PartitionedItem)
@@ -255,7 +259,7 @@ class Inventory:
             for name, item in unread:
                 if cursor := cursor_of(item.value):
                     cursor.begin_run()
-                with Reading(name):
+                with reading(name):
                     states[name] = item.read()
                     item.declare(states[name])
             links = self._find_links()
@@ -288,20 +292,15 @@ class Inventory:
         return {(first, second) for first, second in pairs if first != second}
 
 
-class Reading:
-    """A `with` block in which an item's own code runs. Whatever that raises becomes a StateError."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, DualplaneError) and not is_interruption(error):
-            raise StateError(
-                f"item {self._name!r} could not give its state: {type(error).__name__}: {error}"
-            ) from error
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DualplaneError:
+        raise
+    except Exception as error:
+        raise_if_interruption(error)
+        raise StateError(f"item {name!r} could not give its state: {type(error).__name__}: {error}") from error
 
 
 def _item_of(value: Any, placement: Placement) -> Item:

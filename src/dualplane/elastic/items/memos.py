@@ -17,11 +17,13 @@ from dualplane.elastic.items.kinds.base import Item, Watched
 from dualplane.elastic.items.references.containers import ObjectsByPath, address_of
 from dualplane.elastic.items.references.deduplication import Mentions
 from dualplane.elastic.items.references.merging import RestoreTargets
-from dualplane.elastic.snapshot import Record
+from dualplane.elastic.snapshot import Entry, Record
 
 _MOST_BYTES = 64 << 20  # A memo keeps an item's tensors alive until the next commit, even if the program drops them.
 _WORTHWHILE_USES = 2  # Making a memo costs about as much as one use saves.
 _LONGEST_PAUSE = 64
+
+_new = tuple.__new__
 
 
 class Rule(enum.Enum):
@@ -75,6 +77,12 @@ class Captured(NamedTuple):
     def must_match(self, leaf: Any) -> bool:
         return self.rule is Rule.SAME or (address_of(leaf) or None) in self.parameters
 
+    def with_state(self, state: Any, skeleton: bytes) -> Captured:
+        """For a state with the same tensors. A named tuple's own constructor would take twice as long."""
+        entry, specs, tensors = self.record
+        entry = _new(Entry, (*entry[:4], skeleton, *entry[5:]))
+        return _new(Captured, (_new(Record, (entry, specs, tensors)), self.rule, state, *self[3:]))
+
     def with_record(self, record: Record) -> Captured:
         return Captured(record, *self[1:])
 
@@ -115,7 +123,7 @@ class Memo:
 
     @property
     def captured(self) -> Captured:
-        return self._captured.with_record(self._captured.record.with_skeleton(self.skeleton))
+        return self._captured.with_state(self._captured.state, self.skeleton)
 
     def refresh(self, item: Item, codec: Codec) -> bool:
         """Bring the item's record up to date, unless more has changed than its tensors' elements and its settings."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from dualplane.codec.plain import pack_plain
 from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.kinds.generators import GlobalGenerators
-from dualplane.elastic.items.memos import Captured
 from dualplane.elastic.items.references.containers import SCALARS
 from dualplane.elastic.items.references.merging import RestoreTargets
 from dualplane.elastic.items.scalars import ScalarShape
@@ -98,8 +98,7 @@ class Renewal:
                 if not skeleton:
                     return False
             if skeleton is not captured.record.entry.skeleton:
-                record = captured.record.with_skeleton(skeleton)
-                capture.captured[name] = Captured(record, captured.rule, state, *captured[3:])
+                capture.captured[name] = captured.with_state(state, skeleton)
         capture.records = [one.record for one in capture.captured.values()]
         if capture.restore_targets is not None:  # The last commit's must stay as they are, in case this one fails.
             moved = {name: RestoreTargets(shape.targets) for name, shape in self._shapes.items() if shape.targets}
@@ -114,6 +113,8 @@ class Renewal:
                 return b""
         elif item.kind != "generator" and type(state) not in SCALARS:
             return b""
+        if skeleton := pack_plain(state):
+            return skeleton
         try:
             skeleton, tensors, _ = self._inventory.codec.split_canonical(state)
         except EncodeError:  # A new Capture will name the item.

@@ -193,6 +193,21 @@ class Copier:
                     raise StateError(f"commit {self._commit.number} was left unfinished by a rank of this host")
         self.slot.seal()
 
+    @property
+    def offsets(self) -> list[int]:
+        return self._layout.offsets
+
+    def can_repeat(self) -> bool:
+        """Whether the last part was all this rank's to copy, and all runs of the host's memory."""
+        return self._layout.plan.copiers == 1 and len(self._runs) == len(self._blocks)
+
+    def repeat(self, slot: Slot, seal: Seal) -> None:
+        """All three steps, for a part with the same `source` as the last."""
+        slot.open(seal, self._layout.nbytes, has_helpers=False)
+        for runs in self._runs.values():
+            self._copy_runs(runs, slot.buffer)
+        slot.seal()
+
     def close(self, *, may_unpin: bool) -> None:
         """Stop waiting for helpers. Unpinning waits for the device, so it must be left out if that may hang."""
         self._cancelled.set()
@@ -215,17 +230,20 @@ class Copier:
             self._copy_from_device(block)
             return
         layout = self._layout
-        is_cold = layout.nbytes >= SIZES.cold
         if runs := self._runs.get(block.start) or self._find_runs(block):
-            base = self._buffer.data_ptr()
-            for offset, address, nbytes in runs:
-                kernels.copy(base + offset, address, nbytes, is_cold)
+            self._copy_runs(runs, self._buffer)
             return
         _, views = self._views[self.slot]
         for index in block.indices:
             if index not in views:
                 views[index] = view(self._buffer, layout.offsets[index], layout.specs[index])
-            copy_tensor(self._tensors[index], views[index], cold=is_cold)
+            copy_tensor(self._tensors[index], views[index], cold=layout.nbytes >= SIZES.cold)
+
+    def _copy_runs(self, runs: list[tuple[int, int, int]], buffer: Tensor) -> None:
+        base = buffer.data_ptr()
+        is_cold = self._layout.nbytes >= SIZES.cold
+        for offset, address, nbytes in runs:
+            kernels.copy(base + offset, address, nbytes, is_cold)
 
     def _find_runs(self, block: Block) -> list[tuple[int, int, int]]:
         """Empty unless each of the block's tensors is a run of bytes."""

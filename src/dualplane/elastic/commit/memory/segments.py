@@ -44,7 +44,7 @@ class Segment(NamedTuple):
     is_file: bool
 
 
-def find(path: Path) -> Segment | None:
+def find(path: Path | str) -> Segment | None:
     try:
         found = os.lstat(path)
         if stat.S_ISLNK(found.st_mode):

@@ -27,7 +27,6 @@ from dualplane.system.jobs import Job
 
 WHOLE = "whole"
 _HEADER = struct.Struct("=2Q")  # Where the seal starts and ends.
-_UNSEALED = bytes(_HEADER.size)
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.
 _TRIES = 3  # To make a slot while its folder is being deleted.
 
@@ -77,6 +76,7 @@ class Slot:
         self.segment: Segment | None = None
         self.reader: Job[Any] | None = None  # A background copy out of it, which `open` waits for.
         self._data_path = folder / f"{name}.data"
+        self._data_name = str(self._data_path)  # Each commit looks there, and a Path is slower.
         self._make_folder = make_folder
         self._buffer: Tensor | None = None
         self._bytes = memoryview(b"")  # The buffer's.
@@ -107,7 +107,7 @@ class Slot:
         end = nbytes + len(packed)
         if self._sealed is not None and not has_helpers:  # If it has been deleted, `publish` will see to that.
             self._sealed = None
-            self._write_header(_UNSEALED)
+            self._clear_header()
             is_attached = True
         else:
             is_attached = self.unseal()
@@ -125,16 +125,17 @@ class Slot:
         """Let other processes find the sealed commit, in new memory if its own has been deleted."""
         if self._sealed is None:
             return
-        if segments.find(self._data_path) != self.segment:
+        if segments.find(self._data_name) != self.segment:
             self._renew(len(self.buffer), self.buffer)
-        self._write_header(self._sealed[1])
+        _fence()
+        self._bytes[: _HEADER.size] = self._sealed[1]
 
     def unseal(self) -> bool:
         """Returns whether it has a segment that others can find, which is then attached."""
         self._sealed = None
         is_attached = self._can_attach(segments.find(self._data_path))
         if self._bytes:
-            self._write_header(_UNSEALED)
+            self._clear_header()
         return is_attached
 
     def keep_if(self, commit: Commit | None) -> None:
@@ -178,9 +179,8 @@ class Slot:
         self._buffer = buffer
         self.segment = segment
 
-    def _write_header(self, header: bytes) -> None:
-        _fence()
-        self._bytes[: _HEADER.size] = header
+    def _clear_header(self) -> None:
+        self._bytes[: _HEADER.size] = bytes(_HEADER.size)
         _fence()
 
     def _read_sealed(self) -> tuple[Seal, bytes] | None:

@@ -86,7 +86,7 @@ class _HostRuns:
 
 
 class ReplicaCheck:
-    """One rank's part in the check. `summarize`, `partition` and `reset` are local, and the other calls collective."""
+    """One rank's part in the check. `passes`, `reconcile`, `clears_last_commit` and `require_*` are collective."""
 
     def __init__(self, group: StateGroup, inventory: Inventory) -> None:
         self._group = group
@@ -97,6 +97,7 @@ class ReplicaCheck:
         self._has_warned = False
         self._are_shards_checked = False
         self._runs: _HostRuns | None = None
+        self._digests: dict[str, str] = {}  # Of the records that may differ, as of the last `digest`.
         self.reset()
 
     def reset(self) -> None:
@@ -121,6 +122,32 @@ class ReplicaCheck:
             fingerprints |= self._fingerprint(scopes, None if is_small else self._turn)
         fingerprints["structure"] = _structure(capture)
         return ReplicaSummary(fingerprints, is_small and self._pending is None, digests)
+
+    def can_digest(self, capture: Capture) -> bool:
+        """Whether `digest` covers all that `summarize` does, for the Capture that it was last given."""
+        has_free_tensors = any(one.rule is Rule.FREE and one.record.specs for one in capture.captured.values())
+        return self._group.size == 1 or (self._runs is not None and not has_free_tensors)
+
+    def digest(self, capture: Capture, number: int) -> bytes:
+        """The summary of that Capture once it is renewed. It is the same on all ranks if nothing differs."""
+        if self._runs is None:
+            return b""
+        self._turn = number % SLICES
+        self._digests = {}
+        parts = [self._runs.hash(None if self._runs.nbytes <= SMALL_BYTES else self._turn).to_bytes(8, "little")]
+        for name, one in capture.captured.items():
+            if one.rule is Rule.FREE:
+                self._digests[name] = digest = xxhash.xxh3_128_hexdigest(one.record.entry.skeleton)
+                parts.append(digest.encode())
+            elif one.rule is Rule.SAME:
+                parts.append(one.record.entry.skeleton)
+        return xxhash.xxh3_128_digest(b"".join(parts))
+
+    def accept_digest(self) -> None:
+        """All ranks had the same `digest`. This takes the place of `passes` and `partition`."""
+        self._count += 1
+        self._was_full = self._runs is None or self._runs.nbytes <= SMALL_BYTES
+        self._inventory.common.update(self._digests)
 
     def passes(self, capture: Capture, summaries: Sequence[ReplicaSummary], depth: CheckDepth) -> bool:
         is_full = all(one.is_full for one in summaries)

@@ -92,6 +92,7 @@ class Saver:
         self._rotating: list[int] = []  # The latest commits that were queued as rotating checkpoints.
         self._skip_below = 0  # Those of earlier commits are no longer worth writing.
         self._closing: Job[None] | None = None
+        self._told_written = 0
         self._signal_count = 0
         self._reported: str | None = None
 
@@ -106,6 +107,11 @@ class Saver:
         is_busy = len(self._backlog) >= BACKLOG_COUNT or sum(self._backlog.values()) >= BACKLOG_BYTES
         return DiskStatus(is_due, is_busy, self._writer.written, self._writer.failure)
 
+    def is_quiet(self, number: int) -> bool:
+        """Whether `status` would have nothing to tell the other ranks, and `schedule` nothing to do."""
+        is_due = self._group.rank == 0 and self._schedule.is_due(number)
+        return not is_due and self._writer.failure is None and self._writer.written == self._told_written
+
     def require_writable(self) -> None:
         """Collective. Before a commit: raise if the directory could not be written, and still cannot."""
         if not self.ownership.is_writable:
@@ -117,6 +123,7 @@ class Saver:
         """Prepare the write of a new commit if one is due. `start_scheduled` follows once its replicas are checked."""
         written = (max(statuses[rank].written for rank in ranks) for ranks in self._group.directories)
         self._writer.everywhere = min(written)
+        self._told_written = statuses[self._group.rank].written
         rotate = statuses[0].is_due or (save and commit.name is None)
         if rotate and not save and any(status.is_busy for status in statuses):
             self._schedule.is_overdue = True

@@ -87,7 +87,7 @@ def notice_hidden_writes() -> None:
     """A write through `.data` leaves a gradient's version as it was. On the host, a sample of the last one shows it."""
     for optimizer, sample in list(_samples.items()):
         gradients = _gradients_of(optimizer)
-        if gradients and _is_used(gradients[-1]) and _sample(gradients[-1]) != sample:
+        if gradients and _sample(gradients[-1]) != sample and _is_used(gradients[-1]):
             for gradient in filter(_is_used, gradients):
                 setattr(gradient, _USED_AT, -1)
 

@@ -1,5 +1,6 @@
 """Random generators as items: the program's own, and the global ones."""
 
+import functools
 import random
 import struct
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import xxhash
 from dualplane import accelerator, rng
 from dualplane.codec import Placement
 from dualplane.elastic.items.kinds.base import Item, SavedItem
-from dualplane.memory.addresses import read_bytes
+from dualplane.memory.addresses import MEMORY
 
 _WORDS = struct.Struct("<625I")
 
@@ -114,19 +115,20 @@ def _fingerprints() -> tuple[Any, Any]:
 
     A Mersenne Twister's words lie inside its object, as does the normal variate that a RandomState has in hand.
     """
-    python = getattr(random.getstate, "__self__", None)
-    numpy: Any = getattr(np.random.get_state, "__self__", None)
+    python: Any = getattr(random.getstate, "__self__", None)
+    numpy = getattr(np.random.get_state, "__self__", None)
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_usual = type(numpy) is np.random.RandomState and type(bits) is np.random.MT19937
     return (
-        (_fields_of(python), vars(python).copy()) if type(python) is random.Random else None,
-        (_fields_of(numpy), _fields_of(bits)) if is_usual else None,
+        (_fields_of(python).tobytes(), vars(python).copy()) if type(python) is random.Random else None,
+        (_fields_of(numpy).tobytes(), _fields_of(bits).tobytes()) if is_usual else None,
     )
 
 
-def _fields_of(value: object) -> bytes:
-    """The C struct of an object, less its reference count and class."""
-    return read_bytes(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
+@functools.lru_cache(maxsize=4)
+def _fields_of(value: object) -> memoryview:
+    """The C struct of an object, less its reference count and class. The cache keeps the object alive."""
+    return MEMORY[id(value) + object.__basicsize__ : id(value) + type(value).__basicsize__]
 
 
 def _python_as_bytes(state: tuple[Any, ...]) -> list[Any]:
@@ -142,7 +144,7 @@ def _numpy_as_bytes(state: Any) -> Any:
 
 
 def _torch_as_bytes(state: torch.Tensor) -> bytes:
-    return read_bytes(state.data_ptr(), state.nbytes)
+    return MEMORY[state.data_ptr() : state.data_ptr() + state.nbytes].tobytes()
 
 
 def _seed(key: bytes) -> int:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from dualplane import _torch
 from dualplane.codec import Placement, describe
-from dualplane.ddp import load_comm_state, read_comm_state
+from dualplane.ddp import has_comm_state, load_comm_state, read_comm_state
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
@@ -185,8 +185,7 @@ class ModuleItem(Item):
         parameters = self._tree.parameters.values()
         if any(map(_torch.tensor_hooks, parameters)) or not are_all_used(parameters):
             return None
-        has_comm_state = [read_comm_state(module) for module in modules.values()].count(None) < len(modules)
-        return None if has_comm_state else self._modes.read(modules)
+        return None if has_comm_state(modules.values()) else self._modes.read(modules)
 
     def borrowed(self) -> set[str]:
         return {f"value[{key!r}]" for key in self._tree.parameters}
