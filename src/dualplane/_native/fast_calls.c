@@ -7,6 +7,7 @@
 /* A contiguous CPU tensor whose memory is its value. */
 typedef struct {
     char *data;
+    PyObject *alone; /* a tuple of it, which is the cheapest way to call its methods */
     PyObject *dtype, *shape;
 } Operand;
 
@@ -32,21 +33,23 @@ static bool inspect(FastCalls *self, PyObject *tensor, Operand *operand) {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     bool is_plain = (type == self->hooks.tensor_type || type == self->hooks.parameter_type)
                     && is_same(PyObject_GetAttr(tensor, self->names.is_cpu), Py_True)
-                    && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_contiguous, NULL), Py_True)
-                    && is_same(PyObject_CallMethodObjArgs(tensor, self->names.is_neg, NULL), Py_False)
+                    && (operand->alone = PyTuple_Pack(1, tensor)) != NULL
+                    && is_same(PyObject_Call(self->hooks.is_contiguous, operand->alone, NULL), Py_True)
+                    && is_same(PyObject_Call(self->hooks.is_neg, operand->alone, NULL), Py_False)
                     && (operand->dtype = PyObject_GetAttr(tensor, self->names.dtype)) != NULL
                     && (operand->shape = PyObject_GetAttr(tensor, self->names.shape)) != NULL;
-    uintptr_t address = is_plain ? to_number(PyObject_CallMethodObjArgs(tensor, self->names.data_ptr, NULL)) : 0;
+    uintptr_t address = is_plain ? to_number(PyObject_Call(self->hooks.data_ptr, operand->alone, NULL)) : 0;
     if (address == 0 || PyErr_Occurred()) {
         return false;
     }
     /* In a storage that was freed, the address is only the offset. */
-    size_t offset = to_number(PyObject_CallMethodObjArgs(tensor, self->names.storage_offset, NULL));
+    size_t offset = to_number(PyObject_Call(self->hooks.storage_offset, operand->alone, NULL));
     operand->data = (char *)address;
     return !PyErr_Occurred() && address > offset * WIDEST_ELEMENT;
 }
 
 static void free_operand(Operand *operand) {
+    Py_XDECREF(operand->alone);
     Py_XDECREF(operand->dtype);
     Py_XDECREF(operand->shape);
 }
@@ -63,12 +66,8 @@ static bool find_plan(Call *call, PyObject *planner, PyObject *argument, const O
 }
 
 /* Tell autograd, so that it refuses a backward through the old values. */
-static bool mark_written(FastCalls *self, PyObject *tensor) {
-    PyObject *tensors = PyTuple_Pack(1, tensor);
-    bool is_marked =
-        tensors != NULL && has_returned(PyObject_CallFunctionObjArgs(self->hooks.mark_written, tensors, NULL));
-    Py_XDECREF(tensors);
-    return is_marked;
+static bool mark_written(FastCalls *self, const Operand *operand) {
+    return has_returned(PyObject_CallFunctionObjArgs(self->hooks.mark_written, operand->alone, NULL));
 }
 
 static bool has_length(FastCalls *self, int member, size_t nbytes) {
@@ -107,7 +106,7 @@ static PyObject *receive_tensor(FastCalls *self, int member, const Form *form) {
     Py_ssize_t described = form->length - sizeof *form;
     unsigned long long nbytes = form->nbytes;
     PyObject *tensor = PyObject_CallFunction(self->hooks.allocate_form, "y#K", body + sizeof *form, described, nbytes);
-    char *data = tensor ? (char *)to_number(PyObject_CallMethodObjArgs(tensor, self->names.data_ptr, NULL)) : NULL;
+    char *data = tensor ? (char *)to_number(PyObject_CallFunctionObjArgs(self->hooks.data_ptr, tensor, NULL)) : NULL;
     if (data == NULL && nbytes && !PyErr_Occurred()) {
         PyErr_SetString(PyExc_RuntimeError, "torch.empty made a tensor with no memory, as under FakeTensorMode");
     }
@@ -193,7 +192,7 @@ PyObject *make_all_gather(Call *call, PyObject *detail, PyObject *value, bool co
 
 /* broadcast */
 
-static bool broadcast_operand(Call *call, PyObject *tensor, const Operand *operand, PyObject *src) {
+static bool broadcast_operand(Call *call, const Operand *operand, PyObject *src) {
     FastCalls *self = call->self;
     Ring *ring = &self->ring->ring;
     Plan plan;
@@ -212,21 +211,22 @@ static bool broadcast_operand(Call *call, PyObject *tensor, const Operand *opera
         copy_bytes(operand->data, self->offers[root].body, plan.nbytes, false);
     }
     release_offers(self);
-    return (is_root || mark_written(self, tensor))
+    return (is_root || mark_written(self, operand))
            && (plan.is_inline
                || retake_gil(self->ring, stream_broadcast(ring, root, operand->data, plan.nbytes, plan.is_cold)));
 }
 
 PyObject *make_broadcast(Call *call, PyObject *tensor, PyObject *src) {
     Operand operand = {0};
-    bool is_done = inspect(call->self, tensor, &operand) && broadcast_operand(call, tensor, &operand, src);
+    bool is_done = inspect(call->self, tensor, &operand) && broadcast_operand(call, &operand, src);
     free_operand(&operand);
     return is_done ? Py_NewRef(tensor) : NULL;
 }
 
 /* all_reduce */
 
-static bool reduce_operand(Call *call, const Plan *plan, char *share, PyObject *out, char *total) {
+static bool reduce_operand(Call *call, const Plan *plan, char *share, const Operand *out) {
+    char *total = out->data;
     FastCalls *self = call->self;
     Ring *ring = &self->ring->ring;
     Term *terms = self->ring->terms;
@@ -275,7 +275,7 @@ PyObject *make_all_reduce(Call *call, PyObject *tensor, PyObject *op, PyObject *
     }
     if (result != NULL) {
         bool fits = result == tensor || (inspect(self, result, &total) && can_take(&total, &share, plan.nbytes));
-        if (!fits || !reduce_operand(call, &plan, share.data, result, result == tensor ? share.data : total.data)) {
+        if (!fits || !reduce_operand(call, &plan, share.data, result == tensor ? &share : &total)) {
             Py_CLEAR(result);
         }
     }

@@ -82,6 +82,10 @@ def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
         allocate_form=_allocate_form,
         allocate=_allocate,
         mark_written=_torch.increment_versions,
+        is_contiguous=Tensor.is_contiguous,
+        is_neg=Tensor.is_neg,
+        data_ptr=Tensor.data_ptr,
+        storage_offset=Tensor.storage_offset,
         tensor_type=Tensor,
         parameter_type=torch.nn.Parameter,
     )
