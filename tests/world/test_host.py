@@ -16,6 +16,7 @@ from benchmarks import soak
 from dualplane.context import communicator_of
 from dualplane.system import sockets
 from dualplane.testing._processes import run_ranks
+from dualplane.world import host
 from dualplane.world.host import Host
 from tests.support.failures import both_transports, logged, my_rank, results
 
@@ -25,6 +26,8 @@ _NOBODY = 65534
 def _open_without_shared_memory(lack):
     if my_rank() == 1 and lack == "missing":
         del os.memfd_create
+    elif my_rank() == 1 and lack == "no extension":
+        host.HAS_CORE = False
     elif my_rank() == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, ({"full": 1 << 20, "nearly full": 5 << 20}[lack],) * 2)
     with logged() as messages:
@@ -34,7 +37,7 @@ def _open_without_shared_memory(lack):
     return total, communicator_of(ctx).hosts, messages
 
 
-@pytest.mark.parametrize("lack", ["missing", "full", "nearly full"])
+@pytest.mark.parametrize("lack", ["missing", "no extension", "full", "nearly full"])
 def test_a_rank_without_shared_memory_falls_back_with_one_warning(lack):
     totals, hosts, messages = zip(*results(run_ranks(_open_without_shared_memory, 3, lack)), strict=True)
     assert totals == (3 << 20,) * 3
@@ -78,9 +81,9 @@ def _call(address, secret, rank, user):
 
 
 def _first_caller_taken(secret, user):
-    host = Host(True, 2)
-    with _call(host.address, secret, 7, user), _call(host.address, "secret", 1, os.geteuid()):
-        return next(sockets.callers(host._listener, "secret", lambda: None))[0]
+    own = Host(True, 2)
+    with _call(own.address, secret, 7, user), _call(own.address, "secret", 1, os.geteuid()):
+        return next(sockets.callers(own._listener, "secret", lambda: None))[0]
 
 
 @pytest.mark.parametrize(("secret", "user", "taken"), [("secret", None, 7), ("wrong", None, 1), ("secret", _NOBODY, 1)])

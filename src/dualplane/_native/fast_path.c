@@ -23,7 +23,7 @@ static bool open_call(Call *call) {
     ring_prepare(&self->ring->ring);
     return is_plain_timeout(call->timeout) && is_same(PyObject_GetAttr(self->hooks.monitor, self->names.fault), Py_None)
            && is_same(PyObject_GetAttr(self->hooks.executor, self->names.last_async), Py_None)
-           && is_same(PyObject_GetAttr(self->hooks.profiler, self->names._is_profiler_enabled), Py_False)
+           && is_same(PyObject_GetAttr(self->hooks.profiler, self->hooks.profiler_flag), Py_False)
            && (call->label = PyObject_GetAttr(self->hooks.comm, self->names.label)) != NULL;
 }
 

@@ -10,12 +10,13 @@
 /* The objects and functions that `open_fast_calls` hands over, and the attributes that are read on every call. */
 // clang-format off
 #define HOOKS(X) \
-    X(comm) X(executor) X(deadline) X(monitor) X(profiler) X(acquire) X(without_blocking) X(release) X(begin) \
-    X(on_error) X(plan_gather) X(plan_broadcast) X(plan_reduce) X(allocate) X(mark_written) X(tensor_type) \
-    X(parameter_type) X(plan_form) X(allocate_form) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset)
+    X(comm) X(executor) X(deadline) X(monitor) X(profiler) X(profiler_flag) X(acquire) X(without_blocking) \
+    X(release) X(begin) X(on_error) X(plan_gather) X(plan_broadcast) X(plan_reduce) X(plan_form) X(allocate_form) \
+    X(allocate) X(mark_written) X(is_contiguous) X(is_neg) X(data_ptr) X(storage_offset) X(tensor_type) \
+    X(parameter_type)
 #define NAMES(X) \
-    X(label) X(issued) X(number) X(running) X(last_async) X(fault) X(_is_profiler_enabled) X(broadcast) \
-    X(all_reduce) X(is_cpu) X(dtype) X(shape)
+    X(label) X(issued) X(number) X(running) X(last_async) X(fault) X(broadcast) X(all_reduce) X(is_cpu) X(dtype) \
+    X(shape)
 // clang-format on
 #define FIELD(name) PyObject *name;
 

@@ -14,6 +14,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id  # a reentrant 
 will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node  # in the current backward
 is_under_transform: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+PROFILER_FLAG = "_is_profiler_enabled"  # of `torch.autograd.profiler`: true if any thread profiles, and quicker to read
 
 
 def accumulates_all_gradients() -> bool:

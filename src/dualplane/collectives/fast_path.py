@@ -75,6 +75,7 @@ def open_fast_calls(comm: Communicator, ring: core.Ring) -> core.FastCalls:
         begin=executor.begin_fast_call,
         on_error=on_error,
         profiler=torch.autograd.profiler,
+        profiler_flag=_torch.PROFILER_FLAG,
         plan_gather=_signature,
         plan_broadcast=cached(functools.partial(_plan_broadcast, comm.size)),
         plan_reduce=cached(functools.partial(_plan_reduce, comm.size)),
