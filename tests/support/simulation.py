@@ -15,7 +15,6 @@ from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.pending import complete
 from dualplane.config import SIZES, Options
 from dualplane.memory.chunks import host_bytes
-from dualplane.transport.gloo import GlooTransport
 from dualplane.transport.router import Router
 from dualplane.world.topology import RankTree, Topology
 
@@ -79,7 +78,10 @@ class CountingTransport:
         self.traffic.received_bytes += len(data)
         return data
 
-    exchange = GlooTransport.exchange
+    def exchange(self, frames):
+        for peer, frame in frames.items():
+            self.send(peer, frame)
+        return {peer: self.recv(peer) for peer in frames}
 
     def put(self, peers, chunk):
         chunk.pack(buffer := host_bytes(chunk.nbytes))

@@ -51,8 +51,8 @@ def _leave_before_a_stopped_reader():
     with dp.CommContext(shared_memory=False) as ctx:
         pids = ctx.all_gather(os.getpid())
         if ctx.rank == 1:
-            recv = GlooTransport.recv
-            GlooTransport.recv = lambda *args: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGSTOP), recv(*args))[-1]
+            read = GlooTransport._read
+            GlooTransport._read = lambda *to: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGSTOP), read(*to))[-1]
         value = ctx.broadcast(list(range(1000)))
         if ctx.rank == 0:
             threading.Timer(1.5, os.kill, (pids[1], signal.SIGCONT)).start()

@@ -83,7 +83,7 @@ class Replica(JoinHook):
             return
         if self._has_buffers_to_send():
             with self._comm.labelled(f"{self._label} forward"):
-                are_stale = self._ctx.all_reduce(self.is_in_step or self._buffers.changed(), op="any")
+                are_stale = self._comm.barrier(self.is_in_step or self._buffers.changed())
             if are_stale:
                 self._buffers.follow(self._leader())
         self.is_in_step = True

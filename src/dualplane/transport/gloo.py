@@ -142,32 +142,14 @@ class GlooTransport:
         self.moved += len(frame)
 
     def recv(self, peer: int) -> bytes:
-        state = self._peer(peer)
-        if state.arrival is None:
-            raise self._deadline.monitor.lost(peer)
-        self._wait([(peer, state.arrival)])
-        length, complement, expected = _HEADER.unpack_from(state.inbox)
-        if length != ~complement:
-            raise self._deadline.monitor.damaged(peer, "a frame's length is wrong")
-        frame = bytes(state.inbox[_HEADER.size : _HEADER.size + length])
-        if length > len(frame):
-            rest = host_bytes(length - len(frame))
-            self._wait([(peer, self._shared.irecv(rest, peer, self._rest_tag))])
-            frame += rest.numpy().data
-        if checksum(frame) != expected:
-            raise self._deadline.monitor.damaged(peer, "a frame's checksum is wrong")
-        try:
-            state.arrival = self._shared.group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
-        except RuntimeError as error:  # the peer has left: that is an error only if it is waited for again
-            state.arrival = None
-            raise_if_interruption(error)
-        self.moved += length
-        return frame
+        self._wait([self._arrival(peer)])
+        return self._read(peer)
 
     def exchange(self, frames: Mapping[int, bytes]) -> dict[int, bytes]:
         for peer, frame in frames.items():
             self.send(peer, frame)
-        return {peer: self.recv(peer) for peer in frames}
+        self._wait([self._arrival(peer) for peer in frames])
+        return {peer: self._read(peer) for peer in frames}
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
         buffer = _in_place(chunk)
@@ -246,6 +228,32 @@ class GlooTransport:
             self._peers[peer] = _PeerTraffic(inbox, arrival, deque(maxlen=_KEPT_FRAMES))
             self._shared.sent_frames.setdefault(peer, []).append(self._peers[peer].sent_frames)
         return self._peers[peer]
+
+    def _arrival(self, peer: int) -> tuple[int, dist.Work]:
+        if (arrival := self._peer(peer).arrival) is None:
+            raise self._deadline.monitor.lost(peer)
+        return peer, arrival
+
+    def _read(self, peer: int) -> bytes:
+        """The frame that has arrived."""
+        state = self._peers[peer]
+        length, complement, expected = _HEADER.unpack_from(state.inbox)
+        if length != ~complement:
+            raise self._deadline.monitor.damaged(peer, "a frame's length is wrong")
+        frame = bytes(state.inbox[_HEADER.size : _HEADER.size + length])
+        if length > len(frame):
+            rest = host_bytes(length - len(frame))
+            self._wait([(peer, self._shared.irecv(rest, peer, self._rest_tag))])
+            frame += rest.numpy().data
+        if checksum(frame) != expected:
+            raise self._deadline.monitor.damaged(peer, "a frame's checksum is wrong")
+        try:
+            state.arrival = self._shared.group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
+        except RuntimeError as error:  # the peer has left: that is an error only if it is waited for again
+            state.arrival = None
+            raise_if_interruption(error)
+        self.moved += length
+        return frame
 
     def _wait(self, works: Works) -> None:
         """All in one job, since each hand-over between threads costs as much as a small message."""
