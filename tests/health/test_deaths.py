@@ -75,7 +75,7 @@ def _die_in_transfer(ctx, call, victim):
         chunks = itertools.count()
         for name in ("pack", "unpack"):
             copy = getattr(Chunk, name)
-            setattr(Chunk, name, lambda *args, copy=copy: copy(*args) if next(chunks) < 5 else die())
+            setattr(Chunk, name, lambda *args, copy=copy: copy(*args) if next(chunks) < 3 else die())
     if call == "broadcast":
         ctx.broadcast(value, out=value)
     elif call == "all_reduce":
