@@ -5,9 +5,9 @@
     python benchmarks/state.py --many
     python benchmarks/state.py --gpu [--ranks 1] [--batch 256]
 
-The targets: a commit is 3x faster than copy.deepcopy, and a checkpoint delays it by no more than its own time;
-a newcomer gets the state within 2x the time of a broadcast to it; a small MLP's commit takes a fifth of its step;
-a ResNet-50 step that commits is within 5% of one that does not. The exit status is 1 if one is missed.
+The targets: a commit is 3x faster than copy.deepcopy and within 1.5x a bare copy, and a checkpoint delays it by no more
+than its own time; a newcomer gets the state within 2x the time of a broadcast to it; a small MLP's commit takes a fifth
+of its step; a ResNet-50 step that commits is within 5% of one that does not. The exit status is 1 if one is missed.
 """
 
 from __future__ import annotations
@@ -62,12 +62,17 @@ def commits(ctx: dp.CommContext, megabytes: int, directory: str) -> Times:
     times: Times = {"deepcopy": [], "commit": [], "commit that starts a write": [], "commit during a write": []}
     for _ in range(2):  # Each slot's pages are made once.
         plain.commit()
+    share = list(model.parameters())[ctx.rank :: ctx.world_size]
+    rooms = copy.deepcopy(share)
+    times["bare copy"] = []  # Each rank's share, into memory that it has used before.
     kept = [None]  # As in Horovod, each copy replaces the last.
     for _ in range(12):
         change(model)
         times["deepcopy"].append(timed(ctx, lambda: kept.__setitem__(0, copy.deepcopy(model.state_dict()))))
         change(model)
         times["commit"].append(timed(ctx, plain.commit))
+        change(model)
+        times["bare copy"].append(timed(ctx, lambda: list(map(torch.Tensor.copy_, rooms, share))))
     saving = dp.State(ctx, {"model": model}, checkpoints=dp.Checkpoints(directory, every=4, keep=1))
     for number in range(1, 23):
         change(model)
@@ -315,6 +320,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as directory:
         times = dp.testing.spawn(commits, args.ranks or 2, args.megabytes, directory, device="cpu")[0]
     met = show(times, "deepcopy", {"commit": 0.33})
+    met &= show(times, "bare copy", {"commit": 1.5})
     met &= show(times, "commit", {"commit that starts a write": 2, "commit during a write": 2})
     met &= show(newcomer(args.megabytes), "broadcast", {"sync": 2})
     return not (show_steps(args.ranks or 2) and met)

@@ -124,7 +124,7 @@ FAULTS = [
     ),
     Fault(
         "a commit is judged before the GPU has finished its step",
-        "elastic/commit/committer.py",
+        "elastic/commit/abort_guard.py",
         "self._world.nccl.wait_for(end)",
         "pass",
         "state",

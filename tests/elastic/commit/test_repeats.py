@@ -56,6 +56,7 @@ def _change_on_the_last_rank(ctx):
         "generator": (True, lambda: (random.random(), torch.rand(1))),
         "own item": (True, lambda: setattr(state, "own", state.n)),
         "storage": (False, lambda: setattr(state.model.weight, "data", state.model.weight.data.clone())),
+        "own tensor": (False, lambda: setattr(state, "own", torch.ones(1))),
         "replica": (False, lambda: setattr(state, "note", 5)),
     }
     for name, (is_repeated, change) in changes.items():
@@ -69,7 +70,7 @@ def _change_on_the_last_rank(ctx):
         _advance(state)
         state.rollback()
         assert _seen(state) == expected, name
-    state.note = 0
+        state.note = state.own = 0
     _warm_up(state)
     state.own = ctx.rank + 10
     torch.rand(ctx.rank)
@@ -106,19 +107,19 @@ def test_replicas_that_part_are_refused(cluster):
 def _checkpoint(ctx, directory):
     state = _state(ctx, directory, every=WARM + 2, keep=None)
     _warm_up(state)
-    for _ in range(2 * WARM):
-        _advance(state)
-        state.commit()
-    ctx.barrier()
     if ctx.rank == 0:
         shutil.rmtree(memory_of(state).folder)
     _advance(state)
-    state.commit()
-    return [commit.number for commit in HostMemory(memory_of(state).folder).sealed()]
+    assert _is_repeated(state)
+    in_memory = [commit.number for commit in HostMemory(memory_of(state).folder).sealed()]
+    for _ in range(2 * WARM):
+        _advance(state)
+        state.commit()
+    return in_memory
 
 
 def test_checkpoints_stay_on_time_and_deleted_memory_is_made_again(cluster, tmp_path):
-    assert cluster.run(_checkpoint, "aa", tmp_path) == [[25]] * 2
+    assert cluster.run(_checkpoint, "aa", tmp_path) == [[WARM + 1]] * 2
     assert listing(tmp_path) == names(10, 20, 25)
     assert dp.load_checkpoint(tmp_path / names(20)[0])["model"]["weight"].unique().tolist() == [20]
 

@@ -11,6 +11,9 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from dualplane.codec.skeleton import pack, unpack
+from dualplane.collectives.fast_path import MISSED
+from dualplane.config import SIZES
 from dualplane.elastic import probe, progress
 from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
 from dualplane.elastic.commit.group import StateGroup
@@ -93,7 +96,9 @@ class Committer:
         group = self.group
         self.gathered = None
         everyone = personal
-        if group.size > 1:
+        if group.size > 1 and (rows := self._exchange_rows(personal)) is not MISSED:
+            everyone = [Record(Entry.of_row(row), [], []) for own in rows for row in unpack(own)] if group.leads else []
+        elif group.size > 1:
             mine = [[record.entry.as_row(), record.tensors] for record in personal]
             if len(group.hosts) == 1:
                 received = group.ctx.gather(mine, dst=0)
@@ -104,6 +109,14 @@ class Committer:
         if not any(record.specs for record in personal + everyone):
             self.gathered = Gathered([record.entry for record in personal], everyone)
         return everyone
+
+    def _exchange_rows(self, personal: list[Record]) -> Any:
+        """The entries of all ranks in one native call, if they share a host and have only a few scalars each."""
+        calls = self.group.comm.fast_calls
+        if calls is None or len(self.group.hosts) > 1 or any(record.specs for record in personal):
+            return MISSED
+        packed = pack([record.entry for record in personal])
+        return calls.all_gather("gather", "", packed, False, None) if len(packed) <= SIZES.offer else MISSED
 
     def await_last_commit(self) -> None:
         """Wait until every host has sealed it. Raises StateError if one may not."""
