@@ -149,7 +149,7 @@ def _refused():
     try:
         yield
     except DecodeError as error:
-        if re.search("MemoryError|allocate", str(error)):
+        if re.search(r"\bMemoryError|allocate", str(error)):
             raise
 
 

@@ -144,6 +144,12 @@ def test_msgpack_extensions_never_reach_the_user(extension):
         CODEC.join(msgpack.packb([extension]), [])
 
 
+def test_records_cannot_borrow_a_long_head_that_they_do_not_fill():
+    head = [43, "types:SimpleNamespace", list(map(str, range(1000)))]
+    with pytest.raises(DecodeError, match="does not fit its head"):
+        CODEC.outline(skeleton_of([*NO_TENSORS, head], [10, None, *[[5, 0]] * 1000], 2))
+
+
 def test_too_deep_a_tree_is_refused():
     tree = b"\x96\x0b\xc0\x90\xc0\x91" * 300 + b"\x01" + b"\xc0" * 300
     with pytest.raises(DecodeError, match="levels deep"):

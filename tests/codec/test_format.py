@@ -16,6 +16,7 @@ import torch
 from dualplane import DecodeError
 from dualplane.codec import format_of
 from dualplane.codec.kinds import BY_TAG, KINDS
+from dualplane.elastic.snapshot import Entry, Record, encode, up_to_date
 from tests.codec.roundtrip import CODEC, carry, picture
 from tests.codec.samples import Celsius, Colour, Keyed, Numbers, Pair, Rollout, noted
 
@@ -45,6 +46,12 @@ FORMAT_1 = base64.b64decode(
 def test_a_format_1_skeleton_still_opens():
     _, tensors, _ = CODEC.split(VALUE)
     assert picture(CODEC.join(FORMAT_1, carry(tensors, CODEC.specs(FORMAT_1)))) == picture(VALUE)
+
+
+def test_a_record_of_format_1_is_brought_up_to_date_before_its_digest_is_compared():
+    fresh = encode(CODEC, VALUE)
+    old = Record.of(Entry("", skeleton=FORMAT_1), fresh.tensors)
+    assert old.digest() != up_to_date(CODEC, old).digest() == fresh.digest()
 
 
 def test_a_format_2_skeleton_is_as_the_docs_say():

@@ -90,6 +90,12 @@ def test_they_are_matched_and_flattened(name):
     assert tree.key == flatten(send(value)).key != flatten(doubled(wrap, [0, 0])).key
 
 
+def test_an_object_that_hashes_by_identity_may_hold_them_as_a_key_or_a_member():
+    vertex = doubled(lambda v: Vertex((v, v)), None)
+    first, by_vertex, members = send([vertex, {vertex: 1}, {vertex, None}])
+    assert [by_vertex[first], first in members] == [1, True]
+
+
 def test_errors_come_after_them(monkeypatch):
     value = doubled(lambda v: (v, v), [0])
     with pytest.raises(EncodeError, match=r"^value\[1\] cannot be sent"):
@@ -97,7 +103,7 @@ def test_errors_come_after_them(monkeypatch):
     with pytest.raises(EncodeError, match=r"^value\[<Vertex>\] cannot be sent"):
         CODEC.split({Vertex(value): len})
     with pytest.raises(EncodeError, match="repeats its own parts"):
-        CODEC.split({Vertex(value), None})
+        CODEC.split(doubled(lambda v: frozenset({(v, 1), (v, 2)}), 0))
     with pytest.raises(MismatchError, match=r"^out\[1\] is missing"):
         send_into([value, torch.ones(1)], [value])
     skeleton, _, _ = CODEC.split([value, Rollout(0)])

@@ -286,3 +286,18 @@ def refuses(ctx):
 @on("shm-2", "three-levels", "nccl-2")
 def test_what_cannot_be_reduced_is_refused_on_every_rank(ranks):
     ranks(refuses)
+
+
+def sixty_doublings(ctx):
+    value = [torch.ones(1), 1]
+    for _ in range(60):
+        value = (value, value)
+    for result, count in ((ctx.all_reduce(value), ctx.world_size), (ctx.all_gather(value)[-1], 1)):
+        for _ in range(60):
+            result = result[1]
+        assert result == [count, count]
+
+
+@on("shm-pair")
+def test_a_value_with_more_places_than_any_walk_could_visit_is_reduced(ranks):
+    ranks(sixty_doublings)

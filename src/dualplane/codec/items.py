@@ -60,6 +60,10 @@ class _Parser:
             return self._shared[name]
         if tag == RECORD:
             tag, name, own_keys = self._heads[name]
+            if len(parts) != len(own_keys):
+                raise ValueError("a record does not fit its head")
+            if tag == DICT.tag and list not in map(type, parts):
+                return [PLAIN, dict(zip(own_keys, parts))]  # noqa: B905  # A keyword would double the time.
             kind = kind_with_head(tag)
             return _node(kind, name, [[PLAIN, empty()] for empty in kind.fields], list(own_keys), parts)
         kind = kind_tagged(tag)
@@ -102,12 +106,14 @@ def kind_with_head(tag: Any) -> Kind:
 def divide(kind: Kind, parts: list[Any]) -> tuple[list[Any], Any, Any]:
     """The fields, keys and children that follow the tag and the name in a node of format 2."""
     count = len(kind.fields)
+    if kind.children is None and len(parts) == count:
+        return parts, None, None
     half, odd = divmod(len(parts) - count, 2)
-    if half < 0 or (kind.children is dict and odd) or (kind.children is None and len(parts) > count):
+    if half < 0 or kind.children is None or (kind.children is dict and odd):
         raise ValueError(f"node {kind.tag} is malformed")
     if kind.children is dict:
         return parts[:count], parts[count : count + half], parts[count + half :]
-    return parts[:count], None, parts[count:] if kind.children else None
+    return parts[:count], None, parts[count:]
 
 
 def unpack_node(node: list[Any], depth: int) -> tuple[Kind, Any, list[Any], Any, Any, Any]:

@@ -16,6 +16,7 @@ from dualplane.codec.kinds import BY_TAG, kind_of
 from dualplane.codec.kinds.arrays import ARRAY
 from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import CONTENT, Kind
+from dualplane.codec.kinds.repeats import SCALARS
 from dualplane.codec.kinds.sparse import LAYOUTS, SPARSE
 from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER
 from dualplane.codec.names import name_of
@@ -23,7 +24,7 @@ from dualplane.codec.outline import item_name, item_step, leaves_of
 from dualplane.codec.paths import step
 from dualplane.codec.pool import parse_form
 from dualplane.codec.reader import Reader
-from dualplane.codec.skeleton import PLAIN, POOLED, SHARED, TENSOR, is_plain
+from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, POOLED, SHARED, TENSOR, is_plain
 from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.tree import fingerprint
 from dualplane.codec.writer import descend, identity
@@ -32,6 +33,7 @@ from dualplane.memory.overlaps import Footprint, overlapping
 
 _SOURCE = "the message"
 _TIED = "is tied to an earlier tensor of out, but the message has two tensors there"
+_BUILTINS = SCALARS | {list, tuple, dict}
 _TENSOR_TAGS = (PARAMETER.tag, SUBCLASS.tag, SPARSE.tag)
 
 
@@ -100,7 +102,10 @@ class Matcher:
 
     def _place(self, item: Any, out: Any, depth: int) -> Any:
         """The item to read for this place: `item`, or one that yields out's own object."""
-        if type(item) is not list or item[0] != SHARED:
+        tag = item[0] if type(item) is list else PLAIN
+        if tag == TENSOR:
+            return self._dense(item[1], out)
+        if tag != SHARED:
             return self._place_once(item, item, out, depth)
         if (id(item), id(out)) not in self._placed:
             placed = self._place_once(item[2], item, out, depth)
@@ -110,8 +115,6 @@ class Matcher:
     def _place_once(self, item: Any, whole: Any, out: Any, depth: int) -> Any:
         """`whole` is the item with its SHARED, if it has one. No item is changed, since it may stand elsewhere too."""
         tag = item[0] if type(item) is list else PLAIN
-        if tag == TENSOR:
-            return self._dense(item[1], out)
         if tag in _TENSOR_TAGS:
             kind, _, fields, keys, children, _ = unpack_node(item, depth)
             if kind is SPARSE:
@@ -193,14 +196,27 @@ class Matcher:
     def _check_no_tensors(self, out: Any, item: Any) -> None:
         if isinstance(out, Tensor):
             raise fit.differs(out, "nothing" if item is MISSING else item_name(item), _SOURCE)
-        if id(out) in self._without_tensors or is_plain((out,), 0):
+        if type(out) in SCALARS or id(out) in self._without_tensors:
             return
         kind, _, children = self._flatten(out)
-        if kind is not None and not is_plain(children.values() if type(children) is dict else children, 0):
+        if kind is not None and not self._is_only_builtins(out):
             descend(self._ancestors, out)
             self._check_children(kind, children if type(children) is dict else dict(enumerate(children)))
             self._ancestors.remove(id(out))
         self._without_tensors[id(out)] = out
+
+    def _is_only_builtins(self, out: Any) -> bool:
+        """A quick look through the first few levels, which takes a whole level at a time."""
+        level = [out]
+        for _ in range(PLAIN_LEVELS):
+            if not _BUILTINS.issuperset(map(type, level)):
+                return False
+            found = {id(item): item for item in level if type(item) not in SCALARS}
+            containers = [item for address, item in found.items() if address not in self._without_tensors]
+            level = [child for each in containers for child in (each.values() if type(each) is dict else each)]
+            if SCALARS.issuperset(map(type, level)):
+                return True
+        return False
 
     def _check_children(self, kind: Kind, children: dict[Any, Any]) -> None:
         for key, child in children.items():

@@ -17,7 +17,7 @@ def step(kind: Kind, key: Any) -> str:
         return f"<pickled>[{key}]"
     if kind.children is dict and kind.attributes and type(key) is str:
         return "" if key == CONTENT else f".{key}"
-    is_printable = type(key) in SCALARS or not Repeats().are_excessive((key,))
+    is_printable = type(key) in SCALARS or not Repeats(printing=True).are_excessive((key,))
     text = _key_text(key) if is_printable else f"<{type(key).__qualname__}>"
     return f"[{text if len(text) <= 200 else text[:200] + '...'}]"
 

@@ -16,7 +16,7 @@ from dualplane.codec.kinds.containers import DICT
 from dualplane.codec.kinds.custom import PICKLED, PYTREE, REGISTERED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.kinds.objects import direct_allocator
-from dualplane.codec.kinds.repeats import TOO_REPETITIVE, Repeats
+from dualplane.codec.kinds.repeats import SCALARS, TOO_REPETITIVE, Repeats
 from dualplane.codec.paths import step
 from dualplane.codec.pool import PoolReader
 from dualplane.codec.skeleton import PLAIN, POOLED, SHARED, TENSOR, Head, Header
@@ -90,7 +90,7 @@ class Reader:
 
     @functools.cached_property
     def _repeats(self) -> Repeats:
-        return Repeats()
+        return Repeats(printing=False)
 
     def _values(self, items: list[Any], depth: int, kind: Kind | None = None, keys: Any = None) -> list[Any]:
         """The value of each item. Children come with their parent's `kind` and `keys`, which name one that fails."""
@@ -134,11 +134,11 @@ class Reader:
         return value
 
     def _check_parts(self, kind: Kind, fields: list[Any], keys: list[Any] | None) -> None:
-        for position, (field, expected) in enumerate(zip(fields, kind.fields, strict=True)):
-            if expected is not object and type(field) not in (expected if type(expected) is tuple else (expected,)):
-                raise ValueError(f"a field of node {kind.tag} is a {type(field).__name__}")
-            if self.shared and position not in kind.unread:
-                self.check_repeats(field if type(field) is list and expected is list else (field,))
+        _check_types(kind, tuple(map(type, fields)))
+        if self.shared and not SCALARS.issuperset(map(type, fields)):
+            for position, field in enumerate(fields):
+                if position not in kind.unread:
+                    self.check_repeats(field if kind.fields[position] is list else (field,))
         if self.shared and keys:
             self.check_repeats(keys)
 
@@ -158,6 +158,13 @@ class Reader:
                 raise PathError(f"{name.replace(':', '.')} is another kind of class here than on the sender.")
             self._classes[kind.tag, name] = cls
         return cls
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_types(kind: Kind, types: tuple[type, ...]) -> None:
+    for cls, expected in zip(types, kind.fields, strict=True):
+        if expected is not object and cls not in (expected if type(expected) is tuple else (expected,)):
+            raise ValueError(f"a field of node {kind.tag} is a {cls.__name__}")
 
 
 def _make(kind: Kind, cls: type | None, fields: list[Any], keys: Sequence[Any] | None, children: Any) -> Any:

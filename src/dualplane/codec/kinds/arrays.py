@@ -1,5 +1,6 @@
 """numpy's values, and long runs of bytes. Their memory travels as a CPU tensor that views it."""
 
+import functools
 import math
 import re
 from types import SimpleNamespace
@@ -35,9 +36,14 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
             "itemsize": dtype.itemsize,
             "aligned": dtype.isalignedstruct,
         }
+    return _type_code(dtype, dtype.char)
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_code(dtype: np.dtype[Any], char: str) -> str:
     code = dtype.str
-    if dtype.char in "qQT":  # `str` does not tell long long from long, and is no code for variable-length strings.
-        code = "|T" if dtype.char == "T" else code[0] + dtype.char
+    if char in "qQT":  # `str` does not tell long long from long, and is no code for variable-length strings.
+        code = "|T" if char == "T" else code[0] + char
     if not _TYPE_CODE.fullmatch(code) or np.dtype(code) != dtype:
         raise Unsendable(f"the numpy dtype {dtype} is not one of numpy's own")
     return code
@@ -51,9 +57,14 @@ def _decode_dtype(described: Any) -> np.dtype[Any]:
         columns: Any = {name: list.copy(described[name]) for name in ("names", "formats", "offsets", "titles")}
         columns["formats"] = list(map(_decode_dtype, columns["formats"]))
         return np.dtype({**columns, "itemsize": described["itemsize"]}, align=described["aligned"] is True)  # type: ignore[call-overload,no-any-return]
-    if not _TYPE_CODE.fullmatch(described):
-        raise ValueError(f"{described!r:.40} is no numpy type code")
-    return np.dtype(described)  # type: ignore[no-any-return]
+    return _dtype_of_code(described)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dtype_of_code(code: str) -> np.dtype[Any]:
+    if not _TYPE_CODE.fullmatch(code):
+        raise ValueError(f"{code!r:.40} is no numpy type code")
+    return np.dtype(code)
 
 
 def decode_raw_dtype(described: Any) -> np.dtype[Any]:

@@ -3,6 +3,7 @@
 Python does those once for each place of a shared part, so `v = (v, v)`, sixty times over, would take for ever.
 """
 
+import functools
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dualplane.codec.kinds.kind import NoneType
-from dualplane.codec.kinds.objects import get_attributes, is_only_attributes
+from dualplane.codec.kinds.objects import ATTRS, KINDS, get_attributes
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 TOO_REPETITIVE = "a key or a member of a set repeats its own parts too often to be hashed"
@@ -19,9 +20,14 @@ _MOST_LEVELS = 300
 
 
 class Repeats:
-    """A measure of values, which looks at each object once however many of them hold it."""
+    """A measure of values, which looks at each object once however many of them hold it.
 
-    def __init__(self) -> None:
+    Args:
+        printing: Whether to look inside objects that are hashed by identity, as `repr` does.
+    """
+
+    def __init__(self, *, printing: bool) -> None:
+        self._printing = printing
         self._distinct = 0
         self._known: dict[int, tuple[int, int, Any]] = {}  # by id: size, height, and the object, to keep its id taken
 
@@ -37,7 +43,9 @@ class Repeats:
     def _measure(self, value: Any, depth: int) -> tuple[int, int, Any]:
         if id(value) not in self._known:
             self._known[id(value)] = (0, 0, value)  # which ends a cycle
-            parts = _parts_of(value) if depth <= _MOST_LEVELS else []
+            cls: Any = type(value)
+            is_opened = self._printing or cls.__hash__ is not object.__hash__
+            parts = _parts_of(value) if is_opened and depth <= _MOST_LEVELS else []
             self._distinct += len(parts)
             size = len(parts)
             height = 0
@@ -64,7 +72,11 @@ def _parts_of(value: Any) -> list[Any]:
         parts = list(value.args)
     elif cls is np.ndarray and value.dtype.hasobject:
         parts = list(value.flat)
-    looks_inside = cls.__repr__ is not object.__repr__ or cls.__hash__ is not object.__hash__
-    if looks_inside and is_only_attributes(cls):
+    if _is_record(cls):
         parts += get_attributes(value).values()
     return parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_record(cls: type) -> bool:
+    return any(kind.accepts and kind.accepts(cls) for kind in (*KINDS, ATTRS))

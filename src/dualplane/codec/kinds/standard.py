@@ -58,9 +58,11 @@ def _decode_zone(key: str) -> zoneinfo.ZoneInfo:
 def _encode_set(members: set[Any] | frozenset[Any]) -> list[list[Any]]:
     """The members, in an order that does not depend on the process's hash seed."""
     is_ordered = set(map(type, members)) in ({int}, {str})
-    if not is_ordered and Repeats().are_excessive(members):
+    if is_ordered or not Repeats(printing=True).are_excessive(members):
+        return [sorted(members, key=None if is_ordered else _sort_key)]
+    if Repeats(printing=False).are_excessive(members):
         raise Unsendable(TOO_REPETITIVE, "Send a list.")
-    return [sorted(members, key=None if is_ordered else _sort_key)]
+    return [list(members)]
 
 
 def _sort_key(member: Any) -> str:
