@@ -6,8 +6,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 NATIVE = Path("src/dualplane/_native")
-# A fused multiply-add would round otherwise than torch does.
-FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+# A fused multiply-add would round otherwise than torch does, and traps would keep vectors out of a loop that chooses.
+FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
 
 
 def extension(name: str, *others: str) -> Extension:

@@ -255,7 +255,7 @@ def test_ctrl_c_ends_every_wait_and_peers_hear_of_it(shared_memory):
     seconds, errors = results(run_ranks(_interrupt_every_wait, 2, shared_memory))
     assert max(seconds) < PROMPTLY
     for error in errors:
-        assert_blames(error, dp.RemoteError, [0], "KeyboardInterrupt")
+        assert_blames(error, dp.RemoteError, [0], "KeyboardInterrupt", "Traceback")
 
 
 def _interrupt_joining():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dualplane._native import HAS_CORE
+from dualplane.collectives.reduce import arithmetic
 from dualplane.memory import kernels
 
 COPIES = {"native": kernels.copy, "portable": kernels.portable_copy}
@@ -42,12 +43,24 @@ def test_the_native_sum_has_the_bits_of_torchs_from_left_to_right(dtype, terms, 
             actual, expected = rows.clone(), rows.clone()
             expected[into, 1 : 1 + count] = functools.reduce(torch.add, rows[:terms, 1 : 1 + count] * scale)
             views = actual[:, 1 : 1 + count].unbind()
-            assert kernels.add_natively(views[:terms], views[into], scale)
+            assert kernels.combine_natively("sum", views[:terms], views[into], scale)
             assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), (count, into)
 
 
 @pytest.mark.parametrize(("dtype", "terms"), [(torch.int16, 2), (torch.float32, 65)])
 def test_other_sums_are_left_to_torch(dtype, terms):
     into = torch.zeros(4, dtype=dtype)
-    assert not kernels.add_natively([torch.ones_like(into)] * terms, into)
+    assert not kernels.combine_natively("sum", [torch.ones_like(into)] * terms, into)
     assert not into.any()
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_minus_zero_is_less_than_zero_at_every_position(dtype, is_native, monkeypatch):
+    if not is_native:
+        monkeypatch.setattr(kernels, "KERNELS", {})
+    a, b = (torch.tensor(row * 67, dtype=dtype) for row in ([0.0, 0.0, -0.0, -0.0, 1], [0.0, -0.0, 0.0, -0.0, -0.0]))
+    for op, expected in [("min", [0.0, -0.0, -0.0, -0.0, -0.0]), ("max", [0.0, 0.0, 0.0, -0.0, 1])]:
+        total = torch.empty_like(a)
+        arithmetic.recipe_for(dtype, op, False).combine([a, b], total)
+        assert torch.equal(total.view(torch.uint8), torch.tensor(expected * 67, dtype=dtype).view(torch.uint8))

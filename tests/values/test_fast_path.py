@@ -19,7 +19,7 @@ from dualplane.collectives.fast_path import MISSED
 from dualplane.config import SIZES
 from dualplane.context import communicator_of
 from dualplane.memory.kernels import KERNELS
-from tests.support.failures import assert_blames, caught, play, results
+from tests.support.failures import assert_blames, caught, play, results, until
 from tests.support.setups import on
 from tests.support.tensors import assert_fresh, assert_same
 
@@ -317,6 +317,27 @@ def is_interrupted_after_a_miss(ctx):
 @on("shm-3")
 def test_a_miss_that_no_call_follows_leaves_the_ranks_in_step(ranks):
     ranks(is_interrupted_after_a_miss)
+
+
+def _closes_in_mid_call(ctx, wrap, has_left):
+    """As a handler of preemption does. Rank 1 comes once rank 0 has left, and finds its offer or its handshake."""
+    value = wrap(torch.ones(1 << 20))
+    ctx.barrier()
+    if ctx.rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: ctx.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+    else:
+        until(has_left.exists)
+    error = caught(ctx.all_reduce, value)
+    has_left.touch()
+    return error
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, torch.Tensor.numpy], ids=["fast", "general"])
+def test_a_rank_that_closes_in_the_middle_of_a_call_is_known_to_have_left(wrap, tmp_path):
+    own, peers = dp.testing.spawn(_closes_in_mid_call, 2, wrap, tmp_path / "left", timeout=60)
+    assert "this CommContext is closed" in str(own)
+    assert_blames(peers, dp.PeerLostError, [0], "left")
 
 
 def _struck_in_a_stream(ctx, call, strike):

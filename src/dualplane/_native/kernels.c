@@ -73,8 +73,10 @@ static inline uint16_t to_bfloat16(float number) {
 
 #define OP_sum(a, b) ((a) + (b))
 #define OP_prod(a, b) ((a) * (b))
-#define OP_min(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b)) /* NaN propagates */
-#define OP_max(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
+/* NaN propagates, and -0 is less than 0: a sum of two zeros is -0 only if both are. */
+#define KEEP(a, is_kept, b) (((is_kept) | ((a) != (a))) ? (a) : (b))
+#define OP_min(a, b) ((((a) == 0) & ((b) == 0)) ? -(-(a) - (b)) : KEEP(a, (a) < (b), b))
+#define OP_max(a, b) ((((a) == 0) & ((b) == 0)) ? (a) + (b) : KEEP(a, (a) > (b), b))
 
 /* Every term of a block is read before the block is written. A tensor may lie at any address. */
 #define DEFINE_KERNEL(dtype, op, Stored, Wide, load, store)                                                            \

@@ -301,7 +301,7 @@ class Communicator:
         self.world.nccl.drain()
 
     def _disconnect(self) -> None:
-        self.monitor.leave(self.executor.issued)
+        self.monitor.leave(self.executor.count_finished())  # a handler or a thread may be closing in mid-call
         if self._parent is not None:
             with ignoring(ValueError):
                 self._parent.monitor.on_fault.remove(self.inherit_fault)

@@ -201,6 +201,8 @@ class Executor:
             raise
         except BaseException as error:
             self.abandon(error)
+            if self._monitor.fault is faults.CLOSED and not is_interruption(error):  # its transports are gone
+                raise self._monitor.error(faults.CLOSED) from None
             raise
         finally:
             self.running = None

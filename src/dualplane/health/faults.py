@@ -28,7 +28,10 @@ FORKED = Fault(
 
 
 def exception(error: BaseException, rank: int) -> Fault:
-    trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACE:].rstrip()
+    lines = traceback.format_exception(error)
+    if error.__traceback__ is None:  # it was raised in C, and has not come to a Python frame yet
+        lines[:0] = "Traceback (most recent call last):\n", *traceback.format_stack()
+    trace = "".join(lines)[-_LONGEST_TRACE:].rstrip()
     return Fault("RemoteError", f"rank {rank} failed with {_headline(error)}\n\nOn rank {rank}:\n{trace}", [rank])
 
 

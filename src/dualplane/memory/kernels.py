@@ -1,4 +1,4 @@
-"""Copying and adding with the native core, if it could be built."""
+"""Copying and combining with the native core, if it could be built."""
 
 import ctypes
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ def portable_copy(target: int, source: int, nbytes: int, past_cache: bool, /) ->
 copy = core.copy if HAS_CORE else portable_copy
 
 
-def add_natively(terms: Sequence[Tensor], into: Tensor, scale: float = 1.0) -> bool:
-    """Add contiguous tensors that are like `into`, left to right, in one pass. False if that is left to torch.
+def combine_natively(op: str, terms: Sequence[Tensor], into: Tensor, scale: float = 1.0) -> bool:
+    """Combine contiguous tensors that are like `into`, left to right, in one pass. False if that is left to torch.
 
     Floats are each multiplied by `scale` first.
     """
-    kernel = KERNELS.get((into.dtype, "sum"))
+    kernel = KERNELS.get((into.dtype, op))
     if kernel is None or not into.is_cpu or len(terms) > _MOST_TERMS:
         return False
     core.combine(kernel, into.data_ptr(), into.nbytes, scale, *[term.data_ptr() for term in terms])

@@ -15,7 +15,7 @@ import pydantic
 import torch
 
 from dualplane import accelerator
-from dualplane._native import HAS_CORE
+from dualplane._native import HAS_CORE, is_complete
 from dualplane._version import __version__
 from dualplane.config import Options
 from dualplane.context import CommContext, communicator_of
@@ -63,7 +63,7 @@ class Finding:
 def gather_facts(rank: int, local_rank: int) -> Facts:
     facts = Facts(rank=rank, host=socket.gethostname(), has_driver=_NVIDIA_DRIVER.exists(), versions=_versions())
     facts.interfaces = [name for _, name in socket.if_nameindex()]
-    facts.has_extension = HAS_CORE
+    facts.has_extension = is_complete()
     facts.nccl_interfaces = os.environ.get("NCCL_SOCKET_IFNAME")
     with contextlib.suppress(OSError):
         facts.network = f"{lifetime.BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -85,7 +85,7 @@ def planes_of(ctx: CommContext) -> dict[str, str]:
     comm = communicator_of(ctx)
     has_local_peers = any(comm.rank in host and len(host) > 1 for host in comm.hosts)
     control = "gloo"
-    if has_local_peers or (comm.size == 1 and comm.options.shared_memory):
+    if has_local_peers or (comm.size == 1 and comm.options.shared_memory and HAS_CORE):
         control = "shm" if len(comm.hosts) == 1 else "shm+gloo"
     return {"control": control, "data": "gloo" if ctx.data_group is ctx.control_group else "nccl"}
 
@@ -183,7 +183,7 @@ def _check_shm(ranks: Sequence[Facts]) -> Iterator[Finding]:
 
 def _check_extension(ranks: Sequence[Facts]) -> Iterator[Finding]:
     if lacking := [facts.rank for facts in ranks if not facts.has_extension]:
-        problem = "dualplane's C extension is not built, so gloo serves within a host too, which is much slower."
+        problem = "dualplane's C extensions are not all built, so gloo or Python does their work, much more slowly."
         fix = "Install a C compiler and Python's headers (gcc, python3-dev), and then install dualplane again."
         yield Finding("warning", "extension", lacking, problem, fix)
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualplane.errors import MismatchError
-from dualplane.memory.kernels import add_natively
+from dualplane.memory.kernels import combine_natively
 from dualplane.memory.strides import ORDINARY
 
 OPS = ("sum", "mean", "min", "max", "prod", "any", "all")
@@ -32,8 +32,8 @@ WORKING_DTYPE: dict[torch.dtype, torch.dtype] = {
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
+    "min": lambda a, b, out=None: _extreme(torch.minimum(a, b), a, b, True, out),
+    "max": lambda a, b, out=None: _extreme(torch.maximum(a, b), a, b, False, out),
 }
 _SIGN_BIT = -(1 << 63)
 
@@ -107,7 +107,7 @@ class Recipe(NamedTuple):
 
     def combine(self, shares: Sequence[Tensor], into: Tensor) -> None:
         """Combine contiguous shares from left to right, in the dtype that stands in for theirs. `into` may be one."""
-        if self.kernel == "sum" and add_natively(shares, into, self.weight):
+        if combine_natively(self.kernel, shares, into, self.weight):
             return
         if (wide := WORKING_DTYPE[into.dtype]) is not into.dtype:
             shares = [share.to(wide) for share in shares]
@@ -153,6 +153,13 @@ def recipe_for(dtype: torch.dtype, op: str, scaled: bool, wraps: bool = False) -
     if is_narrow and op in ("sum", "prod") and (dtype == torch.bool or not wraps):
         return Recipe(op, dtype, torch.int64, torch.int64, op)
     return Recipe(op, dtype, WORKING_DTYPE[dtype], dtype, "sum" if op == "mean" else op)
+
+
+def _extreme(chosen: Tensor, a: Tensor, b: Tensor, is_least: bool, out: Tensor | None) -> Tensor:
+    """`chosen`, with -0 less than 0. Which of the two torch chooses depends on an element's position."""
+    if chosen.is_floating_point():
+        chosen = torch.where((a == b) & (a.signbit() != b.signbit()), -0.0 if is_least else 0.0, chosen)
+    return chosen if out is None else out.copy_(chosen)
 
 
 def _complex_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
