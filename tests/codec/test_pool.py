@@ -91,14 +91,21 @@ def test_a_pool_may_be_empty():
     assert_walks_agree([early_arrays(), np.zeros(0)])
 
 
-def test_pooled_arrays_fill_those_of_out_that_fit_and_overlap_nothing():
+def test_pooled_arrays_fill_those_of_out_that_fit():
     twice = np.arange(2.0)
     value = [early_arrays(), np.arange(4.0), twice, twice, *(np.full(2, n + 5.0) for n in range(5))]
-    flat = np.zeros(3)
     fitting = [np.zeros(8)[::2], np.zeros(2), np.zeros(2)]
-    out = [None, *fitting, flat[:2], flat[1:], np.zeros(2, "f4"), np.zeros(3), np.broadcast_to(0.0, 2)]
+    out = [None, *fitting, fitting[1][:], np.zeros(2)[::-1], np.zeros(2, "f4"), np.zeros(3), np.broadcast_to(0.0, 2)]
     received = send_into(value, out)
     assert picture(received) == picture(value)
     assert [a is b for a, b in zip(received[1:], out[1:], strict=True)] == [True] * 3 + [False] * 5
     with pytest.raises(dp.MismatchError, match=r"out\[1\] is float32\[4\], but the message has ndarray"):
         send_into(value, [None, torch.zeros(4)])
+
+
+def test_a_shared_list_of_pooled_arrays_fills_each_of_its_places():
+    arrays = [np.full(2, n + 1.0) for n in range(3)]
+    value = [early_arrays(), arrays, arrays, arrays]
+    out = [None, [np.zeros(2) for _ in arrays], [np.zeros(2) for _ in arrays], None]
+    assert picture(send_into(value, out)) == picture(value)
+    assert picture(out[1]) == picture(out[2]) == picture(arrays)

@@ -160,6 +160,34 @@ def test_one_place_cannot_hold_two_results(ranks):
     ranks(one_place_for_two_results)
 
 
+def pooled_arrays_overlap(ctx):
+    def with_views(flat):
+        return {"early": [np.zeros(1) for _ in range(16)], "flat": flat, "views": [flat[:0], flat[:4], flat[2:6]]}
+
+    for count in (6, 2000):  # The flat array is pooled like its views, or not.
+        mine = with_views(np.arange(count) + ctx.rank)
+        apart = {**mine, "views": [view.copy() for view in mine["views"]]}
+        out = with_views(np.zeros(count, int))
+        refusal = r"out\['flat'\] and out\['views'\]\[1\] overlap"
+        with pytest.raises(dp.MismatchError, match=refusal):
+            ctx.broadcast(apart, out=out)
+        sent = ctx.send(mine, dst=(ctx.rank + 1) % ctx.world_size, async_op=True)
+        with pytest.raises(dp.MismatchError, match=refusal):
+            ctx.recv(src=(ctx.rank - 1) % ctx.world_size, out=out)
+        with contextlib.suppress(dp.MismatchError):
+            sent.wait()
+        assert not out["flat"].any()
+        for target in (out, mine):
+            result = ctx.broadcast(mine, out=target)
+            assert target["flat"].tolist() == list(range(count))
+            assert result["flat"] is target["flat"] and result["views"][2] is target["views"][2]
+
+
+@on("alone", "shm-3")
+def test_pooled_arrays_of_out_may_overlap_only_as_the_senders_do(ranks):
+    ranks(pooled_arrays_overlap)
+
+
 def leaves_tensors_resizable(ctx):
     size = ctx.world_size
     for count in (2, 50_000):

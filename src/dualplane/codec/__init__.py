@@ -24,6 +24,7 @@ from dualplane.codec.matching import Targets
 from dualplane.codec.names import is_user_module
 from dualplane.codec.paths import describe
 from dualplane.codec.plain import pack_plain, unpack_plain
+from dualplane.codec.pool import footprints_of
 from dualplane.codec.skeleton import format_of
 from dualplane.codec.specs import Placement, Spec
 from dualplane.codec.tree import Tree, flatten
@@ -36,6 +37,7 @@ __all__ = [
     "Tree",
     "describe",
     "flatten",
+    "footprints_of",
     "format_of",
     "get_attributes",
     "is_user_module",

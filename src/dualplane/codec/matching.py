@@ -1,7 +1,7 @@
 """Pairs the tensors of a message with those of an `out=` value."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from dualplane.codec.kinds.tensors import PARAMETER, SUBCLASS, WRAPPER
 from dualplane.codec.names import name_of
 from dualplane.codec.outline import item_name, item_step, leaves_of
 from dualplane.codec.paths import step
-from dualplane.codec.pool import parse_form
+from dualplane.codec.pool import parse_form, pooled_index
 from dualplane.codec.reader import Reader
 from dualplane.codec.skeleton import PLAIN, PLAIN_LEVELS, POOLED, SHARED, TENSOR, is_plain
 from dualplane.codec.specs import Placement, Spec
@@ -41,11 +41,11 @@ class Targets(NamedTuple):
     """The places in an `out=` value that one message is received into. It serves for one `join`."""
 
     tensors: list[Tensor | None]  # by spec: where to receive it, or None to allocate
-    overlaps: list[tuple[list[int], list[Footprint]]]  # pairs that share memory, with the indices of their specs
+    overlaps: list[tuple[list[int], list[Footprint]]]  # pairs that share memory, with their indices in the message
     root: Any  # the message's tree, with out's objects at their places
     copies: list[tuple[Any, Any]]  # what cannot be received into, and the item whose value it needs
 
-    def check_overlaps(self, skeleton: bytes, sources: Sequence[Footprint] | None = None) -> None:
+    def check_overlaps(self, skeleton: bytes, sources: Mapping[int, Footprint] | None = None) -> None:
         """Raise MismatchError for two targets that share memory, unless the tensors that were sent share it alike."""
         for indices, footprints in self.overlaps:
             sent = None if sources is None else [sources[index] for index in indices]
@@ -77,9 +77,8 @@ class Matcher:
         self._allow_pickle = allow_pickle
         self._tensors: list[Tensor | None] = [None] * len(specs)
         self._copies: list[tuple[Any, Any]] = []
-        self._claims: dict[Any, tuple[Tensor, int]] = {}  # a tensor and its spec's index: by address, then `identity`
+        self._claims: dict[Any, tuple[Tensor, int]] = {}  # a tensor and its index: by address, then `identity`
         self._sparse_nodes: dict[int, Any] = {}  # by the id of the tensor that takes it
-        self._pooled: list[tuple[Tensor, Any, list[Any], list[Any]]] = []  # view, array, item, and item in the result
         self._ancestors: set[int] = set()
         # These two hold objects of out, which keeps their ids taken.
         self._placed: dict[tuple[int, int], tuple[Any, Any]] = {}  # by the ids of a SHARED item and of its place in out
@@ -92,7 +91,6 @@ class Matcher:
             root = self._place(root, out, 1)
         except PathError as problem:
             raise fit.as_mismatch(problem) from problem.__cause__
-        self._settle_pooled()
         overlaps = []
         if len(self._claims) > 1:
             tensors, indices = zip(*self._claims.values(), strict=True)
@@ -106,14 +104,14 @@ class Matcher:
         if tag == TENSOR:
             return self._dense(item[1], out)
         if tag != SHARED:
-            return self._place_once(item, item, out, depth)
+            return self._place_once(item, out, depth)
         if (id(item), id(out)) not in self._placed:
-            placed = self._place_once(item[2], item, out, depth)
+            placed = self._place_once(item[2], out, depth)
             self._placed[id(item), id(out)] = item if placed is item[2] else [SHARED, item[1], placed], out
         return self._placed[id(item), id(out)][0]
 
-    def _place_once(self, item: Any, whole: Any, out: Any, depth: int) -> Any:
-        """`whole` is the item with its SHARED, if it has one. No item is changed, since it may stand elsewhere too."""
+    def _place_once(self, item: Any, out: Any, depth: int) -> Any:
+        """No item is changed, since it may stand elsewhere too."""
         tag = item[0] if type(item) is list else PLAIN
         if tag in _TENSOR_TAGS:
             kind, _, fields, keys, children, _ = unpack_node(item, depth)
@@ -125,7 +123,7 @@ class Matcher:
         if tag == ARRAY.tag and type(out) is np.ndarray:
             return self._array(item, out, depth)
         if tag == POOLED and type(out) is np.ndarray:
-            return self._pooled_array(item, whole, out)
+            return self._pooled_array(item, out)
         if tag not in (PLAIN, POOLED) and BY_TAG[tag].is_container:
             return self._container(item, out, depth)
         self._check_no_tensors(out, item)
@@ -272,25 +270,16 @@ class Matcher:
         view = fit.view_to_fill(out, self._reader.read(dtype), shape[1], fortran, self._specs[index])
         return [PLAIN, out] if view is not None and self._claim(view, index, view) else node
 
-    def _pooled_array(self, item: list[Any], whole: list[Any], out: Any) -> Any:
-        dtype, shape, _ = parse_form(item[1])
+    def _pooled_array(self, item: list[Any], out: Any) -> Any:
+        dtype, shape, nbytes = parse_form(item[1])
         view = fit.view_of_alike(out, dtype, shape)
         if view is None:
             return item
-        self._pooled.append((view, out, whole, [PLAIN, out]))
-        return self._pooled[-1][3]
-
-    def _settle_pooled(self) -> None:
-        """An array of out that overlaps anything is replaced, since a pool does not say how the sender's lay."""
-        if not self._pooled:
-            return
-        views = [view for view, *_ in self._pooled] + [tensor for tensor, _ in self._claims.values()]
-        clashing = set().union(*overlapping(dict(enumerate(views))))
-        for number, (_, out, item, placed) in enumerate(self._pooled):
-            if number in clashing:
-                placed[:] = [SHARED, None, item]
-            else:
-                self._copies.append((out, item))
+        index = pooled_index(item[2])
+        if nbytes and self._earlier_claim(view, index) not in (None, index):
+            return item
+        self._copies.append((out, item))
+        return [PLAIN, out]
 
     def _check_fit(self, out: Any, spec: Spec, shape: tuple[int, ...], layout: torch.layout) -> None:
         fit.check_tensor(out, spec.dtype, shape, layout, _SOURCE)
@@ -306,23 +295,26 @@ class Matcher:
 
     def _claim(self, out: Tensor, index: int, target: Tensor | None) -> bool:
         """Have `out` take tensor `index`, directly if it has a `target`. False if one tied to it takes another."""
-        if self._specs[index].nbytes:
-            claim = (out, index)
-            earlier = self._claims.setdefault(out.data_ptr(), claim)
-            if earlier is not claim and identity(earlier[0]) != identity(out):
-                earlier = self._claims.setdefault(identity(out), claim)
-            if earlier is not claim:
-                return earlier[1] == index
+        if self._specs[index].nbytes and (earlier := self._earlier_claim(out, index)) is not None:
+            return earlier == index
         if target is not None and self._tensors[index] is None:
             self._tensors[index] = target
         else:
             self._copies.append((out, [TENSOR, index]))
         return True
 
+    def _earlier_claim(self, out: Tensor, index: int) -> int | None:
+        """The index that a tensor tied to `out` takes. If there is none, `out` is noted as taking `index`."""
+        claim = (out, index)
+        earlier = self._claims.setdefault(out.data_ptr(), claim)
+        if earlier is not claim and identity(earlier[0]) != identity(out):
+            earlier = self._claims.setdefault(identity(out), claim)
+        return None if earlier is claim else earlier[1]
+
 
 def _paths_in_out(skeleton: bytes, indices: list[int]) -> Iterator[str]:
     """A generator, since only an error needs them."""
-    paths = {index: path for path, index, _ in leaves_of(parse(skeleton)[1], "out")}
+    paths = {index: path for path, index, _ in leaves_of(parse(skeleton)[1], "out", pooled=True)}
     yield from (paths[index] for index in indices)
 
 

@@ -9,6 +9,7 @@ from dualplane.codec.kinds.custom import PICKLED
 from dualplane.codec.kinds.kind import Kind
 from dualplane.codec.names import qualified_name
 from dualplane.codec.paths import step
+from dualplane.codec.pool import pooled_index
 from dualplane.codec.reader import Reader
 from dualplane.codec.skeleton import PLAIN, POOLED, SHARED, TENSOR, pack
 from dualplane.errors import DecodeError
@@ -16,14 +17,17 @@ from dualplane.errors import DecodeError
 Leaf = tuple[str, int | None, int]  # its path, the index of its tensor if it is one, else its bytes in the skeleton
 
 
-def leaves_of(root: Any, path: str = "value") -> list[Leaf]:
-    """The leaves under an item. A container that came before is one leaf, of no bytes."""
+def leaves_of(root: Any, path: str = "value", *, pooled: bool = False) -> list[Leaf]:
+    """The leaves under an item. A container that came before is one leaf, of no bytes.
+
+    With `pooled`, a pooled leaf has an index too: its `pooled_index`.
+    """
     leaves: list[Leaf] = []
-    _add_leaves(leaves, set(), root, path, 1)
+    _add_leaves(leaves, set(), root, path, 1, pooled)
     return leaves
 
 
-def _add_leaves(leaves: list[Leaf], seen: set[int], item: Any, path: str, depth: int) -> None:
+def _add_leaves(leaves: list[Leaf], seen: set[int], item: Any, path: str, depth: int, pooled: bool) -> None:
     if type(item) is list and item[0] == SHARED:
         is_repeat = id(item) in seen
         seen.add(id(item))
@@ -33,11 +37,14 @@ def _add_leaves(leaves: list[Leaf], seen: set[int], item: Any, path: str, depth:
             return
     if type(item) is not list:
         leaves.append((path, None, len(pack(item))))
-    elif item[0] in (TENSOR, POOLED):
-        leaves.append((path, item[1] if item[0] == TENSOR else None, 0))
+    elif item[0] == TENSOR:
+        leaves.append((path, item[1], 0))
+    elif item[0] == POOLED:
+        leaves.append((path, pooled_index(item[2]) if pooled else None, 0))
     elif item[0] == PLAIN and type(item[1]) in (dict, list, tuple) and item[1]:
         for key, child in item[1].items() if type(item[1]) is dict else enumerate(item[1]):
-            _add_leaves(leaves, seen, [PLAIN, child], path + step(DICT, key), depth)  # A list's steps are alike.
+            place = path + step(DICT, key)  # A list's steps are alike.
+            _add_leaves(leaves, seen, [PLAIN, child], place, depth, pooled)
     elif item[0] == PLAIN:
         leaves.append((path, None, len(pack(item[1]))))
     else:
@@ -45,13 +52,13 @@ def _add_leaves(leaves: list[Leaf], seen: set[int], item: Any, path: str, depth:
         inside: list[Leaf] = []  # These are no places, but may hold tensors.
         for part in (*fields, *(keys or ())):
             if type(part) is list or not children or kind is PICKLED:
-                _add_leaves(inside, seen, part, path, depth + 1)
+                _add_leaves(inside, seen, part, path, depth + 1, pooled)
         leaves += [leaf for leaf in inside if leaf[1] is not None]
         if kind is PICKLED or not children:
             leaves.append((path, None, len(pack([kind.tag, name])) + sum([size for _, _, size in inside])))
         for position, child in enumerate(children or ()):
             place = path + item_step(kind, position if keys is None else keys[position])
-            _add_leaves(leaves, seen, child, place, depth + 1)
+            _add_leaves(leaves, seen, child, place, depth + 1, pooled)
 
 
 def _tied_leaves(item: list[Any], path: str, depth: int) -> list[Leaf]:

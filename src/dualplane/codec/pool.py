@@ -7,6 +7,7 @@ A pooled leaf is the item `[POOLED, form, offset]`. Its form is its dtype and si
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.codec.kinds.arrays import decode_raw_dtype, describe_dtype
+from dualplane.codec.kinds.arrays import decode_raw_dtype, describe_dtype, view_array
 from dualplane.codec.skeleton import LARGE, POOLED
 from dualplane.codec.specs import DTYPE_NAMES, checked_shape, spec_of_row
+from dualplane.memory.overlaps import Footprint
 from dualplane.memory.strides import lacks_memory
 
 FEW_TENSORS = 4096  # In a State's item, so many keep a tensor of their own, and with it their name in a checkpoint.
@@ -37,13 +39,16 @@ FOR_STORAGE = Pooling((np.ndarray, Tensor), FEW_TENSORS, LARGE)
 FOR_SENDING = Pooling((np.ndarray,), 16, 8 << 10)
 
 Node = list[Any]
+_ORIGINALS = "pooled_arrays"  # the attribute in which a pool that is sent keeps the arrays that it copied, by offset
 
 
 class PoolWriter:
     """The writer's side of a pool. It is false until it has a leaf."""
 
-    def __init__(self, too_large: int) -> None:
-        self._too_large = too_large
+    def __init__(self, pooling: Pooling) -> None:
+        self._too_large = pooling.too_large
+        self._is_sent = pooling is FOR_SENDING
+        self._arrays: dict[int, NDArray[Any]] = {}
         self._bytes = bytearray()
         self._is_used = False
 
@@ -56,7 +61,10 @@ class PoolWriter:
         if array.nbytes >= self._too_large or dtype.metadata is not None or (array.ndim > 1 and array.flags.fnc):
             return None
         form = _array_form(dtype, dtype.char, array.shape)
-        return None if form is None else self._add(form, array.tobytes())
+        if form is None:
+            return None
+        self._arrays[len(self._bytes)] = array
+        return self._add(form, array.tobytes())
 
     def add_tensor(self, tensor: Tensor) -> Node | None:
         """The same, for a tensor that `can_pool`."""
@@ -73,7 +81,10 @@ class PoolWriter:
         return node
 
     def as_tensor(self) -> Tensor:
-        return torch.frombuffer(self._bytes or bytearray(1), dtype=torch.uint8)
+        pool = torch.frombuffer(self._bytes or bytearray(1), dtype=torch.uint8)
+        if self._is_sent:
+            setattr(pool, _ORIGINALS, self._arrays)
+        return pool
 
 
 class PoolReader:
@@ -95,6 +106,21 @@ class PoolReader:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         ctypes.memmove(tensor.data_ptr(), self._bytes[offset : offset + nbytes].tobytes(), nbytes)
         return tensor
+
+
+def pooled_index(offset: int) -> int:
+    """What a pooled array goes by where a tensor goes by the index of its spec. It is negative."""
+    return -1 - offset
+
+
+def footprints_of(tensors: Sequence[Tensor]) -> dict[int, Footprint]:
+    """Where the tensors of a `Codec.split`, and the arrays in its pool, lie in the sender's memory. By index."""
+    footprints = dict(enumerate(map(Footprint.of, tensors)))
+    arrays = getattr(tensors[-1], _ORIGINALS, {}) if tensors else {}
+    for offset, array in arrays.items():
+        has_view = min(array.strides, default=0) >= 0  # Targets are views too. No target lies like any other array.
+        footprints[pooled_index(offset)] = Footprint.of(view_array(array) if has_view else array)
+    return footprints
 
 
 def can_pool(tensor: Tensor) -> bool:

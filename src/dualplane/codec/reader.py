@@ -45,6 +45,7 @@ class Reader:
 
     def __init__(self, tensors: Sequence[Tensor], allow_pickle: bool, heads: Sequence[Head] = ()) -> None:
         self.shared: dict[int, Any] = {}  # by serial, or by the id of a SHARED item
+        self._taken: dict[int, Any] = {}  # by the id of a POOLED item, which an out= may have put in several places
         self._tensors = tensors
         self._allow_pickle = allow_pickle
         self._heads = heads
@@ -105,7 +106,9 @@ class Reader:
                 elif item[0] == PLAIN:
                     values.append(item[1])
                 elif item[0] == POOLED:
-                    values.append(self._pool.take(item[1], item[2]))
+                    if id(item) not in self._taken:
+                        self._taken[id(item)] = self._pool.take(item[1], item[2])
+                    values.append(self._taken[id(item)])
                 elif item[0] == SHARED:
                     if id(item) not in self.shared:
                         self.shared[id(item)] = self._values(item[2:], depth)[0]

@@ -93,7 +93,7 @@ class Writer:
         self._tensors: list[Tensor] = []
         self._specs: list[Spec] = []
         self._pooling = pooling
-        self._pool = PoolWriter(pooling.too_large)
+        self._pool = PoolWriter(pooling)
         self._placement = placement
         self._allow_pickle = allow_pickle
         self._rows: dict[tuple[Any, ...], tuple[int, Spec, tuple[Any, ...]]] = {}  # number, spec, row of the table

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dualplane.codec import Codec
+from dualplane.codec import Codec, footprints_of
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.pending import PendingOp, complete
 from dualplane.collectives.transfers import Transfer
@@ -206,9 +206,10 @@ class _Delivery(PendingOp):
         """
         messages = [] if out is None else list(self._arriving.values())
         if self._confirm(call, lambda: any(message.match_out(out) for message in messages)):
-            mine = [tuple(Footprint.of(tensor)) for message in self._sent.values() for tensor in message.tensors]
+            sent = [tensor for message in self._sent.values() for tensor in message.tensors]
+            mine = {index: tuple(footprint) for index, footprint in footprints_of(sent).items()}
             everyones = complete(all_gather(self._comm, self._codec, mine))
-            sources = [Footprint(*fields) for theirs in everyones for fields in theirs]
+            sources = {index: Footprint(*fields) for theirs in everyones for index, fields in theirs.items()}
             self._confirm(call, lambda: messages[0].check_overlaps(sources) if messages else None)
 
     def _confirm(self, call: str, has_overlap: Callable[[], object]) -> bool:

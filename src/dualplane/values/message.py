@@ -13,7 +13,7 @@ GPU tensors always follow.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -164,7 +164,7 @@ class Incoming(Message):
         self._targets = self._codec.match(self.skeleton, out)
         return bool(self._targets.overlaps)
 
-    def check_overlaps(self, sources: Sequence[Footprint] | None) -> None:
+    def check_overlaps(self, sources: Mapping[int, Footprint] | None) -> None:
         """Raise MismatchError unless the tensors of `out` overlap just as the sender's do, or not at all."""
         if self._targets is not None:
             self._targets.check_overlaps(self.skeleton, sources)
