@@ -138,3 +138,40 @@ def test_a_kill_at_any_line_leaves_a_whole_commit(ctx):
     with before_each_line(tuple(module.__file__ for module in (committer, repeat, copier, slots)), look):
         assert _is_repeated(state)
     assert newest == sorted(newest) and (newest[0], newest[-1]) == (WARM, WARM + 1)
+
+
+def test_a_parameter_that_gets_new_memory_at_its_old_address_is_followed(ctx):
+    memory = bytearray(4 * 16)
+    model = nn.Linear(4, 4, bias=False)
+    model.weight.data = torch.frombuffer(memory, dtype=torch.float32).view(4, 4)
+    state = dp.State(ctx, {"model": model, "n": 0, "generator": torch.Generator()})
+    state.sync()
+    for _ in range(WARM):
+        _advance(state)
+        state.commit()
+    model.share_memory()
+    model.weight.data = torch.frombuffer(memory, dtype=torch.float32).view(4, 4)
+    _advance(state)
+    state.commit()
+    _advance(state)
+    state.rollback()
+    assert model.weight.unique().tolist() == [WARM + 1]
+
+
+class _Slotted(torch.optim.SGD):
+    __slots__ = ("phase",)
+
+
+def test_an_optimizer_s_slots_are_followed(ctx):
+    model = nn.Linear(4, 4)
+    optimizer = _Slotted(model.parameters(), lr=0.1)
+    optimizer.phase = 1
+    state = dp.State(ctx, {"model": model, "optimizer": optimizer})
+    state.sync()
+    for _ in range(WARM):
+        state.commit()
+    optimizer.phase = 2
+    state.commit()
+    optimizer.phase = 3
+    state.rollback()
+    assert optimizer.phase == 2

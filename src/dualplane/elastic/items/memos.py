@@ -118,6 +118,8 @@ class Memo:
         watched = item.watch(captured.state)
         if watched is None or not set(map(address_of, watched.watch.tensors)) >= set(map(address_of, record.tensors)):
             return None
+        # A storage may move or be freed, and its parameter then get a new one at the old address.
+        watched.watch.add_probe(Tensor.data_ptr, record.tensors)
         watched.watch.start()
         return cls(item, watched, links, captured)
 

@@ -137,7 +137,8 @@ class OptimizerItem(Item):
             values += [value for name, value in group.items() if name != "params"]
         if not all(watch.add_value(value, tensors=True) for value in values):
             return None
-        sees_attributes = not self._orphans
+        has_slots = any(vars(cls).get("__slots__") for cls in type(optimizer).__mro__)
+        sees_attributes = not (self._orphans or has_slots)
         for name, value in fields.items():
             if name not in OPTIMIZER_ATTRIBUTES:
                 sees_attributes &= watch.add_value(value)
