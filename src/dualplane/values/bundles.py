@@ -18,7 +18,7 @@ _LARGEST = 1 << 10  # bytes
 class Bundle:
     """The tensors of one spec in a message, and the bytes that carry them end to end."""
 
-    def __init__(self, spec: Spec, tensors: list[Tensor]) -> None:
+    def __init__(self, spec: Spec, tensors: tuple[Tensor, ...]) -> None:
         self.carrier = host_bytes(len(tensors) * spec.nbytes)
         self._spec = spec
         self._tensors = tensors

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from dualplane.codec import Codec, Spec, Targets
 from dualplane.codec.kinds.arrays import view_array
+from dualplane.codec.skeleton import Groups
 from dualplane.collectives.transfers import from_bytes, to_bytes
 from dualplane.errors import DecodeError
 from dualplane.memory import pages
@@ -60,12 +62,18 @@ class Message:
     _codec: Codec
     _has_nccl: bool
     _bundles: Sequence[Bundle] = ()
+    _known_groups: Groups | None = None
 
     def to_self(self) -> Incoming:
         """The message as this rank would receive it. `Incoming.copy_from` then stands in for the move."""
         twin = Incoming(self._codec, self._has_nccl, _LEADING + self.skeleton)
         twin.specs = self.specs
         return twin
+
+    def _groups(self) -> Groups:
+        if self._known_groups is None:
+            self._known_groups = self._codec.groups(self.skeleton)
+        return self._known_groups
 
     def _sort_by_plane(self) -> None:
         pairs: Iterable[tuple[Spec, Tensor]] = zip(self.specs, self.tensors, strict=True)
@@ -84,9 +92,9 @@ class Message:
         """Returns the tensors that are in none, with their specs."""
         bundles = []
         others: list[int] = []
-        for spec, indices in self._codec.groups(self.skeleton):
+        for spec, indices in self._groups():
             if is_bundled(spec, len(indices)):
-                bundles.append(Bundle(spec, [self.tensors[index] for index in indices]))
+                bundles.append(Bundle(spec, itemgetter(*indices)(self.tensors)))
             else:
                 others += indices
         self._bundles = bundles
@@ -152,7 +160,7 @@ class Incoming(Message):
             self.skeleton = self.long_skeleton[0].numpy().tobytes()
             self.long_skeleton = ()
         self.specs = self._codec.specs(self.skeleton)
-        groups = self._codec.groups(self.skeleton)
+        groups = self._groups()
         nbytes = sum([spec.nbytes * len(own) for spec, own in groups if not (spec.on_device and self._has_nccl)])
         if nbytes > pages.MEMORY:
             raise DecodeError(f"a message is damaged or too large: its {nbytes} bytes exceed this host's memory")
@@ -202,7 +210,7 @@ class Incoming(Message):
     def _make_missing(self, given: Sequence[Tensor | None]) -> list[Tensor]:
         made: list[Any] = list(given)
         nbytes = 0
-        for spec, indices in self._codec.groups(self.skeleton):
+        for spec, indices in self._groups():
             allocate = self._codec.placement.allocator(spec)
             nbytes += spec.nbytes * len(indices)
             for index in indices:
