@@ -132,6 +132,7 @@ def test_a_full_disk_stops_the_job_and_its_commit_waits_for_the_rerun(journal):
 def test_a_signal_to_every_process_but_the_agent_leaves_the_last_commit_on_disk(journal, mode, number):
     with run_command(journal, mode) as job:
         job.until(lambda: len(journal.read(commits=13)) == 2)
+        job.until(lambda: listing(journal.directory / "run") == names(5, 10))  # They are written in the background.
         os.kill(job.pid, signal.SIGSTOP)
         for pid in set(job.pids()) - {job.pid}:
             os.kill(pid, number)
