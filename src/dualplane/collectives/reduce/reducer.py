@@ -40,17 +40,13 @@ class Reducer(abc.ABC):
 
     def _open(self, recipe: Recipe, source: Chunk, target: Chunk | None, scale: float | None) -> OpenSegment:
         own = self._direct(source)
-        share = self._load(recipe, source, own, scale)
+        share = recipe.widen(self._pack(source).view(recipe.dtype) if own is None else own, scale)
         is_scratch = own is None or (share is not own and share.data_ptr() != own.data_ptr())
         if target is not None and recipe.working is recipe.result:
             direct = own if target is source else self._direct(target)
             if direct is not None:
                 return OpenSegment(share, direct.view(recipe.wide) if recipe.in_pairs else direct, None, is_scratch)
         return OpenSegment(share, share if is_scratch else torch.empty_like(share), target, True)
-
-    def _load(self, recipe: Recipe, source: Chunk, elements: Tensor | None, scale: float | None) -> Tensor:
-        """The wide share. `elements` is what `_direct` makes of `source`."""
-        return recipe.widen(self._pack(source).view(recipe.dtype) if elements is None else elements, scale)
 
     def _store(self, recipe: Recipe, total: Tensor, target: Chunk) -> None:
         self._unpack(target, recipe.narrow(total).view(torch.uint8))

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from dualplane.collectives.reduce.arithmetic import Recipe
 from dualplane.collectives.reduce.host import HostReducer
 from dualplane.collectives.reduce.reducer import Segment
@@ -43,12 +41,12 @@ class SharedMemoryReducer(HostReducer):
                 self._reduce_directly(kernel, source, target, 1.0 if scale is None else scale, divisor, receiver)
         elif (kernel := KERNELS.get((recipe.wide, recipe.kernel))) is not None:
             for source, target in segments:
-                share = self._load(recipe, source, self._direct(source), scale)
-                total = share if recipe.working is not recipe.dtype else torch.empty_like(share)
+                share, total, unfilled, _ = self._open(recipe, source, target, scale)
                 self._reduce_directly(kernel, Chunk.joining([share]), Chunk.joining([total]), 1.0, 1, receiver)
                 if target is not None:
                     recipe.conclude(total, self._topology.size)
-                    self._store(recipe, total, target)
+                if unfilled is not None:
+                    self._store(recipe, total, unfilled)
         else:
             super()._reduce_segments(recipe, segments, scale, dst)
 
