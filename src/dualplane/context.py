@@ -2,12 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import functools
-import multiprocessing.util
-import os
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
@@ -18,6 +12,7 @@ import torch.distributed as dist
 
 from dualplane import _torch
 from dualplane.codec import Codec, Placement
+from dualplane.collectives import exits
 from dualplane.collectives.communicator import Communicator, open_communicator
 from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.pending import Handle
@@ -35,8 +30,6 @@ _Timeout = float | timedelta | None
 _Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 _Sync = Literal[False]
 _Async = Literal[True]
-
-_open: list[Communicator] = []
 
 
 class CommContext:
@@ -86,10 +79,9 @@ class CommContext:
             data_backend=data_backend, timeout=timeout, shared_memory=shared_memory, allow_pickle=allow_pickle
         )
         chosen = parse_device(device)
-        for comm in list(_open):
-            if comm.monitor.fault:
-                comm.close()  # or its broken default group would be adopted
-        self._attach(open_communicator(find_job(group, store, rank, world_size, options.timeout), options, chosen))
+        exits.close_failed()  # or a broken default group would be adopted
+        spec = find_job(group, store, rank, world_size, options.timeout)
+        self._attach(open_communicator(spec, options, chosen, getattr(spec.adopted, "communicator", None)))
 
     def _attach(self, comm: Communicator) -> None:
         self._comm = comm
@@ -97,7 +89,7 @@ class CommContext:
         self._fast_path = FastPath(comm)
         self._point_to_point = PointToPoint(comm, self._codec)
         self._has_nccl = comm.nccl is not None  # A rank cannot know whether it is about to be sent GPU tensors.
-        _close_at_exit(comm)
+        exits.close_at_exit(comm)
         comm.keep_backward_on_this_thread()
 
     @property
@@ -425,7 +417,7 @@ class CommContext:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._comm.close(_as_failure(error))
+        self._comm.close(exits.as_failure(error))
 
     def __repr__(self) -> str:
         state = ", closed" if self._comm.is_closed or self._comm.monitor.fault else ""
@@ -450,38 +442,3 @@ def communicator_of(ctx: CommContext) -> Communicator:
 def codec_of(ctx: CommContext) -> Codec:
     """The codec with which a context splits and joins values, for dualplane's own layers."""
     return ctx._codec  # noqa: SLF001
-
-
-def _as_failure(error: BaseException | None) -> BaseException | None:
-    is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-    return None if is_clean_exit else error
-
-
-def _close_at_exit(comm: Communicator) -> None:
-    _open.append(comm)
-    comm.on_close(lambda error: _open.remove(comm))
-    _watch_process_exit(os.getpid())
-
-
-@atexit.register
-def _close_all() -> None:
-    """Close what the program left open, as its `with` block would have."""
-    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    with contextlib.ExitStack() as steps:
-        for comm in _open:
-            steps.callback(comm.close, _as_failure(error))
-
-
-@functools.cache
-def _watch_process_exit(pid: int) -> None:
-    """A child of `multiprocessing` may skip atexit, but runs these finalizers, while its exception is in flight."""
-    if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
-
-
-def _disown_all() -> None:
-    while _open:
-        _open.pop().disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)

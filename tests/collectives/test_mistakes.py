@@ -163,7 +163,7 @@ def test_the_message_groups_ranks_by_what_they_did(ranks):
         r"ranks disagree on call \d+\n"
         r"  ranks 1, 2: broadcast\(src=0\)   at failures.py:\d+\n"
         r"  rank 0:     barrier\(\)          at failures.py:\d+\n"
-        r"Every rank must make the same calls in the same order, with the same root and op.",
+        r"Every rank must make the same calls in the same order, with matching arguments.",
         str(ranks(_skip_a_broadcast)[0]),
     )
 

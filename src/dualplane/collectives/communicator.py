@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import operator
 import threading
@@ -56,7 +58,8 @@ class Communicator:
     Args:
         world: The connected ranks. The Communicator closes it.
         routers: The world's shared memory and gloo transports.
-        parent: The Communicator that this one was split from. This one fails and closes with it.
+        parent: The Communicator that this one was split from, or whose process group it has adopted.
+            This one fails and closes with it.
 
     Attributes:
         rank, size, device, options, hosts: This rank's place. `hosts` lists each host's ranks.
@@ -77,8 +80,9 @@ class Communicator:
         self.is_closed = False
         self.label = ""  # see `labelled`
         self.closers: list[Callable[[BaseException | None], None]] = []
+        self.adopters: list[Communicator] = []  # the open contexts that have adopted this one's process group
 
-        self.executor = Executor(world, routers, None, lambda: self.channels.deadlocks.check_collective())
+        self.executor = Executor(world, routers, None, self._on_tick)
         self.channels: Channels = Channels(world, routers, self.executor, self._refuse_with)
         self.router = routers.for_collectives(self.executor.deadline)
         self.nccl = self.executor.open_nccl("all", self.rank, self.size) if world.backend == "nccl" else None
@@ -100,6 +104,9 @@ class Communicator:
             parent.monitor.on_fault.append(self.inherit_fault)
             self.inherit_fault()
             parent.on_close(self.close)
+            if parent.world.is_backend and not world.is_backend:
+                parent.adopters.append(self)
+                self.on_close(lambda error: parent.adopters.remove(self))
 
     # Whole calls
 
@@ -202,7 +209,7 @@ class Communicator:
 
     def compare(self, report: CallReport) -> mismatch.Sides:
         """After a handshake that ended in a conflict: what every rank was doing."""
-        return mismatch.exchange_reports(self.handshakes, self.rank, report)
+        return mismatch.exchange_reports(self.handshakes, self.monitor.number, report)
 
     def explain(self, sides: mismatch.Sides) -> DualplaneError:
         return mismatch.explain(sides, f"call {self.executor.deadline.number}")
@@ -257,7 +264,10 @@ class Communicator:
         self.monitor.was_raised = True
         if self.rank not in fault.ranks and isinstance(error, Exception) and not isinstance(error, DualplaneError):
             _log.error(
-                "rank %d raised %s after its context had failed: %s", self.rank, type(error).__name__, fault.text
+                "rank %d raised %s after its context had failed: %s",
+                self.monitor.number,
+                type(error).__name__,
+                fault.text,
             )
 
     def inherit_fault(self) -> None:
@@ -266,7 +276,20 @@ class Communicator:
             self._parent.inherit_fault()
             if fault := self._parent.monitor.fault:
                 error = self._parent.monitor.error(fault)
-                self.monitor.declare(self.monitor.translate(error, "the context that this one was split from"))
+                where = "" if self._parent.world.is_backend else "the context that this one was split from"
+                self.monitor.declare(self.monitor.translate(error, where))
+
+    def check_present(self, global_ranks: set[int]) -> None:
+        """Raise the fault, or an error if one of these ranks has left."""
+        self.monitor.check()
+        if gone := [rank for rank in list(self.monitor.left) if self.world.global_ranks[rank] in global_ranks]:
+            raise self.monitor.departed(gone)
+
+    def check_adopters(self) -> None:
+        """A wait on a process group ends when a context on it has failed. Once that is closed, the group goes on."""
+        for monitor in [adopter.monitor for adopter in self.adopters]:
+            if monitor.fault and monitor.fault is not faults.CLOSED:
+                raise self.monitor.declare(self.monitor.translate(monitor.error(monitor.fault), ""))
 
     def on_close(self, callback: Callable[[BaseException | None], None]) -> None:
         """Run `callback(error)` first thing at close, the last one registered first."""
@@ -291,6 +314,10 @@ class Communicator:
         """In a forked child: refuse every call, and leave the connections to the parent process."""
         self.is_closed = True
         self.monitor.fault = faults.FORKED
+
+    def _on_tick(self) -> None:
+        self.check_adopters()
+        self.channels.deadlocks.check_collective()
 
     def _drain(self) -> None:
         """Let async calls and NCCL work finish, except receives, which nobody may ever send to."""
@@ -325,7 +352,7 @@ class Communicator:
             relayed = self.monitor.translate(error, "another context")
             if relayed.ranks:
                 return relayed
-        return faults.exception(error, self.rank)._replace(finished=self.executor.count_finished())
+        return self.monitor.fault_of(error)._replace(finished=self.executor.count_finished())
 
     def _executors(self) -> list[Executor]:
         return [self.executor, *(channel.executor for channel in self.channels)]
@@ -342,11 +369,13 @@ def open_communicator(
     spec: JobSpec, options: Options, device: torch.device | None, parent: Communicator | None = None
 ) -> Communicator:
     """Meet the job's other ranks and connect to them."""
+    if parent is not None:
+        spec = dataclasses.replace(spec, check=functools.partial(parent.check_present, set(spec.global_ranks)))
     world = open_world(spec, options, device)
     try:
         return Communicator(world, Routers(world), parent)
     except BaseException as error:  # there is nothing to close, yet the peers have a context
-        world.monitor.declare(faults.exception(error, world.rank))
+        world.monitor.declare(world.monitor.fault_of(error))
         world.close()
         raise
 

@@ -56,6 +56,7 @@ class Executor:
         self.label = ""  # the higher-level operation that it is a part of
         self.turn = threading.Lock()  # held by the thread that is making a call
         self.last_async: AsyncCall | None = None  # the latest call that the background thread was given
+        self.queued_at: str | None = None  # the user's line, while a queue above this one runs a call for it
         self._site: str | None = None  # the user's line, unless that is on this thread's stack
         self._awaited = 0  # the number of the call that the caller is blocked on
         self._world = world
@@ -63,7 +64,7 @@ class Executor:
         self._routers = routers
         self._default_timeout = world.options.timeout
         self._stream: accelerator.Stream | None = None
-        self._thread = JobThread("async")
+        self.thread = JobThread("async")
 
     def dispatch(
         self,
@@ -147,17 +148,18 @@ class Executor:
         """Give up in the middle of a call. The ranks are out of step from here on, so all must hear of it."""
         if self._monitor.fault is not faults.CLOSED:
             self._monitor.catch_up()
-            self._monitor.declare(faults.exception(error, self._monitor.rank))
+            self._monitor.declare(self._monitor.fault_of(error))
             self._monitor.was_raised = True
             self._routers.cut()
 
     def report(self, call: str, leaves: tuple[tuple[str, str], ...] = ()) -> CallReport:
         """What the running call is and where the user made it, for an error message."""
-        return CallReport(f"{self.label} ({call})" if self.label else call, self._site or call_site(), leaves)
+        site = self.queued_at or self._site or call_site()
+        return CallReport(f"{self.label} ({call})" if self.label else call, site, leaves)
 
     def is_blocking(self) -> bool:
         """Whether the caller can do nothing until the call that runs is over."""
-        return bool(self.running) and self._awaited >= self.deadline.number
+        return bool(self.running) and self._awaited >= self.deadline.number and self.deadline.is_awaited()
 
     def count_finished(self) -> int:
         return self.deadline.number - bool(self.running)
@@ -175,7 +177,7 @@ class Executor:
         return self._stream
 
     def close(self) -> None:
-        self._thread.close(_CLOSE_SECONDS)
+        self.thread.close(_CLOSE_SECONDS)
 
     def _execute(
         self,
@@ -218,7 +220,7 @@ class Executor:
         self._site = site
 
     def _submit(self, handle: AsyncCall, step: Callable[[], Any]) -> None:
-        handle.job = self._thread.submit(lambda: handle.advance(step))
+        handle.job = self.thread.submit(lambda: handle.advance(step))
         self.last_async = handle  # only now, or an interruption would leave `drain` a call that never runs
 
     def _await(self, number: int, handle: AsyncCall) -> None:

@@ -18,7 +18,7 @@ _LONGEST_PROBLEM = 4000
 _LONGEST_CALL = 200
 _OMITTED = (("", ""),)  # stands for leaves that were left out
 
-_SAME_CALLS = "Every rank must make the same calls in the same order, with the same root and op."
+_SAME_CALLS = "Every rank must make the same calls in the same order, with matching arguments."
 _SAME_KEYS = "Reduced values need the same keys on every rank. To collect any values, use all_gather."
 _SAME_STRUCTURE = "Reduced values need one structure on every rank. To collect any, use all_gather."
 _SAME_FORMS = (

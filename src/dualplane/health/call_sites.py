@@ -1,24 +1,44 @@
 """Where in the user's program a call comes from."""
 
-import contextlib
+import functools
 import inspect
 import os
+import re
 import sys
+import threading
 import traceback
+from types import FrameType
 
 import torch
 
+from dualplane import _torch
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 _STACK_DEPTH = 12
 
 
 def call_site() -> str:
-    """The innermost line of this thread that is outside dualplane and torch, as `train.py:88`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    """The `site_of` this thread. For a thread of autograd's, it is that of the main thread's `backward()`."""
+    site = site_of(inspect.currentframe())
+    if not site and _torch.backward_id() >= 0:
+        site = site_of(_frame_of(threading.main_thread().ident))
+    return site or "a background thread"
+
+
+def site_of(frame: FrameType | None) -> str:
+    """The user's innermost line, as `train.py:88`, with that of any framework between it and torch. It may be empty."""
+    through = ""
+    while frame is not None:
+        name, is_own = _describe(frame.f_code.co_filename)
+        if is_own:
+            return f"{name}:{frame.f_lineno}{through and f', through {through}'}"
+        if name and not through:
+            through = f"{name}:{frame.f_lineno}"
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a background thread"
+    return through
 
 
 def call_path() -> int:
@@ -27,18 +47,35 @@ def call_path() -> int:
     frame = inspect.currentframe()
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
+        if _describe(file)[0]:
             lines += file, frame.f_lineno
         frame = frame.f_back
     return hash(tuple(lines))
 
 
 def stack_of(thread: int) -> str:
-    """The innermost lines of another thread, down to where it entered dualplane."""
-    frame = sys._current_frames().get(thread)  # noqa: SLF001, RUF100 (Python has no public way)
+    """The innermost lines of another thread, down to where it entered dualplane, and the user's own last one."""
+    frame = _frame_of(thread)
     if frame is None:
         return "  (the thread that opened the context has ended)"
     frames = traceback.extract_stack(frame)
     while len(frames) > 1 and all(inner.filename.startswith(_PACKAGE) for inner in frames[-2:]):
         frames.pop()
-    return "".join(traceback.format_list(frames[-_STACK_DEPTH:]))
+    shown = frames[-_STACK_DEPTH:]
+    own = [each for each in frames if _describe(each.filename)[1]]
+    return "".join(traceback.format_list(shown if not own or own[-1] in shown else [own[-1], *shown]))
+
+
+def _frame_of(thread: int | None) -> FrameType | None:
+    return sys._current_frames().get(thread or 0)  # noqa: SLF001, RUF100 (Python has no public way)
+
+
+@functools.cache
+def _describe(file: str) -> tuple[str, bool]:
+    """What messages call a file, and whether it is the user's own. Those of dualplane, torch and Python go unnamed."""
+    installed = _INSTALLED.match(file)
+    if file.startswith((_PACKAGE, _TORCH)) or file.endswith("/typing_extensions.py"):
+        return "", False
+    if installed:
+        return installed[1], False
+    return ("", False) if file.startswith(_PYTHON) else (os.path.basename(file), True)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 
 from dualplane.errors import DualplaneError
-from dualplane.formatting import name_ranks
 from dualplane.health.faults import Fault
 from dualplane.health.monitor import IN_FLIGHT_SECONDS, Monitor, Status
 from dualplane.system.jobs import TICK
@@ -35,6 +34,7 @@ class Deadline:
     partner: int | None  # the peer of a send or recv, and None for collectives
     describe: Callable[[], str]  # names the running call and its line
     on_tick: Callable[[], None]
+    is_awaited: Callable[[], bool] = lambda: True  # the clock stands still while it is not
 
     def __post_init__(self) -> None:
         self.number = 0  # of the running call
@@ -51,9 +51,12 @@ class Deadline:
             raise self.monitor.error(fault)
         now = time.monotonic()
         self._last_tick = peer, now
+        self._check_departures(now)
+        if not self.is_awaited():
+            self.since = None
+            return
         if self.since is None:
             self._begin_wait(now - TICK)
-        self._check_departures(now)
         self.on_tick()
         waited = self._stopwatch.read() + TICK
         if waited >= self.timeout:
@@ -88,8 +91,8 @@ class Deadline:
         answers = self.monitor.roll_call(self._known_roll_call + 1)
         self._known_roll_call = self.monitor.last_roll_call.number
         if answers is not None and not self.monitor.fault:
-            late = name_ranks(self._find_late(peer, answers))
-            _log.warning("rank %d has waited %.0f s for %s in %s", self.monitor.rank, waited, late, self.describe())
+            late = self.monitor.name(self._find_late(peer, answers))
+            _log.warning("rank %d has waited %.0f s for %s in %s", self.monitor.number, waited, late, self.describe())
 
     def _timeout_error(self, peer: int) -> DualplaneError:
         """Ask who is late, and fail the context on every rank with their names and stacks."""
@@ -103,9 +106,10 @@ class Deadline:
         ranks_at: dict[str, list[int]] = {}
         for rank in late:
             ranks_at.setdefault(answers[rank].stack if rank in answers else "", []).append(rank)
-        lines = [f"rank {self.monitor.rank} waited {self.timeout:g} s for {name_ranks(late)} in {self.describe()}"]
+        name = self.monitor.name
+        lines = [f"rank {self.monitor.number} waited {self.timeout:g} s for {name(late)} in {self.describe()}"]
         for stack, ranks in list(ranks_at.items())[:_MOST_STACKS]:
-            who = f"{name_ranks(ranks)} ({self.monitor.names[ranks[0]]}{', ...' if ranks[1:] else ''})"
+            who = f"{name(ranks)} ({self.monitor.names[ranks[0]]}{', ...' if ranks[1:] else ''})"
             lines.append(f"{who} is at:\n{stack.rstrip()}" if stack else f"{who}: {_SILENT}")
         lines.append("If that is only slow, raise timeout= or DUALPLANE_TIMEOUT.")
         return self.monitor.declare(Fault("CommTimeoutError", "\n".join(lines), late))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dualplane import errors
-from dualplane.errors import DualplaneError, raise_if_interruption
+from dualplane.errors import DualplaneError, PeerLostError, raise_if_interruption
 from dualplane.formatting import name_ranks
+from dualplane.health import faults
 from dualplane.health.faults import CLOSED, Fault
 from dualplane.health.liveness import LivenessLink, LivenessThread
 from dualplane.system.jobs import TICK
@@ -43,18 +44,25 @@ class RollCall(NamedTuple):
 
 
 class Monitor:
-    """One rank's view of whether the context still works. `names` say which process each rank is."""
+    """One rank's view of whether the context still works.
 
-    def __init__(self, rank: int, names: list[str], links: dict[int, LivenessLink]) -> None:
+    `names` say which process each rank is, and `numbers` what errors call it: by default its own number.
+    """
+
+    def __init__(
+        self, rank: int, names: list[str], links: dict[int, LivenessLink], numbers: Sequence[int] | None = None
+    ) -> None:
         self.rank = rank
         self.size = len(names)
         self.names = names
+        self.numbers = numbers or range(self.size)
+        self.number = self.numbers[rank]
         self.fault: Fault | None = None
         self.was_raised = False  # the program knows of the fault
         self.on_fault: list[Callable[[], None]] = []
         self.left: dict[int, int] = {}  # ranks that closed their context, and the collectives that each had made
         self.aborts: dict[str, None] = {}  # a token for each time that a rank's GPU results may have become garbage
-        self._shared: dict[str, dict[Any, Any]] = {"left": self.left, "abort": self.aborts, "ready": {}}
+        self._shared: dict[str, dict[Any, Any]] = {"left": self.left, "why": {}, "abort": self.aborts, "ready": {}}
         self._failed_at: float | None = None
         self.last_roll_call = RollCall(0, rank)
         self.roll_call_seconds = _ROLL_CALL_SECONDS + self.size * _ROLL_CALL_SECONDS_A_RANK
@@ -79,17 +87,27 @@ class Monitor:
             raise self.error(self.fault)
 
     def error(self, fault: Fault) -> DualplaneError:
-        error: DualplaneError = getattr(errors, fault.kind)(fault.text, fault.ranks)
+        error: DualplaneError = getattr(errors, fault.kind)(fault.text, [self.numbers[rank] for rank in fault.ranks])
         setattr(error, _BLAMED, tuple(self.names[rank] for rank in fault.ranks))
         return error
 
+    def name(self, ranks: Iterable[int]) -> str:
+        return name_ranks(self.numbers[rank] for rank in ranks)
+
+    def fault_of(self, error: BaseException) -> Fault:
+        """The fault for an error that has ended this rank's part in a call."""
+        if isinstance(error, PeerLostError) and (departure := self.translate(error, "")).ranks:
+            return departure
+        return faults.exception(error, self.number)._replace(ranks=[self.rank])
+
     def translate(self, error: DualplaneError, where: str) -> Fault:
-        """Another context's fault, with the blame in this one's ranks."""
+        """The fault behind an error, with the blame in this context's ranks. `where` is the context that raised it."""
         blamed = set(getattr(error, _BLAMED, ()))
         ranks = [rank for rank, name in enumerate(self.names) if name in blamed]
-        renumbered = f" (here {name_ranks(ranks)})" if ranks and tuple(ranks) != error.ranks else ""
+        is_renumbered = ranks and {self.numbers[rank] for rank in ranks} != set(error.ranks)
+        renumbered = f" (here {self.name(ranks)})" if is_renumbered else ""
         headline, newline, rest = str(error).partition("\n")
-        return Fault(type(error).__name__, f"in {where}, {headline}{renumbered}{newline}{rest}", ranks)
+        return Fault(type(error).__name__, f"{where and f'in {where}, '}{headline}{renumbered}{newline}{rest}", ranks)
 
     def declare(self, fault: Fault) -> DualplaneError:
         """Record a fault, unless there is an earlier one, and tell everybody. Returns the error to raise."""
@@ -121,25 +139,27 @@ class Monitor:
         return self.departed([peer]) if peer in self.left else self._died(peer)
 
     def departed(self, ranks: list[int]) -> DualplaneError:
-        """The error for a call that needs ranks which have closed their context."""
+        """The error for a call that needs ranks which have left. It becomes the fault if that call is abandoned."""
         text = (
-            f"{name_ranks(ranks)} left (closed the context or exited) while rank {self.rank} still needed "
+            f"{self.name(ranks)} left (closed the context or exited) while rank {self.number} still needed "
             f"{'it' if len(ranks) == 1 else 'them'}. Every rank must make the same calls before it leaves."
         )
-        return self.error(self.fault) if self.fault else self.declare(Fault("PeerLostError", text, ranks))
+        if reason := self._shared["why"].get(ranks[0]):
+            text += f"\nAs it left, {reason}"
+        return self.error(self.fault or Fault("PeerLostError", text, ranks))
 
     def damaged(self, peer: int | None, detail: object) -> DualplaneError:
         """The error for bytes so wrong that there is no telling where the next message starts."""
         text = (
-            f"rank {self.rank} got damaged bytes{'' if peer is None else f' from rank {peer}'} ({detail}). "
+            f"rank {self.number} got damaged bytes{'' if peer is None else f' from {self.name([peer])}'} ({detail}). "
             "The ranks are out of step, so the context is closed. Check the hosts' network and memory."
         )
         return self.declare(Fault("DecodeError", text, [] if peer is None else [peer]))
 
     def _died(self, peer: int) -> DualplaneError:
         text = (
-            f"rank {peer} ({self.names[peer]}) died: it was killed, crashed, or exited without closing its context. "
-            "Look at that rank's output, and at its host's log for an out-of-memory kill."
+            f"{self.name([peer])} ({self.names[peer]}) died: it was killed, crashed, or exited without closing its "
+            "context. Look at that rank's output, and at its host's log for an out-of-memory kill."
         )
         return self.declare(Fault("PeerLostError", text, [peer]))
 
@@ -185,6 +205,11 @@ class Monitor:
             self._answer(mine, self.rank)
             self._lock.wait_for(is_over, self.roll_call_seconds)
             return dict(self._answers) if self.last_roll_call == mine else None
+
+    def give_reason(self, error: BaseException) -> None:
+        """Before `leave`: the exception that this rank is handling, for those that turn out to need it."""
+        with self._lock:
+            self._share("why", self.rank, self.fault_of(error).text)
 
     def leave(self, calls: int) -> None:
         """Tell everybody that this rank is going in good order, after that many collectives."""

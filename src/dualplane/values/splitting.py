@@ -29,7 +29,7 @@ def split(comm: Communicator, codec: Codec, color: Any, key: Any, join: Callable
     members.sort(key=lambda rank: choices[rank][1])
     store = dist.PrefixStore(f"split/{comm.executor.deadline.number}/{members[0]}", comm.world.store)
     global_ranks = [comm.world.global_ranks[rank] for rank in members]
-    return _PendingJoin(join, JobSpec(store, members.index(comm.rank), global_ranks, check=comm.monitor.check))
+    return _PendingJoin(join, JobSpec(store, members.index(comm.rank), global_ranks))
 
 
 class _PendingJoin(PendingOp):

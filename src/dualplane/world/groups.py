@@ -47,6 +47,7 @@ class Groups:
         self._rank = spec.rank
         self._size = len(spec.global_ranks)
         self._lease = spec.lease
+        self.is_backend = spec.is_backend
         self._timeout = timeout
         self._gloo: list[dist.ProcessGroup] = []
         if accelerator.is_gpu(nccl.device) and spec.adopted in _torch.registered_nccl_groups():
@@ -54,6 +55,14 @@ class Groups:
 
     def make_all(self, backend: str, makes_default: bool, spans_hosts: bool) -> None:
         """Make the groups that a context starts with. It blocks until every rank has come."""
+        if not self.is_backend:
+            self._make_users_groups(backend, makes_default)
+        if spans_hosts:  # This one neither times out nor is aborted: its user keeps the time, and breaks it.
+            store = dist.PrefixStore("private-gloo", self.store)
+            with without_preempting(), eager_gloo:
+                self.private_gloo = _torch.make_gloo_group(store, self._rank, self._size, LONGEST_TIMEOUT)
+
+    def _make_users_groups(self, backend: str, makes_default: bool) -> None:
         if backend == "nccl":
             _configure_nccl(max(self._timeout, _CONNECT_SECONDS) + GRACE_SECONDS)
             _torch.withdraw_dump_signal(self.store)
@@ -64,10 +73,6 @@ class Groups:
         self.public["control"] = self.public["data"] = self._make_public("gloo")
         if backend == "nccl":
             self.public["data"] = self._make_public("nccl")
-        if spans_hosts:  # This one neither times out nor is aborted: its user keeps the time, and breaks it.
-            store = dist.PrefixStore("private-gloo", self.store)
-            with without_preempting(), eager_gloo:
-                self.private_gloo = _torch.make_gloo_group(store, self._rank, self._size, LONGEST_TIMEOUT)
 
     def _make_default(self, backend: str) -> None:
         """Make torch's default group. It takes over the lease on the store, which contexts that adopt it meet on."""
@@ -76,6 +81,7 @@ class Groups:
         hook = sys.excepthook
         with contextlib.ExitStack() as lasting, contextlib.ExitStack() as brief:
             brief.enter_context(eager_gloo)
+            brief.enter_context(_torch.as_asked())
             if backend == "nccl":
                 lasting.enter_context(passive_watchdog)  # also for the subgroups that the program will make
                 brief.enter_context(below_debug_level_detail())

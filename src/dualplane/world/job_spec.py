@@ -23,6 +23,7 @@ class JobSpec:
     device_index: int | None = None  # the launcher's local rank, which picks the GPU
     adopted: dist.ProcessGroup | None = None
     makes_default: bool = False  # if every rank's spec says so
+    is_backend: bool = False  # it is for a group of torch.distributed: errors give global ranks, and it has no others
     check: Callable[[], None] = lambda: None  # raises if there is no point in waiting for the others
     lease: StoreLease = dataclasses.field(default_factory=StoreLease)  # keeps `store` up
 

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -43,6 +43,7 @@ class Rendezvous:
     size: int
     timeout: float
     check: Callable[[], None]  # called while it waits, and may raise
+    numbers: Sequence[int] | None = None  # what errors call the ranks of a process group
     prefix: str = ""  # of this job's keys, and so a secret that only its ranks know
 
     def open(self, terms: dict[str, Any], value: Any) -> list[Any]:
@@ -139,11 +140,12 @@ class Rendezvous:
         return [entry.value for entry in sorted(entries)]
 
     def _absent(self, ranks: list[int]) -> CommTimeoutError:
-        return CommTimeoutError(
-            f"{name_ranks(ranks)} of {self.size} did not join within {self.timeout:g} s. "
-            "Every rank must open a CommContext, with the same store and world size, and a rank of its own.",
-            ranks,
-        )
+        remedy = "Every rank must open a CommContext, with the same store and world size, and a rank of its own."
+        if self.numbers is not None:
+            ranks = [self.numbers[rank] for rank in ranks]
+            remedy = "Every rank must call init_process_group, and then new_group for the same groups in one order."
+        text = f"{name_ranks(ranks)} of {self.size} did not join within {self.timeout:g} s. {remedy}"
+        return CommTimeoutError(text, ranks)
 
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:

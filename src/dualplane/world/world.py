@@ -16,7 +16,7 @@ import torch.distributed as dist
 from dualplane._version import __version__
 from dualplane.config import SIZES, Options
 from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
-from dualplane.formatting import ranks_by_value
+from dualplane.formatting import name_ranks, ranks_by_value
 from dualplane.health import faults, liveness
 from dualplane.health.faults import Fault
 from dualplane.health.monitor import Monitor
@@ -69,6 +69,7 @@ class World:
         self.size = self.topology.size
         self.spans_machines = len({peer.liveness_address[0] for peer in self.peers}) > 1
         self.global_ranks = self.groups.global_ranks
+        self.is_backend = self.groups.is_backend
         self.store = self.groups.store
         self.nccl = self.groups.nccl
 
@@ -96,7 +97,8 @@ def open_world(spec: JobSpec, options: Options, device: torch.device | None) -> 
     """Join the job's other ranks. All of them must call, and if one fails on the way, all raise."""
     with contextlib.ExitStack() as resources:
         resources.push(spec.lease)
-        rendezvous = Rendezvous(spec.store, spec.rank, len(spec.global_ranks), options.timeout, spec.check)
+        numbers = spec.global_ranks if spec.is_backend else None
+        rendezvous = Rendezvous(spec.store, spec.rank, len(spec.global_ranks), options.timeout, spec.check, numbers)
         peers, host, monitor = _meet(rendezvous, spec, options, resources)
 
         # From here on, a death is noticed.
@@ -145,7 +147,7 @@ def _meet(
         endpoints = [(peer.hostname, *peer.liveness_address) for peer in peers]
         check = _with_timeout(spec.check, rank, options.timeout)
         links = liveness.connect(listener, rank, endpoints, rendezvous.prefix, check)
-    monitor = Monitor(rank, [f"pid {peer.pid} on {peer.hostname}" for peer in peers], links)
+    monitor = Monitor(rank, [f"pid {peer.pid} on {peer.hostname}" for peer in peers], links, rendezvous.numbers)
     resources.callback(monitor.close)
     if rank == 0 and spec.lease.number is not None:
         resources.callback(_void_leases, spec.store, peers, monitor)
@@ -155,6 +157,7 @@ def _meet(
 def _exchange_info(rendezvous: Rendezvous, options: Options, me: PeerInfo, needed: int) -> list[PeerInfo]:
     """Every rank's, if all have the same options, and the `needed` descriptors to go on."""
     terms = {"dualplane version": __version__, **options.model_dump(exclude={"timeout"})}
+    terms["list of ranks"] = rendezvous.numbers and name_ranks(rendezvous.numbers)
     peers = [PeerInfo(*fields) for fields in rendezvous.open(terms, me)]
     try:
         descriptors.require((rank, peer.budget, needed) for rank, peer in enumerate(peers))
@@ -193,13 +196,13 @@ def _agree_on_backend_and_hosts(
 def _report_failure(error: BaseException, monitor: Monitor, rendezvous: Rendezvous) -> None:
     """Let the others know why this rank stops joining. An error of torch or the system is raised as its cause."""
     if is_interruption(error):
-        monitor.declare(faults.exception(error, monitor.rank))
+        monitor.declare(monitor.fault_of(error))
     elif isinstance(error, DualplaneError):
         monitor.leave(0)  # every rank comes to the same error: do not pass for dead meanwhile
         rendezvous.linger()
     elif isinstance(error, OSError | RuntimeError):
         monitor.await_fault(0.2)  # if a peer's death is the cause, the monitor is about to say so
-        text = f"rank {monitor.rank} could not connect to its peers: {error}"
+        text = f"rank {monitor.number} could not connect to its peers: {error}"
         raise monitor.declare(Fault("RemoteError", text, [monitor.rank])) from error
 
 

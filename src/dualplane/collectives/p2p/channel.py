@@ -40,16 +40,18 @@ class Channel:
     """
 
     def __init__(self, world: World, routers: Routers, src: int, dst: int, deadlocks: DeadlockDetector) -> None:
+        numbers = world.monitor.numbers
         self.ends = src, dst
         self.sends = src == world.rank
         self.peer = dst if self.sends else src
-        self.call = f"send(dst={dst})" if self.sends else f"recv(src={src})"
+        self.call = f"send(dst={numbers[dst]})" if self.sends else f"recv(src={numbers[src]})"
         self.executor = Executor(world, routers, self.peer, lambda: deadlocks.check_channel(self))
         self.is_unanswered = False  # the peer has not come to the call that runs
         router = routers.for_pair(src, dst, self.executor.deadline)
         self._transport = router[self.peer]
         self._host_transfer = HostTransfer(router, world.topology)
-        self._rank = world.rank
+        self._own_number = numbers[world.rank]
+        self._peer_number = numbers[self.peer]
         self._deadlocks = deadlocks
         self._route = _STAGED  # of the latest message's GPU tensors
 
@@ -129,5 +131,5 @@ class Channel:
         theirs, deadlock = self._exchange_reports(report)
         if deadlock is not None:
             return self._deadlocks.resolve(report, deadlock)
-        sides = {side: [rank] for rank, side in sorted([(self._rank, report), (self.peer, theirs)])}
+        sides = {side: [rank] for rank, side in sorted([(self._own_number, report), (self._peer_number, theirs)])}
         return mismatch.explain(sides, f"message {self.executor.deadline.number}")

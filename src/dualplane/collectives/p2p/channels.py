@@ -23,7 +23,8 @@ class Channels:
         self._open: dict[tuple[int, int], Channel] = {}
         self._lock = threading.Lock()
         self._home_thread = threading.get_ident()
-        self.deadlocks = DeadlockDetector(world.monitor, collectives, refuse_with, self._open, self._get_or_open)
+        self.deadlocks = DeadlockDetector(world.monitor, collectives, refuse_with, self._open, self.open)
+        self.deadlocks.is_backend = world.is_backend
 
     def __iter__(self) -> Iterator[Channel]:
         return iter(list(self._open.values()))
@@ -31,13 +32,13 @@ class Channels:
     def between(self, src: int, dst: int) -> Channel:
         """The channel for a send or recv of the program's."""
         if threading.get_ident() != self._home_thread:
-            self.deadlocks.is_enabled = False
-        return self._open.get((src, dst)) or self._get_or_open(src, dst)
+            self.deadlocks.is_enabled = lambda: False
+        return self._open.get((src, dst)) or self.open(src, dst)
 
     def clear(self) -> None:
         self._open.clear()
 
-    def _get_or_open(self, src: int, dst: int) -> Channel:
+    def open(self, src: int, dst: int) -> Channel:
         self._world.monitor.check()
         with self._lock:
             if (src, dst) not in self._open:

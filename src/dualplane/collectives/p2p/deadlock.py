@@ -58,7 +58,8 @@ class DeadlockDetector:
         channels: Mapping[tuple[int, int], Channel],
         open_channel: Callable[[int, int], Channel],
     ) -> None:
-        self.is_enabled = True  # only while one thread makes all sends and receives is a blocked rank really stuck
+        self.is_enabled: Callable[[], bool] = lambda: True  # a blocked rank is stuck only if no other thread may call
+        self.is_backend = False
         self._monitor = monitor
         self._collectives = collectives
         self._refuse_with = refuse_with
@@ -77,7 +78,7 @@ class DeadlockDetector:
 
     def check_collective(self) -> None:
         """Called on each tick of a collective."""
-        if self.is_enabled and self._collectives.is_blocking():
+        if self.is_enabled() and self._collectives.is_blocking():
             for *_, last in self._live_chains():
                 if last.collectives < self._collectives.deadline.number and self._is_unmet(last):
                     self._answer(last, _IN_A_COLLECTIVE)
@@ -85,7 +86,7 @@ class DeadlockDetector:
     def check_channel(self, channel: Channel) -> None:
         """Called on each tick of a send or recv."""
         deadline = channel.executor.deadline
-        is_stuck = self.is_enabled and channel.is_unanswered and channel.executor.is_blocking()
+        is_stuck = channel.is_unanswered and channel.executor.is_blocking() and self.is_enabled()
         if not (is_stuck and deadline.since and time.monotonic() - deadline.since > _SUSPECT_SECONDS):
             return
         rank = self._monitor.rank
@@ -113,10 +114,11 @@ class DeadlockDetector:
             self._answer(cycle[place - 1], cycle).wait()
         sides: mismatch.Sides = {}
         for call in cycle:
-            sides.setdefault(CallReport(call.call, call.site), []).append(call.rank)
+            sides.setdefault(CallReport(call.call, call.site), []).append(self._monitor.numbers[call.rank])
         lines = ["ranks wait for each other", *list_sides(mismatch.describe_sides(sides))]
-        lines.append("A send and its recv wait for each other. Let one rank receive first, or pass async_op=True.")
-        return MismatchError("\n".join(lines), ranks)
+        remedy = "use isend and irecv" if self.is_backend else "pass async_op=True"
+        lines.append(f"A send and its recv wait for each other. Let one rank receive first, or {remedy}.")
+        return MismatchError("\n".join(lines), [self._monitor.numbers[rank] for rank in ranks])
 
     def _live_chains(self) -> list[_Chain]:
         with self._lock:

@@ -34,6 +34,9 @@ _KERNELS: dict[str, Callable[..., Tensor]] = {
     "prod": torch.mul,
     "min": lambda a, b, out=None: _extreme(torch.minimum(a, b), a, b, True, out),
     "max": lambda a, b, out=None: _extreme(torch.maximum(a, b), a, b, False, out),
+    "band": torch.bitwise_and,  # these three are torch.distributed's alone
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
 }
 _SIGN_BIT = -(1 << 63)
 

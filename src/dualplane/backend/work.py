@@ -1,0 +1,300 @@
+"""The Work that a backend call returns, and the queue that keeps a group's calls in order."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dualplane import _torch
+from dualplane.collectives.executor import Executor
+from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
+from dualplane.health import faults
+from dualplane.health.call_sites import call_site
+from dualplane.system.jobs import TICK
+from dualplane.system.stopwatch import Stopwatch
+
+_REWORDED = {
+    faults.CLOSED.text: "this process group has been destroyed. Make the call before destroy_process_group().",
+    faults.FORKED.text: "this process group belongs to the process that this one was forked from. Make the call there.",
+}
+_log = logging.getLogger("dualplane")
+
+
+class FinishedWork(dist.Work):
+    """The Work of a call that has succeeded. `results` are the tensors that it has written."""
+
+    is_done = True
+    error: BaseException | None = None
+    source = -1  # of a receive
+
+    def __init__(self, results: Sequence[Any]) -> None:
+        super().__init__()
+        self.results = results
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+    def result(self) -> list[torch.Tensor]:
+        return [tensor for each in self.results for tensor in (each if isinstance(each, list) else [each])]
+
+    def is_completed(self) -> bool:
+        return self.is_done
+
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def exception(self) -> Any:
+        return self.error
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+
+class QueuedWork(FinishedWork):
+    """The Work of an async call.
+
+    Args:
+        name: What errors call it.
+        results: The tensors that it writes.
+        queue: The one whose calls lead to its end, if only one's can.
+        step: What that queue runs for it. With none, somebody else calls `finish`.
+        site: The user's line, by default this thread's.
+    """
+
+    patience: float | None = None  # the longest wait, if no call keeps the time
+
+    def __init__(
+        self,
+        name: str,
+        results: Sequence[Any],
+        queue: CallQueue | None,
+        step: Callable[[], Any] | None = None,
+        site: str = "",
+    ) -> None:
+        super().__init__(results)
+        self.name = name
+        self.site = site or call_site()
+        self.step = step
+        self.is_done = False
+        self.was_seen = False  # the program has asked how it ended
+        self.queue = queue
+        self._futures: list[torch.futures.Future[Any]] = []
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Release the waiters, and run the futures' callbacks on this thread."""
+        self.error = error
+        self.is_done = True
+        self._latch.release()
+        self._complete_futures()
+
+    @_torch.not_compiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self.was_seen = True
+        if not self.is_done:
+            self.join(timeout.total_seconds() if timeout else self.patience)
+        if self.error is not None:
+            raise self.error
+        return True
+
+    def join(self, seconds: float | None = None) -> None:
+        """Block until it is done. With no limit, this thread takes over calls that the background has not begun."""
+        waiters = [] if self.queue is None else self.queue.waiters
+        waiters.append(self)
+        try:
+            if self.queue is not None and seconds is None:
+                self.queue.advance(self, blocking=False)
+            stopwatch = Stopwatch()
+            while not self.is_done:
+                if self._latch.acquire(timeout=min(TICK, seconds or TICK)):
+                    self._latch.release()
+                elif seconds is not None and stopwatch.read() >= seconds:
+                    raise self._unfinished(seconds)
+        finally:
+            waiters.remove(self)
+
+    @_torch.not_compiled
+    def get_future(self) -> torch.futures.Future[Any]:
+        self.was_seen = True
+        future = _WorkFuture(self)
+        self._futures.append(future)
+        if self.is_done:
+            self._complete_futures()
+        if _torch.backward_id() < 0:
+            return future
+        # DDP waits in C++, which no signal interrupts, and which sees only the errors of callbacks, as plain text.
+        _torch.after_backward(lambda: self.synchronize())
+        return future.then(torch.futures.Future.value)
+
+    def _complete_futures(self) -> None:
+        while self._futures:
+            try:
+                future = self._futures.pop(0)
+            except IndexError:  # another thread is at it too
+                return
+            if self.error is None:
+                future.set_result(self.result())
+            else:
+                future.set_exception(
+                    self.error if isinstance(self.error, Exception) else RuntimeError(repr(self.error))
+                )
+
+    def _unfinished(self, seconds: float) -> CommTimeoutError:
+        deadline = None if self.queue is None else self.queue.executor.deadline
+        peer = None if deadline is None else deadline.stalled_on()
+        late = [] if deadline is None or peer is None else [deadline.monitor.numbers[peer]]
+        who = f" for rank {late[0]}" if late else ""
+        return CommTimeoutError(f"waited {seconds:g} s{who} in {self.name} at {self.site}. The call goes on.", late)
+
+
+class _WorkFuture(torch.futures.Future[Any]):
+    """The future of a QueuedWork, whose `wait` is the Work's, and so can be interrupted."""
+
+    def __init__(self, work: QueuedWork) -> None:
+        super().__init__()
+        self._work = work
+
+    def wait(self) -> Any:
+        self._work.wait()
+        return self._work.result()
+
+
+class JoinedWork(FinishedWork):
+    """The Work of several calls that were coalesced."""
+
+    def __init__(self, works: Sequence[Any]) -> None:
+        super().__init__([work.result() for work in works])
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta()) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        every = torch.futures.collect_all([work.get_future() for work in self._works])
+        return every.then(lambda _: self.wait() and self.result())
+
+
+class CallQueue:
+    """The calls that wait for one Executor. Any thread may add to it, and they run one at a time, oldest first.
+
+    A background thread runs async calls, unless a thread that needs one gets to it first. Calls that a future's
+    callback makes run at once, ahead of the queue. That is their place too on a rank where the future was already
+    complete, so they keep one order on all ranks.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.pending: deque[QueuedWork] = deque()  # the first may be running
+        self.waiters: list[QueuedWork] = []  # one for each thread that is blocked on this queue
+        self._monitor = executor.deadline.monitor
+        self._turn = threading.RLock()
+        self._runner: int | None = None  # the thread that runs pending calls, or their callbacks
+        self._failed: list[QueuedWork] = []
+
+    def run(self, name: str, step: Callable[..., Any], *args: Any) -> None:
+        """Make a blocking call, behind those that are pending."""
+        with self._turn:
+            if self.pending and self._runner is None:
+                self.advance(self.pending[-1])
+            if self._failed:
+                self._log_unseen()
+            try:
+                step(*args)
+            except DualplaneError as error:
+                locate(error, self._monitor.number, name, call_site())
+                raise
+
+    def submit(self, work: QueuedWork) -> QueuedWork:
+        """Make an async call."""
+        if self._runner == threading.get_ident() and self.executor.deadline.partner is None:
+            self.pending.appendleft(work)
+            self.advance(work)
+        else:
+            self.pending.append(work)
+            self.executor.thread.submit(lambda: self.advance(work))
+        return work
+
+    def advance(self, until: QueuedWork, blocking: bool = True) -> None:
+        """Run pending calls on this thread until that one is done, or there are none."""
+        if until.is_done or not self._turn.acquire(blocking):
+            return
+        outer = self._runner
+        try:
+            self._runner = threading.get_ident()
+            while self.pending and not until.is_done and (step := self.pending[0].step):
+                self._run_first(step)
+        except BaseException as error:  # from a signal handler
+            self.executor.abandon(error)
+            raise
+        finally:
+            self._runner = outer
+            self._turn.release()
+
+    def is_at_rest(self) -> bool:
+        """Whether no call is pending, but for one that the program is blocked in."""
+        return not self.pending or (self.executor.running is not None and bool(self.waiters))
+
+    def drain(self) -> None:
+        if self._runner != threading.get_ident():
+            for work in list(self.pending):
+                work.join()
+        self._log_unseen()
+
+    def _run_first(self, step: Callable[[], Any]) -> None:
+        work = self.pending[0]
+        work.step = None  # a signal handler that waits must not run it again
+        failure = None
+        self.executor.queued_at = work.site
+        try:
+            step()
+        except BaseException as error:
+            failure = locate(error, self._monitor.number, work.name, work.site)
+            self._failed.append(work)
+            if is_interruption(error):
+                raise
+        finally:
+            self.executor.queued_at = None
+            self.pending.popleft()
+            work.finish(failure)
+
+    def _log_unseen(self) -> None:
+        """A fault is raised by the next call too. Any other error would be lost with a Work that nobody waits for."""
+        while self._failed:
+            work = self._failed.pop(0)
+            if not work.was_seen and self._monitor.fault in (None, faults.CLOSED):
+                _log.error(
+                    "the async %s at %s has failed, and was not waited for: %s", work.name, work.site, work.error
+                )
+
+
+def locate(error: BaseException, rank: int, name: str, site: str) -> BaseException:
+    """Put an error of dualplane's in torch.distributed's words, and make it name the user's line."""
+    text = str(error)
+    if isinstance(error, UsageError):
+        error.args = (_REWORDED.get(text, text),)
+    elif isinstance(error, DualplaneError) and site not in text:
+        error.args = (f"{text}\nRank {rank} was in {name} at {site}.",)
+    return error
