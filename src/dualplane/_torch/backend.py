@@ -43,7 +43,7 @@ def make_room_for(name: str, group_type: type) -> None:
     _wrap("monitored_barrier", monitored_barrier)
     _wrap("_get_split_source", split_source)
     _pass_complex_tensors(is_ours)
-    getattr(_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)  # the flight recorder needs a backend in C++
+    vars(_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(name)  # the flight recorder needs a backend in C++
 
 
 def substitute_backend(choose: Callable[[str], str]) -> None:
