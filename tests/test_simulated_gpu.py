@@ -12,6 +12,7 @@ from dualplane.testing._processes import run_ranks
 from tests.support.failures import play, results
 from tests.support.gpu import faults, keep_busy, no_host_wait
 from tests.support.setups import SETUPS, Pool, simulated
+from tests.support.stock_programs import PROGRAMS, pipeline_parallelism
 
 pytestmark = simulated("these are its own rules")
 
@@ -225,3 +226,15 @@ def test_work_finishes_later_and_in_an_order_that_depends_on_the_seed():
     assert is_pending
     assert sorted(first) == sorted(second) == [0] * 10 + [1] * 10
     assert first != second
+
+
+def _run_on_stock_nccl(program):
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["RANK"]) % torch.cuda.device_count()))
+    dist.init_process_group("nccl", device_id=device if program is pipeline_parallelism else None)
+    program(device)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_stock_programs_run_on_stock_nccl(program):
+    results(run_ranks(_run_on_stock_nccl, 2, program))

@@ -3,15 +3,16 @@
 It stands in for what lies below dualplane: `torch.cuda`, a tensor's device, and `ProcessGroupNCCL`. Work is
 asynchronous, and finishes in an order that SIMULATED_GPU_SEED picks. Each rule that it enforces names its source.
 
-    streams.py   streams and events: what is ordered after what, and when it runs
-    memory.py    races, early frees, and copies to and from pinned memory
-    kernels.py   torch's operators, as launches on the current stream
-    tensors.py   tensors that say they are on the GPU
-    runtime.py   the functions of `torch.cuda`, and CUDA graphs
-    nccl.py      ProcessGroupNCCL, which c10d.py puts behind torch's groups
-    watchdog.py  its watchdog
-    network.py   its kernels, and the data that they exchange through sockets.py
-    faults.py    the log through which any process fails the test that is running
+    streams.py     streams and events: what is ordered after what, and when it runs
+    memory.py      races, early frees, and copies to and from pinned memory
+    kernels.py     torch's operators, as launches on the current stream
+    batch_norm.py  the kernels of SyncBatchNorm, which torch has for GPUs only
+    tensors.py     tensors that say they are on the GPU
+    runtime.py     the functions of `torch.cuda`, and CUDA graphs
+    nccl.py        ProcessGroupNCCL, which c10d.py puts behind torch's groups
+    watchdog.py    its watchdog
+    network.py     its kernels, and the data that they exchange through sockets.py
+    faults.py      the log through which any process fails the test that is running
 
 It patches torch for good, so it is installed only in processes that a test starts.
 """
@@ -82,10 +83,11 @@ def no_host_wait():
 
 @functools.cache
 def simulate():
-    from tests.support.gpu import c10d, kernels, runtime, tensors
+    from tests.support.gpu import batch_norm, c10d, kernels, runtime, tensors
 
     runtime.install()
     tensors.install()
+    batch_norm.install()
     c10d.install()
     kernels.install()
 

@@ -23,6 +23,7 @@ CPU = torch.device("cpu")
 HOST = torch.device("cpu", 0)  # C++ takes the device for "cpu", so this is how Python asks for the host
 _LATE_SHARE = 0.1  # of the launches on an idle stream. All that follow such a one are late too.
 _TAKES_HOST_TENSORS = {"index", "index_put", "index_put_", "_index_put_impl_", "_foreach_copy_", "is_same_size"}
+_MADE_OF_OTHERS = {"_c10d_functional", "fsdp"}  # their operators only call a group's methods, and ATen's operators
 _Generator, _empty = torch.Generator, torch.empty
 
 
@@ -30,6 +31,7 @@ class Caller(threading.local):
     """Where the tensors go that this thread makes from nothing, on what C++ calls the CPU."""
 
     place = None  # "host", "device", or unknown: such a tensor is on the device once it meets one that is
+    reads_directly = False  # C++ takes its tensors for the host's, so no launch may finish late
 
 
 class Philox:
@@ -137,12 +139,19 @@ class Launcher(TorchDispatchMode):
         if traits.is_composite:
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if op.namespace in _MADE_OF_OTHERS:
+            return self._run_step_by_step(op, args, kwargs)
         if traits.is_metadata and op.namespace != "c10d":
             return op(*args, **kwargs)
         if op is aten.record_stream.default:
             return None
         call = Call(op, traits, dict(zip(traits.names, args, strict=False)) | kwargs)
         return c10d.dispatch(call) if op.namespace == "c10d" else call.dispatch()
+
+    def _run_step_by_step(self, op, args, kwargs):
+        is_on_device = any(block_of(tensor) for tensor in tensors_in(args))
+        with self, placing("device" if is_on_device else "host"):
+            return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
 
 class Call:
@@ -162,7 +171,7 @@ class Call:
         return self.op(**self.arguments)
 
     def dispatch(self):
-        wanted = self.arguments.get("device")
+        wanted = self.arguments.get("device", CPU if caller.reads_directly and not self.on_device else None)
         if wanted is not None and wanted.type == "cuda":
             self.arguments["device"] = CPU
         is_for_device = wanted is not None and (wanted.type == "cuda" or (wanted == CPU and caller.place == "device"))
@@ -243,7 +252,7 @@ class Call:
     def _makes_the_host_wait(self):
         if self.op is aten.index.Tensor:
             return any(index is not None and index.dtype is torch.bool for index in self.arguments["indices"])
-        return self.traits.waits
+        return self.traits.waits or caller.reads_directly
 
     def _must_run_now(self):
         """Sparse results, and outputs that are to be resized, cannot be laid out in advance."""

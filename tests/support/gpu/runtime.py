@@ -10,7 +10,7 @@ import types
 import torch
 
 from tests.support.gpu import CYCLES_A_SECOND, memory, simulated_count, streams
-from tests.support.gpu.kernels import philox
+from tests.support.gpu.kernels import philox, tensors_in
 from tests.support.gpu.streams import device, mine
 
 _MEMORY = 80 << 30
@@ -59,10 +59,25 @@ def install():
         graph=_Graph.capturing,
         is_current_stream_capturing=lambda: streams.current().is_capturing(),
     )
-    make_future = torch.futures.Future.__init__
-    torch.futures.Future.__init__ = lambda future, *, devices=None: make_future(future)
+    _install_futures()
     load = ctypes.CDLL
     ctypes.CDLL = lambda name, *args, **how: _Driver if name == "libcuda.so.1" else load(name, *args, **how)
+
+
+def _install_futures():
+    """ATen/core/ivalue_inl.h, `Future::markCompleted`: one that has devices records an event on the current stream."""
+    make, complete = torch.futures.Future.__init__, torch.futures.Future.set_result
+
+    def made(future, *, devices=None):
+        make(future)
+        future.has_devices = bool(devices)
+
+    def completed(future, value):
+        for tensor in tensors_in(value) if future.has_devices else ():
+            memory.block_of(tensor).future = streams.current().record_event()
+        complete(future, value)
+
+    torch.futures.Future.__init__, torch.futures.Future.set_result = made, completed
 
 
 def properties(place=None):

@@ -119,6 +119,8 @@ def _at_once():
 class Stream:
     """A queue of jobs. Like torch's own, it is never ordered with the default stream unless it is told to."""
 
+    stream_id = device_index = device_type = 0  # which FSDP2 passes to an operator that does nothing on CUDA
+
     def __init__(self, on=None, priority=0, **options):
         self.device = torch.device("cuda", device.index)
         self.jobs = collections.deque()  # each is what to run, and whether it can start

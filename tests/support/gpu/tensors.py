@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tests.support.gpu import memory, streams
-from tests.support.gpu.kernels import HOST, page_locked, placing, tensors_in
+from tests.support.gpu.kernels import HOST, caller, page_locked, placing, tensors_in
 from tests.support.gpu.memory import block_of
 from tests.support.gpu.streams import device
 
@@ -200,6 +200,7 @@ def _place_what_cpp_makes():
     """DDP's reducer puts its buckets on its parameters' device, and optimizers ask C++ which that is."""
     make_reducer, rebuild = dist.Reducer.__init__, dist.Reducer._rebuild_buckets
     group = torch._C._group_tensors_by_device_and_dtype
+    verify = dist._verify_params_across_processes
     places = {}
 
     def made(reducer, parameters, *args, **kwargs):
@@ -214,5 +215,14 @@ def _place_what_cpp_makes():
     def grouped(*args):
         return {(lists[0][0].device, dtype): (lists, at) for (_, dtype), (lists, at) in group(*args).items()}
 
+    def verified(group, parameters, *args):
+        caller.reads_directly = True
+        try:
+            with placing("device" if parameters[0].is_cuda else "host"):
+                verify(group, parameters, *args)
+        finally:
+            caller.reads_directly = False
+
+    dist._verify_params_across_processes = verified
     dist.Reducer.__init__, dist.Reducer._rebuild_buckets = made, rebuilt
     torch._C._group_tensors_by_device_and_dtype = grouped
