@@ -48,7 +48,7 @@ def test_a_rank_without_shared_memory_falls_back_with_one_warning(lack):
 
 def _look_at_own_files(ctx):
     ctx.all_reduce(torch.ones(1 << 20))
-    segments, listeners = [], 0
+    segments, listeners = [], []
     for path in list(Path("/proc/self/fd").iterdir()):
         try:
             target = os.readlink(path)
@@ -57,14 +57,15 @@ def _look_at_own_files(ctx):
         if "dualplane" in target:
             segments.append((stat.S_IMODE(path.stat().st_mode), path.stat().st_nlink))
     for sock in list(sockets._private):
-        listeners += sock.fileno() >= 0 and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        if sock.fileno() >= 0 and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            listeners.append(sock.getsockname())
     return segments, listeners
 
 
-def test_segments_are_private_and_nameless_and_nothing_listens_once_the_job_has_met():
+def test_segments_are_private_and_nameless_and_only_status_listens_once_the_job_has_met():
     for segments, listeners in dp.testing.spawn(_look_at_own_files, 2):
         assert set(segments) == {(0o600, 0)}  # with no name, a segment ends with its last process
-        assert listeners == 0
+        assert [name[:18] for name in listeners] == [b"\0dualplane-status-"]
 
 
 def _call(address, secret, rank, user):

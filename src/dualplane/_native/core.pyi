@@ -46,6 +46,9 @@ class Ring:
     ) -> None:
         """Reduce among all members, for `dst` or with -1 for all. The lists hold addresses and lengths, by turns."""
 
+    def take_waits(self) -> list[float]:
+        """From any thread: the seconds spent waiting for each member's frames and offers since the last call."""
+
     def wake(self) -> None:
         """From any thread: make a wait tick now."""
 

@@ -54,6 +54,7 @@ struct Peer {
     uint64_t posted, released;        /* messages to it: sent, and known to be done with */
     uint64_t read;                    /* messages from it that this member is done with */
     size_t peeked;                    /* the length of the next of those */
+    _Atomic int64_t waited;           /* see `ring_take_wait` */
     uint64_t positions[QUEUE_LENGTH]; /* from where on each message to it may hold the ring buffer */
 };
 
@@ -207,7 +208,8 @@ void ring_wake(Ring *ring) {
     wake(own_region(ring));
 }
 
-static bool await(Ring *ring, int member, Event event) {
+/* The length of a delay is added to `total`, if there is one. */
+static bool await(Ring *ring, int member, Event event, _Atomic int64_t *total) {
     if (has_happened(ring, member, event)) {
         return true;
     }
@@ -218,8 +220,17 @@ static bool await(Ring *ring, int member, Event event) {
     if (!ring_on_delay(ring)) {
         return false;
     }
+    int64_t began = now_ns();
     bool is_over = may_spin ? spin(ring, member, event, SPIN_NS) : yield(ring, member, event);
-    return is_over || sleep_until(ring, member, event);
+    is_over = is_over || sleep_until(ring, member, event);
+    if (total != NULL) {
+        atomic_fetch_add_explicit(total, now_ns() - began, memory_order_relaxed);
+    }
+    return is_over;
+}
+
+int64_t ring_take_wait(Ring *ring, int writer) {
+    return atomic_exchange_explicit(&ring->peers[writer].waited, 0, memory_order_relaxed);
 }
 
 bool ring_attend(Ring *ring) {
@@ -258,7 +269,7 @@ void ring_prepare(const Ring *ring) {
 }
 
 static bool await_release(Ring *ring, int reader) {
-    bool is_released = await(ring, reader, RELEASED);
+    bool is_released = await(ring, reader, RELEASED, NULL);
     ring->has_progressed |= is_released;
     return is_released;
 }
@@ -335,8 +346,8 @@ bool ring_send(Ring *ring, int reader, Kind kind, uint64_t tag, const char *body
 
 /* Reading */
 
-bool ring_peek(Ring *ring, int writer, Message *message) {
-    if (!await(ring, writer, POSTED)) {
+static bool peek(Ring *ring, int writer, Message *message, _Atomic int64_t *waited) {
+    if (!await(ring, writer, POSTED, waited)) {
         return false;
     }
     const Header *header = next_header(ring, writer);
@@ -350,8 +361,12 @@ bool ring_peek(Ring *ring, int writer, Message *message) {
     return true;
 }
 
+bool ring_peek(Ring *ring, int writer, Message *message) {
+    return peek(ring, writer, message, &ring->peers[writer].waited);
+}
+
 bool ring_peek_chunk(Ring *ring, int writer, size_t nbytes, Message *message) {
-    if (!ring_peek(ring, writer, message)) {
+    if (!peek(ring, writer, message, NULL)) {
         return false;
     }
     ring->has_progressed = true;

@@ -68,6 +68,9 @@ void ring_release(Ring *ring, int writer);
 bool ring_attend(Ring *ring);
 /* From any thread: make a sleeping wait tick now. */
 void ring_wake(Ring *ring);
+/* From any thread: the nanoseconds that `ring_peek` has waited for a writer since this was last called. A wait counts
+ * once it is over, and not at all if it was no delay. */
+int64_t ring_take_wait(Ring *ring, int writer);
 int64_t now_ns(void);
 
 /* The program provides these. Each returns whether to go on. */

@@ -181,6 +181,17 @@ static PyObject *reduce(RingObject *self, PyObject *args) {
     return none_if(!PyErr_Occurred());
 }
 
+static PyObject *take_waits(RingObject *self, PyObject *nothing) {
+    PyObject *waits = PyList_New(self->ring.members);
+    for (int member = 0; waits != NULL && member < self->ring.members; member++) {
+        PyObject *seconds = PyFloat_FromDouble(ring_take_wait(&self->ring, member) * 1e-9);
+        if (seconds == NULL || PyList_SetItem(waits, member, seconds) < 0) {
+            Py_CLEAR(waits);
+        }
+    }
+    return waits;
+}
+
 static PyObject *wake(RingObject *self, PyObject *nothing) {
     ring_wake(&self->ring);
     return Py_NewRef(Py_None);
@@ -257,6 +268,7 @@ static PyMethodDef methods[] = {
     {"peek", FASTCALL(peek), NULL},
     {"release", (PyCFunction)release, METH_O, NULL},
     {"reduce", (PyCFunction)reduce, METH_VARARGS, NULL},
+    {"take_waits", (PyCFunction)take_waits, METH_NOARGS, NULL},
     {"wake", (PyCFunction)wake, METH_NOARGS, NULL},
     {NULL},
 };

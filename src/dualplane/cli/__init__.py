@@ -13,6 +13,7 @@ __all__ = ["main"]
 
 COMMANDS = {
     "run": "start torchrun with the settings under which hosts can come and go",
+    "status": "show what each rank of a running job is doing, and who is late",
     "verify": "check that a script resumes with the same bits",
     "doctor": "check that a job could run here, and measure its links",
     "inspect": "list and verify checkpoints",
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(words[:1]).command
-    command = importlib.import_module(f"{__name__}.{name}")  # Only now, since each of them imports torch.
+    command = importlib.import_module(f"{__name__}.{name}")  # Only now, since most of them import torch.
     try:
         code: int = command.main(words[1:])
         sys.stdout.flush()

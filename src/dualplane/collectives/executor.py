@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ from dualplane.errors import (
     raise_if_interruption,
 )
 from dualplane.health import faults
-from dualplane.health.call_sites import call_site
+from dualplane.health.call_sites import call_site, site_of_thread
 from dualplane.health.deadline import Deadline
+from dualplane.health.status_server import BlockingCall
 from dualplane.system.jobs import JobThread
 from dualplane.transport.nccl import NcclTransport
 from dualplane.transport.router import Routers
@@ -59,6 +60,8 @@ class Executor:
         self.queued_at: str | None = None  # the user's line, while a queue above this one runs a call for it
         self._site: str | None = None  # the user's line, unless that is on this thread's stack
         self._awaited = 0  # the number of the call that the caller is blocked on
+        self._began = 0.0  # when the call that runs did
+        self._runner = 0  # the thread that runs it
         self._world = world
         self._monitor = world.monitor
         self._routers = routers
@@ -161,6 +164,17 @@ class Executor:
         """Whether the caller can do nothing until the call that runs is over."""
         return bool(self.running) and self._awaited >= self.deadline.number and self.deadline.is_awaited()
 
+    def blocking_call(self) -> BlockingCall | None:
+        """From any thread: the call that runs, if the caller is waiting for it."""
+        name = self.running
+        if not (name and self.is_blocking()):
+            return None
+        peer = self.deadline.stalled_on()
+        since = self.deadline.since
+        stall = None if peer is None or since is None else (peer, monotonic() - since)
+        site = self.queued_at or self._site or site_of_thread(self._runner)
+        return BlockingCall(perf_counter() - self._began, self.report(name).call, site, stall)
+
     def count_finished(self) -> int:
         return self.deadline.number - bool(self.running)
 
@@ -193,7 +207,6 @@ class Executor:
         if self._monitor.fault:
             self._monitor.check()
         self._begin(number, name, label, site, timeout)
-        began = perf_counter()
         try:
             return complete(call(*args)) if to_the_end else call(*args)
         except _HARMLESS:
@@ -208,13 +221,15 @@ class Executor:
             raise
         finally:
             self.running = None
-            self.seconds += perf_counter() - began
+            self.seconds += perf_counter() - self._began
 
     def _begin(self, number: int, name: str, label: str, site: str | None, timeout: float | None) -> None:
         deadline = self.deadline
         deadline.number = number
         deadline.since = None
         deadline.timeout = timeout or self._default_timeout
+        self._began = perf_counter()
+        self._runner = threading.get_ident()
         self.running = name
         self.label = label
         self._site = site

@@ -148,6 +148,8 @@ class Runtime:
                 saver.start()
             self._committer = Committer(self._group, self._inventory, self.history, saver)
             _open_runtimes.append(self)
+        history = self.history
+        self._monitor.count_commits = lambda: history.number
         if not self._is_ready:
             if self.saver is not None:
                 self.saver.ownership.take()

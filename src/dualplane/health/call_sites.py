@@ -24,7 +24,7 @@ def call_site() -> str:
     """The `site_of` this thread. For a thread of autograd's, it is that of the main thread's `backward()`."""
     site = site_of(inspect.currentframe())
     if not site and _torch.backward_id() >= 0:
-        site = site_of(_frame_of(threading.main_thread().ident))
+        site = site_of_thread(threading.main_thread().ident)
     return site or "a background thread"
 
 
@@ -39,6 +39,10 @@ def site_of(frame: FrameType | None) -> str:
             through = f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return through
+
+
+def site_of_thread(thread: int | None) -> str:
+    return site_of(_frame_of(thread))
 
 
 def call_path() -> int:

@@ -1,4 +1,4 @@
-"""What the ranks tell each other over the liveness links: faults, departures, and the answers to roll calls."""
+"""What the ranks tell each other over the liveness links: faults, departures, roll calls and surveys."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
+from queue import SimpleQueue
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from dualplane import errors
 from dualplane.errors import DualplaneError, PeerLostError, raise_if_interruption
@@ -68,6 +70,10 @@ class Monitor:
         self.roll_call_seconds = _ROLL_CALL_SECONDS + self.size * _ROLL_CALL_SECONDS_A_RANK
         self._toward_caller = rank  # the neighbour that answers to the roll call are passed to
         self._answers: dict[int, Status] = {}  # on the caller
+        self.report: Callable[[bool], bytes] | None = None  # this rank's answer to a survey, with or without its stack
+        self.count_commits: Callable[[], int] | None = None  # for that answer, once the context has a State
+        self._last_surveys: dict[int, int] = {}  # by caller. Links keep their order, so no survey overtakes another.
+        self._own_surveys: WeakValueDictionary[int, SimpleQueue[bytes]] = WeakValueDictionary()
         self.attach(lambda: Status(0, False, None, None, ""), lambda message: None)
         self._thread = LivenessThread(links, self._on_notice, self._on_hangup, self._run_fault_callbacks)
         self._lock = self._thread.lock
@@ -219,6 +225,15 @@ class Monitor:
                 self.on_fault.clear()
                 self._share("left", self.rank, calls)
 
+    def survey(self, with_stacks: bool) -> SimpleQueue[bytes]:
+        """Ask every rank for its `report`, and return the queue where those arrive. It has no bearing on roll calls."""
+        reports: SimpleQueue[bytes] = SimpleQueue()
+        with self._lock:
+            number = self._last_surveys.get(self.rank, 0) + 1
+            self._own_surveys[number] = reports
+            self._take_survey(number, with_stacks, [self.rank])
+        return reports
+
     def close(self) -> None:
         self._thread.close()
         self.on_fault.clear()
@@ -235,6 +250,10 @@ class Monitor:
                 self._answer(RollCall(number, caller), sender)
             case "status", roll_call, rank, status if RollCall(*roll_call) == self.last_roll_call:
                 self._pass_to_caller(rank, Status(*status))
+            case "survey", number, with_stacks, path if number > self._last_surveys.get(path[0], 0):
+                self._take_survey(number, with_stacks, [*path, self.rank])
+            case "report", number, path, report:
+                self._pass_back(number, path, report)
             case "message", self.rank, message:
                 self._on_message(message)
             case "message", rank, message:
@@ -272,6 +291,19 @@ class Monitor:
             self._answers[rank] = status
         else:
             self._thread.send([self._toward_caller], "status", self.last_roll_call, rank, status)
+
+    def _take_survey(self, number: int, with_stacks: bool, path: list[int]) -> None:
+        """`path` is the way that it has come, from its caller to this rank."""
+        self._last_surveys[path[0]] = number
+        self._thread.send(self._thread.links, "survey", number, with_stacks, path)
+        if report := self.report:
+            self._pass_back(number, path[:-1], report(with_stacks))
+
+    def _pass_back(self, number: int, path: list[int], report: bytes) -> None:
+        if path:
+            self._thread.send(path[-1:], "report", number, path[:-1], report)
+        elif (reports := self._own_surveys.get(number)) is not None:
+            reports.put(report)
 
     def _flood(self, *notice: Any) -> None:
         """Tell every neighbour, and this process's waiting threads."""

@@ -53,14 +53,14 @@ def callers(listener: socket.socket, secret: str, check: Callable[[], None]) -> 
         sock.settimeout(5)
         greeting = b""
         with ignoring(OSError):
-            greeting = sock.recv(_GREETING.size, socket.MSG_WAITALL) if _is_own_user(sock) else b""
+            greeting = sock.recv(_GREETING.size, socket.MSG_WAITALL) if is_own_user(sock) else b""
         if len(greeting) == _GREETING.size and hmac.compare_digest(greeting[:64], expected):
             yield _GREETING.unpack(greeting)[1], sock
         else:
             sock.close()
 
 
-def _is_own_user(sock: socket.socket) -> bool:
+def is_own_user(sock: socket.socket) -> bool:
     if sock.family != socket.AF_UNIX:
         return True  # across hosts there is only the secret to go by
     _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

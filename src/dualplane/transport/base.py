@@ -18,6 +18,12 @@ class Transport(Protocol):
     def moved(self) -> int:
         """The bytes sent and received so far."""
 
+    def take_waits(self) -> Mapping[int, float]:
+        """From any thread: the seconds spent waiting for each peer's frames, since this was last called.
+
+        A call starts with a frame, so those say who comes late. Waits for chunks would say only how fast bytes move.
+        """
+
     def send(self, peer: int, frame: bytes) -> None: ...
 
     def recv(self, peer: int) -> bytes: ...

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
+from time import perf_counter
 
 import torch.distributed as dist
 from torch import Tensor
@@ -128,7 +129,11 @@ class GlooTransport:
         self._frame_tag, self._rest_tag, self._chunk_tag = range(3 * channel + 1, 3 * channel + 4)
         self._peers: dict[int, _PeerTraffic] = {}
         self._puts: deque[Works] = deque()
+        self._waits: dict[int, float] = {}
         self._thread = JobThread("gloo")
+
+    def take_waits(self) -> dict[int, float]:
+        return {peer: self._waits.pop(peer, 0.0) for peer in list(self._waits)}
 
     def send(self, peer: int, frame: bytes) -> None:
         sent = self._peer(peer).sent_frames
@@ -142,13 +147,13 @@ class GlooTransport:
         self.moved += len(frame)
 
     def recv(self, peer: int) -> bytes:
-        self._wait([self._arrival(peer)])
+        self._wait([self._arrival(peer)], is_counted=True)
         return self._read(peer)
 
     def exchange(self, frames: Mapping[int, bytes]) -> dict[int, bytes]:
         for peer, frame in frames.items():
             self.send(peer, frame)
-        self._wait([self._arrival(peer) for peer in frames])
+        self._wait([self._arrival(peer) for peer in frames], is_counted=True)
         return {peer: self._read(peer) for peer in frames}
 
     def put(self, peers: Sequence[int], chunk: Chunk) -> None:
@@ -255,7 +260,7 @@ class GlooTransport:
         self.moved += length
         return frame
 
-    def _wait(self, works: Works) -> None:
+    def _wait(self, works: Works, is_counted: bool = False) -> None:
         """All in one job, since each hand-over between threads costs as much as a small message."""
         if self._thread.ident is None:
             with without_preempting():
@@ -264,9 +269,12 @@ class GlooTransport:
 
         def wait_in_turn() -> None:
             with contextlib.suppress(RuntimeError):  # or its traceback would keep the connections open
-                for _, work in works:
+                for peer, work in works:
+                    began = perf_counter()
                     work.wait()
                     succeeded.append(work)
+                    if is_counted:
+                        self._waits[peer] = perf_counter() - began + self._waits.pop(peer, 0.0)
 
         job = self._thread.submit(wait_in_turn)
         done = 0

@@ -57,6 +57,9 @@ class Router(dict[int, Transport]):
         if counts:
             self[next(iter(counts))].await_next(counts)
 
+    def take_waits(self) -> list[tuple[int, float]]:
+        return [wait for transport in self.transports for wait in transport.take_waits().items()]
+
     def flush(self, keep: int = 0) -> None:
         for transport in self.transports:
             transport.flush(keep)

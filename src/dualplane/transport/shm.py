@@ -42,6 +42,9 @@ class SharedMemoryTransport:
     def moved(self) -> int:
         return self.ring.moved
 
+    def take_waits(self) -> dict[int, float]:
+        return {peer: seconds for peer, seconds in zip(self._members, self.ring.take_waits(), strict=True) if seconds}
+
     def send(self, peer: int, frame: bytes) -> None:
         """A part of the greatest length says that another follows."""
         for start in range(0, len(frame) + 1, self._longest):

@@ -47,9 +47,9 @@ class Channel:
         self.call = f"send(dst={numbers[dst]})" if self.sends else f"recv(src={numbers[src]})"
         self.executor = Executor(world, routers, self.peer, lambda: deadlocks.check_channel(self))
         self.is_unanswered = False  # the peer has not come to the call that runs
-        router = routers.for_pair(src, dst, self.executor.deadline)
-        self._transport = router[self.peer]
-        self._host_transfer = HostTransfer(router, world.topology)
+        self.router = routers.for_pair(src, dst, self.executor.deadline)
+        self._transport = self.router[self.peer]
+        self._host_transfer = HostTransfer(self.router, world.topology)
         self._own_number = numbers[world.rank]
         self._peer_number = numbers[self.peer]
         self._deadlocks = deadlocks
