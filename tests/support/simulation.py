@@ -116,11 +116,11 @@ def simulate(call, size, ranks_per_host=8):
     tree, post, codec = RankTree(hosts, SIZES.fan_out), Post(), Codec(Placement(CPU))
     transports = [CountingTransport(rank, tree, post) for rank in range(size)]
     shared = {"size": size, "device": CPU, "backend": "gloo", "options": Options()}
-    shared["monitor"] = SimpleNamespace(attach=lambda status, on_message: None)
     results = [None] * size
 
     def run(rank):
-        world = SimpleNamespace(rank=rank, topology=Topology(tree, rank), **shared)
+        monitor = SimpleNamespace(attach=lambda status, on_message: None, number=rank)
+        world = SimpleNamespace(rank=rank, topology=Topology(tree, rank), monitor=monitor, is_backend=False, **shared)
         routers = SimpleNamespace(for_collectives=lambda deadline: Router(None, [], transports[rank]))
         try:
             results[rank] = complete(call(Communicator(world, routers), codec))

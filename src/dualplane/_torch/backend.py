@@ -91,7 +91,7 @@ def _pass_complex_tensors(is_ours: Callable[[Any], bool]) -> None:
 
     def is_called_for_ours() -> bool:
         frame: types.FrameType | None = sys._getframe(2)
-        if frame is not None and frame.f_code.co_name == "<listcomp>":
+        while frame is not None and frame.f_code.co_name == "<listcomp>":
             frame = frame.f_back
         return frame is not None and frame.f_globals is vars(_c10d) and is_ours(frame.f_locals.get("group", object))
 
