@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -20,10 +22,12 @@ from dualplane.health.call_sites import call_site
 from dualplane.system.jobs import TICK
 from dualplane.system.stopwatch import Stopwatch
 
+_NAP_SECONDS = 0.001
 _REWORDED = {
     faults.CLOSED.text: "this process group has been destroyed. Make the call before destroy_process_group().",
     faults.FORKED.text: "this process group belongs to the process that this one was forked from. Make the call there.",
 }
+_napping: set[CallQueue] = set()  # those whose background thread has not seen their latest call
 _log = logging.getLogger("dualplane")
 
 
@@ -123,7 +127,11 @@ class QueuedWork(FinishedWork):
         waiters.append(self)
         try:
             if self.queue is not None and seconds is None:
+                _wake_all(but=self.queue)
                 self.queue.advance(self, blocking=False)
+            if self.is_done:
+                return
+            _wake_all()
             stopwatch = Stopwatch()
             while not self.is_done:
                 if self._latch.acquire(timeout=min(TICK, seconds or TICK)):
@@ -213,9 +221,14 @@ class CallQueue:
         self._turn = threading.RLock()
         self._runner: int | None = None  # the thread that runs pending calls, or their callbacks
         self._failed: list[QueuedWork] = []
+        self._has_news = False  # a call has come since the background thread last looked
+        self._is_napping = False  # it is about to look again
+        self._alarm: SimpleQueue[None] = SimpleQueue()
 
     def run(self, name: str, step: Callable[..., Any], *args: Any) -> None:
         """Make a blocking call, behind those that are pending."""
+        if _napping:
+            _wake_all(but=self)
         with self._turn:
             if self.pending and self._runner is None:
                 self.advance(self.pending[-1])
@@ -234,7 +247,11 @@ class CallQueue:
             self.advance(work)
         else:
             self.pending.append(work)
-            self.executor.thread.submit(lambda: self.advance(work))
+            self._has_news = True
+            if self._is_napping:
+                _napping.add(self)
+            else:
+                self.executor.thread.submit(self._tend)
         return work
 
     def advance(self, until: QueuedWork, blocking: bool = True) -> None:
@@ -253,6 +270,9 @@ class CallQueue:
             self._runner = outer
             self._turn.release()
 
+    def wake(self) -> None:
+        self._alarm.put(None)
+
     def is_at_rest(self) -> bool:
         """Whether no call is pending, but for one that the program is blocked in."""
         return not self.pending or (self.executor.running is not None and bool(self.waiters))
@@ -262,6 +282,20 @@ class CallQueue:
             for work in list(self.pending):
                 work.join()
         self._log_unseen()
+
+    def _tend(self) -> None:
+        """Most async calls are waited for at once, and waking this thread for each would cost more than the call."""
+        while self._has_news:
+            self._has_news = False
+            for work in list(self.pending):
+                if work.step is not None:
+                    self.advance(work)
+            if not self._has_news:
+                self._is_napping = True
+                with contextlib.suppress(Empty):
+                    self._alarm.get(timeout=_NAP_SECONDS)
+                self._is_napping = False
+                _napping.discard(self)
 
     def _run_first(self, step: Callable[[], Any]) -> None:
         work = self.pending[0]
@@ -288,6 +322,13 @@ class CallQueue:
                 _log.error(
                     "the async %s at %s has failed, and was not waited for: %s", work.name, work.site, work.error
                 )
+
+
+def _wake_all(but: CallQueue | None = None) -> None:
+    """This thread is about to block, perhaps on something that needs another queue's call."""
+    for queue in _napping - {but}:
+        _napping.discard(queue)
+        queue.wake()
 
 
 def locate(error: BaseException, rank: int, name: str, site: str) -> BaseException:
