@@ -29,7 +29,7 @@ MOST_SECONDS = 2
 
 
 def compare(ctx: dp.CommContext, name: str, call: Callable[[], object], turns: int) -> Result:
-    source = communicator_of(ctx)._status_source
+    source = communicator_of(ctx).status
     [seconds] = contest(ctx, {OURS: Entry(call, lambda _: True)}, 1)[OURS]
     count = int(TURN_SECONDS / seconds)
 

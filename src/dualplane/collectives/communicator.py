@@ -25,13 +25,13 @@ from dualplane.collectives.reduce.arithmetic import op_name
 from dualplane.collectives.reduce.bucket import all_reduce, sum_scaled
 from dualplane.collectives.reduce.host import HostReducer
 from dualplane.collectives.reduce.shared import SharedMemoryReducer
+from dualplane.collectives.status import CommunicatorStatus
 from dualplane.collectives.transfers import HostTransfer, NcclTransfer
 from dualplane.config import Options
 from dualplane.errors import DualplaneError, MismatchError, ignoring
 from dualplane.health import faults
 from dualplane.health.call_sites import stack_of
 from dualplane.health.monitor import Status
-from dualplane.health.status_server import BlockingCall, StatusSource
 from dualplane.transport.router import Routers
 from dualplane.world.job_spec import JobSpec
 from dualplane.world.world import World, open_world
@@ -81,6 +81,7 @@ class Communicator:
         self.is_closed = False
         self.label = ""  # see `labelled`
         self.closers: list[Callable[[BaseException | None], None]] = []
+        self.status: CommunicatorStatus | None = None  # what `dualplane status` sees
         self.adopters: list[Communicator] = []  # the open contexts that have adopted this one's process group
 
         self.executor = Executor(world, routers, None, self._on_tick)
@@ -100,7 +101,6 @@ class Communicator:
         self._parent = parent
         self._home_thread = threading.get_ident()
         self._final_stats: Stats | None = None
-        self._status_source: StatusSource | None = None
         self.monitor.attach(self._status, self.channels.deadlocks.on_message)
         if parent is not None:
             parent.monitor.on_fault.append(self.inherit_fault)
@@ -255,19 +255,6 @@ class Communicator:
         }
         return {"control": control, "data": data}
 
-    def publish_status(self) -> None:
-        """Let `dualplane status` see this context until it closes."""
-        peers = self.world.peers
-        self._status_source = StatusSource(
-            self.monitor,
-            self.world.global_ranks,
-            [(peer.hostname, peer.pid) for peer in peers],
-            repr(peers[0]),
-            self._blocking_calls,
-            self._take_waits,
-        )
-        self._status_source.open()
-
     def fail(self, error: BaseException) -> None:
         """Tell torchrun and the other ranks that this one leaves because of `error`, and who failed first."""
         self.inherit_fault()
@@ -318,8 +305,8 @@ class Communicator:
         self.is_closed = True
         with contextlib.ExitStack() as steps:  # last to first
             steps.callback(self._disconnect)
-            if self._status_source is not None:
-                steps.callback(self._status_source.close)
+            if self.status is not None:
+                steps.callback(self.status.close)
             steps.callback(self._drain)
             for closer in self.closers:
                 steps.callback(closer, error)
@@ -374,17 +361,6 @@ class Communicator:
     def _executors(self) -> list[Executor]:
         return [self.executor, *(channel.executor for channel in self.channels)]
 
-    def _blocking_calls(self) -> list[BlockingCall]:
-        return [call for executor in self._executors() if (call := executor.blocking_call())]
-
-    def _take_waits(self) -> list[tuple[int, float]]:
-        waits = self.router.take_waits()
-        for channel in self.channels:
-            own = channel.router.take_waits()
-            if channel.executor.is_blocking() or not channel.executor.running:  # a recv posted ahead holds nobody up
-                waits += own
-        return waits
-
     def _status(self) -> Status:
         """This rank's answer when a peer asks who is late."""
         executor = self.executor
@@ -402,7 +378,8 @@ def open_communicator(
     world = open_world(spec, options, device)
     try:
         comm = Communicator(world, Routers(world), parent)
-        comm.publish_status()
+        comm.status = CommunicatorStatus(comm)
+        comm.status.open()
         return comm
     except BaseException as error:  # there is nothing to close, yet the peers have a context
         world.monitor.declare(world.monitor.fault_of(error))

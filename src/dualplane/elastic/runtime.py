@@ -148,8 +148,8 @@ class Runtime:
                 saver.start()
             self._committer = Committer(self._group, self._inventory, self.history, saver)
             _open_runtimes.append(self)
-        history = self.history
-        self._monitor.count_commits = lambda: history.number
+        if (status := communicator_of(self._ctx).status) is not None:
+            status.count_commits = functools.partial(getattr, self.history, "number")
         if not self._is_ready:
             if self.saver is not None:
                 self.saver.ownership.take()

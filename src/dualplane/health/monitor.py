@@ -71,7 +71,6 @@ class Monitor:
         self._toward_caller = rank  # the neighbour that answers to the roll call are passed to
         self._answers: dict[int, Status] = {}  # on the caller
         self.report: Callable[[bool], bytes] | None = None  # this rank's answer to a survey, with or without its stack
-        self.count_commits: Callable[[], int] | None = None  # for that answer, once the context has a State
         self._last_surveys: dict[int, int] = {}  # by caller. Links keep their order, so no survey overtakes another.
         self._own_surveys: WeakValueDictionary[int, SimpleQueue[bytes]] = WeakValueDictionary()
         self.attach(lambda: Status(0, False, None, None, ""), lambda message: None)

@@ -6,12 +6,13 @@ caller asks one rank, the first to greet, which surveys the job over the livenes
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,28 @@ class Roster(NamedTuple):
     left: Sequence[int]  # those that have closed their context
 
 
+@dataclasses.dataclass
+class Period:
+    """A stretch of a rank's time, with the calls and waits that ended in it."""
+
+    seconds: float = 0.0
+    in_calls: float = 0.0
+    waits: Waits = dataclasses.field(default_factory=dict)
+
+    def add_wait(self, rank: int, seconds: float) -> None:
+        self.waits[rank] = self.waits.get(rank, 0.0) + seconds
+
+
+def join_periods(periods: Iterable[Period]) -> Period:
+    whole = Period()
+    for period in periods:
+        whole.seconds += period.seconds
+        whole.in_calls += period.in_calls
+        for rank, seconds in period.waits.items():
+            whole.add_wait(rank, seconds)
+    return whole
+
+
 class RankReport(NamedTuple):
     """A rank's answer to a survey."""
 
@@ -58,8 +81,8 @@ class RankReport(NamedTuple):
     seconds: float  # in that call
     stall: tuple[int, float] | None  # the peer that the call is waiting for, and for how long nothing has come
     commits: int | None
-    periods: Sequence[tuple[float, Waits]]  # the length of each, and its finished waits. The latest comes first.
     stack: str | None
+    periods: Sequence[Period]  # the latest first
 
 
 class RunningJob:
@@ -98,8 +121,8 @@ class RunningJob:
                 self.roster = Roster(*messages.unpack())
                 if turn.acquire(blocking=False):
                     sock.sendall(request, socket.MSG_NOSIGNAL)
-                    for fields in messages:
-                        report = RankReport(*fields)
+                    for *fields, periods in messages:
+                        report = RankReport._make([*fields, [Period(**period) for period in periods]])
                         self.reports[report.rank] = report
 
 
@@ -128,7 +151,7 @@ def find_addresses() -> set[Address]:
 
 
 def pack(message: Roster | RankReport) -> bytes:
-    packed: bytes = msgpack.packb(message, unicode_errors="backslashreplace")
+    packed: bytes = msgpack.packb(message, default=vars, unicode_errors="backslashreplace")
     return packed
 
 

@@ -5,15 +5,15 @@ A process may have many contexts. One whose ranks are all in another, as a subgr
 
 from __future__ import annotations
 
-import dataclasses
+import abc
 import hashlib
 import os
 import queue
 import socket
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from dualplane.errors import ignoring
 from dualplane.health import status
 from dualplane.health.call_sites import site_of_thread, stack_of
 from dualplane.health.monitor import Monitor
-from dualplane.health.status import Address, RankReport, Roster, Waits
+from dualplane.health.status import Address, Period, RankReport, Roster
 from dualplane.system import sockets
 from dualplane.system.jobs import TICK
 
@@ -39,29 +39,33 @@ class BlockingCall(NamedTuple):
     stall: tuple[int, float] | None  # as in a RankReport, but with the context's number for the peer
 
 
-@dataclasses.dataclass(eq=False)
-class StatusSource:
+class StatusSource(abc.ABC):
     """One context of this process, as `dualplane status` sees it between `open` and `close`.
 
     Args:
         monitor: Carries the surveys.
         global_ranks, processes: Each rank's number in the job, and its host and pid.
         identity: Equal on the context's ranks, and different for any other context.
-        blocking_calls: Gives the context's present calls. It may be called on any thread.
-        take_waits: Gives the waits that have ended since it was last called, by the context's ranks.
     """
 
-    monitor: Monitor
-    global_ranks: Sequence[int]
-    processes: Sequence[tuple[str, int]]
-    identity: str
-    blocking_calls: Callable[[], Iterable[BlockingCall]]
-    take_waits: Callable[[], Iterable[tuple[int, float]]]
-
-    def __post_init__(self) -> None:
-        self.rank = self.global_ranks[self.monitor.rank]
-        self.members = dict(zip(self.global_ranks, self.processes, strict=True))
+    def __init__(
+        self, monitor: Monitor, global_ranks: Sequence[int], processes: Sequence[tuple[str, int]], identity: str
+    ) -> None:
+        self.monitor = monitor
+        self.global_ranks = global_ranks
+        self.identity = identity
+        self.rank = global_ranks[monitor.rank]
+        self.members = dict(zip(global_ranks, processes, strict=True))
         self.thread = threading.get_ident()
+        self.count_commits: Callable[[], int] | None = None  # once the context has a State
+
+    @abc.abstractmethod
+    def blocking_calls(self) -> list[BlockingCall]:
+        """From any thread: the context's present calls."""
+
+    @abc.abstractmethod
+    def add_figures_to(self, period: Period) -> None:
+        """From any thread: add the calls and waits that have ended since this was last called."""
 
     def open(self) -> None:
         _registry.update(opened=self)
@@ -116,8 +120,8 @@ class _StatusServer:
     def __init__(self, sources: list[StatusSource]) -> None:
         self.sources = sources
         self._root = root = sources[0]
-        self._samples: deque[tuple[float, Waits]] = deque(maxlen=_PERIOD_ENDS[-1])  # the latest first
-        self._waits: Waits = defaultdict(float)  # of the next sample
+        self._samples: deque[Period] = deque(maxlen=_PERIOD_ENDS[-1])  # the latest first
+        self._next_sample = Period()
         size = len(root.members) if max(root.members) < len(root.members) else 0
         address = Address(hashlib.sha256(root.identity.encode()).hexdigest()[:16], root.rank, size, os.getpid())
         listener = socket.create_server(address.encode(), family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
@@ -127,7 +131,7 @@ class _StatusServer:
         root.monitor.report = self._report
 
     def take_over(self, sources: list[StatusSource]) -> None:
-        self._collect_waits()  # one of the present ones may be closing
+        self._collect_figures()  # one of the present ones may be closing
         self.sources = sources
 
     def close(self) -> None:
@@ -151,14 +155,14 @@ class _StatusServer:
         if was_stopped:
             time.sleep(TICK)  # for the wait that it was stopped in to end, which is no fault of the peer's
         with _registry.lock:
-            self._collect_waits()
-            self._samples.appendleft((seconds, {} if was_stopped else self._waits))
-            self._waits = defaultdict(float)
+            self._collect_figures()
+            self._next_sample.seconds = seconds
+            self._samples.appendleft(Period(seconds) if was_stopped else self._next_sample)
+            self._next_sample = Period()
 
-    def _collect_waits(self) -> None:
+    def _collect_figures(self) -> None:
         for source in self.sources:
-            for peer, seconds in source.take_waits():
-                self._waits[source.global_ranks[peer]] += seconds
+            source.add_figures_to(self._next_sample)
 
     def _accept(self) -> None:
         try:
@@ -185,25 +189,16 @@ class _StatusServer:
         """It runs under the monitor's lock, so it takes no other."""
         root = self._root
         calls = [(call, source) for source in self.sources for call in source.blocking_calls()]
-        commits = next((count() for source in self.sources if (count := source.monitor.count_commits)), None)
+        commits = next((count() for source in self.sources if (count := source.count_commits)), None)
         stack = stack_of(root.thread) if with_stack else None
-        report = RankReport(root.rank, None, site_of_thread(root.thread), 0.0, None, commits, self._periods(), stack)
+        samples = list(self._samples)
+        periods = [status.join_periods(samples[start:end]) for start, end in pairwise(_PERIOD_ENDS)]
+        report = RankReport(root.rank, None, site_of_thread(root.thread), 0.0, None, commits, stack, periods)
         if calls:
             call, source = max(calls, key=lambda pair: pair[0].seconds)
             stall = call.stall and (source.global_ranks[call.stall[0]], call.stall[1])
             report = report._replace(call=call.name, site=call.site or report.site, seconds=call.seconds, stall=stall)
         return status.pack(report)
-
-    def _periods(self) -> list[tuple[float, Waits]]:
-        samples = list(self._samples)
-        periods = []
-        for start, end in pairwise(_PERIOD_ENDS):
-            totals: Waits = defaultdict(float)
-            for _, waits in samples[start:end]:
-                for peer, seconds in waits.items():
-                    totals[peer] += seconds
-            periods.append((sum(seconds for seconds, _ in samples[start:end]), totals))
-        return periods
 
 
 def _forget_in_child() -> None:

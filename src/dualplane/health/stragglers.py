@@ -1,26 +1,26 @@
 """Who holds a job up, from what each rank says of its own waits.
 
-A rank often waits for one that is itself waiting, as for its host's leader. The blame is then passed on.
+A rank often waits for one that is itself waiting, as one host's leader does for another's. The blame is then passed on.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
 
-from dualplane.health.status import RankReport, Waits
+from dualplane.health.status import Period, RankReport, Waits, join_periods
 
 _STALL_SECONDS = 0.25  # a present wait that is shorter says nothing
 _RECENT_PERIODS = 5  # which are the last 10 s
 _LATE_PERIODS = 3  # in a row, since one long wait does not make a rank slow
-_LATE_SHARE = 0.02  # of a period: how much longer a late rank is waited for than it waits
+_LATE_SHARE = 0.02  # of a period, which a late rank costs the others
 _NOISE_SECONDS = 0.025  # on top of that
-_LATE_RATIO = 1.5  # likewise. Where calls take most of the time, every rank waits, and never quite equally.
+_NOISE_IN_CALLS = 0.05  # likewise, as a share of the time in calls, which is never quite equal
 
 Reports = Mapping[int, RankReport]
 
 
 def awaited_seconds(reports: Reports) -> Waits:
     """How long each rank has lately been waited for, by the rank that has waited longest for it."""
-    waits = _sum_waits(reports, slice(_RECENT_PERIODS))
+    waits = {rank: join_periods(report.periods[:_RECENT_PERIODS]).waits for rank, report in reports.items()}
     totals = {rank: sum(own.values()) for rank, own in waits.items()}
     awaited: Waits = defaultdict(float)
     for waiter, own in waits.items():
@@ -36,9 +36,9 @@ def find_straggler(reports: Reports) -> int | None:
     """The rank that others are waiting for now, or else the one that has kept being late."""
     if stalls := {rank: seconds for rank, seconds in _awaited_now(reports).items() if seconds >= _STALL_SECONDS}:
         return max(stalls, key=stalls.__getitem__)
-    count = min((len(report.periods) for report in reports.values()), default=0)
-    periods = [_lateness(reports, period) for period in range(count)]
-    for start in range(count - _LATE_PERIODS + 1):
+    by_age = zip(*(report.periods for report in reports.values()), strict=True)
+    periods = [_lateness(dict(zip(reports, each, strict=True))) for each in by_age]
+    for start in range(len(periods) - _LATE_PERIODS + 1):
         run = periods[start : start + _LATE_PERIODS]
         if late := [rank for rank in run[0] if all(rank in period for period in run)]:
             return max(late, key=lambda rank: sum(period[rank] for period in run))
@@ -59,27 +59,17 @@ def _awaited_now(reports: Reports) -> Waits:
     return awaited
 
 
-def _lateness(reports: Reports, period: int) -> Waits:
-    """The ranks that were late in a period, and by how much."""
-    waits = _sum_waits(reports, slice(period, period + 1))
-    longest: Waits = defaultdict(float)
-    for own in waits.values():
-        for rank, seconds in own.items():
-            longest[rank] = max(longest[rank], seconds)
-    late = {}
-    for rank, report in reports.items():
-        waited = sum(waits[rank].values())
-        least = _LATE_SHARE * report.periods[period][0] + _NOISE_SECONDS
-        if longest[rank] >= max(waited + least, waited * _LATE_RATIO):
-            late[rank] = longest[rank] - waited
+def _lateness(periods: Mapping[int, Period]) -> Waits:
+    """The ranks that were late in a period, and by how much.
+
+    It takes both signs: a rank is waited for, and spends that much less time in calls than its waiter does. The first
+    alone holds for a rank that only waits for a third, and for any two ranks, since messages take time.
+    """
+    late: Waits = {}
+    for waiter in periods.values():
+        for rank in waiter.waits.keys() & periods.keys():
+            own = periods[rank]
+            seconds = min(waiter.waits[rank], waiter.in_calls - own.in_calls)
+            if seconds >= _NOISE_SECONDS + _LATE_SHARE * own.seconds + _NOISE_IN_CALLS * own.in_calls:
+                late[rank] = max(late.get(rank, 0.0), seconds)
     return late
-
-
-def _sum_waits(reports: Reports, periods: slice) -> dict[int, Waits]:
-    """By the rank that waited."""
-    totals: dict[int, Waits] = {rank: defaultdict(float) for rank in reports}
-    for rank, report in reports.items():
-        for _, waits in report.periods[periods]:
-            for peer, seconds in waits.items():
-                totals[rank][peer] += seconds
-    return totals
