@@ -167,7 +167,7 @@ def test_a_stuck_rank(start, ask, visible, capsys, setup, late):
     results(ranks.finish())
 
 
-@pytest.mark.parametrize(("setup", "stopped"), [("shm-3", 0), ("three-levels", 2)])
+@pytest.mark.parametrize(("setup", "stopped"), [("shm-3", 0), pytest.param("three-levels", 2, marks=pytest.mark.long)])
 def test_a_stopped_rank(start, ask, visible, capsys, setup, stopped):
     ranks = start(setup, steps)
     os.kill(ranks.pids[stopped], signal.SIGSTOP)
@@ -183,6 +183,7 @@ def test_a_stopped_rank(start, ask, visible, capsys, setup, stopped):
     results(ranks.finish())
 
 
+@pytest.mark.long
 def test_a_stopped_rank_stays_listed_when_its_queue_of_callers_is_full(start, ask):
     ranks = start("alone", idle)
     os.kill(ranks.pids[0], signal.SIGSTOP)
@@ -219,14 +220,27 @@ def test_a_rank_that_holds_the_gil(start, ask, tmp_path):
     [
         ("shm-2", 1, "all_reduce"),
         pytest.param("shm-3", 0, "gather", marks=pytest.mark.long),
-        ("gloo-2", 0, "all_reduce"),
-        pytest.param("two-hosts", 4, "all_reduce", marks=pytest.mark.long),
+        pytest.param("gloo-2", 0, "all_reduce", marks=pytest.mark.long),
+        ("two-hosts", 4, "all_reduce"),
     ],
 )
 def test_a_rank_that_is_slower_at_every_step(start, ask, setup, late, call):
     start(setup, steps, late, call)
     awaited = column(ask(blames(late)), "awaited_seconds")
     assert awaited[late] == max(awaited) > 0.1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("setup", ["shm-2", "two-hosts"])
+def test_a_balanced_job_has_no_straggler(start, ask, setup):
+    start(setup, steps)
+
+    def has_enough_history():
+        [job] = status.survey_jobs(with_stacks=False)
+        return all(report.periods[3].seconds for report in job.reports.values())
+
+    until(has_enough_history)
+    ask(blames(None))
 
 
 def in_subgroups(ctx, is_over):
@@ -253,7 +267,7 @@ def test_a_process_has_one_row_for_all_its_contexts(start, ask):
 
 
 def stock_script(_, is_over):
-    """Rank 2 holds up rank 1 in a subgroup, and so rank 0, which waits for an async call."""
+    """Rank 2 holds up rank 1 in a subgroup, and so rank 0, in an async call. Rank 3 waits for anybody."""
     importlib.import_module("dualplane.backend")
     dist.init_process_group("dualplane")
     pair = dist.new_group([1, 2])
@@ -262,7 +276,10 @@ def stock_script(_, is_over):
         dp.State(adopter, {"step": 0}).commit()
         if rank == 2:
             until(is_over)
-        if rank:
+            dist.send(torch.ones(2), 3)
+        if rank == 3:
+            dist.recv(torch.ones(2))  # the recv line
+        elif rank:
             dist.all_reduce(torch.ones(2), group=pair)  # the subgroup line
         work = dist.broadcast(torch.ones(2), 0, async_op=True)  # the async line
         work.wait()
@@ -270,10 +287,11 @@ def stock_script(_, is_over):
 
 
 def test_the_groups_of_the_backend_are_one_job(start, ask):
-    ranks = start("shm-3", stock_script, opens=False)
+    ranks = start("three-levels", stock_script, opens=False)
     calls = [f"broadcast at {line_of('the async line')}", f"all_reduce at {line_of('the subgroup line')}", None]
+    calls.append(f"recv(src=any, tag=0) at {line_of('the recv line')}")
     job = ask(lambda job: column(job, "call") == calls and blames(2)(job))
-    assert (column(job, "pid"), column(job, "commits")) == (ranks.pids, [1, 1, 1])
+    assert (column(job, "pid"), column(job, "commits")) == (ranks.pids, [1, 1, 1, 1])
     results(ranks.finish())
 
 

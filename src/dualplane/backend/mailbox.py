@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from dualplane.backend import operands
 from dualplane.backend.work import CallQueue, QueuedWork, locate
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.p2p.channel import Channel
+from dualplane.collectives.status import CommunicatorStatus
 from dualplane.collectives.transfers import from_bytes, to_bytes
 from dualplane.config import SIZES
 from dualplane.errors import MismatchError, PeerLostError, is_interruption
@@ -37,6 +39,8 @@ class Envelope(NamedTuple):
 class Receive(QueuedWork):
     """The Work of a receive into `tensor`, from the rank `src` or from any."""
 
+    status: CommunicatorStatus | None = None  # to be told of a wait, if no channel can show it
+
     def __init__(self, name: str, tensor: Tensor, src: int | None, tag: int, queue: CallQueue | None) -> None:
         super().__init__(name, [tensor], queue)
         self.tensor = operands.alias(tensor)
@@ -45,6 +49,14 @@ class Receive(QueuedWork):
 
     def is_for(self, src: int, envelope: Envelope) -> bool:
         return self.src in (src, None) and self.tag == envelope.tag
+
+    def join(self, seconds: float | None = None) -> None:
+        shown = {} if self.status is None else self.status.other_calls
+        try:
+            shown[self] = time.monotonic(), self.name, self.site
+            super().join(seconds)
+        finally:
+            shown.pop(self, None)
 
 
 class _Read(QueuedWork):
@@ -101,7 +113,9 @@ class Mailbox:
         sender = "any" if src is None else comm.monitor.numbers[comm.check_rank("src", src)]
         queue = None if src is None or src == comm.rank else self._open(src, comm.rank)[1]
         receive = Receive(f"recv(src={sender}, tag={tag})", tensor, src, tag, queue)
-        receive.patience = self.timeout if queue is None else None
+        if queue is None:
+            receive.patience = self.timeout
+            receive.status = comm.status
         operands.check_writable([receive.tensor])
         with self._lock:
             index = next((index for index, kept in enumerate(self._kept) if receive.is_for(*kept[:2])), None)

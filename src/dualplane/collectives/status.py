@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 from dualplane.health.status import Period
@@ -18,12 +19,16 @@ class CommunicatorStatus(StatusSource):
         peers = comm.world.peers
         processes = [(peer.hostname, peer.pid) for peer in peers]
         super().__init__(comm.monitor, comm.world.global_ranks, processes, repr(peers[0]))
+        self.other_calls: dict[object, tuple[float, str, str]] = {}  # in no executor: each one's start, name and line
         self._comm = comm
         self._counted = 0.0  # of the seconds in collectives
 
     def blocking_calls(self) -> list[BlockingCall]:
         executors = self._comm.executor, *(channel.executor for channel in self._comm.channels)
-        return [call for executor in executors if (call := executor.blocking_call())]
+        calls = [call for executor in executors if (call := executor.blocking_call())]
+        for began, name, site in list(self.other_calls.values()):
+            calls.append(BlockingCall(time.monotonic() - began, name, site, None))
+        return calls
 
     def add_figures_to(self, period: Period) -> None:
         comm = self._comm

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import hashlib
+import math
 import os
 import queue
 import socket
@@ -144,7 +145,8 @@ class _StatusServer:
     def _run(self) -> None:
         sampled_at = time.monotonic()
         while self.sources:
-            if sockets.is_readable(self._listener, int(1000 * _SAMPLE_SECONDS)) and self.sources:
+            due_in = max(sampled_at + _SAMPLE_SECONDS - time.monotonic(), 0)
+            if sockets.is_readable(self._listener, math.ceil(1000 * due_in)) and self.sources:
                 self._accept()
             if (seconds := time.monotonic() - sampled_at) >= _SAMPLE_SECONDS:
                 self._sample(seconds)

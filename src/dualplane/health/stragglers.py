@@ -69,7 +69,8 @@ def _lateness(periods: Mapping[int, Period]) -> Waits:
     for waiter in periods.values():
         for rank in waiter.waits.keys() & periods.keys():
             own = periods[rank]
-            seconds = min(waiter.waits[rank], waiter.in_calls - own.in_calls)
+            scale = own.seconds / waiter.seconds  # each rank has sampled by its own clock
+            seconds = min(waiter.waits[rank] * scale, waiter.in_calls * scale - own.in_calls)
             if seconds >= _NOISE_SECONDS + _LATE_SHARE * own.seconds + _NOISE_IN_CALLS * own.in_calls:
                 late[rank] = max(late.get(rank, 0.0), seconds)
     return late
