@@ -5,17 +5,23 @@ They are changed only once the backend is registered, and they treat every other
 
 import contextlib
 import functools
+import importlib
 import inspect
+import itertools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
 
 _c10d: Any = dist.distributed_c10d
+_bindings: Any = torch._C._distributed_c10d
 _asked_for = threading.local()
 
 
@@ -43,6 +49,10 @@ def make_room_for(name: str, group_type: type) -> None:
     _wrap("monitored_barrier", monitored_barrier)
     _wrap("_get_split_source", split_source)
     _pass_complex_tensors(is_ours)
+    _fit_ddp(is_ours)
+    _route_operators(is_ours)
+    if torch.__version__ < "2.13":
+        _show_to_compiler(group_type)
     vars(_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(name)  # the flight recorder needs a backend in C++
 
 
@@ -73,13 +83,80 @@ def as_asked() -> Iterator[None]:
         _asked_for.is_binding = False
 
 
-def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    """Put `wrapper(stock, ...)` in the place of one of torch's functions."""
-    stock = getattr(_c10d, name)
+def announce_in_flight(work: Any) -> None:
+    """Under `allow_inflight_collective_as_graph_input_ctx`, `wait_tensor` waits for plain async calls too."""
+    if _bindings._allow_inflight_collective_as_graph_input():
+        for tensor in work.result():
+            _bindings._register_work(tensor, work)
+
+
+def _wrap(name: str, wrapper: Callable[..., Any], owner: Any = _c10d) -> None:
+    """Put `wrapper(stock, ...)` in the place of one of torch's functions or methods."""
+    stock = getattr(owner, name)
     wrapped = functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
-    for module in (_c10d, dist):
-        if hasattr(module, name):
-            setattr(module, name, wrapped)
+    setattr(owner, name, wrapped)
+    if getattr(dist, name, None) is stock:
+        setattr(dist, name, wrapped)
+
+
+def _fit_ddp(is_ours: Callable[[Any], bool]) -> None:
+    """Two places where DDP's C++ takes a Work or its future to be written in C++ too."""
+    held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def hold_work(stock: Any, reducer: Any, work: Any, *rest: Any) -> None:
+        """Under Join, the reducer keeps only the C++ half of a Work, whose `wait` alone would never return."""
+        held[reducer] = work
+        stock(reducer, work, *rest)
+
+    def register_hook(stock: Any, ddp: Any, comm_hook_type: Any) -> Any:
+        """The C++ hook for float16 cannot read a Python future. Its twin in Python gives the same bits."""
+        if is_ours(ddp.process_group) and comm_hook_type == _bindings.BuiltinCommHookType.FP16_COMPRESS:
+            return ddp.register_comm_hook(ddp.process_group, fp16_compress_hook)
+        return stock(ddp, comm_hook_type)
+
+    _wrap("_set_forward_pass_work_handle", hold_work, _bindings.Reducer)
+    _wrap("_register_builtin_comm_hook", register_hook, DistributedDataParallel)
+
+
+def _route_operators(is_ours: Callable[[Any], bool]) -> None:
+    """The functional operators of compiled code whose C++ kernels cannot reach a group in Python."""
+
+    def all_gather_out(group: Any, input: torch.Tensor, size: int, *, out: torch.Tensor) -> torch.Tensor:
+        _bindings._register_work(out, group.allgather(out, input))
+        return out
+
+    def batch_p2p(group: Any, kinds: list[str], peers: list[int], tags: list[int], tensors: Any) -> list[torch.Tensor]:
+        batch = [
+            dist.P2POp(getattr(dist, kind), tensor, group=group, tag=tag, group_peer=peer)
+            for kind, peer, tag, tensor in zip(kinds, peers, tags, tensors, strict=True)
+        ]
+        results = [each.tensor if each.op is dist.irecv else each.tensor.new_empty(0) for each in batch]
+        works = itertools.cycle(dist.batch_isend_irecv(batch))  # a coalesced batch has only one
+        for result in results:
+            _bindings._register_work(result, next(works))
+        return results
+
+    def route(operator: Any, ours: Callable[..., Any]) -> None:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            group = _bindings._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
+            if is_ours(group):
+                return ours(group, *args[:-1], **kwargs)
+            return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+        torch.library.register_kernel(operator, ("cpu", "cuda"), kernel)
+
+    operators = torch.ops._c10d_functional
+    if torch.__version__ < "2.14":
+        route(operators.all_gather_into_tensor_out.default, all_gather_out)
+    if hasattr(operators, "batch_p2p_ops"):
+        route(operators.batch_p2p_ops.default, batch_p2p)
+
+
+def _show_to_compiler(group_type: type) -> None:
+    """Older compilers know a process group by its exact class, and break the graph at any other."""
+    variables = importlib.import_module("torch._dynamo.variables.distributed")
+    if variable := getattr(variables, "ProcessGroupVariable", None):
+        _wrap("is_process_group", lambda stock, value: type(value) is group_type or stock(value), variable)
 
 
 def _pass_complex_tensors(is_ours: Callable[[Any], bool]) -> None:

@@ -254,6 +254,7 @@ class BackendGroup(dist.ProcessGroup):
         if getattr(opts, "asyncOp", True) and all(each.is_cpu for each in flatten([*call.inputs, *call.outputs])):
             work = QueuedWork(call.__name__, results, self._queue, lambda: call.run(self.communicator, seconds))
             self._queue.submit(work)
+            _torch.announce_in_flight(work)
         else:
             self._queue.run(call.__name__, call.run, self.communicator, seconds)
             work = FinishedWork(results)
