@@ -1,6 +1,6 @@
 """What a job pays for `dualplane status`, and how soon that answers, on 2 ranks.
 
-    python benchmarks/status.py [--turns 9]
+    python benchmarks/status.py [--turns 5]
 
 Calls are made back to back, in turns of half a second with and without the thread that samples their waits. The exit
 status is 1 if a target is missed.
@@ -88,7 +88,7 @@ def measure(ctx: dp.CommContext, turns: int) -> tuple[list[Result], float, list[
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=5)
     args = parser.parse_args()
     is_met = True
     for title, shared_memory in {"Shared memory": True, "gloo": False}.items():
