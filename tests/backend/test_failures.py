@@ -5,6 +5,7 @@ import re
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -170,6 +171,18 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
     assert_blames(results(job(_interrupt_a_wait, 2))[1], dp.RemoteError, [0], "KeyboardInterrupt")
 
 
+def _call_from_a_handler(rank):
+    if rank == 1:
+        return time.sleep(1.5)
+    signal.signal(signal.SIGALRM, lambda *_: dist.barrier())
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    return caught(dist.barrier)
+
+
+def test_a_signal_handler_cannot_call_in_the_middle_of_a_call():
+    assert "let the handler set a flag" in str(results(job(_call_from_a_handler, 2))[0])
+
+
 def _outlive_the_group(rank):
     tensor = torch.ones(1)
     if (child := os.fork()) == 0:
@@ -186,7 +199,7 @@ def test_a_group_finishes_its_calls_as_it_is_destroyed_and_refuses_later_ones():
     assert results(job(_outlive_the_group, 2)) == [2, 2]
 
 
-def _adopt(rank):
+def _adopt(rank, call):
     with dp.CommContext() as ctx:
         assert ctx.all_gather(rank) == [0, 1]
     with pytest.raises(KeyError), dp.CommContext():
@@ -194,13 +207,14 @@ def _adopt(rank):
     dist.barrier()
     try:
         with dp.CommContext():
-            return _raise() if rank else caught(dist.barrier)
+            return _raise() if rank else caught(call)
     except KeyError:
         time.sleep(1.5)
 
 
-def test_a_context_adopts_the_group_and_its_failure_ends_a_wait_there():
-    assert_blames(results(job(_adopt, 2))[0], dp.RemoteError, [1], "bad batch")
+@pytest.mark.parametrize("call", [dist.barrier, partial(dist.recv, torch.ones(1), 1)])
+def test_a_context_adopts_the_group_and_its_failure_ends_a_wait_there(call):
+    assert_blames(results(job(_adopt, 2, call))[0], dp.RemoteError, [1], "bad batch")
 
 
 def _abort_under_a_context(rank):

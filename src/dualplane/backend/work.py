@@ -23,6 +23,10 @@ from dualplane.system.jobs import TICK
 from dualplane.system.stopwatch import Stopwatch
 
 _NAP_SECONDS = 0.001
+_IN_A_HANDLER = (
+    "a signal handler made a call while this rank was inside another on the same group. Ranks match calls by their "
+    "order, so let the handler set a flag, and make the call in the training loop."
+)
 _REWORDED = {
     faults.CLOSED.text: "this process group has been destroyed. Make the call before destroy_process_group().",
     faults.FORKED.text: "this process group belongs to the process that this one was forked from. Make the call there.",
@@ -229,16 +233,17 @@ class CallQueue:
         """Make a blocking call, behind those that are pending."""
         if _napping:
             _wake_all(but=self)
-        with self._turn:
-            if self.pending and self._runner is None:
-                self.advance(self.pending[-1])
-            if self._failed:
-                self._log_unseen()
-            try:
+        try:
+            self._monitor.check()  # in a forked child, a thread that is gone may hold the turn
+            with self._turn:
+                if self.pending and self._runner is None:
+                    self.advance(self.pending[-1])
+                if self._failed:
+                    self._log_unseen()
                 step(*args)
-            except DualplaneError as error:
-                locate(error, self._monitor.number, name, call_site())
-                raise
+        except DualplaneError as error:
+            locate(error, self._monitor.number, name, call_site())
+            raise
 
     def submit(self, work: QueuedWork) -> QueuedWork:
         """Make an async call."""
@@ -335,7 +340,7 @@ def locate(error: BaseException, rank: int, name: str, site: str) -> BaseExcepti
     """Put an error of dualplane's in torch.distributed's words, and make it name the user's line."""
     text = str(error)
     if isinstance(error, UsageError):
-        error.args = (_REWORDED.get(text, text),)
+        error.args = (_IN_A_HANDLER if "signal handler" in text else _REWORDED.get(text, text),)
     elif isinstance(error, DualplaneError) and site not in text:
         error.args = (f"{text}\nRank {rank} was in {name} at {site}.",)
     return error

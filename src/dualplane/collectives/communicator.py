@@ -82,9 +82,8 @@ class Communicator:
         self.label = ""  # see `labelled`
         self.closers: list[Callable[[BaseException | None], None]] = []
         self.status: CommunicatorStatus | None = None  # what `dualplane status` sees
-        self.adopters: list[Communicator] = []  # the open contexts that have adopted this one's process group
 
-        self.executor = Executor(world, routers, None, self._on_tick)
+        self.executor = Executor(world, routers, None, lambda: self.channels.deadlocks.check_collective())
         self.channels: Channels = Channels(world, routers, self.executor, self._refuse_with)
         self.router = routers.for_collectives(self.executor.deadline)
         self.nccl = self.executor.open_nccl("all", self.rank, self.size) if world.backend == "nccl" else None
@@ -107,8 +106,8 @@ class Communicator:
             self.inherit_fault()
             parent.on_close(self.close)
             if parent.world.is_backend and not world.is_backend:
-                parent.adopters.append(self)
-                self.on_close(lambda error: parent.adopters.remove(self))
+                parent.monitor.adopters.append(self.monitor)
+                self.on_close(lambda error: parent.monitor.adopters.remove(self.monitor))
 
     # Whole calls
 
@@ -287,12 +286,6 @@ class Communicator:
         if gone := [rank for rank in list(self.monitor.left) if self.world.global_ranks[rank] in global_ranks]:
             raise self.monitor.departed(gone)
 
-    def check_adopters(self) -> None:
-        """A wait on a process group ends when a context on it has failed. Once that is closed, the group goes on."""
-        for monitor in [adopter.monitor for adopter in self.adopters]:
-            if monitor.fault and monitor.fault is not faults.CLOSED:
-                raise self.monitor.declare(self.monitor.translate(monitor.error(monitor.fault), ""))
-
     def on_close(self, callback: Callable[[BaseException | None], None]) -> None:
         """Run `callback(error)` first thing at close, the last one registered first."""
         self.closers.append(callback)
@@ -318,10 +311,6 @@ class Communicator:
         """In a forked child: refuse every call, and leave the connections to the parent process."""
         self.is_closed = True
         self.monitor.fault = faults.FORKED
-
-    def _on_tick(self) -> None:
-        self.check_adopters()
-        self.channels.deadlocks.check_collective()
 
     def _drain(self) -> None:
         """Let async calls and NCCL work finish, except receives, which nobody may ever send to."""

@@ -57,6 +57,7 @@ class Deadline:
             return
         if self.since is None:
             self._begin_wait(now - TICK)
+        self.monitor.check_adopters()
         self.on_tick()
         waited = self._stopwatch.read() + TICK
         if waited >= self.timeout:

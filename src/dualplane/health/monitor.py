@@ -61,6 +61,7 @@ class Monitor:
         self.number = self.numbers[rank]
         self.fault: Fault | None = None
         self.was_raised = False  # the program knows of the fault
+        self.adopters: list[Monitor] = []  # of the open contexts that have adopted this one's process group
         self.on_fault: list[Callable[[], None]] = []
         self.left: dict[int, int] = {}  # ranks that closed their context, and the collectives that each had made
         self.aborts: dict[str, None] = {}  # a token for each time that a rank's GPU results may have become garbage
@@ -90,6 +91,12 @@ class Monitor:
         if self.fault:
             self.was_raised = True
             raise self.error(self.fault)
+
+    def check_adopters(self) -> None:
+        """A wait on a process group ends when a context on it has failed. Once that is closed, the group goes on."""
+        for adopter in list(self.adopters):
+            if adopter.fault and adopter.fault is not CLOSED:
+                raise self.declare(self.translate(adopter.error(adopter.fault), ""))
 
     def error(self, fault: Fault) -> DualplaneError:
         error: DualplaneError = getattr(errors, fault.kind)(fault.text, [self.numbers[rank] for rank in fault.ranks])
