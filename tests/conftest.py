@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 # The `gpu` tests by where they lie, the most valuable first. The last part takes the rest.
 GPU_PARTS = {
     "streams": ("collectives/test_gpu.py", "collectives/test_launches.py", "values/test_founding_cases.py"),
+    "backend": ("backend/",),
     "training": ("ddp/",),
     "state": ("elastic/",),
     "failures": ("world/", "health/"),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from dualplane.testing._processes import run_ranks
 from tests.support.failures import play, results
-from tests.support.gpu import faults, keep_busy, no_host_wait
+from tests.support.gpu import faults, keep_busy, no_host_wait, own_gpu
 from tests.support.setups import SETUPS, Pool, simulated
 from tests.support.stock_programs import PROGRAMS, pipeline_parallelism
 
@@ -229,7 +229,7 @@ def test_work_finishes_later_and_in_an_order_that_depends_on_the_seed():
 
 
 def _run_on_stock_nccl(program):
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["RANK"]) % torch.cuda.device_count()))
+    device = own_gpu()
     dist.init_process_group("nccl", device_id=device if program is pipeline_parallelism else None)
     program(device)
     dist.barrier()

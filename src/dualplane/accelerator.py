@@ -33,6 +33,10 @@ def is_available() -> bool:
     return torch.cuda.is_available()
 
 
+def is_initialised() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 def device_count() -> int:
     return torch.cuda.device_count()
 
@@ -43,7 +47,7 @@ def gpu(index: int) -> torch.device:
 
 def current_device() -> torch.device:
     """The GPU that is current. Asking does not initialise CUDA."""
-    return gpu(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return gpu(torch.cuda.current_device() if is_initialised() else 0)
 
 
 def set_device(device: torch.device) -> None:

@@ -46,6 +46,14 @@ def make_room_for(name: str, group_type: type) -> None:
         """No other backend can be split from one of these."""
         return None if is_ours(group) else stock(group, *rest)
 
+    def batch_isend_irecv(stock: Any, p2p_op_list: Any) -> Any:
+        """Older releases coalesce only for groups of torch's own class, and none ends a batch after an error."""
+        group: Any = getattr(p2p_op_list[0], "group", object) if type(p2p_op_list) is list and p2p_op_list else object
+        if not is_ours(group):
+            return stock(p2p_op_list)
+        return (group or _c10d.GroupMember.WORLD).as_one_batch(lambda: stock(p2p_op_list))
+
+    _wrap("batch_isend_irecv", batch_isend_irecv)
     _wrap("monitored_barrier", monitored_barrier)
     _wrap("_get_split_source", split_source)
     _pass_complex_tensors(is_ours)
@@ -64,6 +72,8 @@ def substitute_backend(choose: Callable[[str], str]) -> None:
         asked = call.arguments["backend"]
         if not getattr(_asked_for, "is_binding", False):
             call.arguments["backend"] = choose(asked)
+        if call.arguments["backend"] != asked and "gloo" in asked and "nccl" not in asked:
+            call.arguments["device_id"] = None  # or it would connect NCCL at once, which gloo's users do not expect
         group, store = stock(*call.args, **call.kwargs)
         if call.arguments["backend"] != asked and group in _c10d._world.pg_map:
             _c10d._world.pg_map[group] = (asked, store)

@@ -9,6 +9,11 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
+ALL_GATHER_FLAT = "_allgather_base"  # a group's methods, under the names that every release has
+REDUCE_SCATTER_FLAT = "_reduce_scatter_base"
+_OPTIONS = {"allreduce_coalesced": "AllreduceCoalesced", "allreduce": "Allreduce", "reduce_scatter": "ReduceScatter"}
+_OPTIONS |= {"allgather": "Allgather", "alltoall": "AllToAll"}
+_OPTIONS |= {method: method.title() for method in ("reduce", "broadcast", "gather", "scatter")}
 _DUMP_SIGNAL = "exception_dump"
 _world: Any = dist.distributed_c10d._world
 
@@ -30,11 +35,13 @@ def make_gloo_group(store: dist.Store, rank: int, size: int, seconds: float) -> 
     return group
 
 
-def make_nccl_group(store: dist.Store, rank: int, size: int, seconds: float, device: torch.device) -> dist.ProcessGroup:
+def make_nccl_group(
+    store: dist.Store, rank: int, size: int, seconds: float, device: torch.device, given: Any = None
+) -> dist.ProcessGroup:
     """Build a group straight on `store`, as `make_gloo_group` does. It connects at its first launch."""
     group = dist.ProcessGroup(store, rank, size)
     group.bound_device_id = device  # or newer releases take the rank for the GPU's index
-    backend = dist.ProcessGroupNCCL(store, rank, size, _nccl_options(seconds))
+    backend = dist.ProcessGroupNCCL(store, rank, size, _nccl_options(seconds, given))
     group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
     group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
     return group
@@ -47,10 +54,14 @@ def default_nccl_arguments(device: torch.device, seconds: float) -> dict[str, An
     return {"backend": "cpu:gloo,cuda:nccl", "pg_options": options, "device_id": device_id}
 
 
-def _nccl_options(seconds: float) -> Any:
+def _nccl_options(seconds: float, given: Any = None) -> Any:
+    """`given` are a script's own `pg_options`, which may be for another backend."""
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = datetime.timedelta(seconds=seconds)
-    if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+    if isinstance(given, type(options)):
+        options.is_high_priority_stream = given.is_high_priority_stream
+        options.config = given.config
+    if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ and options.config.blocking not in (0, 1):
         options.config.blocking = 0  # NCCL promises a safe abort only for such a communicator
     if hasattr(options, "lazy_init"):  # those releases otherwise connect as the group is made
         options.lazy_init = True
@@ -96,12 +107,22 @@ def is_registered(group: dist.ProcessGroup) -> bool:
     return group in _world.pg_map
 
 
-def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
-    """Work that is complete. On a GPU, waiting for it orders the waiter's stream after the current one."""
-    device = tensors[0].device
-    future: torch.futures.Future[Any] = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+def finished_future(tensors: list[torch.Tensor]) -> torch.futures.Future[Any]:
+    """A future that is complete. On a GPU, waiting for it orders the waiter's stream after the current one."""
+    devices: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
+    future: torch.futures.Future[Any] = torch.futures.Future(devices=devices or None)
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return future
+
+
+def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
+    return torch._C._distributed_c10d._create_work_from_future(finished_future(tensors))
+
+
+def options_of(method: str) -> Any:
+    """The class of the options that a group's method takes."""
+    name = next(name for word, name in _OPTIONS.items() if word in method)
+    return getattr(torch._C._distributed_c10d, f"{name}Options")
 
 
 def count_launches(group: dist.ProcessGroup) -> int:

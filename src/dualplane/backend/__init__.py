@@ -6,6 +6,7 @@ reducing.py  those that compute
 operands.py  which tensors a call takes, and how it cuts them
 mailbox.py   send and recv, with tags and from any source
 work.py      Work, and the queue that keeps a group's calls in order
+gpu/         GPU tensors, on NCCL
 drop_in.py   standing in for gloo and NCCL
 """
 

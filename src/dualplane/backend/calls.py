@@ -14,9 +14,10 @@ from dualplane.backend.operands import Parts, copy_elements, cut, flatten, form,
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.handshake import CONFLICT, sign
+from dualplane.collectives.mismatch import StagedInstead
 from dualplane.collectives.transfers import Loads, from_bytes, to_bytes
 from dualplane.config import SIZES
-from dualplane.errors import EncodeError, MismatchError
+from dualplane.errors import DualplaneError, EncodeError, MismatchError
 
 
 class Collective:
@@ -37,7 +38,10 @@ class Collective:
     def run(self, comm: Communicator, timeout: float) -> None:
         """Make the whole call on the control plane."""
         if comm.fast_calls is None or self.run_fast(comm.fast_calls, timeout) is MISSED:
-            comm.run(self, (comm,), timeout)
+            try:
+                comm.run(self, (comm,), timeout)
+            except StagedInstead:
+                comm.run(self, (comm,), timeout)
 
     def run_fast(self, fast_calls: Any, timeout: float) -> Any:
         return MISSED
@@ -217,7 +221,7 @@ class AllToAllCall(PairwiseCall):
         if any(_xor(balances)):
             raise self.explain_sizes(comm, text)
 
-    def explain_sizes(self, comm: Communicator, text: str) -> Exception:
+    def explain_sizes(self, comm: Communicator, text: str) -> DualplaneError:
         """Once the balances have failed to cancel, on all ranks: find the parts that differ."""
         _, told = comm.handshake(text, addressed={p: b"%d" % n for p, n in enumerate(self.sent) if p != comm.rank})
         coming = {comm.rank: self.sent[comm.rank]} | {peer: int(count) for peer, count in told.items()}

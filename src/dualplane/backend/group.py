@@ -7,7 +7,7 @@ from __future__ import annotations
 import os
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,8 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dualplane import _torch
+from dualplane import _torch, accelerator
 from dualplane.backend import calls, reducing
+from dualplane.backend.gpu.launches import StreamWork
+from dualplane.backend.gpu.messages import MessageWork
+from dualplane.backend.gpu.route import GpuRoute, StreamBarrierCall
 from dualplane.backend.mailbox import Mailbox
 from dualplane.backend.operands import alias, flatten
 from dualplane.backend.work import CallQueue, FinishedWork, JoinedWork, QueuedWork, locate
@@ -35,7 +38,7 @@ _NO_TIME = timedelta()
 def create_group(spec: Any, backend_options: Any) -> BackendGroup:
     """What torch calls on the members of each new group. `spec` has the store, the ranks and the timeout."""
     ranks = spec.global_ranks_in_group or range(spec.group_size)
-    return BackendGroup(spec.store, spec.group_rank, ranks, spec.timeout, dist.group.WORLD)
+    return BackendGroup(spec.store, spec.group_rank, ranks, spec.timeout, dist.group.WORLD, backend_options)
 
 
 class BackendGroup(dist.ProcessGroup):
@@ -46,10 +49,17 @@ class BackendGroup(dist.ProcessGroup):
         rank: This one's place among the `global_ranks` of the members.
         timeout: How long a call waits for a peer. DUALPLANE_TIMEOUT takes the place of torch's defaults.
         parent: If that is of this backend too, the group fails and ends with it.
+        nccl_options: The script's `pg_options`.
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, global_ranks: Sequence[int], timeout: timedelta, parent: Any
+        self,
+        store: dist.Store,
+        rank: int,
+        global_ranks: Sequence[int],
+        timeout: timedelta,
+        parent: Any,
+        nccl_options: Any = None,
     ) -> None:
         super().__init__(rank, len(global_ranks))
         is_open = timeout in _torch.default_timeouts() and os.environ.get("DUALPLANE_TIMEOUT", "").strip()
@@ -65,8 +75,12 @@ class BackendGroup(dist.ProcessGroup):
         self._name = ""
         self._description = ""
         self._coalesced: list[dist.Work] | None = None
+        self._nccl_options = nccl_options
+        self._gpu: GpuRoute | None = None  # from the first GPU tensor on
+        self._batch: list[MessageWork] | None = None  # GPU messages that are yet to be started together
         self.communicator.channels.deadlocks.is_enabled = self._has_one_thread
         self.communicator.on_close(self._drain)
+        self.communicator.on_close(lambda error: self._gpu.close(error) if self._gpu else None)
         exits.close_at_exit(self.communicator)
 
     # Collectives. Python passes a tensor or a list of one, and options or else the op or the root.
@@ -149,12 +163,18 @@ class BackendGroup(dist.ProcessGroup):
 
     @_torch.not_compiled
     def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work:
-        return self._make(calls.BarrierCall((), ()), (), opts, timeout)
+        call = calls.BarrierCall((), ())
+        if self._gpu is not None and self._gpu.has_used_nccl:
+            self._gpu.launch_barrier(self._seconds_in(opts, timeout))
+            call = StreamBarrierCall(self._gpu.device)
+        elif accelerator.is_initialised() and _torch.is_registered(self) and "nccl" in dist.get_backend(self):
+            call = StreamBarrierCall(accelerator.current_device())
+        return self._make(call, (), opts, timeout)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Every timeout names all the ranks that are late."""
-        call = calls.BarrierCall((), ())
-        self._queue.run("monitored_barrier", call.run, self.communicator, to_seconds(timeout or self._timeout))
+        step = self._in_turn(calls.BarrierCall((), ()))
+        self._queue.run("monitored_barrier", step, self.communicator, to_seconds(timeout or self._timeout))
 
     # Point to point
 
@@ -173,16 +193,32 @@ class BackendGroup(dist.ProcessGroup):
 
     def start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
+        self._batch = self._batch or []
 
     def end_coalescing(self, device: torch.device) -> dist.Work:
         works = self._coalesced or []
         self._coalesced = None
+        self._end_batch()
         return JoinedWork(works)
 
     _start_coalescing = start_coalescing
     _end_coalescing = end_coalescing
 
+    def as_one_batch(self, post: Callable[[], Any]) -> Any:
+        """Run `batch_isend_irecv`."""
+        self._batch = self._batch or []
+        try:
+            return post()
+        finally:
+            self._end_batch()
+
     # The group itself
+
+    def connect(self, device: torch.device) -> None:
+        """Connect NCCL now, with all ranks, and not at the first GPU tensor."""
+        self.bound_device_id = device
+        if accelerator.is_gpu(device) and self._gpu is None:
+            self._route_for(device).connect("connecting to device_id", self._timeout)
 
     def split_group(
         self,
@@ -200,7 +236,12 @@ class BackendGroup(dist.ProcessGroup):
         members = [self.communicator.world.global_ranks[rank] for rank in ranks]
         store = dist.PrefixStore(name, self._store)
         group = BackendGroup(
-            store, ranks.index(self.rank()), members, timeout or timedelta(seconds=self._timeout), self
+            store,
+            ranks.index(self.rank()),
+            members,
+            timeout or timedelta(seconds=self._timeout),
+            self,
+            opts or self._nccl_options,
         )
         group.setGroupName(name)
         group.setGroupDesc(group_desc or "")
@@ -247,26 +288,61 @@ class BackendGroup(dist.ProcessGroup):
         """It starts at 0 on every rank."""
 
     def _make(self, call: calls.Collective, results: Sequence[Any], opts: Any, timeout: Any = None) -> dist.Work:
-        """Run the call now, or queue it."""
-        limit = getattr(opts, "timeout", timeout or opts)
-        seconds = to_seconds(limit) if type(limit) is timedelta and limit > _NO_TIME else self._timeout
-        work: dist.Work
-        if getattr(opts, "asyncOp", True) and all(each.is_cpu for each in flatten([*call.inputs, *call.outputs])):
-            work = QueuedWork(call.__name__, results, self._queue, lambda: call.run(self.communicator, seconds))
-            self._queue.submit(work)
-            _torch.announce_in_flight(work)
-        else:
-            self._queue.run(call.__name__, call.run, self.communicator, seconds)
-            work = FinishedWork(results)
+        """Launch the call, run it now, or queue it."""
+        seconds = self._seconds_in(opts, timeout)
+        tensors = flatten(call.inputs if call.inputs is call.outputs else [*call.inputs, *call.outputs])
+        on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
+        work = None
+        if on_gpu:
+            try:
+                work = (self._gpu or self._route_for(on_gpu[0].device)).launch(call, tensors, results, opts, seconds)
+            except DualplaneError as error:
+                locate(error, self.communicator.monitor.number, call.__name__, call_site())
+                raise
+        if work is None:
+            step = self._in_turn(call)
+            if getattr(opts, "asyncOp", True) and not on_gpu:
+                work = QueuedWork(call.__name__, results, self._queue, lambda: step(self.communicator, seconds))
+                self._queue.submit(work)
+                _torch.announce_in_flight(work)
+            else:
+                self._queue.run(call.__name__, step, self.communicator, seconds)
+                work = StreamWork(results, on_gpu[0].device) if on_gpu else FinishedWork(results)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
+    def _seconds_in(self, opts: Any, timeout: Any) -> float:
+        limit = getattr(opts, "timeout", timeout or opts)
+        return to_seconds(limit) if type(limit) is timedelta and limit > _NO_TIME else self._timeout
+
+    def _in_turn(self, call: calls.Collective) -> Callable[..., Any]:
+        return call.run if self._gpu is None else self._gpu.checks.ahead_of(call.run)
+
+    def _route_for(self, device: torch.device) -> GpuRoute:
+        if self._gpu is None:
+            self.communicator.monitor.check()
+            wanted = self.options.data_backend
+            self._gpu = GpuRoute(self.communicator, self._queue, self._mailbox, device, wanted, self._nccl_options)
+        return self._gpu
+
     def _post(self, name: str, post: Any, tensors: Any, peer: int | None, tag: int) -> dist.Work:
         if len(_listed(tensors)) != 1:
             raise UsageError(f"{name} takes one tensor, but got {len(tensors)}. Make a call for each.")
+        [tensor] = _listed(tensors)
+        work: dist.Work
         try:
-            work: dist.Work = post(_listed(tensors)[0], peer, tag)
+            if tensor.is_cuda:
+                messages = (self._gpu or self._route_for(tensor.device)).messages
+                work = messages.make(tensor, name == "send", peer, tag)
+                if self._batch is None:
+                    messages.start([work])
+                else:
+                    self._batch.append(work)
+            else:
+                if self._gpu is not None:
+                    self._gpu.messages.post_envelopes()
+                work = post(tensor, peer, tag)
         except DualplaneError as error:
             locate(error, self.communicator.monitor.number, name, call_site())
             raise
@@ -274,9 +350,17 @@ class BackendGroup(dist.ProcessGroup):
             self._coalesced.append(work)
         return work
 
+    def _end_batch(self) -> None:
+        batch = self._batch
+        self._batch = None
+        if batch and self._gpu is not None:
+            self._gpu.messages.start(batch)
+
     def _has_one_thread(self) -> bool:
         """Whether a blocked call is all that this rank can be doing. Any other thread might make the missing one."""
         others = [thread for thread in threading.enumerate() if not thread.name.startswith("dualplane-")]
+        if self._gpu is not None and not self._gpu.is_at_rest():
+            return False
         return len(others) == 1 and self._queue.is_at_rest() and self._mailbox.is_at_rest()
 
     def _drain(self, error: BaseException | None) -> None:
@@ -301,7 +385,7 @@ class _DeviceBackend:
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         """torch's sign that the script has named a `device_id`."""
-        self._group.bound_device_id = device
+        self._group.connect(device)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)

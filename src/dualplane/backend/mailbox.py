@@ -22,8 +22,11 @@ from dualplane.collectives.p2p.channel import Channel
 from dualplane.collectives.status import CommunicatorStatus
 from dualplane.collectives.transfers import from_bytes, to_bytes
 from dualplane.config import SIZES
-from dualplane.errors import MismatchError, PeerLostError, is_interruption
+from dualplane.errors import DualplaneError, MismatchError, PeerLostError, is_interruption
+from dualplane.health.call_sites import call_site
 from dualplane.memory.chunks import Chunk, host_bytes
+
+_ON_NCCL = " on NCCL"  # ends the form of a message that the mailbox only checks
 
 
 class Envelope(NamedTuple):
@@ -34,16 +37,19 @@ class Envelope(NamedTuple):
     nbytes: int
     site: str
     inline: bytes | None
+    is_probe: bool = False  # there is no message: the sender asks whether the receive for its next one is on the CPU
 
 
 class Receive(QueuedWork):
     """The Work of a receive into `tensor`, from the rank `src` or from any."""
 
     status: CommunicatorStatus | None = None  # to be told of a wait, if no channel can show it
+    may_take_nccl = False  # it stands in for a receive on the GPU
 
     def __init__(self, name: str, tensor: Tensor, src: int | None, tag: int, queue: CallQueue | None) -> None:
         super().__init__(name, [tensor], queue)
         self.tensor = operands.alias(tensor)
+        self.form = operands.form(self.tensor)
         self.src = src
         self.tag = tag
 
@@ -94,8 +100,6 @@ class Mailbox:
         source = operands.alias(tensor)
         operands.check_readable([source])
         name = f"send(dst={comm.monitor.numbers[comm.check_rank('dst', dst)]}, tag={tag})"
-        if not source.is_cpu:
-            source = source.resolve_conj().resolve_neg().cpu()
         if dst == comm.rank:
             work = QueuedWork(name, [tensor], None)
             self._keep(dst, _envelope(source, tag, work.site, -1), _packed(source))
@@ -107,7 +111,50 @@ class Mailbox:
         work.step = functools.partial(channel.executor.run, channel.call, "", self.timeout, _write, args)
         return queue.submit(work)
 
-    def recv(self, tensor: Tensor, src: int | None, tag: int) -> Receive:
+    def recv(self, tensor: Tensor, src: int | None, tag: int, may_take_nccl: bool = False) -> Receive:
+        receive = self._make_receive(tensor, src, tag)
+        receive.may_take_nccl = may_take_nccl
+        return self._post(receive)
+
+    def announce(self, form: str, dst: int, site: str) -> QueuedWork:
+        """Send the envelope of a message that NCCL has been given. It counts as awaited, since the GPU waits."""
+        work = self._offer(Envelope(0, form + _ON_NCCL, 0, site, b""), dst)
+        self._open(self._comm.rank, dst)[1].waiters.append(work)
+        return work
+
+    def expect(self, form: str, src: int, site: str) -> QueuedWork:
+        """The other end of `announce`."""
+        receive = self._make_receive(host_bytes(0), src, 0)
+        receive.form = form + _ON_NCCL
+        receive.may_take_nccl = True
+        receive.site = site
+        self._open(src, self._comm.rank)[1].waiters.append(receive)
+        return self._post(receive)
+
+    def probe(self, dst: int) -> QueuedWork:
+        """Ask whether the next message with tag 0 would be received on the CPU. If so, the Work's `source` is `dst`."""
+        return self._offer(Envelope(0, "", 0, call_site(), b"", is_probe=True), dst)
+
+    def withdraw(self, receive: Receive) -> bool:
+        """Take back a receive, unless a message has come for it."""
+        with self._lock:
+            if is_posted := receive in self._posted:
+                self._posted.remove(receive)
+            return is_posted
+
+    def _offer(self, envelope: Envelope, dst: int) -> QueuedWork:
+        channel, queue = self._open(self._comm.rank, dst)
+
+        def offer() -> None:
+            if channel.offer(msgpack.packb(envelope, unicode_errors="backslashreplace"), is_async=False):
+                work.source = dst
+
+        step = functools.partial(channel.executor.run, channel.call, "", self.timeout, offer, ())
+        work = QueuedWork(channel.call, [], queue, step, envelope.site)
+        work.was_seen = True
+        return queue.submit(work)
+
+    def _make_receive(self, tensor: Tensor, src: int | None, tag: int) -> Receive:
         comm = self._comm
         comm.monitor.check()
         sender = "any" if src is None else comm.monitor.numbers[comm.check_rank("src", src)]
@@ -116,12 +163,16 @@ class Mailbox:
         if queue is None:
             receive.patience = self.timeout
             receive.status = comm.status
+        receive.monitor = comm.monitor
         operands.check_writable([receive.tensor])
+        return receive
+
+    def _post(self, receive: Receive) -> Receive:
         with self._lock:
             index = next((index for index, kept in enumerate(self._kept) if receive.is_for(*kept[:2])), None)
             if index is None:
                 self._posted.append(receive)
-                for peer in range(comm.size) if src is None else [src]:
+                for peer in range(self._comm.size) if receive.src is None else [receive.src]:
                     self._read_if_wanted(peer)
                 return receive
             kept = self._kept.pop(index)
@@ -172,6 +223,10 @@ class Mailbox:
             if self._comm.monitor.fault or is_interruption(error):
                 raise
             read.departure = error  # the sender has left in good order, which is no fault of the group's
+            return
+        if envelope.is_probe:
+            receive = next((receive for receive in list(self._posted) if receive.is_for(src, envelope)), None)
+            channel.accept(is_async=receive is not None and not receive.may_take_nccl)
             return
         with self._lock:
             receive = read.receive = self._claim(src, envelope)
@@ -240,15 +295,23 @@ class Mailbox:
             Chunk.joining([receive.tensor]).unpack(data)
         receive.finish(problem)
 
-    def _misfit(self, receive: Receive, src: int, envelope: Envelope) -> MismatchError | None:
-        if (expected := operands.form(receive.tensor)) == envelope.form:
+    def _misfit(self, receive: Receive, src: int, envelope: Envelope) -> DualplaneError | None:
+        if receive.form == envelope.form:
             return None
         monitor = self._comm.monitor
-        return MismatchError(
+        launched = [form.endswith(_ON_NCCL) for form in (receive.form, envelope.form)]
+        rule = "A message and its buffer need the same dtype and number of elements."
+        if launched[0] != launched[1]:
+            rule = (
+                "Once two ranks use NCCL, a message with tag 0 needs a GPU tensor at both ends or at neither, and its "
+                "receive on a GPU needs a src. Any other tag has no such rule."
+            )
+        error = MismatchError(
             f"{monitor.name([src])} sends {envelope.form} at {envelope.site}, but rank {monitor.number} receives "
-            f"{expected} at {receive.site}. A message and its buffer need the same dtype and number of elements.",
+            f"{receive.form} at {receive.site}. {rule}",
             [monitor.numbers[src], monitor.number],
         )
+        return self._comm.fail_launches(error) if any(launched) else error
 
 
 def _write(channel: Channel, tensor: Tensor, tag: int, site: str) -> None:

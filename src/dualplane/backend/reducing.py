@@ -21,6 +21,7 @@ from dualplane.errors import EncodeError, MismatchError, raise_if_interruption
 _NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
 _OPS |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
+_INDIVISIBLE = (torch.bool, torch.uint16, torch.uint32, torch.uint64)  # torch has no whole division for them
 
 
 class ReducingCall(Collective):
@@ -40,7 +41,7 @@ class ReducingCall(Collective):
         op = _OPS.get(self.op_name, "")
         is_whole = not (dtype.is_floating_point or dtype.is_complex)
         is_undefined = self.op_name == "PREMUL_SUM" if is_whole else op.startswith("b")
-        if not op or is_undefined or (dtype is torch.bool and op == "mean"):
+        if not op or is_undefined or (dtype in _INDIVISIBLE and op == "mean"):
             raise MismatchError(f"ReduceOp.{self.op_name} is not defined for {dtype}. Convert the tensor first.")
         if dtype is torch.bool and op == "sum":
             return "max"
@@ -61,7 +62,7 @@ class ReducingCall(Collective):
         if not leaves:
             return super().move(comm, text)
         op = self.arithmetic(leaves[0].dtype)
-        scale = float(self.op.__getstate__()[1]) if self.op_name == "PREMUL_SUM" else None
+        scale = self.scale()
         values = tuple(ReducedValue(b"", len(shares), dst) for dst, shares in self.shares.items())
         forms = tuple((leaf.dtype, (leaf.numel(),), False) for leaf in leaves)
         plan = plan_for(values, forms, op, scale is not None, tuple(range(len(leaves))))
@@ -72,10 +73,17 @@ class ReducingCall(Collective):
             self.outputs = []
         reduction.launch(dict(enumerate(self.outputs, comm.rank * len(self.outputs) if len(values) > 1 else 0)))
         reduction.move()
-        if self.op_name == "AVG" and op == "sum":
-            with torch.inference_mode():
-                for output in self.outputs:
-                    output.div_(comm.size, rounding_mode="trunc")
+        self.conclude(self.outputs, comm.size)
+
+    def scale(self) -> float | None:
+        return float(self.op.__getstate__()[1]) if self.op_name == "PREMUL_SUM" else None
+
+    def conclude(self, outputs: Sequence[Tensor], size: int) -> None:
+        """The mean of integers has only been summed so far."""
+        for output in outputs if self.op_name == "AVG" else ():
+            if self.arithmetic(output.dtype) == "sum":
+                with torch.inference_mode():
+                    output.div_(size, rounding_mode="trunc")
 
 
 class AllReduceCall(ReducingCall):

@@ -105,6 +105,7 @@ class QueuedWork(FinishedWork):
         self.is_done = False
         self.was_seen = False  # the program has asked how it ended
         self.queue = queue
+        self.monitor = None if queue is None else queue.executor.deadline.monitor
         self._futures: list[torch.futures.Future[Any]] = []
         self._latch = threading.Lock()
         self._latch.acquire()
@@ -122,6 +123,8 @@ class QueuedWork(FinishedWork):
         if not self.is_done:
             self.join(timeout.total_seconds() if timeout else self.patience)
         if self.error is not None:
+            if self.monitor is not None:
+                self.monitor.note_raising()
             raise self.error
         return True
 
@@ -244,6 +247,15 @@ class CallQueue:
         except DualplaneError as error:
             locate(error, self._monitor.number, name, call_site())
             raise
+
+    def run_if_idle(self, step: Callable[[], Any]) -> None:
+        """Make a call that is not the program's, unless one of those is running or pending."""
+        if self._turn.acquire(blocking=False):
+            try:
+                if not self.pending:
+                    step()
+            finally:
+                self._turn.release()
 
     def submit(self, work: QueuedWork) -> QueuedWork:
         """Make an async call."""

@@ -34,6 +34,7 @@ from dualplane.health.call_sites import stack_of
 from dualplane.health.monitor import Status
 from dualplane.transport.router import Routers
 from dualplane.world.job_spec import JobSpec
+from dualplane.world.nccl_groups import announce_abort
 from dualplane.world.world import World, open_world
 
 Stats = dict[str, dict[str, float]]
@@ -213,7 +214,18 @@ class Communicator:
         return mismatch.exchange_reports(self.handshakes, self.monitor.number, report)
 
     def explain(self, sides: mismatch.Sides) -> DualplaneError:
+        stages = {report.stage for report in sides}
+        if mismatch.SURVEYING in stages:
+            return mismatch.StagedInstead()
+        if mismatch.LAUNCHED in stages:
+            return self.fail_launches(mismatch.explain(sides, "a call that NCCL has been given"))
         return mismatch.explain(sides, f"call {self.executor.deadline.number}")
+
+    def fail_launches(self, error: DualplaneError) -> DualplaneError:
+        """Make a mismatch the fault, since NCCL has been given the call, and hangs or writes garbage."""
+        announce_abort()
+        ranks = [self.monitor.numbers.index(number) for number in error.ranks]
+        return self.monitor.declare(faults.Fault("MismatchError", str(error), ranks))
 
     def check_root(self, verb: str, argument: str, rank: Any) -> int:
         """`rank`, if it is one. Otherwise the call is refused."""

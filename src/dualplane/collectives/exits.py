@@ -6,8 +6,10 @@ import functools
 import multiprocessing.util
 import os
 import sys
+import traceback
 
 from dualplane.collectives.communicator import Communicator
+from dualplane.errors import DualplaneError, ignoring
 
 _open: list[Communicator] = []
 
@@ -40,9 +42,19 @@ def close_failed() -> None:
 def _close_all() -> None:
     """Close what the program left open, as its `with` block would have."""
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    with contextlib.ExitStack() as steps:
-        for comm in _open:
-            steps.callback(comm.close, as_failure(error))
+    is_checked_late = any(comm.world.nccl.await_checks for comm in _open)
+    try:
+        with contextlib.ExitStack() as steps:
+            for comm in _open:
+                steps.callback(comm.close, as_failure(error))
+    except DualplaneError:
+        if not is_checked_late:
+            raise
+        traceback.print_exc()  # The script's last results were garbage, and Python would still exit with 0.
+        with ignoring(OSError, ValueError):
+            sys.stderr.flush()
+            sys.stdout.flush()
+        os._exit(1)
 
 
 @functools.cache

@@ -11,6 +11,9 @@ from dualplane.collectives.handshake import Handshake
 from dualplane.errors import DecodeError, DualplaneError, EncodeError, MismatchError
 from dualplane.formatting import disagreement, list_sides, minority, name_ranks, table
 
+LAUNCHED = "launched"
+SURVEYING = "surveying"
+
 _SIGNATURE = b"conflict"
 _MOST_PROBLEMS = 3
 _MOST_REPORTS = 64
@@ -26,6 +29,10 @@ _SAME_FORMS = (
 )
 
 
+class StagedInstead(MismatchError):
+    """Some ranks were about to connect NCCL for a call that the others do not make so. All now make it without."""
+
+
 class CallReport(NamedTuple):
     """One rank's account of the call that it was making when the ranks disagreed."""
 
@@ -35,6 +42,7 @@ class CallReport(NamedTuple):
     problem: str = ""  # why this rank cannot go on, whatever the others do
     kind: str = "MismatchError"
     can_adapt: bool = False  # whether its reduction may yet be made to fit the other ranks'
+    stage: str = ""  # LAUNCHED or SURVEYING, for a call of the backend's on GPU tensors
 
     def with_problem(self, error: DualplaneError) -> CallReport:
         return self._replace(problem=str(error)[:_LONGEST_PROBLEM], kind=type(error).__name__)

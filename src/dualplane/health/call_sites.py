@@ -45,6 +45,16 @@ def site_of_thread(thread: int | None) -> str:
     return site_of(_frame_of(thread))
 
 
+def is_in_a_call(thread: int | None) -> bool:
+    """Whether another thread is inside dualplane, and not in code of the program's that dualplane has called."""
+    frame = _frame_of(thread)
+    while frame is not None and not _describe(frame.f_code.co_filename)[0]:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def call_path() -> int:
     """A number that is equal for two calls that the user's program makes through the same lines."""
     lines: list[object] = []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from dualplane import errors
+from dualplane import _torch, errors
 from dualplane.errors import DualplaneError, PeerLostError, raise_if_interruption
 from dualplane.formatting import name_ranks
 from dualplane.health import faults
@@ -50,6 +51,8 @@ class Monitor:
 
     `names` say which process each rank is, and `numbers` what errors call it: by default its own number.
     """
+
+    told = 0  # grows whenever the main thread raises a fault, of any context
 
     def __init__(
         self, rank: int, names: list[str], links: dict[int, LivenessLink], numbers: Sequence[int] | None = None
@@ -98,7 +101,14 @@ class Monitor:
             if adopter.fault and adopter.fault is not CLOSED:
                 raise self.declare(self.translate(adopter.error(adopter.fault), ""))
 
+    def note_raising(self) -> None:
+        """An error is about to be raised on this thread. From one of autograd's, it reaches the main thread too."""
+        is_programs = threading.current_thread() is threading.main_thread() or _torch.backward_id() >= 0
+        if is_programs and self.fault not in (None, CLOSED):
+            Monitor.told += 1
+
     def error(self, fault: Fault) -> DualplaneError:
+        self.note_raising()
         error: DualplaneError = getattr(errors, fault.kind)(fault.text, [self.numbers[rank] for rank in fault.ranks])
         setattr(error, _BLAMED, tuple(self.names[rank] for rank in fault.ranks))
         return error

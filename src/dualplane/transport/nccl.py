@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualplane import _torch
-from dualplane.errors import raise_if_interruption
+from dualplane.errors import DualplaneError, is_interruption
 from dualplane.health.deadline import Deadline
+from dualplane.health.monitor import Monitor
 from dualplane.world.nccl_groups import NOTICE_SECONDS, NcclGroups
 
 _OPS = {"sum": dist.ReduceOp.SUM, "prod": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -46,10 +47,7 @@ class NcclTransport:
             self._groups.connect(self._group, lambda: self._deadline.tick(peer))
             yield
         except RuntimeError as error:
-            raise_if_interruption(error)
-            if isinstance(error, dist.DistError) or "NCCL" in str(error):  # 2.16 gives it no class
-                monitor.await_fault(NOTICE_SECONDS)
-            monitor.check()  # if a peer has died or the group was aborted, say so
+            blame(error, monitor)
             raise
         self._groups.note_launches(self._group)
         if self._groups.is_aborted:  # the abort may not have known of these launches
@@ -92,3 +90,11 @@ class NcclTransport:
     def _order(self, work: dist.Work, nbytes: int) -> None:
         work.wait()  # the current stream waits, not the host
         self.moved += nbytes
+
+
+def blame(error: BaseException, monitor: Monitor) -> None:
+    """After a launch has failed: if a peer has died or the group was aborted, raise that instead."""
+    if isinstance(error, RuntimeError) and not (isinstance(error, DualplaneError) or is_interruption(error)):
+        if isinstance(error, dist.DistError) or "NCCL" in str(error):  # 2.16 gives it no class
+            monitor.await_fault(NOTICE_SECONDS)
+        monitor.check()

@@ -62,10 +62,14 @@ class Groups:
             with without_preempting(), eager_gloo:
                 self.private_gloo = _torch.make_gloo_group(store, self._rank, self._size, LONGEST_TIMEOUT)
 
+    def prepare_nccl(self) -> None:
+        """Before the first NCCL group is made."""
+        _configure_nccl(max(self._timeout, _CONNECT_SECONDS) + GRACE_SECONDS)
+        _torch.withdraw_dump_signal(self.store)
+
     def _make_users_groups(self, backend: str, makes_default: bool) -> None:
         if backend == "nccl":
-            _configure_nccl(max(self._timeout, _CONNECT_SECONDS) + GRACE_SECONDS)
-            _torch.withdraw_dump_signal(self.store)
+            self.prepare_nccl()
         if makes_default:
             self._make_default(backend)
         elif _default_users:  # another context made it: keep it up until this one closes too
@@ -114,14 +118,14 @@ class Groups:
         _torch.register_group(group, backend, store, f"{self._name}-{backend}", self.global_ranks)
         return group
 
-    def make_private_nccl(self, name: str, rank: int, size: int) -> dist.ProcessGroup:
-        return self._make_nccl(f"private-nccl/{name}", rank, size, max(self._timeout, _CONNECT_SECONDS))
+    def make_private_nccl(self, name: str, rank: int, size: int, options: Any = None) -> dist.ProcessGroup:
+        return self._make_nccl(f"private-nccl/{name}", rank, size, max(self._timeout, _CONNECT_SECONDS), options)
 
-    def _make_nccl(self, name: str, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
+    def _make_nccl(self, name: str, rank: int, size: int, seconds: float, options: Any = None) -> dist.ProcessGroup:
         # A store serves one call at a time, and two communicators that connect at once each block in theirs.
         store = dist.PrefixStore(name, self.store.clone())
         with passive_watchdog, below_debug_level_detail():
-            group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device)
+            group = _torch.make_nccl_group(store, rank, size, seconds + GRACE_SECONDS, self.nccl.device, options)
         self.nccl.add(group)
         return group
 

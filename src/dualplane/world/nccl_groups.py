@@ -45,6 +45,8 @@ class NcclGroups:
         self.device = device
         self._timeout = timeout
         self.own: list[dist.ProcessGroup] = []
+        self.before_spoiling: Callable[[], None] = lambda: None  # called before an abort of pending work
+        self.await_checks: Callable[[], None] | None = None  # if its launches are checked only afterwards
         self._connected: set[dist.ProcessGroup] = set()  # so that a call need not ask torch each time
         self._last_launches: dict[dist.ProcessGroup, accelerator.Event] = {}
         self._has_unseen_launches = False
@@ -114,12 +116,13 @@ class NcclGroups:
 
         spoils = not _has_succeeded(self._await_own_work(), _LAST_WORK_SECONDS) or has_launched_more()
         if spoils:
-            _announce_abort()
+            announce_abort()
+            self.before_spoiling()
             time.sleep(_WARNING_SECONDS)
         _aborted.update(groups)
         _run_at_once(group.abort for group in groups)
         if not spoils and has_launched_more():
-            _announce_abort()
+            announce_abort()
 
     def drain(self) -> None:
         """Let pending work finish. If it does not, raise the fault, unless the program has been told of it."""
@@ -176,12 +179,12 @@ class NcclGroups:
         others = [group for group in _torch.registered_nccl_groups() if group not in _aborted]
         failures = {group: _torch.nccl_failure(group) for group in (*mine, *others)}
         if news := [group for group, failure in failures.items() if failure and group not in _accounted_for]:
-            _announce_abort()
+            announce_abort()
             _accounted_for.update(news)
         return next((failures[group] for group in mine if failures[group]), None)
 
     def _fault_for(self, failure: str) -> Fault:
-        rank = self.monitor.rank
+        rank = self.monitor.number
         if failure == "TIMEOUT":
             text = (
                 f"GPU work on rank {rank} did not finish in time: a rank has not made the same call, or its GPU "
@@ -189,7 +192,7 @@ class NcclGroups:
             )
             return Fault("CommTimeoutError", text)
         text = f"GPU work failed on rank {rank}. See that rank's output, and run with NCCL_DEBUG=WARN."
-        return Fault("RemoteError", text, [rank])
+        return Fault("RemoteError", text, [self.monitor.rank])
 
 
 def heed_deterministic_mode() -> None:
@@ -199,6 +202,13 @@ def heed_deterministic_mode() -> None:
         os.environ.setdefault("NCCL_ALGO", "^NVLS")
 
 
+def await_checks() -> None:
+    """Raise unless all that this process has launched was what its peers launched. It does not wait for the GPU."""
+    for context in list(_open):
+        if context.await_checks is not None:
+            context.await_checks()
+
+
 def _warn_of_programs_abort(group: dist.ProcessGroup) -> None:
     """The program aborts a group itself, as it may have to with one that a context has adopted."""
     if group in _aborted or group not in _torch.registered_nccl_groups():
@@ -206,7 +216,7 @@ def _warn_of_programs_abort(group: dist.ProcessGroup) -> None:
     _aborted.add(group)
     devices = {context.device for context in list(_open) if accelerator.is_gpu(context.device)}
     if not all(_has_succeeded(_await_work([], device), _LAST_WORK_SECONDS) for device in devices):
-        _announce_abort()
+        announce_abort()
         time.sleep(_WARNING_SECONDS)
 
 
@@ -222,7 +232,8 @@ def _await_work(events: list[accelerator.Event], whole_device: torch.device | No
     return start_job(wait_for_all)
 
 
-def _announce_abort() -> None:
+def announce_abort() -> None:
+    """Tell all that share a context or a group with this process that its GPU results may be garbage."""
     for context in list(_open):
         context.monitor.announce_abort()
 

@@ -61,6 +61,12 @@ def describe():
     return f"the simulated GPU, with SIMULATED_GPU_SEED={seed()}"
 
 
+def own_gpu():
+    """Make this rank's GPU current, as a script does, and return it."""
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["RANK"]) % torch.cuda.device_count()))
+    return device
+
+
 def keep_busy(seconds):
     """Put a kernel that takes about that long on the current stream."""
     torch.cuda._sleep(int(seconds * CYCLES_A_SECOND))

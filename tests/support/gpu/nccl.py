@@ -71,6 +71,9 @@ class Work(dist.Work):
     def is_completed(self):
         return self.end.query()
 
+    def result(self):
+        return self.outputs
+
     def get_future(self):
         for tensor in self.outputs:
             block_of(tensor).future = self.end

@@ -55,11 +55,12 @@ class Channel:
         self._deadlocks = deadlocks
         self._route = _STAGED  # of the latest message's GPU tensors
 
-    def offer(self, header: bytes, is_async: bool) -> None:
-        """Send a message's header, and wait until the receiver has accepted it."""
+    def offer(self, header: bytes, is_async: bool) -> bool:
+        """Send a message's header, and wait until the receiver has accepted it. Returns whether either is async."""
         self._route = self._meet((_STAGED if is_async else _DIRECT) + header)
         if self._route == _NO:
             raise self._explain(self.report())
+        return self._route == _STAGED
 
     def await_offer(self) -> bytes:
         """The header of the next message."""

@@ -16,6 +16,7 @@ from dualplane.system.collector import uncollected
 from dualplane.transport.nccl import NcclTransport
 
 _KEY_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
+_BITWISE = ("band", "bor", "bxor")
 
 Segment = tuple[Chunk, Chunk | None]  # a chunk of the inputs, and the same elements of the outputs if there are any
 
@@ -90,7 +91,7 @@ class Reducer(abc.ABC):
 
 
 class NcclReducer(Reducer):
-    """The Reducer of the data plane. It takes NCCL's own reductions, except for the complex product, which it lacks."""
+    """The Reducer of the data plane. It takes NCCL's own reductions, but for complex products and bitwise ops."""
 
     def __init__(self, nccl: NcclTransport) -> None:
         self._nccl = nccl
@@ -98,7 +99,7 @@ class NcclReducer(Reducer):
     def _sizes(self, recipe: Recipe) -> tuple[int, int, int]:
         """Only tensors that are reduced as they are go in the longest pieces, since they need no scratch space."""
         growth = recipe.growth
-        if recipe.wide.is_complex:
+        if recipe.wide.is_complex or recipe.kernel in _BITWISE:
             growth <<= (self._nccl.size - 1).bit_length()
         bucket = max(SIZES.device_bucket // growth, recipe.dtype.itemsize)
         as_it_is = growth == 1 and recipe.working == recipe.dtype and recipe.kernel == "sum"
@@ -126,7 +127,7 @@ class NcclReducer(Reducer):
             del share, total  # before the next segment's are allocated
 
     def _combine(self, recipe: Recipe, share: Tensor, total: Tensor, dst: int | None) -> None:
-        if share.is_complex():
+        if share.is_complex() or recipe.kernel in _BITWISE:
             recipe.combine(self._nccl.all_gather(share.view(torch.uint8)).view(share.dtype).unbind(), total)
         elif share.is_floating_point() and recipe.kernel in ("min", "max"):
             keys = _flip(share.view(_KEY_DTYPES[share.dtype]))

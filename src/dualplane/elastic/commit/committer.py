@@ -33,6 +33,7 @@ from dualplane.elastic.snapshot import VARIES, Commit, CommitPart, Entry, Record
 from dualplane.errors import ReplicaError
 from dualplane.system import lifetime
 from dualplane.system.jobs import JobThread
+from dualplane.world import nccl_groups
 from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
@@ -73,6 +74,7 @@ class Committer:
         self._marked: list[Segment | None] = []  # The segments in use when it last said so.
 
     def commit(self, name: str | None = None, *, save: bool = False, number: int | None = None) -> Commit:
+        nccl_groups.await_checks()  # before the ranks meet, so that none goes on with another's garbage
         signals.hold()
         self.await_last_commit()
         repeat = None if save or number is not None else self._repeat
