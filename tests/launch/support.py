@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import dualplane as dp
 from dualplane.launch.common import linux
 from dualplane.launch.supervisor import spares
 from dualplane.testing._processes import run_ranks
+from tests.support.torchrun import Job
 
 
 def skip_warm_imports() -> None:
@@ -54,3 +56,10 @@ class Journal:
         while (alive := [pid for pid in pids if not linux.is_ending(pid)]) and time.monotonic() < deadline:
             time.sleep(0.02)
         return alive
+
+
+def start_drop_in(*arguments, nproc=2, max_restarts=0, meeting=("--standalone",), env=None, cwd=None) -> Job:
+    """Start `dualplane run --drop-in` on loopback. `arguments` are further flags, then the script and its own."""
+    flags = [*meeting, "--local-addr=127.0.0.1", f"--nproc-per-node={nproc}", f"--max-restarts={max_restarts}"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "", **(env or {})}
+    return Job([sys.executable, "-m", "dualplane", "run", "--drop-in", *flags, *arguments], env=environment, cwd=cwd)

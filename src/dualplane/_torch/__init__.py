@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new torch release has one folder to be checked against."""
 
+from dualplane._torch.agent import *
 from dualplane._torch.autograd import *
 from dualplane._torch.backend import *
 from dualplane._torch.compiler import *

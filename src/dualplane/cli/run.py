@@ -1,17 +1,23 @@
 """`dualplane run`: torchrun, with the settings under which hosts can come and go."""
 
 import argparse
+import contextlib
 import os
+import shutil
 import signal
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
+from dualplane import _torch
 from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import UsageError
+from dualplane.launch.worker.script import Script
 from dualplane.system import lifetime
 
 ENVIRONMENT = {
@@ -26,12 +32,14 @@ _RESTARTS_WHEN_RESIZING = 20  # Each lost host costs one.
 
 def main(words: Sequence[str]) -> int:
     settings = parse(words)
+    script = settings.training_script
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
-        record(torchrun.run)(settings)
+        with _dropping_in(settings) if settings.drop_in else contextlib.nullcontext():
+            record(torchrun.run)(settings)
     except ChildFailedError as error:
-        print(error, file=sys.stderr)
+        print(ChildFailedError(script, error.failures) if settings.drop_in else error, file=sys.stderr)
         # torchrun ends the other workers with SIGTERM, and may take one of them for the first to have failed.
         failures = error.failures.values()
         code = min(failures, key=lambda one: (one.exitcode == -signal.SIGTERM, one.timestamp)).exitcode
@@ -67,12 +75,50 @@ def parse(words: Sequence[str], parser: argparse.ArgumentParser | None = None) -
     return settings
 
 
+def find_script(settings: argparse.Namespace) -> Script:
+    """What the settings ask each rank to run."""
+    target = settings.training_script
+    argv = [target, *settings.training_script_args]
+    if settings.no_python and settings.module:
+        raise UsageError("give --no-python or --module, not both.")
+    if settings.module:
+        return Script("module", argv)
+    if not (shutil.which(target) if settings.no_python else os.path.exists(target)):
+        raise UsageError(f"there is no {'program' if settings.no_python else 'script'} {target!r}.")
+    return Script("executable" if settings.no_python else "file", argv)
+
+
+@contextlib.contextmanager
+def _dropping_in(settings: argparse.Namespace) -> Iterator[None]:
+    """Have torchrun start a supervisor in the script's place, and count that one's restarts as its own."""
+    if settings.run_path:  # torchrun ignores these two then.
+        settings.no_python = settings.module = settings.run_path = False
+    if settings.no_python:
+        raise UsageError(
+            "--drop-in runs a Python script in a process of its own, so it cannot take --no-python. "
+            "Give the script itself, or -m and a module."
+        )
+    script = find_script(settings)
+    with tempfile.TemporaryDirectory(prefix="dualplane-run-") as folder:
+        count = Path(folder, "restarts")
+        settings.module = True
+        settings.training_script = "dualplane.launch"
+        settings.training_script_args = [str(count), script.kind, *script.argv]
+        with _torch.counting_restarts(lambda: int(lifetime.read_link(count) or 0)):
+            yield
+
+
 def _own_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = torchrun.get_args_parser()
     parser.prog = "dualplane run"
     parser.description = (
         f"torchrun, with other defaults: --max-restarts={_RESTARTS} ({_RESTARTS_WHEN_RESIZING} with --nnodes=MIN:MAX), "
         f"--rdzv-backend=c10d with --rdzv-endpoint, --rdzv-conf={_join(RENDEZVOUS)}, and {_join(ENVIRONMENT)}."
+    )
+    parser.add_argument(
+        "--drop-in",
+        action="store_true",
+        help="give an unchanged script dualplane's backend for its gloo and NCCL groups, and warm restarts",
     )
     return parser
 

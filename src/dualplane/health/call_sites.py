@@ -14,6 +14,7 @@ import torch
 from dualplane import _torch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RUNNER = f"{_PACKAGE}launch/worker/script.py"  # It calls a script, whose stack so begins there.
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
@@ -31,7 +32,7 @@ def call_site() -> str:
 def site_of(frame: FrameType | None) -> str:
     """The user's innermost line, as `train.py:88`, with that of any framework between it and torch. It may be empty."""
     through = ""
-    while frame is not None:
+    while frame is not None and frame.f_code.co_filename != _RUNNER:
         name, is_own = _describe(frame.f_code.co_filename)
         if is_own:
             return f"{name}:{frame.f_lineno}{through and f', through {through}'}"
@@ -75,6 +76,7 @@ def stack_of(thread: int) -> str:
     frames = traceback.extract_stack(frame)
     while len(frames) > 1 and all(inner.filename.startswith(_PACKAGE) for inner in frames[-2:]):
         frames.pop()
+    del frames[: max((n + 1 for n, each in enumerate(frames[:-1]) if each.filename == _RUNNER), default=0)]
     shown = frames[-_STACK_DEPTH:]
     own = [each for each in frames if _describe(each.filename)[1]]
     return "".join(traceback.format_list(shown if not own or own[-1] in shown else [own[-1], *shown]))

@@ -9,6 +9,8 @@ The process that calls `run_elastic` becomes its rank's supervisor, and runs non
       +- spare       worker/       waits to become the next worker
       +- worker      worker/       runs the function once
 
+Under `dualplane run --drop-in`, torchrun starts this package as each rank's supervisor, and a worker runs a script.
+
 common/ has what several of them use, such as the messages between a supervisor and its processes.
 """
 

@@ -27,7 +27,7 @@ ROOT = SHM if os.access(SHM, os.W_OK) else Path(tempfile.gettempdir())
 
 _LAUNCH = re.compile(r"(?P<pid>\d+)-(?P<start>\d+)(-[\w.-]+)?")
 _FOLDER = re.compile(rf"dualplane-commits-(?P<user>\d+)-(?P<namespace>\d+)-(?P<launch>{_LAUNCH.pattern})")
-_WORKER_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+_WORKER_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 RESTART_SECONDS = 600.0  # For how long torchrun in another container may be between two sets of workers.
 
 
@@ -52,11 +52,12 @@ class ProcessStat(NamedTuple):
     state: str
     flags: int
     start_ticks: str
+    caught_signals: int  # a bit for each that has a handler
 
 
 def read_stat(pid: int) -> ProcessStat:
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()  # The name may hold spaces.
-    return ProcessStat(fields[0], int(fields[6]), fields[19])
+    return ProcessStat(fields[0], int(fields[6]), fields[19], int(fields[31]))
 
 
 def launch_name(pid: int) -> str:

@@ -5,7 +5,7 @@ import socket
 
 from dualplane.elastic.progress import ProgressTracker
 from dualplane.launch.coordinator.causes import Cause, FailureKind
-from dualplane.launch.coordinator.coordinator import Coordinator
+from dualplane.launch.coordinator.coordinator import FunctionCoordinator
 from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage
 
 
@@ -14,7 +14,9 @@ def play(script, ranks, silence=30.0):
 
     async def main():
         pairs = [[await CoordinatorLink.open(end, silence) for end in socket.socketpair()] for _ in range(ranks)]
-        coordinator = asyncio.create_task(Coordinator([pair[0] for pair in pairs], 1, ProgressTracker("0-0")).run())
+        coordinator = asyncio.create_task(
+            FunctionCoordinator([pair[0] for pair in pairs], 1, ProgressTracker("0-0")).run()
+        )
         links = [pair[1] for pair in pairs]
         await say(links, "ready")
         result = await script(links)

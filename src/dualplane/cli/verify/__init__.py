@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.errors import UsageError
 from dualplane.launch.common import linux
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker.program import Script
+from dualplane.launch.worker.script import LoggedScript
 
 _QUIET_SECONDS = 120
 _EARLY_COMMITS = 2  # That of sync(), and the first step's. A resume from there may go wrong only much later.
@@ -56,7 +55,7 @@ def main(words: Sequence[str]) -> int:
     for name, value in (run_command.ENVIRONMENT | ({"OMP_NUM_THREADS": "1"} if world_size > 1 else {})).items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory(prefix="dp-verify-") as scratch:
-        script = _script(settings, Path(scratch).resolve())
+        script = LoggedScript(run_command.find_script(settings), Path(scratch).resolve())
         return asyncio.run(_until_signalled(LocalJob(script, world_size), settings.commits))
 
 
@@ -164,18 +163,6 @@ class _Verifier:
             return await self._job.next_commit()
         finally:
             notice.cancel()
-
-
-def _script(settings: argparse.Namespace, scratch: Path) -> Script:
-    target = settings.training_script
-    argv = [target, *settings.training_script_args]
-    if settings.no_python and settings.module:
-        raise UsageError("give --no-python or --module, not both.")
-    if settings.module:
-        return Script("module", argv, scratch)
-    if not (shutil.which(target) if settings.no_python else os.path.exists(target)):
-        raise UsageError(f"there is no {'program' if settings.no_python else 'script'} {target!r}.")
-    return Script("executable" if settings.no_python else "file", argv, scratch)
 
 
 def _world_size(nproc_per_node: str) -> int:

@@ -22,7 +22,7 @@ from dualplane.launch.coordinator.causes import Cause
 from dualplane.launch.supervisor.children import ChildProcess
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker.program import Script
+from dualplane.launch.worker.script import LoggedScript
 from dualplane.system import lifetime
 
 _TAIL_BYTES = 8000
@@ -62,7 +62,7 @@ class LocalJob:
     The folder of the script's logs also serves as the probe's scratch folder.
     """
 
-    def __init__(self, script: Script, world_size: int) -> None:
+    def __init__(self, script: LoggedScript, world_size: int) -> None:
         self._script = script
         self.world_size = world_size
         self._scratch = script.logs

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import stat
+import sys
 import threading
 import time
 import warnings
@@ -44,6 +45,8 @@ def fork_for(subreaper: int, descriptor: int) -> bool:
 
 def read_generators() -> dict[Callable[[], object], Any]:
     """The state of each global random generator, under the function that seeds it as a fresh process would."""
+    if "torch" not in sys.modules:
+        return {random.seed: random.getstate()}
     import numpy as np
     import torch
 

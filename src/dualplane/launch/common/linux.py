@@ -63,9 +63,18 @@ def is_stopped(pid: int) -> bool:
     return False
 
 
-def signal_group(leader: int, number: int) -> None:
+def has_handler(pid: int, number: int) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(read_stat(pid).caught_signals >> (number - 1) & 1)
+    return False
+
+
+def signal_group(leader: int, number: int) -> bool:
+    """Returns whether the group still has a process."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
+        return True
+    return False
 
 
 @contextlib.contextmanager

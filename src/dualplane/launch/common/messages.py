@@ -21,7 +21,7 @@ class ImportRequest(NamedTuple):
 
 
 class LoadRequest(NamedTuple):
-    """A request to load this `Program` or `Script`."""
+    """A request to load this `Program` or `LoggedScript`."""
 
     program: Any
 
@@ -32,6 +32,59 @@ class RunRequest(NamedTuple):
     environment: dict[str, str]
     is_restart: bool = False
     predecessor: int | None = None  # the pid of this rank's last worker, if it is killed but may not be gone yet
+
+
+class Libraries(NamedTuple):
+    """The modules that may be imported ahead of a script. All others are the user's own."""
+
+    folders: tuple[str, ...]
+    own_package: str  # that of a `-m` module, which is the user's wherever it is installed
+    lazy: str  # the module that torch imports only on the way to the first step
+
+    def hold(self, module: str, file: str) -> bool:
+        return file.startswith(self.folders) and module.partition(".")[0] != self.own_package
+
+
+class Statement(NamedTuple):
+    """An import statement: `from module import names`, or `import module` if there are none."""
+
+    module: str
+    names: tuple[str, ...]
+
+
+class Conditions(NamedTuple):
+    """What a script can set that an import depends on."""
+
+    variables: dict[str, str | None]  # those that differ from the environment at its start; None if removed
+    path: list[str]
+    argv: list[str]
+    directory: str
+    cpus: set[int]
+
+
+class PreloadRequest(NamedTuple):
+    """A request to make an import as a script has made it. It comes from that script's worker."""
+
+    statement: Statement
+    conditions: Conditions
+    libraries: Libraries
+    has_used_random: bool  # whether the script had seeded Python's generator by then, or drawn from it
+
+
+class ScriptRequest(NamedTuple):
+    """A request to become a drop-in worker, which runs this `Script` with these variables added to the environment."""
+
+    script: Any
+    environment: dict[str, str]
+    libraries: Libraries
+    wants_imports: bool  # whether to send a `PreloadRequest` for each library that it imports
+
+
+class StalePreload(NamedTuple):
+    """A worker's news that an import was made for it under other conditions than its script's."""
+
+    statement: Statement
+    is_exiting: bool  # It has done nothing that a peer could see, so another worker can take its place.
 
 
 class Started(NamedTuple):

@@ -1,7 +1,10 @@
 """The coordinator, in rank 0's supervisor: decides for all ranks when to start, to start again and to give up."""
 
+import abc
 import asyncio
 from collections.abc import Sequence
+
+import torch.distributed as dist
 
 from dualplane.elastic.progress import ProgressTracker
 from dualplane.launch.coordinator.causes import Cause, FailureKind
@@ -14,13 +17,11 @@ class _SupervisorGoneError(Exception):
     """The loss of a supervisor, which only the launcher can bring back. Its argument is the `Cause`."""
 
 
-class Coordinator:
-    """The restart policy of a job. `links` lead to the supervisors, by rank."""
+class Coordinator(abc.ABC):
+    """A job's restart policy. `links` lead to the supervisors, by rank."""
 
-    def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: ProgressTracker) -> None:
+    def __init__(self, links: Sequence[CoordinatorLink]) -> None:
         self._links = links
-        self._max_retries = max_retries
-        self._progress = progress
         self._inbox: asyncio.Queue[tuple[int, CoordinatorMessage]] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -34,27 +35,9 @@ class Coordinator:
         for link in self._links:
             link.close()
 
+    @abc.abstractmethod
     async def _run_attempts(self) -> CoordinatorMessage:
         """Start and restart the ranks, and return the last command: `finish` or `quit`."""
-        streak: list[Cause] = []  # the failures since the last new commit
-        start = CoordinatorMessage(kind="start")
-        await self._gather_causes()
-        while True:
-            self._tell_all(start)
-            if (failure := await self._watch_attempt()) is None:
-                return CoordinatorMessage(kind="finish")
-            if self._progress.has_advanced():
-                streak.clear()
-            is_last = failure.fatal or len(streak) >= self._max_retries
-            self._tell_all(CoordinatorMessage(kind="report" if is_last else "restart"))
-            causes = [failure, *await self._gather_causes()]
-            streak.append(min(causes, key=lambda cause: (cause.kind, cause.time)))
-            if failure.fatal:
-                return CoordinatorMessage(kind="quit", cause=failure)
-            if is_last:
-                return CoordinatorMessage(kind="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
-            note = f"restart {len(streak)} of {self._max_retries}"
-            start = CoordinatorMessage(kind="start", cause=streak[-1], note=note)
 
     async def _watch_attempt(self) -> Cause | None:
         """Wait until every rank is done, or one has failed."""
@@ -64,17 +47,21 @@ class Coordinator:
                 return message.cause
         return None
 
-    async def _gather_causes(self) -> list[Cause]:
-        """Wait until every rank is ready."""
-        causes = []
+    async def _gather(self) -> list[CoordinatorMessage]:
+        """Wait until every rank is ready, and return all that they have said meanwhile."""
+        messages = []
         waiting = set(range(len(self._links)))
         while waiting:
             rank, message = await self._receive()
-            if message.cause is not None:
-                causes.append(message.cause)
+            messages.append(message)
             if message.kind == "ready":
                 waiting.discard(rank)
-        return causes
+        return messages
+
+    async def _find_cause(self, failure: Cause) -> Cause:
+        """Wait until every rank is ready, and return the failure that has led to the others."""
+        causes = [failure, *(message.cause for message in await self._gather() if message.cause is not None)]
+        return min(causes, key=lambda cause: (cause.kind, cause.time))
 
     async def _receive(self) -> tuple[int, CoordinatorMessage]:
         rank, message = await self._inbox.get()
@@ -91,6 +78,60 @@ class Coordinator:
     def _tell_all(self, message: CoordinatorMessage) -> None:
         for link in self._links:
             link.send(message)
+
+
+class FunctionCoordinator(Coordinator):
+    """The policy of `run_elastic`: give up after `max_retries` restarts in a row with no progress."""
+
+    def __init__(self, links: Sequence[CoordinatorLink], max_retries: int, progress: ProgressTracker) -> None:
+        super().__init__(links)
+        self._max_retries = max_retries
+        self._progress = progress
+
+    async def _run_attempts(self) -> CoordinatorMessage:
+        streak: list[Cause] = []  # the failures since the last new commit
+        start = CoordinatorMessage(kind="start")
+        await self._gather()
+        while True:
+            self._tell_all(start)
+            if (failure := await self._watch_attempt()) is None:
+                return CoordinatorMessage(kind="finish")
+            if self._progress.has_advanced():
+                streak.clear()
+            is_last = failure.fatal or len(streak) >= self._max_retries
+            self._tell_all(CoordinatorMessage(kind="report" if is_last else "restart"))
+            streak.append(await self._find_cause(failure))
+            if failure.fatal:
+                return CoordinatorMessage(kind="quit", cause=failure)
+            if is_last:
+                return CoordinatorMessage(kind="quit", cause=streak[0], note=_explain(streak) + self._progress.advice)
+            note = f"restart {len(streak)} of {self._max_retries}"
+            start = CoordinatorMessage(kind="start", cause=streak[-1], note=note)
+
+
+class ScriptCoordinator(Coordinator):
+    """The policy of torchrun: give up after `max_restarts` in all. Each restart meets on a new store, served from `host`."""
+
+    def __init__(self, links: Sequence[CoordinatorLink], max_restarts: int, host: str) -> None:
+        super().__init__(links)
+        self._max_restarts = max_restarts
+        self._host = host
+
+    async def _run_attempts(self) -> CoordinatorMessage:
+        restarts = max(message.restarts for message in await self._gather())  # A new host has seen none.
+        cause = None
+        while True:
+            store = dist.TCPStore(self._host, 0, is_master=True, wait_for_workers=False) if restarts else None
+            port = None if store is None else store.port
+            self._tell_all(CoordinatorMessage(kind="start", cause=cause, restarts=restarts, port=port))
+            if (failure := await self._watch_attempt()) is None:
+                return CoordinatorMessage(kind="finish")
+            is_last = restarts >= self._max_restarts
+            self._tell_all(CoordinatorMessage(kind="report" if is_last else "restart"))
+            cause = await self._find_cause(failure)
+            if is_last:
+                return CoordinatorMessage(kind="quit", cause=cause)
+            restarts += 1
 
 
 def _explain(streak: list[Cause]) -> str:

@@ -38,6 +38,8 @@ class CoordinatorMessage(pydantic.BaseModel, frozen=True):
     kind: Literal["ready", "done", "failed", "leaving", "start", "restart", "report", "finish", "quit"]
     cause: Cause | None = None
     note: str = ""
+    restarts: int = 0  # of a script: how many the job has had, as far as the sender knows
+    port: int | None = None  # of the store for a script's next start, unless that is still the launcher's
 
 
 class CoordinatorLink:
@@ -93,21 +95,23 @@ class CoordinatorSockets(NamedTuple):
     silence: float  # the longest that any rank asks for
 
 
-def connect(launcher: Launcher | None, timeout: float, max_retries: int, silence: float) -> CoordinatorSockets:
-    """Connect this rank's supervisor to the coordinator. Every rank of the job calls this."""
+def connect(
+    launcher: Launcher | None, timeout: float, max_retries: int, silence: float, entry: str
+) -> CoordinatorSockets:
+    """Connect this rank's supervisor to the coordinator. Every rank must `entry`, and so get here."""
     others = []
     if launcher is not None and launcher.world_size > 1:
         rank = launcher.rank
         size = launcher.world_size
         timeout = max(timeout, _SETUP_SECONDS)
-        store = dist.PrefixStore("run_elastic", open_store(launcher, timeout))
+        store = dist.PrefixStore(entry, open_store(launcher, timeout))
         rendezvous = Rendezvous(store, rank, size, timeout, lambda: None)
         with liveness.listen() as listener:
             info = {"address": listener.getsockname()[:2], "silence": silence}
             try:
                 peers = rendezvous.open({"dualplane version": __version__, "max_retries": max_retries}, info)
             except CommTimeoutError as error:
-                text = f"{name_ranks(error.ranks)} of {size} did not call run_elastic within {timeout:g} s."
+                text = f"{name_ranks(error.ranks)} of {size} did not {entry} within {timeout:g} s."
                 raise CommTimeoutError(f"{text} Every rank must.", error.ranks) from None
             silence = max(peer["silence"] for peer in peers)
             if rank != 0:

@@ -4,7 +4,7 @@ import asyncio
 import signal
 
 from dualplane.launch.common import linux
-from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest, ScriptRequest
 from dualplane.launch.coordinator.causes import Cause, FailureKind
 from dualplane.launch.supervisor.children import ChildProcess
 from dualplane.launch.supervisor.waiting import first_of
@@ -30,7 +30,7 @@ class Attempt:
         self._rank = rank
         self._is_terminated = False
 
-    def start(self, spare: ChildProcess | Raised | Exited, request: RunRequest) -> None:
+    def start(self, spare: ChildProcess | Raised | Exited, request: RunRequest | ScriptRequest) -> None:
         """Put a spare to work. Where there is none, the reason for that is the outcome."""
         self.worker = spare if isinstance(spare, ChildProcess) else None
         self.ended = asyncio.create_task(self._watch(spare, request))
@@ -71,8 +71,11 @@ class Attempt:
             await self.worker.end(grace)
         await first_of(self.ended, timeout=0.1)
 
-    async def _watch(self, spare: ChildProcess | Raised | Exited, request: RunRequest) -> None:
-        report = await spare.ask(request) if isinstance(spare, ChildProcess) else spare
+    async def _run(self, worker: ChildProcess, request: RunRequest | ScriptRequest) -> object:
+        return await worker.ask(request)
+
+    async def _watch(self, spare: ChildProcess | Raised | Exited, request: RunRequest | ScriptRequest) -> None:
+        report = await self._run(spare, request) if isinstance(spare, ChildProcess) else spare
         if isinstance(report, Returned):
             self.result = report.result
         elif isinstance(report, Raised):

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from subprocess import _args_from_interpreter_flags  # type: ignore[attr-defined]  # It has no public name.
 
 from dualplane.launch.common import files, linux
@@ -36,6 +37,9 @@ class ChildProcess:
     async def ask(self, request: object) -> object:
         """Send a request, and wait for the reply. That is `Exited` if the process ends instead."""
         await self.pipe.send(request)
+        return await self.receive()
+
+    async def receive(self) -> object:
         return await self._replies.get()
 
     def send_signal(self, number: int) -> None:
@@ -88,10 +92,10 @@ class ChildProcess:
 class Subreaper:
     """A subreaper, and what it says of its processes. One that stays stopped for `timeout` seconds is ended."""
 
-    def __init__(self, environment: dict[str, str], timeout: float) -> None:
+    def __init__(self, environment: dict[str, str], timeout: float, flags: Sequence[str]) -> None:
         ours, theirs = socket.socketpair()
         code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from dualplane.launch import subreaper"
-        flags = _args_from_interpreter_flags()
+        flags = [*_args_from_interpreter_flags(), *flags]
         outputs = files.hand_down()
         # The script's own arguments come last, so that `ps` shows which job these processes belong to.
         command = [sys.executable, *flags, "-c", f"{code}; subreaper.main({theirs.fileno()}, {outputs})", *sys.argv]

@@ -21,8 +21,8 @@ from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.progress import ProgressTracker
 from dualplane.errors import StateError, UsageError
 from dualplane.launch.common import linux
-from dualplane.launch.coordinator.coordinator import Coordinator
-from dualplane.launch.coordinator.links import CoordinatorLink, connect
+from dualplane.launch.coordinator.coordinator import Coordinator, FunctionCoordinator
+from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorSockets, connect
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.supervisor import Ending, Supervisor
 from dualplane.launch.worker.program import Program, UserCall, loads
@@ -39,26 +39,18 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     program = Program.capture(UserCall(fn, args, context_options))
     launcher = read_launcher()
     launch = lifetime.current_launch()  # names the commit memory
-    sockets = connect(launcher, timeout, max_retries, _silence(timeout))
+    sockets = connect(launcher, timeout, max_retries, read_silence(timeout), "call run_elastic")
 
-    async def supervise(signals: asyncio.Queue[int]) -> Ending:
-        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
-        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
+    def make_supervisor(link: CoordinatorLink, signals: asyncio.Queue[int]) -> Supervisor:
         pool = SparePool(program, _worker_environment(launcher, launch), timeout)
-        jobs: list[Awaitable[Any]] = [Supervisor(launcher.rank if launcher else 0, launch, ours, pool, signals).run()]
-        if to_ranks:
-            jobs.append(Coordinator(to_ranks, max_retries, ProgressTracker(launch)).run())
-        try:
-            ending: Ending = (await asyncio.gather(*jobs))[0]
-            return ending
-        finally:
-            for link in (ours, *to_ranks):
-                link.close()
-            await pool.close()
+        return Supervisor(launcher.rank if launcher else 0, launch, link, pool, signals)
 
-    numbers = _signals_to_take()
+    def make_coordinator(links: list[CoordinatorLink]) -> Coordinator:
+        return FunctionCoordinator(links, max_retries, ProgressTracker(launch))
+
+    numbers = signals_to_take()
     with _deferring_signals(numbers), contextlib.closing(_MemoryHold(launch)) as hold:
-        ending = _run_in_thread(supervise, numbers)
+        ending = supervise(sockets, numbers, make_supervisor, make_coordinator)
         hold.is_wanted = ending.may_come_back
     if hold.failures and ending.is_finished:
         raise StateError(hold.failures[0])
@@ -70,6 +62,32 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
     if ending.result is not None:
         return loads(ending.result)
     raise ending.error or SystemExit(0)
+
+
+def supervise(
+    sockets: CoordinatorSockets,
+    signal_numbers: list[int],
+    make_supervisor: Callable[[CoordinatorLink, asyncio.Queue[int]], Supervisor],
+    make_coordinator: Callable[[list[CoordinatorLink]], Coordinator],
+) -> Ending:
+    """Run this rank's supervisor, and on rank 0 the coordinator, until the job ends and no worker is left."""
+
+    async def main(signals: asyncio.Queue[int]) -> Ending:
+        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
+        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
+        supervisor = make_supervisor(ours, signals)
+        jobs: list[Awaitable[Any]] = [supervisor.run()]
+        if to_ranks:
+            jobs.append(make_coordinator(to_ranks).run())
+        try:
+            ending: Ending = (await asyncio.gather(*jobs))[0]
+            return ending
+        finally:
+            for link in (ours, *to_ranks):
+                link.close()
+            await supervisor.close()
+
+    return _run_in_thread(main, signal_numbers)
 
 
 class _MemoryHold:
@@ -119,7 +137,7 @@ def _check_options(options: dict[str, Any]) -> Options:
     return Options.resolve(**{name: value for name, value in options.items() if name in Options.model_fields})
 
 
-def _silence(timeout: float) -> float:
+def read_silence(timeout: float) -> float:
     """For how many seconds a host may be silent before it counts as lost."""
     if not (text := os.environ.get("DUALPLANE_HOST_TIMEOUT")):
         return max(timeout, _LEAST_SILENCE_SECONDS)
@@ -151,7 +169,7 @@ def _run_in_thread(main: Callable[[asyncio.Queue[int]], Awaitable[Ending]], numb
     return ending.result()
 
 
-def _signals_to_take() -> list[int]:
+def signals_to_take() -> list[int]:
     """None that are ignored, as under nohup, and none at all off the main thread."""
     if threading.current_thread() is not threading.main_thread():
         return []

@@ -4,10 +4,19 @@ import asyncio
 import logging
 
 from dualplane import _torch
-from dualplane.launch.common.messages import Exited, ImportRequest, LoadRequest, Prepared, Raised
+from dualplane.launch.common.messages import (
+    Exited,
+    ImportRequest,
+    LoadRequest,
+    PreloadRequest,
+    Prepared,
+    Raised,
+    Statement,
+)
 from dualplane.launch.supervisor.children import ChildProcess, Subreaper
 from dualplane.launch.supervisor.waiting import first_of
-from dualplane.launch.worker.program import Program, Script
+from dualplane.launch.worker.program import Program
+from dualplane.launch.worker.script import LoggedScript
 
 _log = logging.getLogger("dualplane")
 
@@ -33,11 +42,14 @@ class SparePool:
     After each step a process that can still fork stays behind as a fork server, and later spares skip that step.
     """
 
-    def __init__(self, program: Program | Script, environment: dict[str, str], timeout: float) -> None:
-        self._steps = (ImportRequest(WARM_IMPORTS), LoadRequest(program))
+    _FLAGS: tuple[str, ...] = ()  # Python's
+
+    def __init__(self, program: Program | LoggedScript | None, environment: dict[str, str], timeout: float) -> None:
+        self._steps: list[object] = [ImportRequest(WARM_IMPORTS), LoadRequest(program)] if program else []
+        self._present_step = 0
         self._environment = environment
         self._timeout = timeout
-        self._subreaper = Subreaper(environment, timeout)
+        self._subreaper = Subreaper(environment, timeout, self._FLAGS)
         self._fork_servers: dict[int, ChildProcess] = {}  # by the number of steps behind them
         self._hazards: set[str] = set()
         self._wanted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -79,6 +91,7 @@ class SparePool:
     async def _make(self) -> ChildProcess | Raised | Exited:
         process, done = await self._fork_best()
         while process is not None and done < len(self._steps):
+            self._present_step = done
             reply = await process.ask(self._steps[done])
             if isinstance(reply, Raised):
                 return reply
@@ -101,5 +114,57 @@ class SparePool:
             self._fork_servers.pop(done).kill()
         if not self._subreaper.is_alive:
             await self._subreaper.close()
-            self._subreaper = Subreaper(self._environment, self._timeout)
+            self._subreaper = Subreaper(self._environment, self._timeout, self._FLAGS)
         return await self._subreaper.fork(None), 0
+
+
+class PreloadingPool(SparePool):
+    """The source of spares for a script. Its steps are the imports that the workers report, so at first none."""
+
+    _FLAGS = ("-u",)  # as torchrun gives
+
+    def __init__(self, environment: dict[str, str], timeout: float) -> None:
+        super().__init__(None, environment, timeout)
+        self.is_open = True  # to more steps
+        self._statements: list[Statement] = []
+
+    def add(self, request: PreloadRequest) -> None:
+        if self.is_open and request.statement not in self._statements:
+            self._statements.append(request.statement)
+            self._steps.append(request)
+            self._remake()
+
+    async def drop(self, statement: Statement) -> None:
+        """Leave an import, and all after it, to the script from now on."""
+        await self.ready()  # so that no step is under way
+        if statement in self._statements:
+            self._cut(self._statements.index(statement))
+            self._remake()
+
+    def _remake(self) -> None:
+        """A spare that is still being made takes the present steps. One that is finished is out of date."""
+        if not self._wanted.done():
+            self._wanted.set_result(None)
+        if self._making.done():
+            if isinstance(spare := self._making.result(), ChildProcess):
+                spare.kill()
+            self._making = asyncio.create_task(self._make_now())
+
+    def _cut(self, steps: int) -> None:
+        self.is_open = False
+        del self._steps[steps:], self._statements[steps:]
+        for done in [done for done in self._fork_servers if done > steps]:
+            self._fork_servers.pop(done).kill()
+
+    async def _make(self) -> ChildProcess | Raised | Exited:
+        """Whatever goes wrong with an import, it is the script that must meet it."""
+        while not isinstance(made := await super()._make(), ChildProcess) and self._present_step < len(self._steps):
+            reason = made.text if isinstance(made, Raised) else "its process has ended"
+            _log.info("%s is not preloaded (%s).", self._statements[self._present_step].module, reason)
+            self._cut(self._present_step)
+        return made
+
+    async def _fork_best(self) -> tuple[ChildProcess | None, int]:
+        for done in sorted(self._fork_servers)[:-1]:
+            self._fork_servers.pop(done).kill()
+        return await super()._fork_best()

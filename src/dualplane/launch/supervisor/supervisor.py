@@ -18,7 +18,7 @@ from dualplane.launch.supervisor.waiting import first_of, sleep
 _log = logging.getLogger("dualplane")
 
 _NOTICE_SECONDS = 0.5  # for a worker to see for itself that the job has failed
-_FLUSH_SECONDS = 20.0  # for it to write its last commit then
+FLUSH_SECONDS = 20.0  # for it to write its last commit then
 _ORPHAN_SECONDS = 5.0  # for the same when torchrun is gone, and another job may already want the machine
 _RESIZE_SECONDS = 2.5  # by how much one host's torchrun can lag behind another's when a host joins
 _AGENT_POLL_SECONDS = 0.25
@@ -70,6 +70,9 @@ class Supervisor:
         for watcher in watchers:
             watcher.cancel()
         return dataclasses.replace(ending, may_come_back=self._may_come_back(ending))
+
+    async def close(self) -> None:
+        await self._pool.close()
 
     async def _listen(self) -> CoordinatorMessage:
         """Queue the coordinator's commands, and return its last: `finish` or `quit`."""
@@ -147,7 +150,7 @@ class Supervisor:
         """End the worker gently, so that its last commit reaches the disk."""
         if not await first_of(self._attempt.ended, self._signalled, timeout=_NOTICE_SECONDS):
             self._attempt.forward(signal.SIGTERM)
-        await self._attempt.end(_FLUSH_SECONDS)
+        await self._attempt.end(FLUSH_SECONDS)
 
     async def _leave(self) -> Ending:
         """A signal has been passed on: wait for the worker as a shell would, and end as it does."""

@@ -1,4 +1,4 @@
-"""The worker: runs the user's function once, and tells the supervisor how that went."""
+"""The worker: runs the user's function or script once, and tells the supervisor how that went."""
 
 from __future__ import annotations
 
@@ -15,9 +15,13 @@ from typing import TYPE_CHECKING
 
 from dualplane.errors import UsageError
 from dualplane.launch.common import files, linux
-from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest
+from dualplane.launch.common.forking import read_generators
+from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest, ScriptRequest
 from dualplane.launch.common.pipes import BlockingPipe
+from dualplane.launch.worker.import_watcher import ImportWatcher
+from dualplane.launch.worker.preloading import Preloaded
 from dualplane.launch.worker.program import UserCall, dumps
+from dualplane.launch.worker.script import print_uncaught
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -68,6 +72,48 @@ def work(call: UserCall, request: RunRequest, pipe: BlockingPipe) -> None:
             # Exit only if no worker follows. The module's exit handlers may delete what it shares with the next one.
             with contextlib.suppress(KeyboardInterrupt):
                 pipe.receive()
+
+
+def work_on_script(
+    request: ScriptRequest, preloaded: list[Preloaded], pipe: BlockingPipe, at_exit: contextlib.ExitStack
+) -> None:
+    """Run a script with the drop-in backend, and go on to exit as Python does.
+
+    An exit code cannot tell a cause from its consequences, so a failure is also reported, after the exit handlers.
+    """
+    worker = os.getpid()
+
+    def send(message: object) -> None:
+        if os.getpid() == worker:
+            with contextlib.suppress(OSError):  # The script may have closed every descriptor.
+                pipe.send(message)
+
+    os.environ.update(request.environment)
+    for reseed in read_generators():
+        reseed()
+    request.script.enter()
+    ImportWatcher(preloaded, request, send).start()
+    try:
+        with _interruptible():
+            request.script.execute()
+    except SystemExit as error:
+        if code := error.code % 256 if isinstance(error.code, int) else int(error.code is not None):
+            at_exit.callback(send, Exited(code))
+        raise
+    except BaseException as error:
+        failure = error
+    else:
+        return
+    print_uncaught(failure)
+    if isinstance(failure, KeyboardInterrupt):
+        at_exit.callback(send, Exited(-signal.SIGINT))
+        sys.exit(128 + signal.SIGINT)
+    # The supervisor has none of the script's classes, and knows best why it has interrupted the script.
+    at_exit.callback(
+        send, Exited(0) if isinstance(failure, JobFailed) else Raised.capture(failure)._replace(pickled=b"")
+    )
+    at_exit.callback(logging.shutdown)
+    sys.exit(1)
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:

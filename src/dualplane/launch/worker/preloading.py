@@ -1,0 +1,116 @@
+"""Import a script's libraries ahead of its restart, without running any of the script.
+
+The first worker imports everything itself. It reports each statement by which the user's code imports a library, with
+the conditions of that moment, and the fork server repeats the statement under those conditions. A restarted script
+checks at each such statement that it has brought about the same ones again. `import_watcher` is the workers' side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import random
+import sys
+import types
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dualplane.launch.common.forking import read_generators
+from dualplane.launch.common.messages import (
+    Conditions,
+    Libraries,
+    PreloadRequest,
+)
+
+BACKEND = "dualplane.backend.drop_in"
+
+
+class Preloaded(NamedTuple):
+    """A statement that has loaded modules in the fork server."""
+
+    request: PreloadRequest
+    after: Conditions
+
+
+class _NotPreloadable(BaseException):
+    """The reason why an import must be left to the script. A library's `except Exception` does not catch it."""
+
+
+class Preloader:
+    """The imports that this process, and those it was forked from, have made for a script."""
+
+    def __init__(self) -> None:
+        self.done: list[Preloaded] = []
+        self._environment = dict(os.environ)
+
+    def load(self, request: PreloadRequest) -> None:
+        """Make one import, and go back to the conditions of before it."""
+        own = read_conditions(self._environment)
+        modules = len(sys.modules)
+        generators = read_generators()
+        if not request.has_used_random:
+            del generators[random.seed]  # Many an import draws from it, which no one can tell while it has no seed.
+        handlers = list(logging.root.handlers)
+        apply_conditions(request.conditions, self._environment)
+        with _silenced(), _refusing_user_code(request.libraries), contextlib.suppress(ImportError):
+            __import__(request.statement.module, fromlist=request.statement.names)
+        if "torch" in sys.modules:
+            importlib.import_module(BACKEND)
+        # These would come before the script's own seeds and `logging.basicConfig`, and not after.
+        if logging.root.handlers != handlers or any(read_generators()[key] != was for key, was in generators.items()):
+            raise _NotPreloadable("it changes a global generator or the root logger")
+        if len(sys.modules) != modules:
+            self.done.append(Preloaded(request, read_conditions(self._environment)))
+        apply_conditions(own, self._environment)
+
+
+def read_conditions(environment: dict[str, str]) -> Conditions:
+    changed = {name for name, _ in environment.items() ^ dict(os.environ).items()}
+    variables = {name: os.environ.get(name) for name in changed}
+    return Conditions(variables, list(map(str, sys.path)), list(sys.argv), os.getcwd(), os.sched_getaffinity(0))
+
+
+def apply_conditions(conditions: Conditions, environment: dict[str, str]) -> None:
+    for name in {*read_conditions(environment).variables, *conditions.variables}:
+        if (value := conditions.variables.get(name, environment.get(name))) is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    sys.path[:] = conditions.path
+    sys.argv[:] = conditions.argv
+    if os.getcwd() != conditions.directory:
+        os.chdir(conditions.directory)
+    os.sched_setaffinity(0, conditions.cpus)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The first worker has already shown what the import prints."""
+    with contextlib.ExitStack() as restore, open(os.devnull, "w") as nothing:
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            restore.callback(os.close, saved)
+            restore.callback(os.dup2, saved, descriptor)
+            os.dup2(nothing.fileno(), descriptor)
+        yield
+
+
+@contextlib.contextmanager
+def _refusing_user_code(libraries: Libraries) -> Iterator[None]:
+    """A library may import a module of the user's, such as a plugin. That must run in each worker."""
+    stock = importlib.machinery.SourceFileLoader.exec_module
+
+    def exec_module(loader: importlib.machinery.SourceFileLoader, module: types.ModuleType) -> None:
+        if not libraries.hold(loader.name, loader.path):
+            raise _NotPreloadable(f"it imports {loader.path}")
+        stock(loader, module)
+
+    importlib.machinery.SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del importlib.machinery.SourceFileLoader.exec_module

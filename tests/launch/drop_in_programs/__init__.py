@@ -1,0 +1,1 @@
+"""Stock programs for `dualplane run --drop-in`. None imports dualplane."""
