@@ -308,7 +308,7 @@ def functional_in_place():
         ops.all_gather_into_tensor_out(batch(), size, name, out=batch(rows=WIDTH * size)),
         ops.reduce_scatter_tensor_out(batch(), "sum", size, name, out=batch(rows=WIDTH // size)),
     ]
-    return [ops.wait_tensor(result).clone() for result in results], torch._C._distributed_c10d._get_work_registry_size()
+    return [ops.wait_tensor(result).clone() for result in results]
 
 
 def functional_where_present():
@@ -331,9 +331,10 @@ def functional_where_present():
 
 def functional_wait_for_a_plain_call():
     x = batch()
+    before = torch._C._distributed_c10d._get_work_registry_size()
     with funcol.allow_inflight_collective_as_graph_input_ctx():
         dist.all_reduce(x, async_op=True)
-        in_flight = torch._C._distributed_c10d._get_work_registry_size()
+        in_flight = torch._C._distributed_c10d._get_work_registry_size() - before
         return in_flight, funcol.wait_tensor(x).clone()
 
 

@@ -16,7 +16,8 @@ from torch.distributed.algorithms.join import Join
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
 from tests.backend import stacks
-from tests.support.failures import caught, die, parametrize_at_once, results, until
+from tests.support.backend import job
+from tests.support.failures import assert_blames, caught, die, parametrize_at_once, results, until
 from tests.support.torchrun import ROOT, Job, free_port
 
 
@@ -29,6 +30,11 @@ def ddp_backward_with_power_sgd():
     model = stacks.ddp()
     model.register_comm_hook(stacks.power_sgd_state(), powerSGD_hook)
     stacks.train(model)
+    return lambda: model(stacks.batch()).sum().backward()
+
+
+def ddp_with_a_static_graph():
+    model = stacks.ddp(static_graph=True)
     return lambda: model(stacks.batch()).sum().backward()
 
 
@@ -74,7 +80,14 @@ def fail_in(prepare, fault, flag):
 
 @pytest.mark.parametrize(
     "prepare",
-    [ddp_backward, ddp_backward_with_power_sgd, ddp_backward_under_join, fsdp_forward, fsdp_backward, functional],
+    [
+        ddp_backward,
+        fsdp_backward,
+        functional,
+        pytest.param(ddp_backward_with_power_sgd, marks=pytest.mark.long),
+        pytest.param(ddp_backward_under_join, marks=pytest.mark.long),
+        pytest.param(fsdp_forward, marks=pytest.mark.long),
+    ],
 )
 def test_a_fault_names_the_rank_and_the_users_line(prepare, tmp_path):
     kinds = {"mismatch": dp.MismatchError, "death": dp.PeerLostError, "stall": dp.CommTimeoutError}
@@ -88,6 +101,24 @@ def test_a_fault_names_the_rank_and_the_users_line(prepare, tmp_path):
         assert line in str(error)
 
     check()
+
+
+def test_a_death_in_a_static_graphs_first_backward_keeps_its_type(tmp_path):
+    [(error, line)] = results(run_ranks(fail_in, 2, ddp_with_a_static_graph, "death", tmp_path / "flag")[:1])
+    assert_blames(error, dp.PeerLostError, [1], line)
+
+
+def disagree_in_compiled_code(rank, compiler):
+    call = torch.compile(lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD), backend=compiler)
+    return str(caught(call, torch.ones(2 + rank)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_an_error_in_compiled_code_names_no_generated_file(compiler):
+    for text in results(job(disagree_in_compiled_code, 2, compiler)):
+        sites = re.findall(r" at (.*):\d+$", text, re.MULTILINE)
+        assert sites == [os.path.basename(__file__)] * 2, text
 
 
 SCRIPT = """

@@ -20,9 +20,12 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from dualplane._torch.autograd import after_backward
+
 _c10d: Any = dist.distributed_c10d
 _bindings: Any = torch._C._distributed_c10d
 _asked_for = threading.local()
+_reducer = threading.local()
 
 
 def default_timeouts() -> set[Any]:
@@ -100,6 +103,14 @@ def announce_in_flight(work: Any) -> None:
             _bindings._register_work(tensor, work)
 
 
+def before_ddp_waits(wait: Callable[[], None]) -> None:
+    """In a backward, run `wait` ahead of DDP's own wait for its buckets."""
+    if getattr(_reducer, "waits_at_once", False):
+        wait()
+    else:
+        after_backward(wait)
+
+
 def _wrap(name: str, wrapper: Callable[..., Any], owner: Any = _c10d) -> None:
     """Put `wrapper(stock, ...)` in the place of one of torch's functions or methods."""
     stock = getattr(owner, name)
@@ -110,7 +121,7 @@ def _wrap(name: str, wrapper: Callable[..., Any], owner: Any = _c10d) -> None:
 
 
 def _fit_ddp(is_ours: Callable[[Any], bool]) -> None:
-    """Two places where DDP's C++ takes a Work or its future to be written in C++ too."""
+    """The places where DDP's C++ takes a Work or its future to be written in C++ too."""
     held: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def hold_work(stock: Any, reducer: Any, work: Any, *rest: Any) -> None:
@@ -124,6 +135,15 @@ def _fit_ddp(is_ours: Callable[[Any], bool]) -> None:
             return ddp.register_comm_hook(ddp.process_group, fp16_compress_hook)
         return stock(ddp, comm_hook_type)
 
+    def reduce_all(stock: Any, reducer: Any) -> None:
+        """A static graph's first backward starts every bucket and waits for them in one callback."""
+        _reducer.waits_at_once = True
+        try:
+            stock(reducer)
+        finally:
+            _reducer.waits_at_once = False
+
+    _wrap("_delay_all_reduce", reduce_all, _bindings.Reducer)
     _wrap("_set_forward_pass_work_handle", hold_work, _bindings.Reducer)
     _wrap("_register_builtin_comm_hook", register_hook, DistributedDataParallel)
 

@@ -158,7 +158,7 @@ class QueuedWork(FinishedWork):
         if _torch.backward_id() < 0:
             return future
         # DDP waits in C++, which no signal interrupts, and which sees only the errors of callbacks, as plain text.
-        _torch.after_backward(lambda: self.synchronize())
+        _torch.before_ddp_waits(lambda: self.synchronize())
         return future.then(torch.futures.Future.value)
 
     def _complete_futures(self) -> None:

@@ -18,6 +18,7 @@ _RUNNER = f"{_PACKAGE}launch/worker/script.py"  # It calls a script, whose stack
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+_COMPILED = re.compile(r"<eval_with_key>|.*/c[a-z0-9]{51}\.py$")  # what FX and Inductor write
 _STACK_DEPTH = 12
 
 
@@ -90,7 +91,7 @@ def _frame_of(thread: int | None) -> FrameType | None:
 def _describe(file: str) -> tuple[str, bool]:
     """What messages call a file, and whether it is the user's own. Those of dualplane, torch and Python go unnamed."""
     installed = _INSTALLED.match(file)
-    if file.startswith((_PACKAGE, _TORCH)) or file.endswith("/typing_extensions.py"):
+    if file.startswith((_PACKAGE, _TORCH)) or file.endswith("/typing_extensions.py") or _COMPILED.match(file):
         return "", False
     if installed:
         return installed[1], False
