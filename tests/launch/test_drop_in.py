@@ -136,6 +136,12 @@ def test_what_cannot_be_preloaded_is_imported_by_the_script(write, journal, tmp_
     assert "reader was preloaded, but this start has changed SETTING" in output
 
 
+def test_preloading_can_be_turned_off(write, journal):
+    script = write("note(is_warm='msgpack' in sys.modules)\nimport msgpack\nsys.exit(COUNT < 1)")
+    code, output = run(script, nproc=1, max_restarts=1, env={"DUALPLANE_PRELOAD": "0"})
+    assert code == 0 and column(journal, "is_warm") == [False, False], output
+
+
 def test_failures_are_named_and_the_restarts_run_out(write, journal):
     script = write("""
         import datetime, socket, subprocess

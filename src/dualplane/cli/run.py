@@ -54,6 +54,11 @@ def main(words: Sequence[str]) -> int:
 def parse(words: Sequence[str], parser: argparse.ArgumentParser | None = None) -> argparse.Namespace:
     """torchrun's settings, with our defaults wherever neither a flag nor a PET_ variable gives one."""
     parser = parser or _own_parser()
+    parser.add_argument(
+        "--drop-in",
+        action="store_true",
+        help="give an unchanged script dualplane's backend for its gloo and NCCL groups, and warm restarts",
+    )
     open_choices = ("max_restarts", "rdzv_backend", "node_rank")
     parser.set_defaults(**{name: None for name in open_choices if f"PET_{name.upper()}" not in os.environ})
     settings: argparse.Namespace = parser.parse_args(words)
@@ -114,11 +119,6 @@ def _own_parser() -> argparse.ArgumentParser:
     parser.description = (
         f"torchrun, with other defaults: --max-restarts={_RESTARTS} ({_RESTARTS_WHEN_RESIZING} with --nnodes=MIN:MAX), "
         f"--rdzv-backend=c10d with --rdzv-endpoint, --rdzv-conf={_join(RENDEZVOUS)}, and {_join(ENVIRONMENT)}."
-    )
-    parser.add_argument(
-        "--drop-in",
-        action="store_true",
-        help="give an unchanged script dualplane's backend for its gloo and NCCL groups, and warm restarts",
     )
     return parser
 

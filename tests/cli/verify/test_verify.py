@@ -95,3 +95,10 @@ def test_bad_arguments_are_named(words, code, message, capsys):
     with pytest.raises(SystemExit) as info:
         sys.exit(main(["verify", *words]))
     assert info.value.code == code and message in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_drop_in_gives_the_script_the_backend(tmp_path):
+    script = "import torch.distributed as d; d.init_process_group('nccl'); print('by', type(d.group.WORLD).__module__)"
+    (tmp_path / "train.py").write_text(script)
+    assert "by dualplane." in verify(tmp_path, "--drop-in", "train.py").output

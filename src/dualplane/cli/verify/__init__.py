@@ -55,7 +55,7 @@ def main(words: Sequence[str]) -> int:
     for name, value in (run_command.ENVIRONMENT | ({"OMP_NUM_THREADS": "1"} if world_size > 1 else {})).items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory(prefix="dp-verify-") as scratch:
-        script = LoggedScript(run_command.find_script(settings), Path(scratch).resolve())
+        script = LoggedScript(run_command.find_script(settings), Path(scratch).resolve(), settings.drop_in)
         return asyncio.run(_until_signalled(LocalJob(script, world_size), settings.commits))
 
 

@@ -110,7 +110,7 @@ class FunctionCoordinator(Coordinator):
 
 
 class ScriptCoordinator(Coordinator):
-    """The policy of torchrun: give up after `max_restarts` in all. Each restart meets on a new store, served from `host`."""
+    """The policy of torchrun: give up after `max_restarts` in all. Each restart meets on a new store, on `host`."""
 
     def __init__(self, links: Sequence[CoordinatorLink], max_restarts: int, host: str) -> None:
         super().__init__(links)

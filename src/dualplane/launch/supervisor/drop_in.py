@@ -17,6 +17,7 @@ import torch
 
 from dualplane import _torch
 from dualplane.config import Options
+from dualplane.errors import PeerLostError
 from dualplane.launch.common import linux
 from dualplane.launch.common.messages import Exited, Libraries, PreloadRequest, RunRequest, ScriptRequest, StalePreload
 from dualplane.launch.coordinator.causes import Cause, FailureKind
@@ -60,6 +61,8 @@ def main(words: list[str]) -> NoReturn:
     if ending.signal is not None:
         signal.signal(ending.signal, signal.SIG_DFL)
         signal.raise_signal(ending.signal)
+    if isinstance(ending.error, PeerLostError) and not isinstance(ending.error, SystemExit):
+        _log.error("%s", str(ending.error).partition("\n")[0])  # such as a lost host, which no script may have noticed
     code = getattr(ending.error, "code", 1) if ending.error else 0
     os._exit(code)  # Nothing is left to tidy up, and torch takes a while to unload.
 

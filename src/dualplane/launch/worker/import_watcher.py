@@ -105,7 +105,8 @@ class ImportWatcher:
         if self._import_began is not None or threading.get_ident() != threading.main_thread().ident:
             return False
         lazy = Statement(self._libraries.lazy, ())
-        if lazy in self._seen and self._is_installed and not self._is_at_top():
+        is_at_top = self._is_at_top()  # asked at every import, since a process group may be gone again by the next
+        if lazy in self._seen and self._is_installed and not is_at_top:
             self._stop()
             return False
         if name.startswith(lazy.module) and lazy not in self._seen and next(iter(self._pending), lazy) == lazy:
@@ -124,9 +125,9 @@ class ImportWatcher:
         self._has_used_random |= random.getstate() != self._random
         if statement in self._pending:
             self._check(self._pending.pop(statement), conditions)
-        elif self._reports and not self._pending:
+        elif self._reports and not self._pending and not _is_loaded(statement):
             self._reports = not self._has_altered_libraries() or statement == lazy
-            if self._reports and (conditions == self._settled if statement == lazy else self._is_at_top()):
+            if self._reports and (conditions == self._settled if statement == lazy else is_at_top):
                 self._send(PreloadRequest(statement, conditions, self._libraries, self._has_used_random))
         return True
 
@@ -186,6 +187,11 @@ class ImportWatcher:
                 if not self._is_user_code(vars(module)) and any(map(self._is_user_code, foreign)):
                     return True
         return False
+
+
+def _is_loaded(statement: Statement) -> bool:
+    names = getattr(sys.modules.get(statement.module), "__dict__", None)
+    return names is not None and not _is_loading(statement.module) and names.keys() >= set(statement.names)
 
 
 def _is_loading(name: str) -> bool:

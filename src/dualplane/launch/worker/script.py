@@ -12,6 +12,8 @@ import types
 from pathlib import Path
 from typing import Literal
 
+from dualplane.launch.worker.preloading import BACKEND
+
 _FOLDER = os.path.dirname(__file__)
 
 
@@ -68,6 +70,7 @@ class LoggedScript:
 
     script: Script
     logs: Path
+    is_drop_in: bool
 
     def log_of(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -82,6 +85,8 @@ class LoggedScript:
             os.dup2(nothing.fileno(), 0)
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        if self.is_drop_in:
+            importlib.import_module(BACKEND).install()
         self.script.enter()
         self.script.execute()
 
