@@ -12,7 +12,7 @@ QUICK := -m "not long"
 CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data autograd ddp backend world/test_nccl.py \
 	test_context.py test_compile.py test_simulated_gpu.py elastic/restore/test_sync.py elastic/items \
 	elastic/commit/test_gpu.py elastic/commit/replicas)
-BENCHMARKS ?= "speed.py --plot docs/latency.png" \
+BENCHMARKS ?= "speed.py --plot docs/latency.png" "gpu_host_time.py" \
 	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
 	"state.py" "loader.py" "status.py"
 SANITIZED_TESTS := $(addprefix tests/,codec/test_damage.py codec/test_native.py codec/test_sharing.py \

@@ -9,6 +9,8 @@ that dualplane adds no copies or launches, but not what a real interconnect woul
 from __future__ import annotations
 
 import argparse
+import statistics
+import time
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +19,9 @@ from harness import Entry, Result, contest, table_head, table_row
 from workloads import FLOATS, same_tensors, state_dict, stock_broadcast
 
 import dualplane as dp
+import dualplane.backend
+
+_SMALL_CALLS = 100
 
 
 def rows(ctx: dp.CommContext) -> Iterator[tuple[str, dict[str, Entry], float]]:
@@ -56,6 +61,30 @@ def rows(ctx: dp.CommContext) -> Iterator[tuple[str, dict[str, Entry], float]]:
         lambda: flat.copy_(source),
     )
     yield "all_reduce of one 256 MB tensor, against bare NCCL", entries, 0.97
+    backend = dist.new_group(backend=dualplane.backend.NAME)
+    entries = pair(
+        lambda: dist.all_reduce(flat, group=backend),
+        lambda: dist.all_reduce(flat, group=stock),
+        source * ctx.world_size,
+        lambda: flat.copy_(source),
+    )
+    yield "dist.all_reduce of one 256 MB tensor on the backend, against bare NCCL", entries, 0.97
+
+
+def host_microseconds(ctx: dp.CommContext, backend: str, turns: int) -> float:
+    """What a small `dist.all_reduce` costs the calling thread. So few are made at a time that no queue fills up."""
+    group = dist.new_group(backend=backend)
+    tensor = torch.zeros(2, device=ctx.device)
+    times = []
+    for _ in range(turns + 1):
+        torch.cuda.synchronize()
+        ctx.barrier()
+        began = time.perf_counter()
+        for _ in range(_SMALL_CALLS):
+            dist.all_reduce(tensor, group=group)
+        times.append((time.perf_counter() - began) / _SMALL_CALLS * 1e6)
+    torch.cuda.synchronize()
+    return statistics.median(times[1:])
 
 
 def measure(ctx: dp.CommContext, turns: int) -> list[str]:
@@ -64,7 +93,8 @@ def measure(ctx: dp.CommContext, turns: int) -> list[str]:
     for name, entries, target in rows(ctx):
         seconds = contest(ctx, entries, turns, settle=torch.cuda.synchronize)
         lines.append(table_row(Result(name, seconds, {"stock": target} if ctx.world_size == 2 else {}), ["stock"]))
-    return lines
+    ours, stock = (host_microseconds(ctx, backend, turns) for backend in (dualplane.backend.NAME, "nccl"))
+    return [*lines, "", f"Host time of dist.all_reduce: {ours:.1f} us on the backend, {stock:.1f} us on bare NCCL."]
 
 
 def main() -> None:

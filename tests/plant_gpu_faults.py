@@ -185,6 +185,34 @@ FAULTS = [
         "AsyncCall(None, comm.monitor",
         "streams",
     ),
+    Fault(
+        "the backend's side stream does not wait for the caller's",
+        "backend/gpu/route.py",
+        "accelerator.follow(start, device)",
+        "pass",
+        "backend",
+    ),
+    Fault(
+        "the backend lets a script read what an abort leaves",
+        "world/nccl_groups.py",
+        "self.before_spoiling()",
+        "pass",
+        "backend",
+    ),
+    Fault(
+        "the backend's call on the CPU overtakes the check of earlier launches",
+        "backend/group.py",
+        "self._gpu.checks.ahead_of(call.run)",
+        "call.run",
+        "backend",
+    ),
+    Fault(
+        "the backend's launches are committed unchecked",
+        "elastic/commit/committer.py",
+        "nccl_groups.await_checks()",
+        "pass",
+        "backend",
+    ),
 ]
 
 

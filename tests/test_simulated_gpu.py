@@ -233,8 +233,9 @@ def _run_on_stock_nccl(program):
     dist.init_process_group("nccl", device_id=device if program is pipeline_parallelism else None)
     program(device)
     dist.barrier()
+    return "done"
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_stock_programs_run_on_stock_nccl(program):
-    results(run_ranks(_run_on_stock_nccl, 2, program))
+    assert results(run_ranks(_run_on_stock_nccl, 2, program)) == ["done"] * 2

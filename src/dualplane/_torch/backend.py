@@ -33,8 +33,8 @@ def default_timeouts() -> set[Any]:
     return {_c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout}
 
 
-def make_room_for(name: str, group_type: type) -> None:
-    """Let every call of torch.distributed reach the groups of this backend and class."""
+def make_room_for(group_type: type) -> None:
+    """Let every call of torch.distributed reach the groups of this class."""
 
     def is_ours(group: Any) -> bool:
         return isinstance(group or dist.group.WORLD, group_type)
@@ -64,7 +64,8 @@ def make_room_for(name: str, group_type: type) -> None:
     _route_operators(is_ours)
     if torch.__version__ < "2.13":
         _show_to_compiler(group_type)
-    vars(_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(name)  # the flight recorder needs a backend in C++
+    if hasattr(_c10d, "_maybe_attach_flight_recorder"):  # it needs a backend in C++
+        _wrap("_maybe_attach_flight_recorder", lambda stock, pg, *rest: None if is_ours(pg) else stock(pg, *rest))
 
 
 def substitute_backend(choose: Callable[[str], str]) -> None:

@@ -24,7 +24,7 @@ __all__: list[str] = []
 def register() -> None:
     """The `torch.distributed.backends` entry point."""
     dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
-    _torch.make_room_for(NAME, BackendGroup)
+    _torch.make_room_for(BackendGroup)
 
 
 register()

@@ -194,12 +194,16 @@ class AllToAllCall(PairwiseCall):
         self.splits = splits
 
     def describe_operands(self, rank: int, size: int) -> str:
+        return form(self.count_parts(size), "any")
+
+    def count_parts(self, size: int) -> Tensor:
+        """Note the elements of each part, in `sent` and `received`. Returns a tensor of their dtype."""
         tensors = flatten([*self.inputs, *self.outputs])
         if not tensors:
             raise MismatchError(f"the lists are empty. They need a tensor for each of the group's {size} ranks.")
         self.sent = _count_parts(self.inputs[0], self.splits[0], tensors[0], size)
         self.received = _count_parts(self.outputs[0], self.splits[1], tensors[0], size)
-        return form(tensors[0], "any")
+        return tensors[0]
 
     def balance(self, rank: int) -> int:
         sent = [(rank, peer, count) for peer, count in enumerate(self.sent)]

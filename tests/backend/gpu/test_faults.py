@@ -171,9 +171,8 @@ def _end_on_a_mismatch():
 
 
 def test_a_script_whose_last_call_is_a_mismatch_does_not_exit_with_0():
-    assert [outcome.exitcode != 0 or outcome.error is not None for outcome in run_ranks(_end_on_a_mismatch, 2)] == [
-        True
-    ] * 2
+    for outcome in run_ranks(_end_on_a_mismatch, 2):
+        assert outcome.exitcode == 1 or isinstance(outcome.error, dp.MismatchError)
 
 
 def _commit_a_mismatch(rank, directory, call):

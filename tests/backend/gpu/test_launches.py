@@ -1,6 +1,8 @@
 """Collectives on GPU tensors give what they give on the CPU, keep to their streams, and do not wait on the host."""
 
+import os
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,9 +11,9 @@ from torch.distributed import ReduceOp
 
 import dualplane as dp
 from tests.backend.test_calls import CALLS, WRITABLE, Step
-from tests.support.backend import group_on
-from tests.support.failures import caught
-from tests.support.gpu import keep_busy, nccl, no_host_wait
+from tests.support.backend import group_on, job
+from tests.support.failures import caught, results
+from tests.support.gpu import keep_busy, nccl, no_host_wait, own_gpu
 from tests.support.setups import on, simulated
 from tests.support.tensors import DTYPES, bits_of, laid_out, numbers_in, sample
 
@@ -49,6 +51,16 @@ def _compare_programs(ctx, seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_program_gives_the_cpus_results(ranks, seed):
     ranks(_compare_programs, seed)
+
+
+def _compare_staged_programs(rank):
+    with patch.dict(os.environ, DUALPLANE_DATA_BACKEND="gloo"):
+        group = dist.new_group()
+    return _run_program(0, group, own_gpu()) == _run_program(0, group, "cpu"), nccl.launches
+
+
+def test_so_it_does_through_the_cpu():
+    assert results(job(_compare_staged_programs, 2)) == [(True, [])] * 2
 
 
 def _on_both(ctx, call, *values):
@@ -191,6 +203,6 @@ def _mix_devices(ctx):
     return {number for tensor in tensors for number in tensor.tolist()}
 
 
-@on("nccl-3")
+@on("nccl-3", "cuda-staged")  # the second for its two hosts
 def test_calls_on_the_gpu_and_the_cpu_mix_in_one_group(ranks):
     assert ranks(_mix_devices) == [{3}] * 3

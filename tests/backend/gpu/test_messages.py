@@ -26,11 +26,12 @@ def _pass_round_a_ring(rank, has_connected):
         for work in dist.batch_isend_irecv(ops):
             work.wait()
         assert bits_of(got) == bits_of(sample(dtype, (3, 5), behind))
+    return behind
 
 
 @pytest.mark.parametrize("has_connected", [False, True])
 def test_a_batch_passes_any_tensor_round_a_ring(has_connected):
-    results(job(_pass_round_a_ring, 3, has_connected))
+    assert results(job(_pass_round_a_ring, 3, has_connected)) == [2, 0, 1]
 
 
 def _send_between_two_of_three(rank):

@@ -28,9 +28,8 @@ def _wrap_odd_buffers(device):
     model = nn.Linear(2, 2)
     model.register_buffer("phases", torch.full((2,), 1j * (my_rank() + 1)), persistent=False)
     model.register_buffer("mask", torch.tensor([my_rank() == 0, my_rank() != 0]))
-    nn.parallel.DistributedDataParallel(model.to(device))(
-        torch.full((2,), my_rank() + 1.0, device=device)
-    ).sum().backward()
+    wrapped = nn.parallel.DistributedDataParallel(model.to(device))
+    wrapped(torch.full((2,), my_rank() + 1.0, device=device)).sum().backward()
     assert (model.phases.tolist(), model.mask.tolist()) == ([1j, 1j], [True, False])
     assert model.weight.grad.unique().tolist() == [1.5]
 
@@ -49,11 +48,12 @@ def _run_stock_programs(names_its_device):
         program(device)
     dist.barrier()
     dist.destroy_process_group()
+    return "done"
 
 
 @pytest.mark.parametrize("names_its_device", [False, True])
 def test_stock_programs_that_ask_for_nccl_run_unchanged(names_its_device):
-    results(run_ranks(_run_stock_programs, 2, names_its_device))
+    assert results(run_ranks(_run_stock_programs, 2, names_its_device)) == ["done"] * 2
 
 
 def _connect_with_options():

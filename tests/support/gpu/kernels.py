@@ -151,7 +151,7 @@ class Launcher(TorchDispatchMode):
     def _run_step_by_step(self, op, args, kwargs):
         is_on_device = any(block_of(tensor) for tensor in tensors_in(args))
         with self, placing("device" if is_on_device else "host"):
-            return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
 class Call:

@@ -19,6 +19,7 @@ import weakref
 
 import torch
 
+from dualplane.errors import DualplaneError
 from tests.support import gpu
 from tests.support.gpu import faults
 
@@ -64,11 +65,20 @@ class Device:
             self._thread.start()
 
     def run_until(self, is_over):
-        """Run jobs on this thread. The host learns nothing from it."""
+        """Run jobs on this thread. The host learns nothing from it.
+
+        A real wait is inside CUDA, so an error that another thread raises in this one comes only at its end.
+        """
+        held = None
         while not is_over():
-            edition = self._edition
-            if not self._step() and not is_over():
-                self._await_news(edition, 0.01)
+            try:
+                edition = self._edition
+                if not self._step() and not is_over():
+                    self._await_news(edition, 0.01)
+            except DualplaneError as error:
+                held = error
+        if held is not None:
+            raise held
 
     def _play(self):
         while True:

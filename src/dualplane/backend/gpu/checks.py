@@ -15,11 +15,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dualplane.backend.calls import AllToAllCall
 from dualplane.backend.gpu.launches import Plan
 from dualplane.backend.work import CallQueue
 from dualplane.collectives import mismatch
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.handshake import CONFLICT
+from dualplane.health.call_sites import call_site
 
 _WORD = 8  # bytes of a signature, and of a balance
 _MOST_IN_A_ROUND = 1024
@@ -31,6 +33,7 @@ class LaunchRecord(NamedTuple):
     plan: Plan
     site: str
     timeout: float
+    sizes: AllToAllCall | None  # of an all-to-all, without its tensors
 
 
 class Checks:
@@ -44,8 +47,13 @@ class Checks:
         self._comm = comm
         self._queue = queue
 
-    def add(self, plan: Plan, site: str, timeout: float) -> None:
-        self._records.append(LaunchRecord(plan, site, timeout))
+    def add(self, plan: Plan, call: object, timeout: float) -> None:
+        sizes = None
+        if isinstance(call, AllToAllCall):
+            sizes = AllToAllCall([], [])
+            sizes.sent = call.sent
+            sizes.received = call.received
+        self._records.append(LaunchRecord(plan, call_site(), timeout, sizes))
         self.launched += 1
 
     def ahead_of(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,15 +101,18 @@ class Checks:
 
     def _compare(self, records: list[LaunchRecord]) -> int:
         comm = self._comm
-        plans = [record.plan for record in records]
-        share = b"".join([plan.signature for plan in plans] + [plan.balance for plan in plans])
-        flags, shares = comm.handshakes.reduce(plans[0].signature, 0, share, _merge)
+        first = records[0]
+        words = [record.plan.signature for record in records]
+        for record in records:
+            balance = 0 if record.sizes is None else record.sizes.balance(comm.rank)
+            words.append(balance.to_bytes(_WORD, "little", signed=True))
+        flags, shares = comm.handshakes.reduce(first.plan.signature, 0, b"".join(words), _merge)
         if flags & CONFLICT:
-            raise comm.explain(comm.compare(comm.executor.report(plans[0].text)._replace(stage=mismatch.LAUNCHED)))
+            raise comm.explain(comm.compare(comm.executor.report(first.plan.text)._replace(stage=mismatch.LAUNCHED)))
         _, balances = _halves(_merge(shares))
         count = (len(balances) - len(balances.lstrip(b"\0"))) // _WORD
-        if not count:
-            raise comm.fail_launches(plans[0].sizes.explain_sizes(comm, plans[0].text))
+        if first.sizes is not None and not count:
+            raise comm.fail_launches(first.sizes.explain_sizes(comm, first.plan.text))
         return count
 
 

@@ -53,7 +53,7 @@ class Plan:
     """All about a collective that its kind, dtypes and shapes decide. It holds no tensor, so it can be kept.
 
     Attributes:
-        text, signature, balance: What the ranks compare. The balances of an all-to-all must cancel.
+        text, signature: What the ranks compare.
         is_direct: Whether torch's method can take the call's own tensors, if they are plain and lie apart.
         is_reduced_here: Whether the NcclReducer takes it, since NCCL's own reduction is missing or wrong.
     """
@@ -67,7 +67,6 @@ class Plan:
         is_list_unlike_flat = has_lists and not isinstance(call, calls.AllToAllCall)
         self.text = f"{call.describe(comm)} on NCCL{', with a list' if is_list_unlike_flat else ''}"
         self.signature = sign("", self.text)
-        self.balance = bytes(8)
         self.op = _OPS_ON_BOOLS.get(getattr(call, "op_name", "")) if dtypes == {torch.bool} else None
         self.is_reduced_here = isinstance(call, reducing.ReducingCall) and not (
             self.op is not None or dtypes <= _NCCL_REDUCES.get(call.op_name, set())
@@ -81,9 +80,6 @@ class Plan:
         has_odd_shapes = len(shapes) > 1 and (has_lists or is_rooted)  # torch compares the shapes of parts
         if isinstance(call, calls.AllToAllCall):
             has_odd_shapes = () in shapes
-            self.balance = call.balance(comm.rank).to_bytes(8, "little", signed=True)
-            self.sizes = copy.copy(call)  # to explain balances that do not cancel
-            self.sizes.inputs = self.sizes.outputs = ()
         is_one_launch = self.is_coalesced or not is_several
         self.is_direct = is_one_launch and dtypes <= NCCL_DTYPES and not (self.is_reduced_here or has_odd_shapes)
 
@@ -120,14 +116,11 @@ class StreamWork(FinishedWork):
 
 
 def key_of(call: Any) -> tuple[Any, ...]:
-    """What a Plan depends on."""
-    key = [
-        type(call),
-        call.root,
-        getattr(call, "op_name", ""),
-        len(call.inputs),
-        *map(tuple, getattr(call, "splits", ())),
-    ]
+    """What a Plan depends on. The sizes of an all-to-all, which may be new each time, are no part of it."""
+    key = [type(call), call.root, getattr(call, "op_name", ""), len(call.inputs)]
+    if isinstance(call, calls.AllToAllCall):
+        tensors = flatten([*call.inputs, *call.outputs])
+        return *key, type(call.inputs[0]), tensors[0].dtype, all(map(Tensor.dim, tensors))
     for parts in call.inputs if call.inputs is call.outputs else (*call.inputs, *call.outputs):
         key.append(tuple([(t.dtype, t.shape) for t in parts]) if type(parts) is list else (parts.dtype, parts.shape))
     return tuple(key)
@@ -193,7 +186,7 @@ def launch_copies(group: Any, reducer: NcclReducer, plan: Plan, call: Any, devic
     flat.outputs = flat.inputs if is_in_place else [stand_in(parts, False, True) for parts in call.outputs]
     if isinstance(call, calls.AllToAllCall) and any(call.splits):
         width = call.inputs[0].itemsize // flat.inputs[0].itemsize
-        flat.splits = [[count * width for count in counts] for counts in (plan.sizes.sent, plan.sizes.received)]
+        flat.splits = [[count * width for count in counts] for counts in (call.sent, call.received)]
     for step in [flat] if plan.is_coalesced or len(call.inputs) < 2 else _one_by_one(flat):
         if plan.is_reduced_here:
             _reduce(reducer, step, group.rank(), group.size())

@@ -278,9 +278,7 @@ class Messages:
 
     def _deadline(self, peer: int) -> Deadline:
         text = f"its first send or recv of a GPU tensor with it, at {call_site()}"
-        return Deadline(
-            self._comm.monitor, self._mailbox.timeout, peer, lambda: text, self._comm.monitor.check_adopters
-        )
+        return Deadline(self._comm.monitor, self._mailbox.timeout, peer, lambda: text, lambda: None)
 
 
 def _launch_together(group: dist.ProcessGroup, device: torch.device, steps: Sequence[tuple[Any, ...]]) -> dist.Work:

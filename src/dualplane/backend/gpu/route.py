@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dualplane import accelerator
+from dualplane import _torch, accelerator
 from dualplane.backend import reducing
-from dualplane.backend.calls import BarrierCall, Collective
+from dualplane.backend.calls import AllToAllCall, BarrierCall, Collective
 from dualplane.backend.gpu import launches
 from dualplane.backend.gpu.alarm import Alarm
 from dualplane.backend.gpu.checks import Checks
@@ -28,7 +28,6 @@ from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.handshake import CONFLICT, sign
 from dualplane.collectives.reduce.reducer import NcclReducer
 from dualplane.errors import DualplaneError, EncodeError, MismatchError, ignoring, raise_if_interruption
-from dualplane.health.call_sites import call_site
 from dualplane.health.monitor import Monitor
 from dualplane.system.jobs import run_interruptibly
 from dualplane.transport.nccl import NcclTransport, blame
@@ -99,7 +98,7 @@ class GpuRoute:
             return None
         is_async = getattr(opts, "asyncOp", True)
         with self.launching:
-            self.checks.add(plan, call_site(), timeout)
+            self.checks.add(plan, call, timeout)
             if plan.is_direct and is_fit and is_apart:
                 work = launches.launch_directly(self.group, plan, call, plan.options(call, opts, is_async))
                 return work or self._no_work
@@ -112,13 +111,14 @@ class GpuRoute:
                 accelerator.follow(start, device)
                 accelerator.keep_for_current_stream(tensors, device)
                 launches.launch_copies(self.group, self._reducer, plan, call, device, is_apart)
-                return StreamWork(results, device)
+                _torch.announce_in_flight(work := StreamWork(results, device))
+                return work
 
     def launch_barrier(self, timeout: float) -> None:
         """Order the current stream behind all ranks' earlier collectives, async ones too, as NCCL's barrier does."""
         if self.group is not None:
             with self.launching:
-                self.checks.add(self._barrier, call_site(), timeout)
+                self.checks.add(self._barrier, None, timeout)
                 self.group.allreduce(torch.zeros(1, device=self.device)).wait()
         if self._stream is not None:
             with accelerator.on_stream(self._stream):
@@ -128,9 +128,7 @@ class GpuRoute:
     def connect(self, text: str, timeout: float) -> bool:
         """With all ranks, at the call `text`: find out whether they can use NCCL, and connect if so."""
         with ignoring(mismatch.StagedInstead):
-            self._queue.run(
-                text, self.checks.ahead_of(self._comm.executor.run), text, "", timeout, self._survey, (text,)
-            )
+            self._queue.run(text, self._comm.executor.run, text, "", timeout, self._survey, (text,))
         return self.group is not None
 
     def make_group(self, name: str, rank: int, size: int) -> dist.ProcessGroup:
@@ -178,6 +176,8 @@ class GpuRoute:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = Plan(call, self._comm)
+        elif isinstance(call, AllToAllCall):
+            call.count_parts(self._comm.size)
         return plan
 
     def _survey(self, text: str) -> None:
@@ -187,10 +187,8 @@ class GpuRoute:
             raise comm.explain(comm.compare(comm.executor.report(text)._replace(stage=mismatch.SURVEYING)))
         self.identities = {rank: bytes(theirs.get(rank, b"")).decode() for rank in range(comm.size)}
         self.identities[comm.rank] = self.identity
-        if (
-            devices.choose_backend(self._wanted, [each or None for each in self.identities.values()], comm.rank)
-            != "nccl"
-        ):
+        identities = [each or None for each in self.identities.values()]
+        if devices.choose_backend(self._wanted, identities, comm.rank) != "nccl":
             self._is_staged = True
             return
         group = self.make_group("all", comm.rank, comm.size)
