@@ -17,6 +17,17 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 PROFILER_FLAG = "_is_profiler_enabled"  # of `torch.autograd.profiler`: true if any thread profiles, and quicker to read
 
 
+def unrecorded(call: Callable[..., Any], *args: Any) -> Any:
+    """Hide a call from the profiler. A Work of gloo's that ends after the profiler has would write to freed memory."""
+    if not is_profiling():
+        return call(*args)
+    torch._C._autograd._enable_record_function(False)
+    try:
+        return call(*args)
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
 def accumulates_all_gradients() -> bool:
     """Whether the current backward is neither `autograd.grad` nor limited to some `inputs`."""
     return bool(torch.autograd.Variable._execution_engine.is_checkpoint_valid())

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 from xxhash import xxh3_64_intdigest as checksum
 
+from dualplane import _torch
 from dualplane.config import LONGEST_TIMEOUT, SIZES
 from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.health.deadline import Deadline
@@ -91,8 +92,9 @@ class SharedGlooGroup:
             if peer not in self._goodbyes:
                 with self._lock:
                     if peer not in self._goodbyes:
-                        self._goodbyes[peer] = self.group.send([host_bytes(1)], peer, _GOODBYE_TAG)
-            return operation([buffer], peer, tag)
+                        self._goodbyes[peer] = _torch.unrecorded(self.group.send, [host_bytes(1)], peer, _GOODBYE_TAG)
+            work: dist.Work = _torch.unrecorded(operation, [buffer], peer, tag)
+            return work
         except RuntimeError as error:
             raise_if_interruption(error)
             raise self._monitor.lost(peer) from None
@@ -253,7 +255,7 @@ class GlooTransport:
         if checksum(frame) != expected:
             raise self._deadline.monitor.damaged(peer, "a frame's checksum is wrong")
         try:
-            state.arrival = self._shared.group.recv([view_bytes(state.inbox)], peer, self._frame_tag)
+            state.arrival = _torch.unrecorded(self._shared.group.recv, [view_bytes(state.inbox)], peer, self._frame_tag)
         except RuntimeError as error:  # the peer has left: that is an error only if it is waited for again
             state.arrival = None
             raise_if_interruption(error)
