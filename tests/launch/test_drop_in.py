@@ -56,11 +56,13 @@ def line_of(script, text):
 def test_a_script_has_the_same_surroundings_cold_and_warm(write, journal):
     write("note(helper=True)\nimport numpy", "helper.py")
     script = write("""
-        is_warm = "torch" in sys.modules
+        is_warm = {"torch._dynamo", "huggingface_hub"} <= sys.modules.keys()
         os.environ["OMP_NUM_THREADS"] = "2"
         import atexit, multiprocessing, random, subprocess, threading
         import helper
         import torch
+        if __name__ == "__main__":
+            torch._dynamo.config.suppress_errors = False  # an import with no statement, which sets a variable
         os.environ["HF_HOME"] = "/nowhere/hf"
         from huggingface_hub import constants
         import torch.distributed as dist

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import logging
 import math
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -25,18 +26,13 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from dualplane.launch.common import files
-from dualplane.launch.common.messages import (
-    Conditions,
-    PreloadRequest,
-    ScriptRequest,
-    StalePreload,
-    Statement,
-)
+from dualplane.launch.common.messages import Conditions, PreloadRequest, ScriptRequest, StalePreload, Statement
 from dualplane.launch.worker.preloading import BACKEND, Preloaded, apply_conditions, read_conditions
 
 _log = logging.getLogger("dualplane")
 
 _TOP_SECONDS = 5.0  # A script that has run for so long, imports aside, is past its top.
+_COMPILER_VARIABLE = re.compile("DYNAMO|INDUCTOR|TRITON|TORCH_(COMPILE|LOGS|TRACE)")
 
 
 class ImportWatcher:
@@ -52,13 +48,15 @@ class ImportWatcher:
         self._hooks: list[tuple[types.ModuleType, str, Callable[..., Any], Callable[..., Any]]] = []
         self._pending = {one.request.statement: one for one in preloaded}
         self._libraries = request.libraries
+        self._lazy = Statement(request.libraries.lazy, ())
         self._reports = request.wants_imports
         self._send = send
         self._environment = dict(os.environ)
         self._seen: set[Statement] = set()
-        self._settled: Conditions | None = None  # as the last import left them
+        self._settled = read_conditions(self._environment)  # as the last import left them
         self._random = random.getstate()  # likewise
         self._has_used_random = False
+        self._is_altered = False
         self._import_began: float | None = None
         self._top_ends = time.monotonic() + _TOP_SECONDS
 
@@ -90,7 +88,7 @@ class ImportWatcher:
 
         # `warnings` passes over the frames of this file name, and so still blames the line that imports.
         wrapper.__code__ = wrapper.__code__.replace(co_filename="<frozen importlib._bootstrap>")
-        return wrapper
+        return functools.update_wrapper(wrapper, stock)
 
     def _install(self) -> None:
         if self._is_installed or "torch" not in sys.modules or _is_loading("torch"):
@@ -104,32 +102,46 @@ class ImportWatcher:
         """An import begins. Returns whether it is one of a library's that `_end` must follow."""
         if self._import_began is not None or threading.get_ident() != threading.main_thread().ident:
             return False
-        lazy = Statement(self._libraries.lazy, ())
         is_at_top = self._is_at_top()  # asked at every import, since a process group may be gone again by the next
-        if lazy in self._seen and self._is_installed and not is_at_top:
+        if self._lazy in self._seen and self._is_installed and not is_at_top:
             self._stop()
             return False
-        if name.startswith(lazy.module) and lazy not in self._seen and next(iter(self._pending), lazy) == lazy:
-            statement = lazy
-        elif caller is not None and self._is_user_code(caller.f_globals) and not any(arguments[3:]):  # not relative
-            statement = Statement(name, tuple(arguments[2] or ()) if len(arguments) > 2 else ())
-        else:
-            return False
-        if statement in self._seen:
+        statement = self._identify(name, caller, arguments)
+        if statement is None or statement in self._seen:
             return False
         self._seen.add(statement)
         if not self._is_library(statement.module.partition(".")[0]):
             return False
         self._import_began = time.monotonic()
-        conditions = read_conditions(self._environment)
         self._has_used_random |= random.getstate() != self._random
         if statement in self._pending:
-            self._check(self._pending.pop(statement), conditions)
+            if next(iter(self._pending)) == self._lazy != statement:  # It was reached as an attribute, unseen.
+                self._check(self._lazy)
+            self._check(statement)
         elif self._reports and not self._pending and not _is_loaded(statement):
-            self._reports = not self._has_altered_libraries() or statement == lazy
-            if self._reports and (conditions == self._settled if statement == lazy else is_at_top):
-                self._send(PreloadRequest(statement, conditions, self._libraries, self._has_used_random))
+            self._report(statement, is_at_top)
         return True
+
+    def _identify(self, name: str, caller: types.FrameType | None, arguments: tuple[Any, ...]) -> Statement | None:
+        """The statement behind a call, if it is the user's, or torch's lazy import in its turn."""
+        if name.startswith(".") and len(arguments) == 1:  # `import_module(name, package)`
+            name = f"{arguments[0]}{name}"
+        is_lazy_s_turn = self._lazy not in self._seen and next(iter(self._pending), self._lazy) == self._lazy
+        if name.startswith(self._lazy.module) and is_lazy_s_turn:
+            return self._lazy
+        if caller is None or not self._is_user_code(caller.f_globals) or any(arguments[3:]):  # That is a level.
+            return None
+        return Statement(name, tuple(arguments[2] or ()) if len(arguments) > 2 else ())
+
+    def _report(self, statement: Statement, is_at_top: bool) -> None:
+        conditions = read_conditions(self._environment)
+        if statement == self._lazy:  # It may come too late to be done over, so nothing that it reads may be new.
+            is_wanted = not any(map(_COMPILER_VARIABLE.search, _differences(conditions, self._settled)))
+        else:
+            self._is_altered = self._is_altered or self._has_altered_libraries()
+            is_wanted = is_at_top and not self._is_altered
+        if is_wanted:
+            self._send(PreloadRequest(statement, conditions, self._libraries, self._has_used_random))
 
     def _end(self) -> None:
         assert self._import_began is not None
@@ -138,13 +150,21 @@ class ImportWatcher:
         self._settled = read_conditions(self._environment)
         self._random = random.getstate()
 
-    def _check(self, preloaded: Preloaded, conditions: Conditions) -> None:
+    def _check(self, statement: Statement) -> None:
         """Go on as if the import had just been made, or make way for a worker that makes it itself."""
-        statement = preloaded.request.statement
-        expected = preloaded.request.conditions
-        if conditions == expected:
-            return apply_conditions(preloaded.after, self._environment)
-        differences = {name for name, _ in conditions.variables.items() ^ expected.variables.items()}
+        request, after = self._pending.pop(statement)
+        conditions = read_conditions(self._environment)
+        differences = _differences(conditions, request.conditions)
+        if statement == self._lazy:
+            # Once it is loaded, the script may use it unseen for a while, and so have set other variables meanwhile.
+            differences = set(filter(_COMPILER_VARIABLE.search, differences & _differences(conditions, after)))
+            if not differences:
+                written = {name: after.variables.get(name) for name in _differences(request.conditions, after)}
+                return apply_conditions(
+                    conditions._replace(variables=conditions.variables | written), self._environment
+                )
+        elif conditions == request.conditions:
+            return apply_conditions(after, self._environment)
         what = ", ".join(sorted(differences)) or "sys.path, sys.argv, the working directory or the CPU affinity"
         is_at_top = self._is_at_top()
         outcome = "The script starts again, and imports it anew." if is_at_top else "It may miss that until a restart."
@@ -187,6 +207,10 @@ class ImportWatcher:
                 if not self._is_user_code(vars(module)) and any(map(self._is_user_code, foreign)):
                     return True
         return False
+
+
+def _differences(one: Conditions, other: Conditions) -> set[str]:
+    return {name for name, _ in one.variables.items() ^ other.variables.items()}
 
 
 def _is_loaded(statement: Statement) -> bool:

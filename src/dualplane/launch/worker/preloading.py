@@ -71,20 +71,24 @@ class Preloader:
 def read_conditions(environment: dict[str, str]) -> Conditions:
     changed = {name for name, _ in environment.items() ^ dict(os.environ).items()}
     variables = {name: os.environ.get(name) for name in changed}
-    return Conditions(variables, list(map(str, sys.path)), list(sys.argv), os.getcwd(), os.sched_getaffinity(0))
+    directory = os.readlink("/proc/self/cwd")  # `getcwd` raises in one that has been deleted.
+    return Conditions(variables, list(sys.path), list(sys.argv), directory, os.sched_getaffinity(0))
 
 
 def apply_conditions(conditions: Conditions, environment: dict[str, str]) -> None:
-    for name in {*read_conditions(environment).variables, *conditions.variables}:
+    present = read_conditions(environment)
+    for name in {*present.variables, *conditions.variables}:
         if (value := conditions.variables.get(name, environment.get(name))) is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
     sys.path[:] = conditions.path
-    sys.argv[:] = conditions.argv
-    if os.getcwd() != conditions.directory:
+    if present.argv != conditions.argv:
+        sys.argv = list(conditions.argv)
+    if present.directory != conditions.directory:
         os.chdir(conditions.directory)
-    os.sched_setaffinity(0, conditions.cpus)
+    if present.cpus != conditions.cpus:
+        os.sched_setaffinity(0, conditions.cpus)
 
 
 @contextlib.contextmanager
