@@ -115,6 +115,7 @@ def _lose_a_peer(rank, how):
     return error, line
 
 
+@pytest.mark.long
 @mostly_waiting("how", ["death", "exit", "stall"])
 def test_a_script_that_waits_for_the_gpu_never_sees_what_an_abort_leaves(how):
     first, lost, last = job(_lose_a_peer, 3, how, timeout=short_timeout() if how == "stall" else 60)
@@ -160,6 +161,20 @@ def _never_come(rank, call):
 @parametrize_at_once("call", ["all_reduce", "send"])
 def test_a_death_ends_the_wait_to_connect(call):
     assert_blames(*results(job(_never_come, 2, call)[:1]), dp.PeerLostError, [1], "died")
+
+
+def _never_send(rank, has_connected):
+    x = connect() if has_connected else torch.ones(6, device=own_gpu())
+    if rank == 0:
+        return time.sleep(short_timeout() + 3)
+    return _read_after(lambda: dist.recv(x, 0), x)
+
+
+@pytest.mark.long
+@mostly_waiting("has_connected", [False, True])
+def test_a_send_that_never_comes_is_a_timeout_that_names_its_rank(has_connected):
+    outcomes = job(_never_send, 2, has_connected, timeout=short_timeout())
+    assert_blames(*results(outcomes[1:]), dp.CommTimeoutError, [0], "at test_faults.py:", "sleep")
 
 
 def _end_on_a_mismatch():

@@ -122,6 +122,25 @@ def test_nans_bools_overlaps_and_mistakes_that_all_ranks_make(ranks):
     ranks(_do_what_nccl_gets_wrong)
 
 
+def _coalesce(ctx):
+    group = group_on(ctx)
+    totals = [torch.ones(2, device=ctx.device), torch.ones(4, device=ctx.device)[:: 1 + ctx.rank][:2]]
+    wholes = [torch.zeros(4, device=ctx.device), torch.zeros(8, device=ctx.device)[:: 2 - ctx.rank][:4]]
+    with dist._coalescing_manager(group, ctx.device, async_ops=True) as batch:
+        for total in totals:
+            dist.all_reduce(total, group=group)
+    batch.wait()
+    with dist._coalescing_manager(group):
+        for whole, total in zip(wholes, totals, strict=True):
+            dist.all_gather_into_tensor(whole, total + ctx.rank, group)
+    return [whole.flatten().tolist() for whole in wholes]
+
+
+@on("nccl-2")
+def test_calls_are_coalesced_alike_whatever_a_ranks_strides(ranks):
+    assert ranks(_coalesce) == [[[2, 2, 3, 3]] * 2] * 2
+
+
 def _launch_ordinary_calls(ctx):
     group = group_on(ctx)
     whole = torch.ones(8, dtype=torch.bfloat16, device=ctx.device)
