@@ -191,7 +191,7 @@ def test_gpu_shards_are_committed_and_resharded(cluster, tmp_path):
     assert resumed == [[100, 102], [104, 106], [108, 110]]
 
 
-@pytest.mark.gpu(real_only="FSDP's functional collectives and its own handling of streams are not simulated")
+@pytest.mark.gpu(real_only="FSDP frees memory across streams by a rule that the simulation does not know")
 def test_fsdp_is_resharded_on_the_gpu(cluster, tmp_path):
     last = cluster.run(_train, "aa", (2,), 3, tmp_path)[0]["end"]
     assert_same(cluster.run(_train, "aaa", (3,), 1, tmp_path, 1)[0]["start"], last)
