@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 import dualplane as dp
 from tests.support.backend import group_on
-from tests.support.failures import caught
+from tests.support.failures import caught, until
 from tests.support.setups import on
 from tests.support.tensors import DTYPES, LAYOUTS, bits_of, laid_out, numbers_in, sample
 
@@ -282,8 +282,9 @@ def test_autograd_sees_no_write_as_with_gloo(ranks):
 def _reduce_sparse(ctx):
     dense = torch.zeros(5, 2)
     dense[: ctx.rank] = ctx.rank
-    tensor = dense.to_sparse(1)
-    dist.all_reduce(tensor, group=group_on(ctx))
+    with torch.inference_mode(ctx.rank == 1):
+        tensor = dense.to_sparse(1)
+    until(dist.all_reduce(tensor, group=group_on(ctx), async_op=True).is_completed)
     return tensor.to_dense()[:, 0].tolist()
 
 
@@ -341,6 +342,20 @@ def test_coalesced_calls(ranks, device, is_async):
     assert ranks(_coalesce, device, is_async) == [[[4, 4], [4, 4, 4]]] * 2
 
 
+def _coalesce_tied_tensors(ctx):
+    tensor = torch.ones(300_000)
+    tied = [tensor, tensor, tensor[5:]]
+    with dist._coalescing_manager(group_on(ctx)):
+        for each in tied:
+            dist.all_reduce(each, group=group_on(ctx))
+    return tensor.unique().tolist()
+
+
+@on("shm-2", "gloo-2")
+def test_memory_that_a_coalesced_call_names_twice_is_summed_once(ranks):
+    assert ranks(_coalesce_tied_tensors) == [[2]] * 2
+
+
 def _call_the_groups_methods(ctx):
     group = group_on(ctx)
     tensor = torch.tensor([ctx.rank + 1.0])
@@ -350,7 +365,10 @@ def _call_the_groups_methods(ctx):
     group.allreduce([tensor], ReduceOp.PRODUCT).wait()
     group.reduce(tensor, 1, ReduceOp.SUM).wait()
     group.broadcast(tensor, root=1).wait()
-    group.barrier().wait()
+    group.barrier().wait(30.0)
+    for method in (group.allreduce, group.broadcast, group.reduce):
+        with pytest.raises(ValueError, match="takes one tensor"):
+            method(outputs)
     return torch.cat([*outputs, tensor]).tolist(), group.name(), dist.get_backend(group)
 
 

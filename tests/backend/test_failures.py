@@ -156,19 +156,22 @@ def test_ranks_that_disagree_on_a_groups_members_are_told():
     assert {type(error) for error in results(job(_name_other_members, 3))[:2]} == {dp.MismatchError}
 
 
-def _interrupt_a_wait(rank):
+def _interrupt_a_wait(rank, wait):
     if rank == 1:
         time.sleep(1.5)
         return caught(dist.barrier)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.3)
+    work = None if wait == "blocking" else dist.barrier(async_op=True)
     with pytest.raises(KeyboardInterrupt):
-        dist.barrier()
+        time.sleep(0.1)  # the background thread takes the call
+        work.wait() if wait == "work" else dist.barrier()
     return None
 
 
-def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
-    assert_blames(results(job(_interrupt_a_wait, 2))[1], dp.RemoteError, [0], "KeyboardInterrupt")
+@pytest.mark.parametrize("wait", ["blocking", "work", "behind a work"])
+def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(wait):
+    assert_blames(results(job(_interrupt_a_wait, 2, wait))[1], dp.RemoteError, [0], "KeyboardInterrupt")
 
 
 def _call_from_a_handler(rank):

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -137,6 +138,19 @@ def test_a_buffer_of_another_size_raises_on_both_ranks_which_go_on(ranks):
     assert ranks(_send_another_size)[1][0] == [0, 0, 1, 1]
 
 
+def _send_with_other_integers(ctx):
+    tensor = torch.tensor([ctx.rank])
+    for whole in (np.int64, torch.tensor):
+        call = group_on(ctx).send if ctx.rank else group_on(ctx).recv
+        call([tensor], whole(1 - ctx.rank), whole(7)).wait()
+    return tensor.item()
+
+
+@on("shm-2")
+def test_ranks_and_tags_may_be_of_any_integer_type(ranks):
+    assert ranks(_send_with_other_integers) == [1, 1]
+
+
 def _wait_for_each_other(rank):
     tensor = torch.zeros(1)
     errors = [caught(call, tensor, 1 - rank) for call in (dist.send, dist.recv)]
@@ -154,6 +168,18 @@ def test_a_deadlock_raises_long_before_the_timeout(shared_memory):
         assert_blames(recvs, dp.MismatchError, [0, 1], "wait for each other", "recv(src=1)")
         assert_blames(mixed, dp.MismatchError, [0, 1], "barrier()", "recv(src=0)")
         assert total == 2
+
+
+def _leave_a_send_behind(rank):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    work = dist.isend(torch.ones(1), 1 - rank)
+    dist.destroy_process_group()
+    return caught(work.wait)
+
+
+def test_sends_that_nobody_receives_do_not_hold_up_the_end():
+    for error in results(job(_leave_a_send_behind, 2, timeout=600)):
+        assert isinstance(error, dp.MismatchError | dp.PeerLostError)
 
 
 def _receive_late_on_a_thread(rank):

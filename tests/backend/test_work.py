@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import dualplane as dp
+from dualplane.system.jobs import JobThread
 from tests.support.backend import group_on, next_line
 from tests.support.failures import assert_blames, caught, logged, until
 from tests.support.setups import on
@@ -128,3 +129,23 @@ def _fail_in_the_background(ctx):
 @both
 def test_an_async_error_is_raised_by_its_wait_or_else_logged(ranks):
     assert ranks(_fail_in_the_background) == [[True]] * 2
+
+
+def test_threads_that_each_bring_a_first_job_start_one_background_thread(monkeypatch):
+    starts = []
+    start = threading.Thread.start
+    background = JobThread("test")
+    callers = [threading.Thread(target=background.submit, args=(int,)) for _ in range(2)]
+
+    def start_slowly(thread):
+        starts.append(thread)
+        time.sleep(0.1)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_slowly)
+    for caller in callers:
+        start(caller)
+    for caller in callers:
+        caller.join()
+    background.close()
+    assert starts == [background]

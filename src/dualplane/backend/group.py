@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 import types
@@ -87,18 +88,22 @@ class BackendGroup(dist.ProcessGroup):
 
     @_torch.not_compiled
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> dist.Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        tensors = _one(tensors)
         operands = list(map(alias, tensors))
-        kind = reducing.SparseAllReduceCall if len(operands) == 1 and operands[0].is_sparse else reducing.AllReduceCall
+        kind = reducing.SparseAllReduceCall if operands[0].is_sparse else reducing.AllReduceCall
         return self._make(kind(operands, operands, _op_in(opts, op)), tensors, opts, timeout)
 
-    allreduce_coalesced = allreduce
+    @_torch.not_compiled
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> dist.Work:
+        operands = alias(tensors)
+        return self._make(reducing.AllReduceCall(operands, operands, _op_in(opts, None)), tensors, opts)
 
     @_torch.not_compiled
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, root: int = 0) -> dist.Work:
-        operands = alias(_listed(tensors))
+        tensors = _one(tensors)
+        operands = alias(tensors)
         call = reducing.ReduceCall(operands, operands, _op_in(opts, op), _root_in(opts, root))
-        return self._make(call, _listed(tensors), opts, timeout)
+        return self._make(call, tensors, opts, timeout)
 
     @_torch.not_compiled
     def reduce_scatter(
@@ -114,7 +119,7 @@ class BackendGroup(dist.ProcessGroup):
 
     @_torch.not_compiled
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> dist.Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        tensors = _one(tensors)
         operands = list(map(alias, tensors))
         return self._make(calls.BroadcastCall(operands, operands, _root_in(opts, root)), tensors, opts, timeout)
 
@@ -327,9 +332,9 @@ class BackendGroup(dist.ProcessGroup):
         return self._gpu
 
     def _post(self, name: str, post: Any, tensors: Any, peer: int | None, tag: int) -> dist.Work:
-        if len(_listed(tensors)) != 1:
-            raise UsageError(f"{name} takes one tensor, but got {len(tensors)}. Make a call for each.")
-        [tensor] = _listed(tensors)
+        [tensor] = _one(tensors)
+        peer = None if peer is None else operator.index(peer)
+        tag = operator.index(tag)
         work: dist.Work
         try:
             if tensor.is_cuda:
@@ -361,7 +366,8 @@ class BackendGroup(dist.ProcessGroup):
         others = [thread for thread in threading.enumerate() if not thread.name.startswith("dualplane-")]
         if self._gpu is not None and not self._gpu.is_at_rest():
             return False
-        return len(others) == 1 and self._queue.is_at_rest() and self._mailbox.is_at_rest()
+        is_alone = len(others) == 1 or self.communicator.is_closed
+        return is_alone and self._queue.is_at_rest() and self._mailbox.is_at_rest()
 
     def _drain(self, error: BaseException | None) -> None:
         self._queue.drain()
@@ -391,8 +397,13 @@ class _DeviceBackend:
         return getattr(self._group, name)
 
 
-def _listed(tensors: Any) -> Sequence[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def _one(tensors: Any) -> Any:
+    """A list of the call's tensor. gloo would take several for the replicas of one, and NCCL refuses them."""
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if len(tensors) != 1:
+        raise UsageError(f"this call takes one tensor, but got {len(tensors)}. Make a call for each.")
+    return tensors
 
 
 def _op_in(opts: Any, op: Any) -> Any:

@@ -10,13 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dualplane.backend.calls import Collective
-from dualplane.backend.operands import cut, form, form_of_parts, set_apart
+from dualplane.backend.operands import copy_elements, cut, form, form_of_parts, set_apart
 from dualplane.collectives.communicator import Communicator
 from dualplane.collectives.fast_path import MISSED
 from dualplane.collectives.reduce.arithmetic import recipe_for
 from dualplane.collectives.reduce.plans import ReducedValue, plan_for
 from dualplane.collectives.reduce.reduction import Reduction
 from dualplane.errors import EncodeError, MismatchError, raise_if_interruption
+from dualplane.memory.overlaps import overlapping
 
 _NAMES = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "PREMUL_SUM": "sum"}
@@ -102,6 +103,15 @@ class AllReduceCall(ReducingCall):
     def prepare(self, comm: Communicator) -> None:
         self.shares = {self.root: self.inputs}
 
+    def move(self, comm: Communicator, text: str) -> None:
+        """A coalesced call may name some memory twice, as with the gradients of tied weights."""
+        pairs = overlapping(dict(enumerate(self.inputs))) if len(self.inputs) > 1 else []
+        tied = {index for pair in pairs for index in pair}
+        self.outputs = [tensor.clone() if index in tied else tensor for index, tensor in enumerate(self.inputs)]
+        super().move(comm, text)
+        for index in tied:
+            copy_elements(self.outputs[index], self.inputs[index])
+
 
 class ReduceCall(AllReduceCall):
     """A reduce. The other ranks' tensors stay as they are."""
@@ -148,5 +158,5 @@ class SparseAllReduceCall(ReducingCall):
         comm.host_transfer.share(loads)
         indices, values = map(torch.cat, zip(*(loads[rank] for rank in range(comm.size)), strict=True))
         total = torch.sparse_coo_tensor(indices.T, values, own.shape, device="cpu", check_invariants=False)
-        with torch.no_grad():
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(total.coalesce())

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from dualplane import _torch
 from dualplane.collectives.executor import Executor
+from dualplane.config import to_seconds
 from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
 from dualplane.health import faults
 from dualplane.health.call_sites import call_site
@@ -121,7 +122,7 @@ class QueuedWork(FinishedWork):
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.was_seen = True
         if not self.is_done:
-            self.join(timeout.total_seconds() if timeout else self.patience)
+            self.join(to_seconds(timeout) if timeout else self.patience)
         if self.error is not None:
             if self.monitor is not None:
                 self.monitor.note_raising()
@@ -145,6 +146,10 @@ class QueuedWork(FinishedWork):
                     self._latch.release()
                 elif seconds is not None and stopwatch.read() >= seconds:
                     raise self._unfinished(seconds)
+        except BaseException as error:
+            if self.queue is not None and is_interruption(error):  # or closing the group would wait for the call
+                self.queue.executor.abandon(error)
+            raise
         finally:
             waiters.remove(self)
 
@@ -244,8 +249,11 @@ class CallQueue:
                 if self._failed:
                     self._log_unseen()
                 step(*args)
-        except DualplaneError as error:
-            locate(error, self._monitor.number, name, call_site())
+        except BaseException as error:
+            if is_interruption(error):  # perhaps while the background thread has the turn
+                self.executor.abandon(error)
+            else:
+                locate(error, self._monitor.number, name, call_site())
             raise
 
     def run_if_idle(self, step: Callable[[], Any]) -> None:

@@ -66,10 +66,12 @@ class JobThread(threading.Thread):
     def __init__(self, name: str) -> None:
         super().__init__(name=f"dualplane-{name}", daemon=True)
         self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self._starting = threading.RLock()
 
     def start(self) -> None:
-        if self.ident is None:
-            super().start()
+        with self._starting:  # several threads may each bring a first job
+            if self.ident is None:
+                super().start()
 
     def submit(self, work: Callable[[], T]) -> Job[T]:
         job = Job(work)
