@@ -1,8 +1,10 @@
 """send and recv on the backend: tags, any source, batches, and the mistakes that would hang."""
 
+import gc
 import random
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -136,6 +138,22 @@ def _send_another_size(ctx):
 @on("shm-2", "gloo-2")
 def test_a_buffer_of_another_size_raises_on_both_ranks_which_go_on(ranks):
     assert ranks(_send_another_size)[1][0] == [0, 0, 1, 1]
+
+
+def _fail_and_forget(ctx):
+    call = dist.send if ctx.rank else dist.recv
+    memory = np.zeros(2 + ctx.rank)
+    watched = weakref.ref(memory)
+    caught(call, torch.from_numpy(memory), 1 - ctx.rank, group_on(ctx))
+    del memory
+    caught(call, torch.zeros(2 + ctx.rank), 1 - ctx.rank, group_on(ctx))
+    gc.collect()
+    return watched() is None
+
+
+@on("shm-2")
+def test_a_message_that_has_failed_lets_go_of_its_tensor(ranks):
+    assert ranks(_fail_and_forget) == [True, True]
 
 
 def _send_with_other_integers(ctx):

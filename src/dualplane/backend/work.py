@@ -331,7 +331,7 @@ class CallQueue:
             step()
         except BaseException as error:
             failure = locate(error, self._monitor.number, work.name, work.site)
-            self._failed.append(work)
+            self._failed = [each for each in (*self._failed, work) if not each.was_seen]  # each holds its tensors
             if is_interruption(error):
                 raise
         finally:
