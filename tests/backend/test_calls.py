@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 import dualplane as dp
 from tests.support.backend import group_on
-from tests.support.failures import caught, until
+from tests.support.failures import caught
 from tests.support.setups import on
 from tests.support.tensors import DTYPES, LAYOUTS, bits_of, laid_out, numbers_in, sample
 
@@ -284,7 +284,7 @@ def _reduce_sparse(ctx):
     dense[: ctx.rank] = ctx.rank
     with torch.inference_mode(ctx.rank == 1):
         tensor = dense.to_sparse(1)
-    until(dist.all_reduce(tensor, group=group_on(ctx), async_op=True).is_completed)
+    dist.all_reduce(tensor, group=group_on(ctx))
     return tensor.to_dense()[:, 0].tolist()
 
 

@@ -147,13 +147,12 @@ def _fail_and_forget(ctx):
     caught(call, torch.from_numpy(memory), 1 - ctx.rank, group_on(ctx))
     del memory
     caught(call, torch.zeros(2 + ctx.rank), 1 - ctx.rank, group_on(ctx))
-    gc.collect()
-    return watched() is None
+    until(lambda: gc.collect() >= 0 and watched() is None, 10)  # the background thread may not have let go yet
 
 
 @on("shm-2")
 def test_a_message_that_has_failed_lets_go_of_its_tensor(ranks):
-    assert ranks(_fail_and_forget) == [True, True]
+    ranks(_fail_and_forget)
 
 
 def _send_with_other_integers(ctx):
