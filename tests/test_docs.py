@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dualplane as dp
 from dualplane.testing._processes import run_ranks
-from tests.support.torchrun import ROOT, Job
+from tests.support.torchrun import ROOT, Job, free_port
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
 REFERENCE = ROOT / "docs/api.md"
@@ -46,6 +46,18 @@ def test_the_first_sample_runs_on_several_ranks(tmp_path):
     script = tmp_path / "sample.py"
     script.write_text(SAMPLES["README.md-1"])
     assert run_ranks(run_script, 3, script) == [(None, None, 0)] * 3
+
+
+@pytest.mark.long
+def test_the_readmes_broken_script_goes_as_shown(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (tmp_path / "train.py").write_text(re.search(r"^```py\n(.*?)^```", readme, re.M | re.S)[1])
+    before, after = re.findall(r"^```console\n\$ (.*?)\n(.*?)^```", readme, re.M | re.S)
+    for (command, shown), module in ((before, "torch.distributed.run"), (after, "dualplane")):
+        words = [sys.executable, "-m", module, *command.split()[1:]]
+        with Job(words, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo", "PET_MASTER_PORT": str(free_port())}) as job:
+            job.until(lambda job=job, shown=shown: all(line in job.output for line in shown.splitlines()))
+            assert job.wait().returncode == 1 if module == "dualplane" else job.poll() is None
 
 
 def anchors(page):

@@ -214,3 +214,22 @@ def _receive_late_on_a_thread(rank):
 
 def test_what_another_thread_may_yet_do_is_no_deadlock():
     assert results(job(_receive_late_on_a_thread, 2)) == [1, 1]
+
+
+def _send_from_a_callback(rank):
+    group = dist.new_group([0, 2])
+    tensor = torch.tensor([rank])
+    if rank == 0:
+        dist.all_reduce(tensor, group=group, async_op=True).get_future().then(lambda _: dist.send(tensor, 1))
+        dist.recv(torch.tensor([0]), 1)
+    elif rank == 1:
+        dist.recv(tensor, 0)
+        dist.send(tensor, 0)
+    else:
+        time.sleep(1)
+        dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+def test_nor_is_what_a_callback_may_yet_do():
+    assert results(job(_send_from_a_callback, 3)) == [2, 2, 2]

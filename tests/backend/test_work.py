@@ -89,6 +89,25 @@ def test_calls_in_a_callback_have_one_place_on_all_ranks(ranks):
     assert ranks(_call_from_callbacks) == [[4, 8, 12, 16]] * 2
 
 
+def _add_callbacks_late(ctx):
+    """Rank 0 adds them to futures that are pending, and rank 1 to complete ones."""
+    group = group_on(ctx)
+    tensors = [torch.tensor([10.0**power]) for power in range(5)]
+    time.sleep(0.2 * ctx.rank)
+    future = dist.all_reduce(tensors[0], group=group, async_op=True).get_future()
+    for index in (1, 3):
+        dist.all_reduce(tensors[index], group=group, async_op=True)
+        time.sleep(0.03)
+        future = future.then(lambda _, tensor=tensors[index + 1]: dist.all_reduce(tensor, group=group))
+    future.wait()
+    return torch.cat(tensors).tolist()
+
+
+@both
+def test_so_do_those_of_a_callback_that_is_added_after_further_calls(ranks):
+    assert ranks(_add_callbacks_late) == [[2, 20, 200, 2000, 20000]] * 2
+
+
 def _call_from_many_threads(ctx):
     group = group_on(ctx)
     tensors = [torch.ones(300) for _ in range(4)]

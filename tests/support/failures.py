@@ -88,6 +88,7 @@ def results(outcomes):
     for outcome in outcomes:
         if outcome.error is not None:
             raise outcome.error
+    assert not any(outcome.exitcode for outcome in outcomes), "a rank has crashed"
     return [outcome.result for outcome in outcomes]
 
 

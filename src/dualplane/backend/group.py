@@ -23,7 +23,7 @@ from dualplane.backend.gpu.messages import MessageWork
 from dualplane.backend.gpu.route import GpuRoute, StreamBarrierCall
 from dualplane.backend.mailbox import Mailbox
 from dualplane.backend.operands import alias, flatten
-from dualplane.backend.work import CallQueue, FinishedWork, JoinedWork, QueuedWork, locate
+from dualplane.backend.work import CallQueue, FinishedWork, JoinedWork, QueuedWork, locate, with_futures
 from dualplane.collectives import exits
 from dualplane.collectives.communicator import Communicator, open_communicator
 from dualplane.config import Options, to_seconds
@@ -366,7 +366,7 @@ class BackendGroup(dist.ProcessGroup):
         others = [thread for thread in threading.enumerate() if not thread.name.startswith("dualplane-")]
         if self._gpu is not None and not self._gpu.is_at_rest():
             return False
-        is_alone = len(others) == 1 or self.communicator.is_closed
+        is_alone = (len(others) == 1 and not with_futures) or self.communicator.is_closed
         return is_alone and self._queue.is_at_rest() and self._mailbox.is_at_rest()
 
     def _drain(self, error: BaseException | None) -> None:

@@ -33,6 +33,7 @@ _REWORDED = {
     faults.FORKED.text: "this process group belongs to the process that this one was forked from. Make the call there.",
 }
 _napping: set[CallQueue] = set()  # those whose background thread has not seen their latest call
+with_futures: set[QueuedWork] = set()  # those whose callbacks may yet make calls, on any group
 _log = logging.getLogger("dualplane")
 
 
@@ -156,28 +157,33 @@ class QueuedWork(FinishedWork):
     @_torch.not_compiled
     def get_future(self) -> torch.futures.Future[Any]:
         self.was_seen = True
-        future = _WorkFuture(self)
-        self._futures.append(future)
-        if self.is_done:
-            self._complete_futures()
+        future = self.new_future()
         if _torch.backward_id() < 0:
             return future
         # DDP waits in C++, which no signal interrupts, and which sees only the errors of callbacks, as plain text.
         _torch.before_ddp_waits(lambda: self.synchronize())
-        return future.then(torch.futures.Future.value)
+        return torch.futures.Future.then(future, torch.futures.Future.value)
+
+    def new_future(self) -> _WorkFuture:
+        future = _WorkFuture(self)
+        self._futures.append(future)
+        with_futures.add(self)
+        if self.is_done:
+            self._complete_futures()
+        return future
 
     def _complete_futures(self) -> None:
+        error = self.error
         while self._futures:
             try:
                 future = self._futures.pop(0)
             except IndexError:  # another thread is at it too
-                return
-            if self.error is None:
+                break
+            if error is None:
                 future.set_result(self.result())
             else:
-                future.set_exception(
-                    self.error if isinstance(self.error, Exception) else RuntimeError(repr(self.error))
-                )
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+        with_futures.discard(self)
 
     def _unfinished(self, seconds: float) -> CommTimeoutError:
         deadline = None if self.queue is None else self.queue.executor.deadline
@@ -188,7 +194,10 @@ class QueuedWork(FinishedWork):
 
 
 class _WorkFuture(torch.futures.Future[Any]):
-    """The future of a QueuedWork, whose `wait` is the Work's, and so can be interrupted."""
+    """The future of a QueuedWork, whose `wait` is the Work's, and so can be interrupted.
+
+    A callback runs behind all calls that were made before it was added, as it does where the future is complete.
+    """
 
     def __init__(self, work: QueuedWork) -> None:
         super().__init__()
@@ -197,6 +206,37 @@ class _WorkFuture(torch.futures.Future[Any]):
     def wait(self) -> Any:
         self._work.wait()
         return self._work.result()
+
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
+        last, trigger = self._find_trigger()
+        return _CallbackFuture(last, torch.futures.Future.then(trigger, lambda _: callback(self)))
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        torch.futures.Future.add_done_callback(self._find_trigger()[1], lambda _: callback(self))
+
+    def _find_trigger(self) -> tuple[QueuedWork, _WorkFuture]:
+        last = self._work.queue and self._work.queue.last_collective()
+        return (self._work, self) if last is None or last is self._work else (last, last.new_future())
+
+
+class _CallbackFuture(_WorkFuture):
+    """The future of a callback that runs once `work` is done. It ends as torch's own, `outcome`, does."""
+
+    def __init__(self, work: QueuedWork, outcome: torch.futures.Future[Any]) -> None:
+        super().__init__(work)
+        outcome.add_done_callback(self._end_as)
+
+    def wait(self) -> Any:
+        self._work.join(self._work.patience)
+        return torch.futures.Future.wait(self)
+
+    def _end_as(self, outcome: torch.futures.Future[Any]) -> None:
+        try:
+            value = outcome.value()
+        except RuntimeError as error:
+            self.set_exception(error)
+        else:
+            self.set_result(value)
 
 
 class JoinedWork(FinishedWork):
@@ -294,6 +334,11 @@ class CallQueue:
         finally:
             self._runner = outer
             self._turn.release()
+
+    def last_collective(self) -> QueuedWork | None:
+        """The one that a call of this thread's would now have to wait for."""
+        is_in_line = self._runner != threading.get_ident() and self.executor.deadline.partner is None
+        return next(reversed(self.pending.copy()), None) if is_in_line else None
 
     def wake(self) -> None:
         self._alarm.put(None)
