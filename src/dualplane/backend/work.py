@@ -215,7 +215,7 @@ class _WorkFuture(torch.futures.Future[Any]):
         torch.futures.Future.add_done_callback(self._find_trigger()[1], lambda _: callback(self))
 
     def _find_trigger(self) -> tuple[QueuedWork, _WorkFuture]:
-        last = self._work.queue and self._work.queue.last_collective()
+        last = None if self._work.queue is None else self._work.queue.last_collective()
         return (self._work, self) if last is None or last is self._work else (last, last.new_future())
 
 
