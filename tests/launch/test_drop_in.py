@@ -112,9 +112,15 @@ def test_a_script_has_the_same_surroundings_cold_and_warm(write, journal):
     assert [Path(f"{script}.{count}").read_text() for count in range(3)] == ["flushed"] * 3
 
 
+def make_site(base):
+    """A folder whose modules count as libraries, and the variables that make it so."""
+    libraries = Path(sysconfig.get_path("purelib", sysconfig.get_preferred_scheme("user"), {"userbase": str(base)}))
+    user_site = [site.USER_SITE] if site.ENABLE_USER_SITE else []
+    return libraries, {"PYTHONUSERBASE": str(base), "PYTHONPATH": os.pathsep.join([str(libraries), *user_site])}
+
+
 def test_what_cannot_be_preloaded_is_imported_by_the_script(write, journal, tmp_path):
-    scheme = sysconfig.get_preferred_scheme("user")
-    libraries = Path(sysconfig.get_path("purelib", scheme, {"userbase": str(tmp_path / "base")}))
+    libraries, env = make_site(tmp_path / "base")
     write("SETTING = os.environ['SETTING']", libraries / "reader.py")
     write("import plugin", libraries / "host.py")
     write("os.environ['WRITTEN'] = 'yes'", libraries / "writer.py")
@@ -128,14 +134,57 @@ def test_what_cannot_be_preloaded_is_imported_by_the_script(write, journal, tmp_
         note(seen=[before, os.environ["WRITTEN"], reader.SETTING])
         sys.exit(COUNT < 2)
     """)
-    user_site = [site.USER_SITE] if site.ENABLE_USER_SITE else []
-    env = {"PYTHONUSERBASE": str(tmp_path / "base"), "PYTHONPATH": os.pathsep.join([str(libraries), *user_site])}
     code, output = run(script, nproc=1, max_restarts=2, env=env)
     assert code == 0, output
     assert column(journal, "loaded") == [[], *[["torch", "writer", "reader"]] * 2, ["torch", "writer"]]
     assert column(journal, "seen") == [[None, "yes", "0"], [None, "yes", "0"], [None, "yes", "1"]]
     assert column(journal, "pid", plugin=True) == column(journal, "pid", seen=...)
     assert "reader was preloaded, but this start has changed SETTING" in output
+
+
+def test_a_library_s_seed_holds_at_each_start(write, journal, tmp_path):
+    libraries, env = make_site(tmp_path / "base")
+    write("import torch\ntorch.manual_seed(1)", libraries / "library_0.py")
+    write("import numpy\nnumpy.random.seed(1)", libraries / "library_1.py")
+    write("import random\nrandom.seed(1)", libraries / "library_2.py")
+    script = write("""
+        __import__(f"library_{RANK}")
+        import numpy, random, torch
+        note(draw=[torch.rand(1).item(), numpy.random.rand(), random.random()][RANK])
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        sys.exit(COUNT < 1)
+    """)
+    code, output = run(script, nproc=3, max_restarts=1, env=env)
+    assert code == 0, output
+    cold, warm = ([column(journal, "draw", rank=rank, count=count) for rank in range(3)] for count in range(2))
+    assert all(cold) and warm == cold
+
+
+def test_a_library_logs_to_the_stream_that_the_script_has_set(write, tmp_path):
+    libraries, env = make_site(tmp_path / "base")
+    write("STREAM = sys.stderr", libraries / "logger.py")
+    script = write("""
+        sys.stderr = open(f"{__file__}.log", "a")
+        import logger
+        print(COUNT, file=logger.STREAM)
+        sys.exit(COUNT < 1)
+    """)
+    code, output = run(script, nproc=1, max_restarts=1, env=env)
+    assert code == 0 and Path(f"{script}.log").read_text().split() == ["0", "1"], output
+
+
+def test_a_temporary_folder_that_is_set_below_the_imports_holds_at_each_start(write, journal):
+    script = write("""
+        import tempfile, torch
+        os.mkdir(folder := f"{__file__}.{COUNT}")
+        os.environ["TMPDIR"] = folder
+        import torch._dynamo  # as the first optimizer does
+        note(folder=tempfile.gettempdir())
+        sys.exit(COUNT < 1)
+    """)
+    code, output = run(script, nproc=1, max_restarts=1)
+    assert code == 0 and column(journal, "folder") == [f"{script}.0", f"{script}.1"], output
 
 
 def test_preloading_can_be_turned_off(write, journal):

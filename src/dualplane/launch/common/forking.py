@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib
 import os
 import pickle
 import random
@@ -45,16 +46,14 @@ def fork_for(subreaper: int, descriptor: int) -> bool:
 
 def read_generators() -> dict[Callable[[], object], Any]:
     """The state of each global random generator, under the function that seeds it as a fresh process would."""
-    if "torch" not in sys.modules:
-        return {random.seed: random.getstate()}
-    import numpy as np
-    import torch
-
-    return {
-        random.seed: random.getstate(),
-        np.random.seed: pickle.dumps(np.random.get_state()),
-        torch.default_generator.seed: torch.get_rng_state().tolist(),
-    }
+    states: dict[Callable[[], object], Any] = {random.seed: random.getstate()}
+    torch = sys.modules.get("torch")
+    if torch is not None or "numpy.random" in sys.modules:
+        numpy_random = importlib.import_module("numpy.random")
+        states[numpy_random.seed] = pickle.dumps(numpy_random.get_state())
+    if torch is not None and hasattr(torch, "get_rng_state"):  # It may be loading still.
+        states[torch.default_generator.seed] = torch.get_rng_state().tolist()
+    return states
 
 
 def find_hazard(own_descriptor: int) -> str | None:

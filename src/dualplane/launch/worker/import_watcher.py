@@ -32,7 +32,8 @@ from dualplane.launch.worker.preloading import BACKEND, Preloaded, apply_conditi
 _log = logging.getLogger("dualplane")
 
 _TOP_SECONDS = 5.0  # A script that has run for so long, imports aside, is past its top.
-_COMPILER_VARIABLE = re.compile("DYNAMO|INDUCTOR|TRITON|TORCH_(COMPILE|LOGS|TRACE)")
+# The compiler's import also makes `tempfile` choose its folder, once and for all.
+_COMPILER_VARIABLE = re.compile("DYNAMO|INDUCTOR|TRITON|TORCH_(COMPILE|LOGS|TRACE)|^(TMPDIR|TEMP|TMP)$")
 
 
 class ImportWatcher:
@@ -194,7 +195,9 @@ class ImportWatcher:
         return False
 
     def _has_altered_libraries(self) -> bool:
-        """Whether the script has patched or blocked a module, or changed torch's default dtype."""
+        """Whether the script has patched or blocked a module, replaced its output, or changed the default dtype."""
+        if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:  # A log handler would keep the old.
+            return True
         torch = sys.modules.get("torch")
         if torch is not None and not _is_loading("torch") and torch.get_default_dtype() != torch.float32:
             return True

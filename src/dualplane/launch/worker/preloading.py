@@ -16,7 +16,7 @@ import os
 import random
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dualplane.launch.common.forking import read_generators
@@ -51,21 +51,35 @@ class Preloader:
         """Make one import, and go back to the conditions of before it."""
         own = read_conditions(self._environment)
         modules = len(sys.modules)
-        generators = read_generators()
-        if not request.has_used_random:
-            del generators[random.seed]  # Many an import draws from it, which no one can tell while it has no seed.
-        handlers = list(logging.root.handlers)
+        random.seed()
+        random.random()  # This renews its pool of numbers, which the next few hundred draws leave as it is.
+        before = _read_globals(request)
+
+        def note_new_generators(module: str) -> None:
+            if module in ("torch", "numpy.random"):
+                before.update(_read_globals(request) | before)
+
         apply_conditions(request.conditions, self._environment)
-        with _silenced(), _refusing_user_code(request.libraries), contextlib.suppress(ImportError):
+        with _silenced(), _watching_modules(request.libraries, note_new_generators), contextlib.suppress(ImportError):
             __import__(request.statement.module, fromlist=request.statement.names)
         if "torch" in sys.modules:
             importlib.import_module(BACKEND)
         # These would come before the script's own seeds and `logging.basicConfig`, and not after.
-        if logging.root.handlers != handlers or any(read_generators()[key] != was for key, was in generators.items()):
+        if _read_globals(request) != before:
             raise _NotPreloadable("it changes a global generator or the root logger")
         if len(sys.modules) != modules:
             self.done.append(Preloaded(request, read_conditions(self._environment)))
         apply_conditions(own, self._environment)
+
+
+def _read_globals(request: PreloadRequest) -> dict[object, object]:
+    """The state of the root logger and of the global generators."""
+    states: dict[object, object] = {logging.root: (logging.root.level, list(logging.root.handlers))}
+    states.update(read_generators().items())
+    if not request.has_used_random:
+        # Many an import draws from it, which no one can tell while it has no seed. So leave out the place in the pool.
+        states[random.seed] = random.getstate()[1][:-1]
+    return states
 
 
 def read_conditions(environment: dict[str, str]) -> Conditions:
@@ -104,14 +118,15 @@ def _silenced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusing_user_code(libraries: Libraries) -> Iterator[None]:
-    """A library may import a module of the user's, such as a plugin. That must run in each worker."""
+def _watching_modules(libraries: Libraries, on_loaded: Callable[[str], None]) -> Iterator[None]:
+    """Report each module that has run, and refuse the user's: a library's plugin must run in each worker."""
     stock = importlib.machinery.SourceFileLoader.exec_module
 
     def exec_module(loader: importlib.machinery.SourceFileLoader, module: types.ModuleType) -> None:
         if not libraries.hold(loader.name, loader.path):
             raise _NotPreloadable(f"it imports {loader.path}")
         stock(loader, module)
+        on_loaded(loader.name)
 
     importlib.machinery.SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
     try:
