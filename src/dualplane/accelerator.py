@@ -126,8 +126,8 @@ def has_happened(event: Event) -> bool:
 
 
 def wait_for(event: Event) -> None:
-    """Block this thread until the event has happened."""
-    with _beside_graph_capture():
+    """Block this thread until the event has happened. A new thread starts on GPU 0, and could make a context there."""
+    with torch.cuda.device(event.device), _beside_graph_capture():
         event.synchronize()
 
 

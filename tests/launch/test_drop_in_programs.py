@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.launch.drop_in_programs import awkward_tensors, frameworks
+from tests.launch.drop_in_programs import awkward_tensors, frameworks, on_gpus
 from tests.launch.support import start_drop_in
 from tests.support.torchrun import run_torchrun
 
@@ -19,6 +19,16 @@ def test_tensors_that_gloo_or_nccl_get_wrong():
     assert sorted(re.findall(r"^(\S+) by dualplane\.", output, re.MULTILINE)) == sorted(
         ["nccl", "gloo", "cpu:gloo,cuda:nccl"] * 2
     )
+
+
+@pytest.mark.gpu
+def test_a_script_on_gpus_is_killed_and_starts_again_warm(tmp_path):
+    env = {"DUALPLANE_DATA_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
+    with start_drop_in(on_gpus.__file__, tmp_path, max_restarts=1, env=env) as job:
+        code, output = job.wait()
+    assert code == 0, output
+    assert re.findall(r"^from step (.*)", output, re.MULTILINE) == ["0, cold"] * 2 + ["2, warm"] * 2, output
+    assert re.findall(r"^weight (.*)", output, re.MULTILINE) == ["[[-6.0, -6.0]]"] * 2
 
 
 @pytest.mark.timeout(240)

@@ -68,7 +68,7 @@ def make_room_for(group_type: type) -> None:
         _wrap("_maybe_attach_flight_recorder", lambda stock, pg, *rest: None if is_ours(pg) else stock(pg, *rest))
 
 
-def substitute_backend(choose: Callable[[str], str]) -> None:
+def substitute_backend(choose: Callable[[str], str], has_gpu: Callable[[], bool]) -> None:
     """Make each new group with the backend that `choose` gives for the one asked for, which torch goes on reporting."""
 
     def new_group(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,14 @@ def substitute_backend(choose: Callable[[str], str]) -> None:
             _c10d._world.pg_backend_config[group] = str(dist.BackendConfig(asked))
         return group, store
 
+    def default_device(stock: Any, group: Any = None) -> Any:
+        """Checkpoints put shards there. It is the CPU for a group that takes CPU tensors, which NCCL's would not."""
+        config = _c10d._world.pg_backend_config.get(group or dist.group.WORLD, "")
+        is_for_gpus = config.startswith("cuda:") and "," not in config
+        return torch.device("cuda") if is_for_gpus and has_gpu() else stock(group)
+
     _wrap("_new_process_group_helper", new_group)
+    _wrap("_get_pg_default_device", default_device)
 
 
 @contextlib.contextmanager

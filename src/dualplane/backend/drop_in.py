@@ -4,7 +4,7 @@ import functools
 import os
 import re
 
-from dualplane import _torch
+from dualplane import _torch, accelerator
 from dualplane.backend.group import NAME
 
 # One backend, or one for a device. torch calls no backend "undefined", and has several names for NCCL.
@@ -20,4 +20,4 @@ def install() -> None:
         is_replaced = os.getpid() == pid and all(_REPLACED.fullmatch(part.strip()) for part in asked.split(","))
         return NAME if is_replaced else asked
 
-    _torch.substitute_backend(choose)
+    _torch.substitute_backend(choose, accelerator.is_available)

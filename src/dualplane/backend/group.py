@@ -173,7 +173,7 @@ class BackendGroup(dist.ProcessGroup):
             self._gpu.launch_barrier(self._seconds_in(opts, timeout))
             call = StreamBarrierCall(self._gpu.device)
         elif accelerator.is_initialised() and _torch.is_registered(self) and "nccl" in dist.get_backend(self):
-            call = StreamBarrierCall(accelerator.current_device())
+            call = StreamBarrierCall(self._gpu.device if self._gpu else accelerator.current_device())
         return self._make(call, (), opts, timeout)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
@@ -253,7 +253,7 @@ class BackendGroup(dist.ProcessGroup):
         return group
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = self._mailbox.timeout = to_seconds(timeout)
+        self._timeout = self._mailbox.timeout = self._allow(timeout)
 
     def shutdown(self) -> None:
         """`destroy_process_group`. In a `finally` block, it tells the peers of the exception."""
@@ -319,7 +319,12 @@ class BackendGroup(dist.ProcessGroup):
 
     def _seconds_in(self, opts: Any, timeout: Any) -> float:
         limit = getattr(opts, "timeout", timeout or opts)
-        return to_seconds(limit) if type(limit) is timedelta and limit > _NO_TIME else self._timeout
+        return self._allow(limit) if type(limit) is timedelta and limit > _NO_TIME else self._timeout
+
+    def _allow(self, timeout: timedelta) -> float:
+        """Its seconds, which NCCL's watchdog must not cut short."""
+        self.communicator.world.groups.extend_nccl_timeout(seconds := to_seconds(timeout))
+        return seconds
 
     def _in_turn(self, call: calls.Collective) -> Callable[..., Any]:
         return call.run if self._gpu is None else self._gpu.checks.ahead_of(call.run)

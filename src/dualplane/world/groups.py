@@ -121,6 +121,13 @@ class Groups:
     def make_private_nccl(self, name: str, rank: int, size: int, options: Any = None) -> dist.ProcessGroup:
         return self._make_nccl(f"private-nccl/{name}", rank, size, max(self._timeout, _CONNECT_SECONDS), options)
 
+    def extend_nccl_timeout(self, seconds: float) -> None:
+        """Let the launches of every NCCL group, present or to come, take at least this long."""
+        if seconds > max(self._timeout, _CONNECT_SECONDS):
+            self._timeout = seconds
+            for group in self.nccl.own:
+                group.set_timeout(timedelta(seconds=seconds + GRACE_SECONDS))
+
     def _make_nccl(self, name: str, rank: int, size: int, seconds: float, options: Any = None) -> dist.ProcessGroup:
         # A store serves one call at a time, and two communicators that connect at once each block in theirs.
         store = dist.PrefixStore(name, self.store.clone())

@@ -141,6 +141,55 @@ def test_calls_are_coalesced_alike_whatever_a_ranks_strides(ranks):
     assert ranks(_coalesce) == [[[2, 2, 3, 3]] * 2] * 2
 
 
+def _reduce_tied_tensors(ctx):
+    """Only rank 0's overlap in the last case, and both ranks must still launch alike."""
+    group = group_on(ctx)
+    cases = [
+        lambda x: [x, x],
+        lambda x: [x[:3], x[1:]],
+        lambda x: [x, x[::2]],
+        lambda x: [x[:2], x[1 + ctx.rank :][:2]],
+    ]
+    totals = []
+    for dtype in (torch.float32, torch.int16):
+        for views in cases:
+            tensors = views(torch.full((4,), ctx.rank + 1, dtype=dtype, device=ctx.device))
+            group.allreduce_coalesced(tensors).wait()
+            totals.append({number for tensor in tensors for number in tensor.tolist()})
+    return totals
+
+
+@on("nccl-2")
+def test_memory_that_a_coalesced_call_names_twice_is_summed_once(ranks):
+    assert ranks(_reduce_tied_tensors) == [[{3}] * 8] * 2
+
+
+def _scale_bfloat16(ctx):
+    group = group_on(ctx)
+    whole = torch.full((4,), ctx.rank + 1.0, dtype=torch.bfloat16, device=ctx.device)
+    dist.reduce_scatter_tensor(part := whole.new_empty(2), whole, dist._make_nccl_premul_sum(0.5), group)
+    dist.all_reduce(whole, dist._make_nccl_premul_sum(0.25), group)
+    return part.tolist(), whole.tolist()
+
+
+@on("nccl-2")
+def test_a_premultiplied_sum_of_bfloat16_keeps_its_factor(ranks):
+    assert ranks(_scale_bfloat16) == [([1.5] * 2, [0.75] * 4)] * 2
+
+
+def _average_alone(ctx):
+    group = group_on(ctx)
+    whole = torch.arange(1.0, 2**20 + 9, device=ctx.device)  # NCCL's 32 blocks would leave 8 elements over
+    nccl.launches.clear()
+    dist.reduce_scatter_tensor(part := torch.zeros_like(whole), whole, ReduceOp.AVG, group)
+    return torch.equal(part, whole), [what for what, _ in nccl.launches if "AVG" in what]
+
+
+@on("nccl-1")
+def test_the_mean_of_one_rank_has_every_element(ranks):
+    assert ranks(_average_alone) == [(True, [])]
+
+
 def _launch_ordinary_calls(ctx):
     group = group_on(ctx)
     whole = torch.ones(8, dtype=torch.bfloat16, device=ctx.device)

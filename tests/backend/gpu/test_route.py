@@ -1,6 +1,7 @@
 """Which way a group's GPU tensors take, and torch's own parallelisms on it."""
 
 import os
+from datetime import timedelta
 
 import pytest
 import torch
@@ -68,6 +69,20 @@ def _connect_with_options():
 @simulated("it looks at the communicator")
 def test_a_device_id_connects_at_once_and_pg_options_hold():
     assert results(run_ranks(_connect_with_options, 2)) == [(True, True, 4, 0)] * 2
+
+
+def _raise_the_timeout(rank):
+    dist.group.WORLD.set_timeout(timedelta(minutes=2))
+    dist.all_reduce(torch.ones(1, device=own_gpu()))
+    [backend] = c10d._backends.values()
+    limits = [backend.options._timeout]
+    dist.group.WORLD.barrier(timeout=timedelta(hours=1)).wait()
+    return [limit.total_seconds() for limit in (*limits, backend.options._timeout)]
+
+
+@simulated("it looks at the communicator")
+def test_the_watchdog_outlasts_a_timeout_that_is_raised_later():
+    assert results(job(_raise_the_timeout, 1)) == [[130, 3610]]
 
 
 def _wait_in_a_barrier():

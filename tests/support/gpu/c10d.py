@@ -44,7 +44,7 @@ def install():
     group._register_backend, group._get_backend = register, get
     for name in ("abort", "shutdown"):
         setattr(group, name, forwarding(name, is_for_all=True))
-    for name in ("_start_coalescing", "_end_coalescing"):
+    for name in ("_start_coalescing", "_end_coalescing", "set_timeout"):
         setattr(group, name, forwarding(name, is_for_all=False))
 
 

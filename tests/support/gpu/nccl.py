@@ -110,6 +110,9 @@ class ProcessGroupNCCL:
     def get_error(self):
         return self.error
 
+    def set_timeout(self, timeout):
+        self.options._timeout = timeout
+
     def bind(self, place):
         """nccl2's `setBoundDeviceId`: with no device it guesses one from the rank. It connects unless it is lazy."""
         self._is_bound = place is not None

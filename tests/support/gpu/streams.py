@@ -206,6 +206,8 @@ class Stream:
 class Event:
     """A place in a stream."""
 
+    device = property(lambda self: self.stream and self.stream.device)
+
     def __init__(self, **options):
         self.stream, self.tick, self.clock = None, 0, {}
 

@@ -31,8 +31,9 @@ _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _INTEGERS = {torch.uint8, torch.int8, torch.int32, torch.int64}
 NCCL_DTYPES = {*_FLOATS, *_INTEGERS, torch.bool}
 # NCCL's minimum and maximum of floats drop a NaN, and it has no bitwise ops.
-_NCCL_REDUCES = dict.fromkeys(["SUM", "PRODUCT"], _FLOATS | _INTEGERS) | dict.fromkeys(["AVG", "PREMUL_SUM"], _FLOATS)
-_NCCL_REDUCES |= dict.fromkeys(["MIN", "MAX"], _INTEGERS)
+_NCCL_REDUCES = dict.fromkeys(["SUM", "PRODUCT"], _FLOATS | _INTEGERS) | dict.fromkeys(["MIN", "MAX"], _INTEGERS)
+# Older releases of torch give NCCL half of a float32 as the factor for bfloat16, which makes 0 of 0.5.
+_NCCL_REDUCES |= {"AVG": _FLOATS, "PREMUL_SUM": _FLOATS - {torch.bfloat16}}
 _OPS_ON_BOOLS = dict.fromkeys(["SUM", "MAX", "BOR"], dist.ReduceOp.MAX)
 _OPS_ON_BOOLS |= dict.fromkeys(["PRODUCT", "MIN", "BAND"], dist.ReduceOp.MIN)
 
@@ -71,6 +72,8 @@ class Plan:
         self.is_reduced_here = isinstance(call, reducing.ReducingCall) and not (
             self.op is not None or dtypes <= _NCCL_REDUCES.get(call.op_name, set())
         )
+        # For one rank, NCCL before 2.29.7 can miss the last elements of a reduction that scales.
+        self.is_reduced_here |= comm.size == 1 and getattr(call, "op_name", "") in ("AVG", "PREMUL_SUM")
         on_list, on_flat, coalesced = _METHODS[type(call)]
         is_several = len(call.inputs) > 1
         self.is_coalesced = is_several and bool(coalesced) and len(dtypes) == 1 and not has_lists
@@ -135,7 +138,7 @@ def is_fit(tensor: Tensor, device: torch.device) -> bool:
 def lie_apart(call: Any, tensors: list[Tensor], rank: int) -> bool:
     """Whether no two of the call's fit tensors overlap, but for a rank's own part, which NCCL can leave in place."""
     spans = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
-    if not isinstance(call, calls.AllToAllCall):
+    if call.inputs is not call.outputs and not isinstance(call, calls.AllToAllCall):
         gathers = isinstance(call, calls.AllGatherCall | calls.GatherCall)
         owns, wholes = (call.inputs, call.outputs) if gathers else (call.outputs, call.inputs)
         for own, parts in zip(owns, wholes, strict=False):
@@ -174,7 +177,7 @@ def launch_copies(group: Any, reducer: NcclReducer, plan: Plan, call: Any, devic
     def stand_in(parts: Parts, is_read: bool, is_written: bool) -> Any:
         if not isinstance(parts, Tensor):
             return [stand_in(part, is_read, is_written) for part in parts]
-        flat = flat_stand_in(parts, device, is_read, apart or is_written)
+        flat = flat_stand_in(parts, device, is_read, apart or not is_read)
         if is_written and flat.data_ptr() != parts.data_ptr():
             written.append((flat, parts))
         return flat if plan.is_reduced_here else as_nccl_takes(flat)

@@ -88,8 +88,8 @@ class GpuRoute:
         is_fit = all(launches.is_fit(tensor, device) for tensor in tensors)
         try:
             plan = self._plan_for(call) if is_fit else Plan(call, comm)
-            is_apart = call.inputs is call.outputs or (is_fit and launches.lie_apart(call, tensors, comm.rank))
-            if not is_apart:
+            is_apart = len(tensors) == 1 or (is_fit and launches.lie_apart(call, tensors, comm.rank))
+            if not is_apart and call.inputs is not call.outputs:  # tied gradients are reduced in copies
                 set_apart([], flatten(call.outputs), [])  # it raises if they overlap
         except (EncodeError, MismatchError) as error:
             raise_if_interruption(error)

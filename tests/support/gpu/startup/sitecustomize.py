@@ -11,3 +11,6 @@ if not any(name in word for name in _OTHERS for word in sys.orig_argv[1:4]):
     from tests.support import gpu
 
     gpu.simulate()
+    # `--drop-in` would take these patches for the script's own, and import nothing ahead of a restart.
+    for name in [name for name in sys.modules if name.startswith(gpu.__name__)]:
+        del sys.modules[name].__file__
