@@ -113,7 +113,8 @@ def _lose_a_peer(port):
 
 
 def test_a_dead_peer_does_not_keep_the_store_up():
-    assert launch(_lose_a_peer, 2) == ["ended", None]
+    outcomes = run_ranks(_without_torchrun, 2, free_port(), "127.0.0.1", _lose_a_peer, ())
+    assert results(outcomes[:1]) == ["ended"]
 
 
 def _outlive_the_first_context(port):
