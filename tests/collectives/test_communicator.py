@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dualplane as dp
+from dualplane.collectives.reduce.plans import ReducedValue, plan_for
 from dualplane.context import communicator_of
 from tests.support.setups import on
 from tests.support.tensors import assert_same
@@ -26,6 +27,15 @@ def reduces_in_place(ctx):
 @on(*SETUPS)
 def test_a_tensor_is_reduced_in_place_whatever_its_strides(ranks):
     ranks(reduces_in_place)
+
+
+def test_a_plan_does_not_depend_on_which_of_two_equal_shapes_a_rank_met_first():
+    def digest(shape):
+        return plan_for.__wrapped__(
+            (ReducedValue(b"", 1, None),), ((torch.float32, shape, False),), "sum", False, ()
+        ).digest
+
+    assert digest(torch.Size([3])) == digest((3,)) != digest((4,))
 
 
 def refuses_on_every_rank(ctx):

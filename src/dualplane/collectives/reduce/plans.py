@@ -67,8 +67,10 @@ def plan_for(
             dtype, shape, on_device = form
             recipe = recipe_for(dtype, op, scaled, index in wraps)
             groups.setdefault((recipe, on_device, dsts[index]), {})[index] = math.prod(shape) * recipe.working.itemsize
+    # The cache takes a torch.Size for the equal tuple, so the digest must not tell them apart either.
+    plain = [form if isinstance(form, str) else (form[0], tuple(form[1]), form[2]) for form in forms]
     return ReductionPlan(
-        digest=xxhash.xxh3_128_digest(repr((values, forms, wrapping, list(groups))).encode()),
+        digest=xxhash.xxh3_128_digest(repr((values, plain, wrapping, list(groups))).encode()),
         op=op,
         numbers=[index for index, form in enumerate(forms) if form == NUMBER],
         groups=[DtypeGroup(*key, list(sizes), sum(sizes.values())) for key, sizes in groups.items()],
