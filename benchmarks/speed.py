@@ -30,6 +30,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from backend_workloads import BACKEND_TABLES
 from harness import OURS, Result, contest, peak_megabytes, table_head, table_row
 from workloads import SIZES, TABLES, Libraries, Row, in_place_name
 
@@ -49,7 +50,9 @@ def chosen_tables(only: str | None, load: str) -> dict[str, list[Row]]:
             return any(words(choice) <= words(f"{title} {row.name}") for choice in only.split(", "))
         return load == "quiet" or bool(row.targets)
 
-    tables = {title: [row for row in rows if is_chosen(title, row)] for title, rows in TABLES.items()}
+    tables = {
+        title: [row for row in rows if is_chosen(title, row)] for title, rows in (TABLES | BACKEND_TABLES).items()
+    }
     return {title: rows for title, rows in tables.items() if rows}
 
 

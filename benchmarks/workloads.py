@@ -7,13 +7,11 @@ a new tensor, the others allocate theirs too.
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,7 +19,6 @@ import torch.distributed as dist
 from harness import OURS, Entry, release_memory
 
 import dualplane as dp
-import dualplane.backend
 
 KB = 1000
 MB = 1000 * KB
@@ -404,96 +401,6 @@ def in_place_row(call: str, nbytes: int) -> Row:
     return Row(in_place_name(call, nbytes), partial(build, nbytes=nbytes), targets, (OURS,) if largest else ())
 
 
-# Unchanged torch.distributed calls, on the backend and on gloo
-
-
-@cache
-def backend_group(shared_memory: bool) -> dist.ProcessGroup:
-    with patch.dict(os.environ, DUALPLANE_SHARED_MEMORY=str(shared_memory)):
-        return dist.new_group(backend="dualplane")
-
-
-def there_and_back(x: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> None:
-    calls = [partial(dist.send, x), partial(dist.recv, out)]
-    for call in calls[:: -1 if group.rank() % 2 else 1]:
-        call(group.rank() ^ 1, group)
-
-
-def swap(x: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> None:
-    peer = group.rank() ^ 1
-    batch = [dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, out, peer, group)]
-    for work in dist.batch_isend_irecv(batch):
-        work.wait()
-
-
-STOCK_CALLS = {
-    "all_reduce": lambda x, out, group: dist.all_reduce(out, group=group),
-    "all_reduce, async": lambda x, out, group: dist.all_reduce(out, group=group, async_op=True).wait(),
-    "broadcast": lambda x, out, group: dist.broadcast(out, 0, group),
-    "all_gather_into_tensor": lambda x, out, group: dist.all_gather_into_tensor(
-        out, x[: len(x) // group.size()], group
-    ),
-    "reduce_scatter_tensor": lambda x, out, group: dist.reduce_scatter_tensor(
-        out[: len(x) // group.size()], x, group=group
-    ),
-    "all_to_all_single": lambda x, out, group: dist.all_to_all_single(out, x, group=group),
-    "send and recv, there and back": there_and_back,
-    "batch_isend_irecv": swap,
-}
-
-
-def stock_call(libraries: Libraries, nbytes: int, name: str, shared_memory: bool) -> Entries:
-    ctx = libraries.ctx
-    x = pattern(max(nbytes // 4, ctx.world_size), ctx.rank)
-    out = x.clone()
-    ours, gloo = (
-        partial(STOCK_CALLS[name], x, out, group) for group in (backend_group(shared_memory), dist.group.WORLD)
-    )
-    gloo()
-    expected = out.clone()
-    return entries(ours, None, gloo, lambda _: torch.equal(out, expected), lambda: out.copy_(x))
-
-
-def stock_ddp(libraries: Libraries, width: int, shared_memory: bool) -> Entries:
-    """A forward and backward of torch's own DDP, on an MLP of four layers."""
-    batch = pattern(32 * width, libraries.ctx.rank).view(32, width)
-
-    def on(group: dist.ProcessGroup) -> Run:
-        torch.manual_seed(0)
-        layers = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4)))
-        model = torch.nn.parallel.DistributedDataParallel(layers, process_group=group)
-
-        def step() -> torch.Tensor:
-            model.zero_grad()
-            model(batch).mean().backward()
-            return layers[0].weight.grad
-
-        return step
-
-    gloo = on(dist.group.WORLD)
-    expected = gloo().clone()
-    return entries(on(backend_group(shared_memory)), None, gloo, partial(torch.allclose, expected))
-
-
-def backend_rows(shared_memory: bool) -> list[Row]:
-    targets = {("all_reduce", 8): {"gloo": 15}, ("all_reduce", 64 * MB): {"gloo": 2.5}} if shared_memory else {}
-    rows = [
-        Row(
-            f"dist.{name}, {size_name(nbytes)}",
-            partial(stock_call, nbytes=nbytes, name=name, shared_memory=shared_memory),
-            targets.get((name, nbytes), {}),
-        )
-        for name in STOCK_CALLS
-        for nbytes in (8, MB, 64 * MB)
-    ]
-    ddp = partial(stock_ddp, shared_memory=shared_memory)
-    return [
-        *rows,
-        Row("a step of DDP, 66 kB", partial(ddp, width=64)),
-        Row("a step of DDP, 17 MB", partial(ddp, width=1024)),
-    ]
-
-
 def at_sizes(name: str, build: Callable[..., Entries], *sizes: int) -> list[Row]:
     return [Row(f"{name}, {size_name(nbytes)}", partial(build, nbytes=nbytes)) for nbytes in sizes]
 
@@ -543,8 +450,6 @@ TABLES = {
         *at_sizes("gather", partial(new_result, call="gather"), 8, 10 * MB),
         *at_sizes("scatter", partial(new_result, call="scatter"), 8, 10 * MB),
     ],
-    "The backend": backend_rows(shared_memory=True),
-    "The backend, over gloo": backend_rows(shared_memory=False),
     "Without shared memory": [
         Row("barrier", without_shared_memory(barrier)),
         Row("all_gather of a 5-key dict", without_shared_memory(all_gather_metrics)),

@@ -126,14 +126,19 @@ class Step:
 CALLS = [name for name in vars(Step) if name[0] != "_" and name not in ("tensor", "tensors", "rows")]
 
 
-def _run_program(seed, group, is_plain):
-    """Async calls pile up, and are waited for in no order."""
-    names = [*CALLS, *random.Random(seed).choices(CALLS, k=40)]
-    made = [getattr(Step(f"{seed} {index}", group, is_plain), name)() for index, name in enumerate(names)]
+def run_program(seed, extra_calls, make_step):
+    """Each call's name and tensors. Async calls pile up, and are waited for in no order."""
+    names = [*CALLS, *random.Random(seed).choices(CALLS, k=extra_calls)]
+    made = [getattr(make_step(f"{seed} {index}"), name)() for index, name in enumerate(names)]
     for work, _ in random.Random(dist.get_rank()).sample(made, len(made)):
         if work is not None:
             work.wait()
-    return [(name, [tensor.clone() for tensor in tensors]) for name, (_, tensors) in zip(names, made, strict=True)]
+    return [(name, tensors) for name, (_, tensors) in zip(names, made, strict=True)]
+
+
+def _run_program(seed, group, is_plain):
+    made = run_program(seed, 40, lambda step_seed: Step(step_seed, group, is_plain))
+    return [(name, [tensor.clone() for tensor in tensors]) for name, tensors in made]
 
 
 def _compare_programs(ctx, seed, ranks):

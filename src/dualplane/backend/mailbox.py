@@ -39,6 +39,9 @@ class Envelope(NamedTuple):
     inline: bytes | None
     is_probe: bool = False  # there is no message: the sender asks whether the receive for its next one is on the CPU
 
+    def pack(self) -> bytes:
+        return bytes(msgpack.packb(self, unicode_errors="backslashreplace"))
+
 
 class Receive(QueuedWork):
     """The Work of a receive into `tensor`, from the rank `src` or from any."""
@@ -146,7 +149,7 @@ class Mailbox:
         channel, queue = self._open(self._comm.rank, dst)
 
         def offer() -> None:
-            if channel.offer(msgpack.packb(envelope, unicode_errors="backslashreplace"), is_async=False):
+            if channel.offer(envelope.pack(), is_async=False):
                 work.source = dst
 
         step = functools.partial(channel.executor.run, channel.call, "", self.timeout, offer, ())
@@ -316,7 +319,7 @@ class Mailbox:
 
 def _write(channel: Channel, tensor: Tensor, tag: int, site: str) -> None:
     envelope = _envelope(tensor, tag, site, SIZES.inline)
-    channel.offer(msgpack.packb(envelope, unicode_errors="backslashreplace"), is_async=True)
+    channel.offer(envelope.pack(), is_async=True)
     if envelope.inline is None:
         channel.move([tensor])
 

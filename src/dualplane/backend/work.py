@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from dualplane import _torch
+from dualplane.backend.operands import flatten
 from dualplane.collectives.executor import Executor
 from dualplane.config import to_seconds
 from dualplane.errors import CommTimeoutError, DualplaneError, UsageError, is_interruption
@@ -52,12 +53,10 @@ class FinishedWork(dist.Work):
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
-        future: torch.futures.Future[Any] = torch.futures.Future()
-        future.set_result(self.result())
-        return future
+        return _torch.finished_future(self.result())
 
     def result(self) -> list[torch.Tensor]:
-        return [tensor for each in self.results for tensor in (each if isinstance(each, list) else [each])]
+        return flatten(self.results)
 
     def is_completed(self) -> bool:
         return self.is_done

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import dualplane as dp
-from tests.backend.test_calls import CALLS, WRITABLE, Step
+from tests.backend.test_calls import WRITABLE, Step, run_program
 from tests.support.backend import group_on, job
 from tests.support.failures import caught, results
 from tests.support.gpu import keep_busy, nccl, no_host_wait, own_gpu
@@ -33,12 +33,8 @@ class StepOn(Step):
 
 
 def _run_program(seed, group, device):
-    names = [*CALLS, *random.Random(seed).choices(CALLS, k=25)]
-    made = [getattr(StepOn(f"{seed} {index}", group, device), name)() for index, name in enumerate(names)]
-    for work, _ in random.Random(dist.get_rank()).sample(made, len(made)):
-        if work is not None:
-            work.wait()
-    return [(name, list(map(numbers_in, tensors))) for name, (_, tensors) in zip(names, made, strict=True)]
+    made = run_program(seed, 25, lambda step_seed: StepOn(step_seed, group, device))
+    return [(name, list(map(numbers_in, tensors))) for name, tensors in made]
 
 
 def _compare_programs(ctx, seed):

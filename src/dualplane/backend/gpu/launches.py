@@ -115,7 +115,7 @@ class StreamWork(FinishedWork):
 
     def get_future(self) -> torch.futures.Future[Any]:
         with accelerator.on_stream(self._stream):
-            return _torch.finished_future(self.result())
+            return super().get_future()
 
 
 def key_of(call: Any) -> tuple[Any, ...]:

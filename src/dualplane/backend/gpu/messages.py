@@ -93,7 +93,7 @@ class MessageWork(FinishedWork):
 
     def get_future(self) -> torch.futures.Future[Any]:
         self.wait()
-        return _torch.finished_future(self.result())
+        return super().get_future()
 
 
 class Messages:
