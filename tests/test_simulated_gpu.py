@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -226,6 +228,28 @@ def test_work_finishes_later_and_in_an_order_that_depends_on_the_seed():
     assert is_pending
     assert sorted(first) == sorted(second) == [0] * 10 + [1] * 10
     assert first != second
+
+
+def _free_under_a_running_kernel(ctx):
+    """As FSDP frees a layer's weights, right behind the last kernel that reads them."""
+    storage = ones(ctx).untyped_storage()
+    has_started = threading.Event()
+    sizes = []
+
+    def kernel():
+        has_started.set()
+        time.sleep(0.05)
+        sizes.append(storage.nbytes())
+
+    torch.cuda.current_stream().enqueue(kernel)
+    has_started.wait()
+    storage.resize_(0)
+    torch.cuda.synchronize()
+    return sizes
+
+
+def test_a_kernel_that_is_running_keeps_its_memory(alone):
+    assert alone(_free_under_a_running_kernel) == [[32]]
 
 
 def _run_on_stock_nccl(program):

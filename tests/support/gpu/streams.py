@@ -159,15 +159,17 @@ class Stream:
         self.finished += 1
 
     def run_next(self):
-        run, _ = self.jobs.popleft()
-        if not self.jobs:
-            del device.busy[self]
+        """The job stays queued while it runs: other threads take an empty queue, with no lock, for a finished one."""
+        run, _ = self.jobs[0]
         try:
             with unseen():
                 run()
         except Exception as error:
             device.error = device.error or error
         self.finished += 1
+        self.jobs.popleft()
+        if not self.jobs:
+            del device.busy[self]
 
     def catch_up(self):
         """Let every job run, with the host none the wiser."""
