@@ -240,14 +240,10 @@ class BackendGroup(dist.ProcessGroup):
         name = group_name or f"{self._name}:split:{list(ranks)}"
         members = [self.communicator.world.global_ranks[rank] for rank in ranks]
         store = dist.PrefixStore(name, self._store)
-        group = BackendGroup(
-            store,
-            ranks.index(self.rank()),
-            members,
-            timeout or timedelta(seconds=self._timeout),
-            self,
-            opts or self._nccl_options,
-        )
+        timeout = timeout or timedelta(seconds=self._timeout)
+        if opts is None or isinstance(opts, types.SimpleNamespace):  # older releases pass _DeviceBackend's by default
+            opts = self._nccl_options
+        group = BackendGroup(store, ranks.index(self.rank()), members, timeout, self, opts)
         group.setGroupName(name)
         group.setGroupDesc(group_desc or "")
         return group

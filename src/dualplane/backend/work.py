@@ -252,6 +252,9 @@ class JoinedWork(FinishedWork):
         return all(work.is_completed() for work in self._works)
 
     def get_future(self) -> torch.futures.Future[Any]:
+        if any(tensor.is_cuda for tensor in self.result()):  # the future that `then` makes would order no stream
+            self.wait()
+            return super().get_future()
         every = torch.futures.collect_all([work.get_future() for work in self._works])
         return every.then(lambda _: self.wait() and self.result())
 

@@ -13,7 +13,7 @@ import dualplane as dp
 from tests.backend.test_calls import WRITABLE, Step, run_program
 from tests.support.backend import group_on, job
 from tests.support.failures import caught, results
-from tests.support.gpu import keep_busy, nccl, no_host_wait, own_gpu
+from tests.support.gpu import is_real, keep_busy, nccl, no_host_wait, own_gpu
 from tests.support.setups import on, simulated
 from tests.support.tensors import DTYPES, bits_of, laid_out, numbers_in, sample
 
@@ -249,6 +249,25 @@ def _wait_on_another_stream(ctx):
 @on("nccl-2")
 def test_a_work_its_future_and_a_barrier_each_order_the_stream_that_waits(ranks):
     ranks(_wait_on_another_stream)
+
+
+def _wait_for_a_batch_on_another_stream(ctx):
+    group = group_on(ctx)
+    tensors = [torch.full((2,), ctx.rank + 1.0, device=ctx.device) for _ in range(2)]
+    keep_busy(0.05)
+    with dist._coalescing_manager(group, ctx.device, async_ops=True) as batch:
+        for root, tensor in enumerate(tensors):
+            dist.broadcast(tensor, root, group=group, async_op=True)
+    future = batch.works[-1].get_future()
+    assert is_real() or future.has_devices  # the simulation orders a stream by any future that has held the tensors
+    with torch.cuda.stream(torch.cuda.Stream()):
+        future.wait()
+        return tensors[1 - ctx.rank].tolist()
+
+
+@on("nccl-2")
+def test_the_future_of_a_batch_orders_the_stream_that_waits(ranks):
+    assert ranks(_wait_for_a_batch_on_another_stream) == [[2, 2], [1, 1]]
 
 
 def _mix_devices(ctx):

@@ -71,6 +71,20 @@ def test_a_device_id_connects_at_once_and_pg_options_hold():
     assert results(run_ranks(_connect_with_options, 2)) == [(True, True, 4, 0)] * 2
 
 
+def _split_with_options():
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.max_ctas = 4
+    _drop_in(device_id=(device := own_gpu()), pg_options=options)
+    group = dist.split_group(split_ranks=[[0, 1]])
+    dist.all_reduce(total := torch.ones(1, device=device), group=group)
+    return total.item(), [backend.options.config.max_ctas for backend in c10d._backends.values()]
+
+
+@simulated("it looks at the communicators")
+def test_a_split_group_keeps_its_parents_pg_options():
+    assert results(run_ranks(_split_with_options, 2)) == [(2, [4, 4])] * 2
+
+
 def _raise_the_timeout(rank):
     dist.group.WORLD.set_timeout(timedelta(minutes=2))
     dist.all_reduce(torch.ones(1, device=own_gpu()))
