@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dualplane.ddp import DDP
     from dualplane.elastic.disk.checkpoints import Checkpoints
     from dualplane.elastic.items.inventory import PerRank
+    from dualplane.elastic.items.kinds.frozen import TrainableOnly
     from dualplane.elastic.restore.reading import load_checkpoint
     from dualplane.elastic.state import State
     from dualplane.launch import run_elastic
@@ -44,6 +45,7 @@ __all__ = [
     "RemoteError",
     "State",
     "StateError",
+    "TrainableOnly",
     "__version__",
     "autograd",
     "load_checkpoint",
@@ -62,6 +64,7 @@ _HOMES = {
     "Checkpoints": "elastic.disk.checkpoints",
     "PerRank": "elastic.items.inventory",
     "State": "elastic.state",
+    "TrainableOnly": "elastic.items.kinds.frozen",
     "load_checkpoint": "elastic.restore.reading",
     "run_elastic": "launch",
     "testing": "testing",

@@ -22,6 +22,7 @@ from dualplane.elastic.commit.memory.copier import Copier, CopyMode, CopyPlan
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
 from dualplane.elastic.commit.repeat import Repeat, is_repeat
+from dualplane.elastic.commit.replicas import bases
 from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
 from dualplane.elastic.commit.saving import signals
 from dualplane.elastic.commit.saving.saver import Saver
@@ -77,6 +78,8 @@ class Committer:
         nccl_groups.await_checks()  # before the ranks meet, so that none goes on with another's garbage
         signals.hold()
         self.await_last_commit()
+        for item in self.inventory.with_frozen().values() if save else ():  # No later commit may come to see a change.
+            item.frozen.wait_at_next_look()
         repeat = None if save or number is not None else self._repeat
         self._repeat = None  # So it stays, if this commit fails.
         commit = repeat.run() if repeat is not None else None
@@ -130,6 +133,8 @@ class Committer:
         self.check.reset()
         self._repeat = None
         self.inventory.memos.renewal = None  # A restore writes into its targets.
+        if self.inventory.trainable_only:
+            bases.review(self.group, self.inventory, hash_all=True)
         if self.saver is not None:
             self.saver.postpone_scheduled()
 
@@ -199,6 +204,9 @@ class Transaction:
         """Collective. An error in any phase is raised on every rank. `capture` is one that a Repeat has just made."""
         self._vote(capture)
         self._tally.require_agreement()
+        if self._tally.has_suspects:
+            bases.review(self._group, self._committer.inventory)
+            self._vote()
         statuses = self._tally.statuses
         depth = self._choose_depth()
         self._check_replicas(depth)
@@ -240,6 +248,7 @@ class Transaction:
             self._capture = capture or capture_for_commit(committer.inventory, group.host)
             is_gathered = committer.is_gathered([one for one in self._capture.records if one.entry.rank is not None])
             vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage, is_gathered=is_gathered)
+            vote = vote._replace(has_suspects=committer.inventory.has_suspects())
             summary = committer.check.summarize(self._capture, self._number)
             status = self._saver.status(self._number) if self._saver else ()
             return [list(vote), list(summary), list(status)]

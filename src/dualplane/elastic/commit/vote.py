@@ -31,6 +31,7 @@ class Vote(NamedTuple):
     on_device: bool
     can_stage: bool
     is_gathered: bool  # Its per-rank items are as they were when they were last gathered.
+    has_suspects: bool = False  # A weight that it has left out as frozen may have changed.
 
     @classmethod
     def of(cls, capture: Capture, last: Commit | None, can_stage: Callable[[int], bool], *, is_gathered: bool) -> Vote:
@@ -54,7 +55,10 @@ class Tally:
         votes, summaries, statuses = zip(*messages, strict=True)
         self.summaries = list(map(ReplicaSummary._make, summaries))
         self.statuses = list(map(DiskStatus._make, filter(None, statuses)))  # Empty without checkpoints.
-        lasts, ids, times, keys, sharded, has_shards, on_device, can_stage, are_gathered = zip(*votes, strict=True)
+        lasts, ids, times, keys, sharded, has_shards, on_device, can_stage, are_gathered, suspects = zip(
+            *votes, strict=True
+        )
+        self.has_suspects = any(suspects)
         self._lasts = lasts
         self._sharded = sharded
         self.is_gathered = all(are_gathered)

@@ -193,7 +193,7 @@ class Capture:
             return all(id(one) in self.deduplicator.links for group in value["groups"] for one in group)
         if extra is Extra.ATTRIBUTES and value is not None:
             return all(type(one) in SCALARS for own in value.get("changed", {}).values() for one in own.values())
-        return value is None
+        return value is None or extra is Extra.FROZEN  # Whatever changes that one discards the memo.
 
     def _add_extra(self, owner: str, item: Item, extra: Extra, value: Any) -> None:
         name = extra.of(owner)

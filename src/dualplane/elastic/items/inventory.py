@@ -17,6 +17,7 @@ from dualplane.data import cursor_of
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.kinds.base import Item
+from dualplane.elastic.items.kinds.frozen import TrainableOnly
 from dualplane.elastic.items.kinds.generators import GeneratorItem, GlobalGenerators
 from dualplane.elastic.items.kinds.modules import ModuleItem
 from dualplane.elastic.items.kinds.objects import ObjectItem, ValueItem
@@ -80,7 +81,9 @@ class Inventory:
                 values[name] = wrapper._item  # noqa: SLF001
                 self.on_resize[name] = wrapper._on_resize  # noqa: SLF001
         self.items = {name: _item_of(values[name], codec.placement) for name in self.declared}
-        self.names = [f"PerRank({name})" if name in self.on_resize else name for name in self.declared]
+        self.trainable_only = [name for name in self.declared if isinstance(values[name], TrainableOnly)]
+        marked = {name: f"TrainableOnly({name})" if name in self.trainable_only else name for name in self.declared}
+        self.names = [f"PerRank({one})" if name in self.on_resize else one for name, one in marked.items()]
         self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)
         self.on_resize[GLOBAL_GENERATORS] = None
         self.commit = ""
@@ -114,11 +117,12 @@ class Inventory:
 
     def assign(self, name: str, value: Any) -> None:
         old = self.items[name]
-        if isinstance(value, PerRank):
-            raise UsageError(f"assign the value itself to state.{name}: PerRank belongs in the items given to State")
+        if isinstance(value, PerRank | TrainableOnly):
+            mark = type(value).__name__
+            raise UsageError(f"assign the value itself to state.{name}: {mark} belongs in the items given to State")
         if value is old.value:
             return
-        new = _item_of(value, self.codec.placement)
+        new = _item_of(TrainableOnly(value) if name in self.trainable_only else value, self.codec.placement)
         if isinstance(old, ValueItem) and isinstance(new, ValueItem):
             old.rebind(value)
             return
@@ -189,6 +193,14 @@ class Inventory:
     def modules(self) -> dict[str, ModuleItem]:
         return {name: item for name, item in self.items.items() if isinstance(item, ModuleItem)}
 
+    def with_frozen(self) -> dict[str, ModuleItem]:
+        """The modules that are marked as TrainableOnly."""
+        return {name: item for name in self.trainable_only if isinstance(item := self.items[name], ModuleItem)}
+
+    def has_suspects(self) -> bool:
+        """Whether a weight that is left out as frozen has to be hashed before a commit is made."""
+        return any(item.frozen.is_suspect for item in self.with_frozen().values())
+
     def in_saving_order(self) -> list[tuple[str, Item]]:
         """A wrapper comes after the optimizer inside it, which so owns the state that both give."""
         return sorted(self.items.items(), key=lambda one: (_SAVING_ORDER[one[1].kind], -one[1].load_order, one[0]))
@@ -232,6 +244,9 @@ class Inventory:
         targets: dict[str, ObjectsByPath] = {}
         for name, item in self.in_saving_order():
             found = {} if isinstance(item, ModuleItem) else deduplicator.add(name, states[name])[1]
+            for path in [path for path, one in found.items() if isinstance(one, TrainableOnly)]:
+                where = containers.format_path(name, path)
+                raise UsageError(f"{where} is a TrainableOnly inside an item. Give it to State as an item of its own.")
             targets[name] = item.targets(states[name], found, deduplicator)
             if item.attributes is not None:
                 targets[Extra.ATTRIBUTES.of(name)] = item.attributes.targets()
@@ -304,6 +319,8 @@ def reading(name: str) -> Iterator[None]:
 
 
 def _item_of(value: Any, placement: Placement) -> Item:
+    if isinstance(value, TrainableOnly):
+        return ModuleItem(value._module, placement, trainable_only=True)  # noqa: SLF001
     if isinstance(value, torch.nn.Module):
         return ModuleItem(value, placement)
     if isinstance(value, torch.optim.Optimizer):

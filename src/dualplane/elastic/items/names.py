@@ -11,6 +11,7 @@ class Extra(str, enum.Enum):
     LAYOUT = "layout"  # Which parameters an optimizer's groups hold.
     PARAMETERS = "parameters"  # Those that no state dict holds.
     IGNORED = "ignored"  # What belongs to the parameters and buffers that DDP ignores.
+    FROZEN = "frozen"  # The fingerprints of the weights that TrainableOnly leaves out.
     ATTRIBUTES = "attributes"
     COMM = "comm"  # What a dp.DDP and its hook carry from step to step.
     GRADIENTS = "gradients"

@@ -21,6 +21,13 @@ _NAME = ""  # Under which Memos counts the pauses between renewals. No item has 
 
 def capture_for_commit(inventory: Inventory, host: Collection[int]) -> Capture:
     """A new Capture, or the last one renewed. That has the same records, with the same tensors in the same places."""
+    capture = _renewed_or_new(inventory, host)
+    for item in inventory.with_frozen().values():
+        item.look_at_frozen()
+    return capture
+
+
+def _renewed_or_new(inventory: Inventory, host: Collection[int]) -> Capture:
     memos = inventory.memos
     states: dict[str, Any] = {}
     inventory.follow_changes()

@@ -10,9 +10,11 @@ from typing import Any
 
 from dualplane.data import cursor_of
 from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.replicas import bases
 from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.kinds.frozen import require_same_weights
 from dualplane.elastic.items.kinds.objects import ASSIGNED, ObjectItem, ValueItem
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, join_shares
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record, records_of, root_of
@@ -75,6 +77,7 @@ class ItemLoader:
 
     def load(self, group: StateGroup, names: Collection[str], pieces: Pieces, catalogs: Sequence[Catalog]) -> int:
         """The items of these `names` forget their step in progress, decoded or not. Returns the shards' bytes moved."""
+        self._check_frozen(group)
         moved = self._shards.fill(group, pieces, catalogs)
         group.run_on_all_ranks(self._check)
         try:
@@ -148,6 +151,9 @@ class ItemLoader:
         old = [self._saved_by(name, rank) for rank in range(self._selection.commit.world_size)]
         state = function([item.to_user(saved) for saved in old], self._inventory.rank, self._selection.world_size)
         extras = {extra: old[0].extras.get(extra) for extra in (Extra.LAYOUT, Extra.ATTRIBUTES)}
+        first, *others = (saved.extra(Extra.FROZEN) for saved in old)
+        shared = {key: one for key, one in first.items() if all(own.get(key) == one for own in others)}
+        extras[Extra.FROZEN] = {key: shared.get(key, "") for key in first if key not in state}
         self._saved[name] = SavedItem(state, old[0].signature, extras, self._linker.merger, self._targets_of(name))
         item.from_user(self._saved[name])
 
@@ -203,6 +209,22 @@ class ItemLoader:
     def _in_order(self) -> list[tuple[str, Item, SavedItem]]:
         found = [(name, self._inventory.items[name], saved) for name, saved in self._saved.items()]
         return sorted(found, key=lambda one: one[1].load_order)
+
+    def _check_frozen(self, group: StateGroup) -> None:
+        """Collective. The modules must have the weights that the commit left out, be they TrainableOnly now or not."""
+        has_frozen = any(item_of_record(name)[1] is Extra.FROZEN for name in self._selection.saved)
+        if self._selection.is_start or not (has_frozen or self._inventory.trainable_only):
+            return
+        wanted = {name: saved.extra(Extra.FROZEN) for name, saved in self._saved.items() if saved.extra(Extra.FROZEN)}
+        found = bases.fingerprint(group, self._inventory, wanted)
+
+        def compare() -> None:
+            for name, (fingerprints, _) in found.items():
+                with self._blaming(name):
+                    require_same_weights(wanted[name], fingerprints, is_own=self._is_own)
+                self._saved[name].extras[Extra.FROZEN] = fingerprints
+
+        group.run_on_all_ranks(compare)
 
     def _check(self) -> None:
         for name, item, saved in self._in_order():

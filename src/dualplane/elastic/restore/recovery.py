@@ -26,7 +26,7 @@ from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
 INLINE_BYTES = 16 << 20  # A restored commit larger than this is copied to the host's memory in the background.
-_KEPT_AT_START = (None, Extra.IGNORED)
+_KEPT_AT_START = (None, Extra.IGNORED, Extra.FROZEN)
 
 
 class Recovery:

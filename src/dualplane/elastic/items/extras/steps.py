@@ -20,7 +20,7 @@ from dualplane.memory.strides import is_dense
 _USED_AT = "_dualplane_used_at"  # An attribute of a gradient: its version when a step last used it.
 _SAMPLE_BYTES = 256
 
-_modes: weakref.WeakSet[Modes] = weakref.WeakSet()
+observers: weakref.WeakSet[Any] = weakref.WeakSet()  # Each one's `note_step` is called after every step.
 _samples: weakref.WeakKeyDictionary[Optimizer, bytes] = weakref.WeakKeyDictionary()  # As of its last step.
 
 
@@ -37,7 +37,7 @@ class Modes:
         self._has_seen_step = False
         self._at_own_step: bool | None = None  # The root's mode. None if no optimizer has stepped its parameters.
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, bool]] = weakref.WeakKeyDictionary()
-        _modes.add(self)
+        observers.add(self)
 
     def note_step(self, optimizer: Optimizer) -> None:
         self._at_step = self._now()
@@ -162,5 +162,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         _samples[optimizer] = _sample(gradients[-1])
     for gradient, version in zip(gradients, _torch.versions(gradients), strict=True):
         setattr(gradient, _USED_AT, version)
-    for modes in list(_modes):
-        modes.note_step(optimizer)
+    for observer in list(observers):
+        observer.note_step(optimizer)

@@ -20,6 +20,7 @@ from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
 from dualplane.elastic.items.extras.steps import Modes, are_all_used
 from dualplane.elastic.items.kinds.base import Item, SavedItem, Watched
+from dualplane.elastic.items.kinds.frozen import FrozenWeights
 from dualplane.elastic.items.kinds.module_structure import (
     DeclaredModule,
     ModuleTree,
@@ -48,8 +49,11 @@ class ModuleItem(Item):
     kind = "module"
     load_order = 4
 
-    def __init__(self, value: nn.Module, placement: Placement) -> None:
+    def __init__(self, value: nn.Module, placement: Placement, *, trainable_only: bool = False) -> None:
         super().__init__(value, placement)
+        self.frozen = FrozenWeights({}, {})
+        self._is_trainable_only = trainable_only
+        self._changed_attributes: set[tuple[str, str]] = set()  # As of the last `extras`.
         self._tree = ModuleTree({}, {}, set())  # As of the last `read`, as are the next four.
         self._members: dict[str, Any] = {}
         self._keys: set[str] = set()
@@ -59,13 +63,15 @@ class ModuleItem(Item):
         self._marked: list[str] = []  # The parameters that were declared with attributes of the program's.
 
     def declare(self, state: Any) -> None:
-        whole = self._state_dict()
+        whole = self.whole_state()
         self._declared = DeclaredModule(self._tree, whole)
         self._declared_flags = {key: one.requires_grad for key, one in self._tree.parameters.items()}
         self._marked = [key for key, one in self._tree.parameters.items() if _is_marked(one)]
         omitted = _left_out_of(whole, self._tree.buffers())
         self.attributes = Attributes(self.attribute_owners(), _BUILTIN, self._placement, omitted)
         self._modes = Modes(self._tree.modules)
+        if self._is_trainable_only:
+            self.frozen = FrozenWeights(whole, self._tree.parameters)
 
     def end_set_up(self) -> None:
         super().end_set_up()
@@ -121,18 +127,25 @@ class ModuleItem(Item):
     def hides_gradients(self) -> bool:
         return shards.are_in_use() and bool(_torch.unreduced_gradients(self._tree.modules.values()))
 
+    def look_at_frozen(self) -> None:
+        """Once for each commit, after its capture."""
+        self.frozen.look(self._tree.parameters, self._changed_attributes)
+
     def read(self) -> dict[str, Any]:
-        state = self._state_dict()
+        state = self.whole_state()
         self._keys = set(state)
         omitted = _left_out_of(state, self._tree.parameters).items()
         self._omitted = {key: one for key, one in omitted if one.requires_grad or self._declared_flags.get(key)}
-        self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & self._keys)}
+        for key in self.frozen.fingerprints:
+            state.pop(key, None)
+        self._ignored = {key: state.pop(key) for key in sorted(self._tree.ignored & state.keys())}
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
         return state
 
     def extras(self) -> dict[Extra, Any]:
         attributes = super().extras().get(Extra.ATTRIBUTES) or {}
+        self._changed_attributes = {(path, name) for path, own in attributes.get("changed", {}).items() for name in own}
         declared = self._declared_flags
         parameters = self._tree.parameters.items()
         if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != declared.get(key)}:
@@ -143,6 +156,7 @@ class ModuleItem(Item):
         return {
             Extra.PARAMETERS: {key: one.detach() for key, one in self._omitted.items()} or None,
             Extra.IGNORED: self._ignored or None,
+            Extra.FROZEN: dict(self.frozen.fingerprints) or None,
             Extra.ATTRIBUTES: attributes or None,
             Extra.COMM: {path: one for path, one in comm.items() if one is not None} or None,
         }
@@ -190,6 +204,10 @@ class ModuleItem(Item):
     def borrowed(self) -> set[str]:
         return {f"value[{key!r}]" for key in self._tree.parameters}
 
+    def sharded_like(self, state: Any, layout: Any) -> Any:
+        """A weight that is frozen here may have been saved."""
+        return {key: one for key, one in self.whole_state().items() if key in state and not is_lazy(one)}
+
     def to_user(self, saved: SavedItem) -> Any:
         changed = saved.extra(Extra.ATTRIBUTES).get("changed", {})
         saved.state.update(saved.extra(Extra.IGNORED))
@@ -200,7 +218,7 @@ class ModuleItem(Item):
         if isinstance(saved.state, Mapping):
             saved.state = dict(saved.state)
             changed: dict[str, dict[str, Any]] = {}
-            for key in saved.state.keys() - self._state_dict().keys() - self._tree.buffers().keys():
+            for key in saved.state.keys() - self.whole_state().keys() - self._tree.buffers().keys():
                 bracket = "[" if key.endswith("]") else ""
                 path, _, name = key.rpartition("." + bracket)
                 changed.setdefault(path, {})[bracket + name] = saved.state.pop(key)
@@ -209,12 +227,13 @@ class ModuleItem(Item):
     def check(self, saved: SavedItem) -> None:
         if not isinstance(saved.state, Mapping):
             raise StateError(f"its saved state is {describe(saved.state)}, not a state dict")
-        own = self._state_dict()
+        frozen = saved.extra(Extra.FROZEN)
+        own = {key: one for key, one in self.whole_state().items() if key not in frozen}
         self._declared.require_fit(self._tree, own, {**saved.state, **saved.extra(Extra.IGNORED)}, saved.signature)
 
     def load_may_fail(self) -> bool:
         """Entries that are neither parameters nor buffers go through the module's own code."""
-        return bool(self._state_dict().keys() - self._tree.parameters.keys() - self._tree.buffers().keys())
+        return bool(self.whole_state().keys() - self._tree.parameters.keys() - self._tree.buffers().keys())
 
     def drop_step(self) -> None:
         self.value.zero_grad(set_to_none=True)
@@ -225,14 +244,17 @@ class ModuleItem(Item):
         state = saved.state
         state.update(saved.extra(Extra.IGNORED))
         self._declared.return_to_lazy(state)
-        own = self._state_dict()
+        own = self.whole_state()
         self._resize_parameters(state)
         self._place_buffers(saved, own)
         state.update({key: own[key] for key in self._declared.lazy_keys - state.keys()})
         before = {id(one): address_of(one) for one in self._tree.parameters.values()}
-        is_partial = bool(_left_out_of(own, self._tree.parameters | self._tree.buffers()))
+        frozen = {key: own[key] for key in saved.extra(Extra.FROZEN)}
+        is_partial = bool(frozen or _left_out_of(own, self._tree.parameters | self._tree.buffers()))
         with without_wrappers(self.value) as module:
             is_lenient = is_partial and "strict" in inspect.signature(module.load_state_dict).parameters
+            if not is_lenient:
+                state.update(frozen)
             module.load_state_dict(state, **({"strict": False} if is_lenient else {}))
         for key, value in saved.extra(Extra.PARAMETERS).items():
             if can_overwrite(self.tensor_at(key), value):
@@ -254,11 +276,12 @@ class ModuleItem(Item):
             if parameter.requires_grad != flags.get(key, parameter.requires_grad):
                 parameter.requires_grad = flags[key]
         super().finish(saved)
+        self.frozen.resume(saved.extra(Extra.FROZEN), self._tree.parameters)
         self._modes.load(self._tree.modules, attributes.get("modes", {}))
         for path, module in self._tree.modules.items():
             load_comm_state(module, saved.extra(Extra.COMM).get(path))
 
-    def _state_dict(self) -> dict[str, Any]:
+    def whole_state(self) -> dict[str, Any]:
         """Also renews the tree. The state dict comes first, since FSDP puts its sharded parameters back for it."""
         with without_wrappers(self.value) as module:
             state = module.state_dict()
