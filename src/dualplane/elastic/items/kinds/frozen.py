@@ -62,6 +62,7 @@ class FrozenWeights:
         self._waiting_looks = _EARLY_LOOKS
         self._changed_attributes: Collection[Any] = ()
         self._has_warned = False
+        self._pending: DeviceSample | None = None
         self._start_watching(parameters)
         if self._owners:
             steps.observers.add(self)
@@ -143,7 +144,7 @@ class FrozenWeights:
         self._marks, on_device = _marks_of([self._owners[key] for key in self.fingerprints], parameters)
         self._watched = [parameters[key] for key in self._marks if key in parameters] if on_device else []
         self._sample = DeviceSample(on_device).read() if on_device else b""
-        self._pending: DeviceSample | None = None
+        self._pending = None
 
 
 def require_same_weights(saved: Mapping[str, str], found: Mapping[str, str], *, is_own: bool) -> None:
@@ -194,7 +195,8 @@ def _marks_of(keys: Collection[str], parameters: Mapping[str, Tensor]) -> tuple[
     on_device: defaultdict[Any, list[Tensor]] = defaultdict(list)
     frozen = {key: parameters[key] for key in marks if key in parameters and not parameters[key].requires_grad}
     for (key, parameter), version in zip(frozen.items(), _torch.versions(frozen.values()), strict=True):
-        marks[key] = mark = [id(parameter), version]
+        mark: list[Any] = [id(parameter), version]
+        marks[key] = mark
         for part in parts_of(parameter):
             mark += (part.data_ptr(), part.dtype, part.shape, part.stride())
             if part.is_cpu:
