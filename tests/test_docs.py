@@ -112,6 +112,7 @@ def public_names():
         "checkpoints": members(dp.Checkpoints),
         "per_rank": members(dp.PerRank),
         "loader": members(dp.ElasticLoader),
+        "stream": members(dp.ElasticStream),
         "model": members(dp.DDP) - members(DistributedDataParallel),
     }
     found = {f"{owner}.{name}" for owner, names in owners.items() for name in names if not name.startswith("_")}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dualplane import autograd, testing
     from dualplane.codec import register_type
     from dualplane.context import CommContext
-    from dualplane.data import ElasticLoader
+    from dualplane.data import ElasticLoader, ElasticStream
     from dualplane.ddp import DDP
     from dualplane.elastic.disk.checkpoints import Checkpoints
     from dualplane.elastic.items.inventory import PerRank
@@ -38,6 +38,7 @@ __all__ = [
     "DecodeError",
     "DualplaneError",
     "ElasticLoader",
+    "ElasticStream",
     "EncodeError",
     "MismatchError",
     "PeerLostError",
@@ -61,6 +62,7 @@ _HOMES = {
     "autograd": "autograd",
     "DDP": "ddp",
     "ElasticLoader": "data",
+    "ElasticStream": "data",
     "Checkpoints": "elastic.disk.checkpoints",
     "PerRank": "elastic.items.inventory",
     "State": "elastic.state",

@@ -573,7 +573,7 @@ class Stream(IterableDataset):
 
 @pytest.mark.parametrize("dataset", [Stream(), iter(()), {1, 2}])
 def test_a_stream_is_refused_with_the_remedy(dataset):
-    with pytest.raises(dp.DualplaneError, match=r"map-style.*PerRank"):
+    with pytest.raises(dp.DualplaneError, match=r"map-style.*ElasticStream"):
         make(dataset, global_batch_size=2)
 
 

@@ -1,67 +1,16 @@
-"""The DataLoader that turns tasks into batches."""
+"""Turning the tasks of a map-style dataset into batches."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Subset, default_collate
 
 from dualplane.data.generators import Generators
 from dualplane.data.plain import gather, is_plain
-from dualplane.data.plan import Task
-from dualplane.errors import UsageError
-
-_REFUSED_OPTIONS = {
-    "batch_size": "Give global_batch_size, the samples of all ranks together; max_batch_size caps one rank's batch.",
-    "sampler": "It orders and shares out the samples itself. To choose or repeat samples, pass a Subset.",
-    "batch_sampler": "It orders and shares out the samples itself. To choose or repeat samples, pass a Subset.",
-    "generator": "Give seed, which fixes the order and the augmentations.",
-}
+from dualplane.data.plan import Loaded, Task
 
 
-class Fetcher:
-    """One DataLoader over `dataset` that serves any run of tasks, and so keeps its persistent workers."""
-
-    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
-        for name, remedy in _REFUSED_OPTIONS.items():
-            if options.pop(name, None) is not None:
-                raise UsageError(f"ElasticLoader takes no {name}. {remedy}")
-        if not options.get("in_order", True):
-            raise UsageError("ElasticLoader takes no in_order=False. Its position holds only if batches come in order.")
-        self._dataset = dataset
-        self._size = len(dataset)
-        self._sampler = _TaskSampler()
-        self._dataloader = DataLoader(
-            _Batches(dataset, options.pop("collate_fn", None) or default_collate),
-            batch_size=None,
-            sampler=self._sampler,
-            collate_fn=tuple,
-            worker_init_fn=partial(_start_worker, options.pop("worker_init_fn", None)),
-            generator=torch.Generator(),  # without one, each iteration draws from the global generator
-            **options,
-        )
-
-    def fetch(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Any]]:
-        if len(self._dataset) != self._size:
-            raise UsageError(
-                f"ElasticLoader's dataset changed from {self._size} to {len(self._dataset)} samples, "
-                "so its position means nothing. Make a new loader for the new dataset."
-            )
-        self._sampler.tasks = tasks
-        return iter(self._dataloader)
-
-
-class _TaskSampler:
-    """A sampler whose tasks can be exchanged, as a DataLoader's sampler itself cannot."""
-
-    tasks: Iterable[Task] = ()
-
-    def __iter__(self) -> Iterator[Task]:
-        return iter(self.tasks)
-
-
-class _Batches(Dataset[tuple[Task, Any]]):
+class Batches:
     """A dataset of collated batches, each indexed by its task and loaded under that task's seeds."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
@@ -71,7 +20,7 @@ class _Batches(Dataset[tuple[Task, Any]]):
         self.batch_draws = False
         self.generators: Generators | None = None
 
-    def __getitem__(self, task: Task) -> tuple[Task, Any]:
+    def __getitem__(self, task: Task) -> Loaded:
         if self.collate is default_collate and is_plain(self.dataset):
             batch = gather(self.dataset, task.indices)
             if batch is not None:
@@ -122,11 +71,3 @@ def _reads_in_batches(dataset: Any) -> bool:
     while type(dataset) is Subset:  # it always has __getitems__, if only as a loop
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def _start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
-    """Make `get_worker_info().dataset` the user's own dataset, as their `worker_init_fn` expects."""
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)
-    if worker_init_fn is not None:
-        worker_init_fn(worker_id)

@@ -5,22 +5,30 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from dualplane import _torch
-from dualplane.data.plan import BatchPlan, Position, Task
+from dualplane.data.plan import Loaded, Position, StepPlan, Task
 from dualplane.errors import UsageError
 
+PlanT = TypeVar("PlanT", bound=StepPlan)
 
-class Cursor:
-    """A position in a plan, shared by a loader and its iterations. `fetch` loads the batches of a run of tasks."""
 
-    def __init__(self, plan: BatchPlan, fetch: Callable[[Iterator[Task]], Iterator[tuple[Task, Any]]]) -> None:
+class Cursor(Generic[PlanT]):
+    """A position in a plan, shared by a loader and its iterations.
+
+    Args:
+        fetch: Loads the rest of an epoch, from a position on.
+        advice: What to tell a loop that would count a stand-in as a sample.
+    """
+
+    def __init__(self, plan: PlanT, fetch: Callable[[PlanT, Position], Iterator[Loaded]], advice: str) -> None:
         self.plan = plan
         self.fetch = fetch
+        self.advice = advice
         self.position = Position()
         self.used = self.position  # up to here, batches are known to have been used and not just looked at
-        self.task = Task(plan.seed, [], 0.0, self.position, is_padded=False)  # that of the batch last handed out
+        self.task = Task(plan.seed, [], 0.0, 0, self.position, True, False)  # that of the batch last handed out
         self.is_weighed = True  # whether the program has read a weight or indices in the latest iteration
         self.passes = 0  # how many have ended, which unlike the epoch no load takes back
         self.owner: object = None  # the iteration that has the position, unless a state has been loaded since
@@ -46,7 +54,7 @@ class Cursor:
         self.passes += 1
         self._move_to(Position(self.position.epoch + 1))
 
-    def restore(self, plan: BatchPlan, position: Position) -> None:
+    def restore(self, plan: PlanT, position: Position) -> None:
         if plan != self.plan:
             self.prefetching = None
         self.plan = plan
@@ -61,16 +69,15 @@ class Cursor:
 
     def partial_step(self) -> list[int] | None:
         """What `state_dict` leaves out in the middle of a step, for a State that keeps the step's gradients."""
-        _, samples, done = self.position
-        return [done, *self.plan.shape(samples)] if done else None
+        done = self.position.micro_batches
+        return [done, *self.plan.shape(self.position)] if done else None
 
     def continue_step(self, partial_step: list[int]) -> bool:
         """After `restore`, skip the micro-batches that were done. False if the step is now cut otherwise."""
         done, *shape = partial_step
-        epoch, samples, _ = self.position
-        if not self.plan.steps(samples) or shape != self.plan.shape(samples):
+        if shape != self.plan.shape(self.position):
             return False
-        self._move_to(Position(epoch, samples, done))
+        self._move_to(self.position._replace(micro_batches=done))
         return True
 
     def _move_to(self, position: Position) -> None:
@@ -83,7 +90,7 @@ class Cursor:
 class Iteration:
     """One pass of a loop over a loader. The pass ends with its last batch, whether or not the loop asks for more."""
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor[Any]) -> None:
         self._cursor = cursor
         self._pass = cursor.passes
         self._start = cursor.position
@@ -91,7 +98,7 @@ class Iteration:
         self._earlier_peeks = cursor.peeks
         cursor.peeks = 0
         cursor.is_weighed = False
-        self._batches: Iterator[tuple[Task, Any]] = iter(())
+        self._batches: Iterator[Loaded] = iter(())
         self._task: Task | None = None  # that of the batch last handed out
         self._only_call: tuple[int, int] | None = None  # where `next` was called, if that was just once
 
@@ -111,8 +118,7 @@ class Iteration:
         cursor.owner = self._token
         self._check_weighed(self._task)
         if cursor.prefetching is not self._token:
-            self._batches = cursor.fetch(cursor.plan.tasks(cursor.position))
-            cursor.prefetching = self._token
+            self._batches = cursor.fetch(cursor.plan, cursor.position)
         cursor.prefetching = None  # until the batch is out: after an error, the DataLoader would skip it
         task, batch = next(self._batches, (None, None))
         if task is None:
@@ -142,10 +148,8 @@ class Iteration:
         """A loop that takes its batches as they come would count a stand-in as a sample. Every rank can tell."""
         if task is not None and task.is_padded and self._task is not None and not self._cursor.is_weighed:
             raise UsageError(
-                f"In epoch {task.then.epoch}, ElasticLoader has too few samples to give each rank a batch at some "
-                "step, so it repeats one as a stand-in. This loop reads neither loader.weight nor loader.indices, "
-                "and would count that sample twice. To evaluate, pass pad=False. To train, multiply the loss by "
-                "loader.weight, or pass drop_last=True."
+                f"In epoch {task.then.epoch}, there are too few samples to give each rank a batch at some step, so "
+                f"one is repeated as a stand-in. This loop would count that sample twice: {self._cursor.advice}"
             )
 
 

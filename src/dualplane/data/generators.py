@@ -36,7 +36,8 @@ class Generators:
     def __len__(self) -> int:
         return len(self._all)
 
-    def seed(self, index: int) -> None:
+    def seed(self, index: object) -> None:
+        """Seed them for a sample's index, or for whatever else has a `repr` that is the same in every process."""
         # One word each: numpy and torch share an algorithm, and would draw the same bits from the same seed.
         for seed, word in zip(_SEED_GLOBAL, hash_words("sample", *self.key, index), strict=False):
             seed(word)
@@ -47,14 +48,20 @@ class Generators:
         with self.restored():
             return list(map(_draw, self._all))
 
+    def get_states(self) -> list[Any]:
+        return list(map(_state_of, self._all))
+
+    def set_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._all, states, strict=True):
+            rng.set_state(generator, state)
+
     @contextmanager
     def restored(self) -> Iterator[None]:
-        states = list(map(_state_of, self._all))
+        states = self.get_states()
         try:
             yield
         finally:
-            for generator, state in zip(self._all, states, strict=True):
-                rng.set_state(generator, state)
+            self.set_states(states)
 
 
 def _state_of(generator: Any) -> Any:

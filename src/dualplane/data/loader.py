@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import logging
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,30 +11,39 @@ from torch.utils.data import IterableDataset
 
 from dualplane import _torch
 from dualplane.context import CommContext
-from dualplane.data.batches import Fetcher
+from dualplane.data.base import LoaderBase, foreign_state, integer, limit, require_function, require_like
 from dualplane.data.cursor import Cursor
+from dualplane.data.indexed import IndexedSource
+from dualplane.data.listed import REMEDY, BatchLister, ListedPlan
 from dualplane.data.plan import BatchPlan, Position
 from dualplane.errors import StateError, UsageError
-from dualplane.health.call_sites import call_path
 
 _log = logging.getLogger("dualplane")
 
+_STAND_IN_ADVICE = (
+    "it reads neither loader.weight nor loader.indices. To evaluate, pass pad=False. To train, multiply the loss by "
+    "loader.weight, or pass drop_last=True."
+)
 
-class ElasticLoader:
+
+class ElasticLoader(LoaderBase[BatchPlan | ListedPlan]):
     """A loader of this rank's share of each global batch of a map-style dataset, whose position `State` can keep.
 
     Global batch k of epoch e holds the same samples at any world size and worker count, and `__getitem__` finds the
     random generators seeded by (seed, epoch, index). Iterating goes on from the position. Give every rank the same
-    arguments: the loader itself never communicates.
+    arguments. Iterating is collective only with `batches` or `count`, and never with `pad=False`.
 
     Args:
         ctx: The context whose ranks share the batches.
         dataset: Has `__len__`, and `__getitem__` or `__getitems__`.
         global_batch_size: The samples of one step over all ranks. It need not divide by the world size.
-        shuffle, seed: Each epoch's order depends on the seed and the epoch alone.
+        shuffle, seed: Each epoch's order depends on the seed and the epoch alone. It is shuffled by default.
         drop_last: Whether to leave out an epoch's last global batch if it is short.
+        batches: In place of `global_batch_size` and `shuffle`, a function from an epoch to its global batches, as
+            lists of indices. It must give the same on every rank and each time.
         pad: Whether a rank with no share gets a stand-in batch of weight 0, or none.
         max_batch_size: Cut each share into micro-batches of at most this size, equally many on every rank.
+        count: A function from a batch to its number of tokens. `weight` then gives the mean over tokens.
         **dataloader_kwargs: For `torch.utils.data.DataLoader`, except those that choose or order the samples.
 
     Raises:
@@ -49,80 +56,68 @@ class ElasticLoader:
         ctx: CommContext,
         dataset: Any,
         *,
-        global_batch_size: int,
-        shuffle: bool = True,
+        global_batch_size: int | None = None,
+        shuffle: bool | None = None,
         seed: int = 0,
         drop_last: bool = False,
+        batches: Callable[[int], Iterable[Iterable[int]]] | None = None,
         pad: bool = True,
         max_batch_size: int | None = None,
+        count: Callable[[Any], Any] | None = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        plan = BatchPlan(
-            size=_map_style_size(dataset),
-            global_batch_size=_integer("global_batch_size", global_batch_size, least=1),
-            max_batch_size=None if max_batch_size is None else _integer("max_batch_size", max_batch_size, least=1),
-            shuffle=bool(shuffle),
-            seed=_integer("seed", seed),
-            drop_last=drop_last,
-            pad=pad,
-            rank=ctx.rank,
-            world_size=ctx.world_size,
-        )
-        if not plan.steps(0):
-            _log.warning("ElasticLoader has no batch to give: the dataset holds %d samples", plan.size)
-        self._cursor = Cursor(plan, Fetcher(dataset, dataloader_kwargs).fetch)
-
-    @property
-    def epoch(self) -> int:
-        """The number of finished passes. It rises when an iteration ends, not when its last batch is handed out."""
-        return self._cursor.position.epoch
+        require_function("ElasticLoader's batches", batches)
+        require_function("ElasticLoader's count", count)
+        common: dict[str, Any] = {
+            "size": _map_style_size(dataset),
+            "max_batch_size": limit("ElasticLoader's max_batch_size", max_batch_size),
+            "seed": integer("ElasticLoader's seed", seed),
+            "pad": pad,
+            "rank": ctx.rank,
+            "world_size": ctx.world_size,
+        }
+        self._source = IndexedSource(ctx, dataset, count, dataloader_kwargs)
+        plan: BatchPlan | ListedPlan
+        if batches is not None:
+            _refuse_beside_batches(global_batch_size=global_batch_size, shuffle=shuffle, drop_last=drop_last or None)
+            plan = ListedPlan(lister=BatchLister(batches, common["size"]), **common)
+        elif global_batch_size is None:
+            raise UsageError(
+                "ElasticLoader needs global_batch_size, the samples of one step over all ranks, or else batches, "
+                "a function that lists an epoch's global batches."
+            )
+        else:
+            plan = BatchPlan(
+                global_batch_size=integer("ElasticLoader's global_batch_size", global_batch_size, least=1),
+                shuffle=shuffle is None or bool(shuffle),
+                drop_last=drop_last,
+                **common,
+            )
+            if not plan.steps(0):
+                _log.warning("ElasticLoader has no batch to give: the dataset holds %d samples", plan.size)
+        self._cursor = Cursor(plan, self._source.fetch, _STAND_IN_ADVICE)
 
     @property
     def indices(self) -> list[int]:
         """The samples of the batch last handed out; empty for a stand-in, which a rank with no share gets."""
         cursor = self._cursor
         cursor.is_weighed = True
-        return cursor.task.indices if cursor.task.weight else []
-
-    @property
-    def weight(self) -> float:
-        """The factor for that batch's mean loss that makes DDP's average the mean over the global batch."""
-        cursor = self._cursor
-        cursor.is_weighed = True
-        cursor.used = cursor.position
-        return cursor.task.weight
-
-    @property
-    def ends_step(self) -> bool:
-        """Whether that batch is the last of the micro-batches into which `max_batch_size` cuts a share."""
-        return self._cursor.task.then.micro_batches == 0
+        return [] if cursor.task.is_stand_in else cursor.task.indices
 
     def __len__(self) -> int:
-        """The batches, micro-batches included, that this rank gets in a whole epoch."""
-        plan = self._cursor.plan
-        steps = plan.steps(0)
-        if not steps:
-            return 0
-        return (len(steps) - 1) * len(plan.cut(steps[0])) + len(plan.cut(steps[-1]))
-
-    @_torch.not_compiled
-    def __iter__(self) -> Iterator[Any]:
-        """Go on from the position to the end of its epoch. A running iteration follows `load_state_dict`."""
-        return self._cursor.iterate(call_path())
-
-    def __copy__(self) -> ElasticLoader:
-        """A loader over the same dataset, whose position is its own."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _cursor=copy.copy(self._cursor))
-        return twin
+        """The batches, micro-batches included, that this rank gets in the whole of the present epoch."""
+        return self._cursor.plan.length(self.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and as `position` the samples of its finished global batches. It fits any world size."""
         plan = self._cursor.plan
-        epoch, samples, _ = self._cursor.position
-        self._cursor.used = self._cursor.position
-        order = {"size": plan.size, "shuffle": plan.shuffle, "seed": plan.seed, "lazy": plan.is_lazy(epoch)}
-        return {"epoch": epoch, "position": samples, **order}
+        epoch, samples, micro_batches, _ = self._cursor.used = self._cursor.position
+        state = {"epoch": epoch, "position": samples, "size": plan.size}
+        if isinstance(plan, BatchPlan):
+            return state | {"shuffle": plan.shuffle, "seed": plan.seed, "lazy": plan.is_lazy(epoch)}
+        begun = epoch if samples or micro_batches else epoch - 1  # The function need not know a later one.
+        digest = plan.lister.digest(plan.seed, begun) if begun >= 0 else ""
+        return state | {"seed": plan.seed, "digest": digest, "digest_epoch": begun}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Move to a saved position, in the saved seed's order.
@@ -131,29 +126,34 @@ class ElasticLoader:
             state: What `state_dict` gave, at any world size.
 
         Raises:
-            StateError: If `state` is no loader's, or is for another size or `shuffle`. Then nothing has changed.
+            StateError: If `state` is no loader's, or is for another size, `shuffle` or `batches`. Then nothing has
+                changed.
         """
         own = self.state_dict()
         if isinstance(state, Mapping):
             state = {"lazy": False, **state}  # Format version 1 has no such key, and shuffled a table at any size.
-        typed = isinstance(state, Mapping) and all(type(state.get(key)) is type(value) for key, value in own.items())
-        if not typed or state["epoch"] < 0 or not 0 <= state["position"] <= state["size"]:
-            raise StateError(f"This is not the state of an ElasticLoader, which looks like {own}: {state!r:.200}")
-        if (state["size"], state["shuffle"]) != (own["size"], own["shuffle"]):
-            raise StateError(
-                f"The loader's state is for {state['size']} samples with shuffle={state['shuffle']}, but this loader "
-                f"has {own['size']} samples with shuffle={own['shuffle']}. Give every rank and every restart the same "
-                "dataset, or start a new run in another checkpoint directory."
-            )
-        plan = replace(self._cursor.plan, seed=state["seed"], table_epoch=None)
-        if plan.is_lazy(state["epoch"]) and not state["lazy"]:
-            plan = replace(plan, table_epoch=state["epoch"])
-        self._cursor.restore(plan, Position(state["epoch"], state["position"]))
+            if "size" in state and (state["size"], state.get("shuffle")) != (own["size"], own.get("shuffle")):
+                raise StateError(
+                    f"The loader's state is for {_describe(state)}, but this loader has {_describe(own)}. Give every "
+                    "rank and every restart the same dataset, or start a new run in another checkpoint directory."
+                )
+        require_like(state, own, "ElasticLoader")
+        position = Position(state["epoch"], state["position"])
+        plan = replace(self._cursor.plan, seed=state["seed"])
+        if isinstance(plan, ListedPlan):
+            _require_same_batches(plan, state)
+            is_valid = not position.samples or position.samples in plan.batches(position.epoch).bounds
+        else:
+            plan = replace(plan, table_epoch=None)
+            if plan.is_lazy(position.epoch) and not state["lazy"]:
+                plan = replace(plan, table_epoch=position.epoch)
+            is_valid = position.samples <= plan.size
+        if not is_valid:
+            raise foreign_state(state, own, "ElasticLoader")
+        self._cursor.restore(plan, position)
 
-
-def cursor_of(value: Any) -> Cursor | None:
-    """The cursor of one of dualplane's loaders, for a State. None for any other value."""
-    return value._cursor if issubclass(type(value), ElasticLoader) else None  # noqa: SLF001
+    def _weigh(self) -> float:
+        return self._source.weigh(self._cursor.plan, self._cursor.task)
 
 
 def _map_style_size(dataset: Any) -> int:
@@ -161,13 +161,28 @@ def _map_style_size(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset) or not indexable or not hasattr(dataset, "__len__"):
         raise UsageError(
             f"ElasticLoader needs a map-style dataset, with __getitem__ and __len__; {type(dataset).__name__} is not "
-            "one. To resume a stream, put torchdata's StatefulDataLoader in the State as dp.PerRank(loader)."
+            "one. For data with no index, use dp.ElasticStream."
         )
     return len(dataset)
 
 
-def _integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or (least is not None and value < least):
-        rule = "an integer" if least is None else f"an integer of at least {least}"
-        raise UsageError(f"ElasticLoader's {name} must be {rule}; got {value!r}.")
-    return operator.index(value)
+def _refuse_beside_batches(**arguments: Any) -> None:
+    for name in [name for name, value in arguments.items() if value is not None]:
+        raise UsageError(
+            f"ElasticLoader takes batches or {name}, and not both: the function alone decides what each global batch "
+            f"holds. Leave out {name}."
+        )
+
+
+def _describe(state: Mapping[str, Any]) -> str:
+    return f"{state['size']} samples with " + (f"shuffle={state['shuffle']}" if "shuffle" in state else "batches=")
+
+
+def _require_same_batches(plan: ListedPlan, state: Mapping[str, Any]) -> None:
+    epoch = state["digest_epoch"]
+    if epoch >= 0 and plan.lister.digest(plan.seed, epoch) != state["digest"]:
+        plan.lister.forget(plan.seed, epoch)
+        raise StateError(
+            f"ElasticLoader's batches({epoch}) returns other lists than when this state was saved, so its position "
+            f"means nothing. {REMEDY} For other batches, start a new run in another checkpoint directory."
+        )

@@ -1,9 +1,10 @@
 """Which samples each rank gets, and when."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from dualplane.data.order import LARGEST_TABLE, LazyShuffle, Order, shuffled_tab
 _BLOCK_STEPS = 128
 _BLOCK_SAMPLES = 8192
 
+_Whole = TypeVar("_Whole", range, list[Any])
+
 
 class Position(NamedTuple):
     """The point that a loader has reached."""
@@ -19,32 +22,91 @@ class Position(NamedTuple):
     epoch: int = 0
     samples: int = 0  # in the finished global batches of this epoch
     micro_batches: int = 0  # handed out of the next one
+    locate: Any = None  # a stream's function that says where `samples` lies in its shards; None at an epoch's start
 
 
 @dataclass
 class Task:
-    """One batch for a worker to load, and what handing it out will mean."""
+    """One batch to load, and what handing it out will mean."""
 
     seed: int
-    indices: list[int]
+    indices: list[Any]  # A stream's are the samples themselves, until they are collated.
     weight: float
+    start: int  # where its global batch begins in the epoch
     then: Position
+    is_stand_in: bool
     is_padded: bool  # whether some rank gets a stand-in at this point
 
 
-@dataclass(frozen=True)
-class BatchPlan:
-    """The arithmetic that says which samples this rank gets, and when."""
+Loaded = tuple[Task, Any]  # a task and its batch
 
-    size: int
-    global_batch_size: int
-    max_batch_size: int | None
-    shuffle: bool
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan(ABC):
+    """What the plans of all loaders have in common: how a rank's share of a step is cut into batches."""
+
     seed: int
-    drop_last: bool
-    pad: bool
+    max_batch_size: int | None
     rank: int
     world_size: int
+    pad: bool = True
+
+    @abstractmethod
+    def is_at_end(self, position: Position) -> bool:
+        """Whether the epoch is known to have no batch left for this rank."""
+
+    @abstractmethod
+    def shape(self, position: Position) -> list[int]:
+        """All that fixes how the step at `position` is cut. Empty if there is none."""
+
+    def micro_batches(self, samples: int) -> int:
+        """Into how many every rank cuts its share of a global batch of this size."""
+        return -(-samples // (self.world_size * self.max_batch_size)) if self.max_batch_size else 1
+
+    def cut(self, share: _Whole, samples: int) -> list[_Whole]:
+        """This rank's micro-batches of a global batch of this size. A stand-in's is empty."""
+        count = self.micro_batches(samples)
+        pieces = [share] if count == 1 else [part_of(share, number, count) for number in range(count)]
+        return pieces if self.pad else [piece for piece in pieces if piece]
+
+    def step(self, start: Position, end: Position, pieces: list[list[Any]], stand_in: Any) -> list[Task]:
+        """The tasks for the micro-batches of the step that leads from `start` to `end`."""
+        samples = end.samples - start.samples
+        tasks = []
+        for done, piece in enumerate(pieces, 1):
+            then = end if done == len(pieces) else Position(start.epoch, start.samples, done, start.locate)
+            weight = len(piece) * self.world_size / samples
+            is_padded = self.pad and done > samples // self.world_size
+            tasks.append(Task(self.seed, piece or [stand_in], weight, start.samples, then, not piece, is_padded))
+        return tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexPlan(StepPlan):
+    """A plan over a map-style dataset, in which a rank's share is a consecutive part of each global batch."""
+
+    size: int
+
+    @abstractmethod
+    def length(self, epoch: int) -> int:
+        """The batches that this rank gets in that epoch."""
+
+    @abstractmethod
+    def tasks(self, position: Position) -> Iterator[Task]:
+        """The rest of the epoch."""
+
+    def offsets(self, samples: int) -> list[range]:
+        """This rank's micro-batches, as places in a global batch of this size."""
+        return self.cut(part_of(range(samples), self.rank, self.world_size), samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPlan(IndexPlan):
+    """The plan that cuts a permutation of the dataset into global batches of one size."""
+
+    global_batch_size: int
+    shuffle: bool
+    drop_last: bool
     table_epoch: int | None = None  # one that a saved state began with a shuffled table, and that has to end with it
 
     def steps(self, start: int) -> range:
@@ -52,24 +114,20 @@ class BatchPlan:
         fewest = self.global_batch_size if self.drop_last else 1
         return range(start, self.size - fewest + 1, self.global_batch_size)
 
-    def span(self, start: int) -> range:
-        return range(start, min(start + self.global_batch_size, self.size))
+    def samples_at(self, start: int) -> int:
+        return min(self.global_batch_size, self.size - start)
 
-    def shape(self, start: int) -> list[int]:
-        """All that fixes how the global batch at `start` is cut: the ranks, the samples and the micro-batches."""
-        whole = self.span(start)
-        largest_share = len(_part(whole, 0, self.world_size))
-        return [self.world_size, len(whole), -(-largest_share // (self.max_batch_size or largest_share))]
+    def shape(self, position: Position) -> list[int]:
+        samples = self.samples_at(position.samples)
+        return [self.world_size, samples, self.micro_batches(samples)] if self.steps(position.samples) else []
 
     def is_at_end(self, position: Position) -> bool:
-        """Whether the epoch has no batch left for this rank. If the next step has none, no later one has."""
-        return not self.steps(position.samples) or len(self.cut(position.samples)) <= position.micro_batches
+        """If the next step has no batch for this rank, no later one has."""
+        return not self.steps(position.samples) or self._batches_at(position.samples) <= position.micro_batches
 
-    def cut(self, start: int) -> list[range]:
-        """This rank's micro-batches of the global batch at `start`, as offsets in it; empty for a stand-in."""
-        _, samples, count = self.shape(start)
-        share = _part(range(samples), self.rank, self.world_size)
-        return [piece for number in range(count) if (piece := _part(share, number, count)) or self.pad]
+    def length(self, epoch: int) -> int:
+        steps = self.steps(0)
+        return (len(steps) - 1) * self._batches_at(steps[0]) + self._batches_at(steps[-1]) if steps else 0
 
     def is_lazy(self, epoch: int) -> bool:
         """Whether that epoch's order is computed as it is needed, and not shuffled beforehand."""
@@ -82,33 +140,37 @@ class BatchPlan:
 
     def tasks(self, position: Position) -> Iterator[Task]:
         """The rest of the epoch, worked out a block of steps at a time to spread the cost of numpy's calls."""
-        epoch, first, skipped = position
+        epoch, first, skipped, _ = position
         steps = self.steps(first)
         if not steps:
             return iter(())
         order = self.order(epoch)
         length = max(1, min(_BLOCK_STEPS, _BLOCK_SAMPLES * self.world_size // self.global_batch_size))
         blocks = map(lambda at: self._block(order, epoch, steps[at : at + length]), range(0, len(steps), length))  # noqa: C417
-        return islice(chain.from_iterable(blocks), min(skipped, len(self.cut(first))), None)
+        return islice(chain.from_iterable(blocks), min(skipped, self._batches_at(first)), None)
+
+    def _batches_at(self, start: int) -> int:
+        return len(self.offsets(self.samples_at(start)))
 
     def _block(self, order: Order, epoch: int, steps: range) -> list[Task]:
-        samples = len(self.span(steps[0]))
-        if len(self.span(steps[-1])) != samples:  # The epoch's last step is short, and so is cut otherwise.
+        samples = self.samples_at(steps[0])
+        if self.samples_at(steps[-1]) != samples:  # The epoch's last step is short, and so is cut otherwise.
             return self._block(order, epoch, steps[:-1]) + self._block(order, epoch, steps[-1:])
-        pieces = self.cut(steps[0])
-        offsets = [offset for piece in pieces for offset in piece or [0]]  # A stand-in is the step's first sample.
+        pieces = self.offsets(samples)
+        offsets = [0, *chain.from_iterable(pieces)]  # A stand-in is the step's first sample.
         places = np.add.outer(np.array(steps, np.int64), np.array(offsets, np.int64))
         tasks = []
-        for start, indices in zip(steps, map(iter, order(places).tolist()), strict=True):
-            for done, piece in enumerate(pieces, 1):
-                then = Position(epoch, start + samples) if done == len(pieces) else Position(epoch, start, done)
-                weight = len(piece) * self.world_size / samples
-                is_padded = self.pad and done > samples // self.world_size
-                tasks.append(Task(self.seed, list(islice(indices, len(piece) or 1)), weight, then, is_padded))
+        then = Position(epoch, steps[0])
+        for indices in map(iter, order(places).tolist()):
+            start = then
+            then = Position(epoch, start.samples + samples)
+            stand_in = next(indices)
+            tasks += self.step(start, then, [list(islice(indices, len(piece))) for piece in pieces], stand_in)
         return tasks
 
 
-def _part(whole: range, number: int, count: int) -> range:
+def part_of(whole: _Whole, number: int, count: int) -> _Whole:
     """One of `count` consecutive parts, the larger ones first."""
     each, extra = divmod(len(whole), count)
-    return whole[number * each + min(number, extra) :][: each + (number < extra)]
+    start = number * each + min(number, extra)
+    return whole[start : start + each + (number < extra)]

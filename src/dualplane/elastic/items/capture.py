@@ -259,6 +259,6 @@ class Capture:
             for name in [name for name, item in unwatched if item.hides_gradients()]:
                 raise StateError(
                     f"item {name!r} cannot be committed: FSDP holds gradients of a half-done step that it has not "
-                    "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader in the State, "
-                    "which will repeat the step."
+                    "reduced. Commit after the step, leave gradient sync on, or keep an ElasticLoader or "
+                    "ElasticStream in the State, which will repeat the step."
                 )
