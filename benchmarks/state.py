@@ -3,6 +3,7 @@
     python benchmarks/state.py [--ranks 2] [--megabytes 256]
     python benchmarks/state.py --steps [--ranks 2]
     python benchmarks/state.py --many
+    python benchmarks/state.py --lora [--ranks 2]
     python benchmarks/state.py --gpu [--ranks 1] [--batch 256]
 
 The targets: a commit is 3x faster than copy.deepcopy and within 1.5x a bare copy, and a checkpoint delays it by no more
@@ -189,6 +190,87 @@ def show_steps(ranks: int) -> bool:
     return met
 
 
+class Tuning(NamedTuple):
+    """A GPT-2 that commits after every step, with the items that a Hugging Face Trainer has."""
+
+    layers: int = 4
+    width: int = 128
+    vocabulary: int = 1024
+    batch: int = 8  # Sequences of 128 tokens, on each rank.
+    has_adapters: bool = True
+    trainable_only: bool = True
+
+
+TUNINGS = {
+    "4 x 128, all trained": Tuning(has_adapters=False, trainable_only=False),
+    "4 x 128, LoRA, TrainableOnly": Tuning(),
+    "6 x 768, LoRA": Tuning(6, 768, 50257, batch=1, trainable_only=False),
+    "6 x 768, LoRA, TrainableOnly": Tuning(6, 768, 50257, batch=1),
+}
+
+
+def tune(ctx: dp.CommContext, tuning: Tuning, directory: str) -> dict[str, float]:
+    """The seconds of a sync, a step, a commit and a copy of its tensors; the bytes of a checkpoint and in memory."""
+    import peft
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=tuning.layers, n_embd=tuning.width, n_head=4, vocab_size=tuning.vocabulary)
+    model = transformers.GPT2LMHeadModel(config)
+    if tuning.has_adapters:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, fan_in_fan_out=True))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True)
+    scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 4, 100)
+    item = dp.TrainableOnly(model) if tuning.trainable_only else model
+    items = {"model": item, "optimizer": optimizer, "scheduler": scheduler, "losses": dp.PerRank([])}
+    state = dp.State(ctx, items, checkpoints=dp.Checkpoints(directory))
+    found = {"sync": timed(ctx, state.sync)}
+    tokens = torch.randint(tuning.vocabulary, (tuning.batch, 128))  # The same on all ranks, which then need no DDP.
+
+    def step() -> None:
+        loss = model(tokens).logits.logsumexp(-1).mean()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        state.losses.append(loss.item())
+
+    step()
+    tensors = [*(trained if tuning.trainable_only else model.parameters())]
+    tensors = [one.detach() for one in tensors] + [one for own in optimizer.state.values() for one in own.values()]
+    rooms = copy.deepcopy(tensors)
+    times: Times = {"step": [], "commit": [], "copy": []}
+    for _ in range(12):
+        times["step"].append(timed(ctx, step))
+        times["commit"].append(timed(ctx, state.commit))
+        times["copy"].append(timed(ctx, lambda: list(map(torch.Tensor.copy_, rooms, tensors))))
+    found |= {name: statistics.median(own[3:]) for name, own in times.items()}
+    found["checkpoint"] = sum(file.stat().st_size for file in state.save().iterdir())
+    files = lifetime.folder_of(lifetime.current_launch()).rglob("*")
+    return {**found, "memory": sum(512 * file.lstat().st_blocks for file in files)}
+
+
+def tune_each(ctx: dp.CommContext, directory: str) -> dict[str, dict[str, float]]:
+    return {name: tune(ctx, tuning, f"{directory}/{at}") for at, (name, tuning) in enumerate(TUNINGS.items())}
+
+
+def show_tunings(ranks: int) -> bool:
+    """Print each fine-tuning's costs, and return whether TrainableOnly's commits take under 3% of their steps."""
+    with tempfile.TemporaryDirectory() as directory:
+        results = dp.testing.spawn(tune_each, ranks, directory, device="cpu")[0]
+    print(f"GPT-2s with AdamW and a schedule, {ranks} ranks, torch {torch.__version__}")
+    met = True
+    for name, found in results.items():
+        share = found["commit"] / found["step"]
+        met &= share < 0.03 or not TUNINGS[name].trainable_only
+        seconds = "  ".join(f"{key} {1e3 * found[key]:7.2f} ms" for key in ("sync", "step", "commit", "copy"))
+        sizes = "  ".join(f"{key} {found[key] / 1e6:6.2f} MB" for key in ("checkpoint", "memory"))
+        print(f"{name:29} {seconds}  {sizes}  {share:.1%} of the step")
+    return met
+
+
 def many_tensors(ctx: dp.CommContext, count: int, as_parameters: bool) -> dict[str, float]:
     """Seconds for each call, and the growth of the peak memory in MB, for that many tensors of 16 elements."""
     tensors = {f"t{index}": torch.full((16,), float(index)) for index in range(count)}
@@ -303,12 +385,15 @@ def main() -> int:
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--steps", action="store_true", help="time only the commits of small training loops")
     parser.add_argument("--many", action="store_true", help="see that costs grow in step with the number of tensors")
+    parser.add_argument("--lora", action="store_true", help="time the commits of GPT-2s; needs transformers and peft")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--megabytes", type=int, default=256)
     parser.add_argument("--batch", type=int, default=256)
     args = parser.parse_args()
     if args.steps:
         return not show_steps(args.ranks or 2)
+    if args.lora:
+        return not show_tunings(args.ranks or 2)
     if args.many:
         return not show_growth(args.ranks or 2)
     if args.gpu:

@@ -103,6 +103,23 @@ def only_sync(ctx):
     print("nothing to do")
 
 
+def unfreeze_and_merge(ctx):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2).requires_grad_(at == 0) for at in range(3)))
+    optimizer = torch.optim.Adam(model.parameters())
+    items = {"model": dp.TrainableOnly(model), "optimizer": optimizer}
+    state = dp.State(ctx, items, checkpoints=dp.Checkpoints("first"))
+    state.sync()
+    while state.commits < 5:
+        model[1].requires_grad_(state.commits == 2)
+        if state.commits == 3:
+            model[2].weight.data += model[0].weight.data
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state.commit()
+
+
 def hang(ctx):
     state = pretrain(ctx, dp.Checkpoints("first"), 0)
     Path(f"hanging at {state.commits}").touch()

@@ -76,6 +76,7 @@ def _shifted(model):
 def test_a_merged_adapter_comes_back_merged(ctx, tmp_path):
     state = start(ctx, tmp_path, _model())
     _train(state, 6)
+    assert state._runtime._committer._repeat is not None
     state.model.merge_adapter()
     state.commit()
     resumed = start(ctx, tmp_path, _model()).model

@@ -1,8 +1,11 @@
 """A commit reuses what the last one found. Whatever changes between two must be in the second all the same."""
 
 import copy
+import dataclasses
+import functools
 import gc
 import random
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -33,6 +36,17 @@ class Meter:
 
     def load_state_dict(self, state):
         self.count, self.recent = state["count"], state["recent"]
+
+
+@dataclasses.dataclass
+class Adapter:
+    rank: int
+    targets: set
+
+
+class Config:
+    def __init__(self):
+        self.use_cache, self.layers = True, [{"width": 4}]
 
 
 class Doubled(nn.Linear):
@@ -307,6 +321,48 @@ def test_an_attribute_that_changes_in_place_is_looked_at_every_time(ctx):
         change(1)
         state.commit()
         assert_as_with_no_memory(state)
+
+
+def transformer(ctx):
+    """What a Hugging Face model and its schedule have: configs, a constant buffer, a marked parameter, partials."""
+    model = nn.Linear(2, 2)
+    model.config, model.adapters, model.lock = Config(), {"default": Adapter(8, {"q"})}, threading.Lock()
+    model.register_buffer("frequencies", torch.ones(2), persistent=False)
+    model.weight.scale = 1
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, functools.partial(pow, 0.5))
+    state = dp.State(ctx, {"model": model, "optimizer": optimizer, "scheduler": scheduler})
+    state.sync()
+    for _ in range(WARM):
+        optimizer.step()
+        scheduler.step()
+        state.commit()
+    assert state._inventory.memos.renewal.uses >= 3
+    return state
+
+
+DEEP_CHANGES = {
+    "setting": lambda state: setattr(state.model.config, "use_cache", False),
+    "gained setting": lambda state: setattr(state.model.config, "window", 3),
+    "inside a setting": lambda state: state.model.config.layers[0].update(width=5),
+    "new config": lambda state: setattr(state.model, "config", copy.copy(state.model.config)),
+    "field": lambda state: setattr(state.model.adapters["default"], "rank", 4),
+    "inside a field": lambda state: state.model.adapters["default"].targets.add("v"),
+    "constant": lambda state: state.model.frequencies.data.mul_(2),
+    "new constant": lambda state: setattr(state.model, "frequencies", torch.zeros(2)),
+    "mark": lambda state: setattr(state.model.weight, "scale", 2),
+    "note on a schedule": lambda state: setattr(state.scheduler.lr_lambdas[0], "seen", [1]),
+}
+
+
+@pytest.mark.parametrize("change", DEEP_CHANGES)
+def test_a_transformer_s_commits_are_renewed_and_miss_nothing(ctx, change):
+    state = transformer(ctx)
+    for make in (DEEP_CHANGES[change], lambda state: setattr(state.model.config, "use_cache", None)):
+        make(state)
+        for _ in range(WARM):
+            state.commit()
+            assert_as_with_no_memory(state)
 
 
 def test_a_rollback_after_a_refused_commit_writes_into_the_last_one_s_objects(ctx, tmp_path):

@@ -216,6 +216,24 @@ def test_a_frozen_weight_that_changes_is_saved_from_then_on(ctx, tmp_path, how):
     _change(ctx, tmp_path, how)
 
 
+@pytest.mark.parametrize("mark", [dp.TrainableOnly, plain])
+def test_weights_that_were_unfrozen_just_before_the_last_commit(ctx, tmp_path, mark):
+    first = start(ctx, tmp_path / "first", Adapted(), mark)
+    first.model.requires_grad_(True)
+    second = start(ctx, tmp_path / "second", Adapted(), start_from=first.save())
+    train(second, 2)
+    assert_same(dict(dp.load_checkpoint(second.save())["model"]), weights(second.model))
+
+
+def test_a_new_state_on_the_same_module_goes_on_saving_what_has_changed(ctx, tmp_path):
+    first = start(ctx, tmp_path, model := Adapted())
+    for parameter in model.parameters():
+        parameter.data += 1
+    first.commit()
+    train(start(ctx, tmp_path, model))
+    assert_same(weights(start(ctx, tmp_path, Adapted()).model), weights(model))
+
+
 def test_a_rollback_past_a_change_is_refused(ctx, tmp_path):
     state = start(ctx, tmp_path, model := Adapted(width=600))
     train(state, 4)
@@ -358,6 +376,7 @@ def test_bad_arguments(ctx):
     with pytest.raises(ValueError, match=r"nets\[0\] is a TrainableOnly inside an item"):
         dp.State(ctx, {"nets": [dp.TrainableOnly(model)]}).sync()
     state = dp.State(ctx, {"model": dp.TrainableOnly(model)})
+    state.sync()
     with pytest.raises(ValueError, match=r"TrainableOnly belongs in the items"):
         state.model = dp.TrainableOnly(model)
     with pytest.raises(ValueError, match=r"takes a torch.nn.Module"):
@@ -365,10 +384,12 @@ def test_bad_arguments(ctx):
     assert state.model is model
 
 
-def test_a_module_assigned_before_sync_keeps_the_mark(ctx, tmp_path):
-    state = dp.State(ctx, {"model": dp.TrainableOnly(Adapted())}, checkpoints=dp.Checkpoints(tmp_path))
-    state.model = Adapted(1)
+@pytest.mark.parametrize("marks", [(dp.TrainableOnly, plain), (plain, dp.TrainableOnly)])
+def test_a_module_may_be_assigned_before_sync(ctx, tmp_path, marks):
+    state = dp.State(ctx, {"model": marks[0](Adapted())}, checkpoints=dp.Checkpoints(tmp_path))
+    state.model = marks[1](model := Adapted(1))
     state.sync()
+    assert state.model is model
     assert saved_keys(state) == ADAPTERS
 
 
@@ -403,6 +424,7 @@ def _replicas(ctx, path):
         start(ctx, path / "odd", Adapted(), plain if ctx.rank else dp.TrainableOnly)
 
 
+@pytest.mark.long
 def test_replicas(cluster, tmp_path):
     cluster.run(_replicas, "aab", tmp_path)
 

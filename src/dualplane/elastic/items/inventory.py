@@ -81,7 +81,7 @@ class Inventory:
                 values[name] = wrapper._item  # noqa: SLF001
                 self.on_resize[name] = wrapper._on_resize  # noqa: SLF001
         self.items = {name: _item_of(values[name], codec.placement) for name in self.declared}
-        self.trainable_only = [name for name in self.declared if isinstance(values[name], TrainableOnly)]
+        self.trainable_only = {name for name in self.declared if isinstance(values[name], TrainableOnly)}
         marked = {name: f"TrainableOnly({name})" if name in self.trainable_only else name for name in self.declared}
         self.names = [f"PerRank({one})" if name in self.on_resize else one for name, one in marked.items()]
         self.items[GLOBAL_GENERATORS] = GlobalGenerators(codec.placement.device, codec.placement)
@@ -117,12 +117,15 @@ class Inventory:
 
     def assign(self, name: str, value: Any) -> None:
         old = self.items[name]
-        if isinstance(value, PerRank | TrainableOnly):
+        if isinstance(value, PerRank) or (isinstance(value, TrainableOnly) and self._is_in_use):
             mark = type(value).__name__
             raise UsageError(f"assign the value itself to state.{name}: {mark} belongs in the items given to State")
         if value is old.value:
             return
-        new = _item_of(TrainableOnly(value) if name in self.trainable_only else value, self.codec.placement)
+        if isinstance(value, TrainableOnly):
+            self.trainable_only.add(name)
+        lacks_mark = name in self.trainable_only and not isinstance(value, TrainableOnly)
+        new = _item_of(TrainableOnly(value) if lacks_mark else value, self.codec.placement)
         if isinstance(old, ValueItem) and isinstance(new, ValueItem):
             old.rebind(value)
             return
@@ -195,7 +198,7 @@ class Inventory:
 
     def with_frozen(self) -> dict[str, ModuleItem]:
         """The modules that are marked as TrainableOnly."""
-        return {name: item for name in self.trainable_only if isinstance(item := self.items[name], ModuleItem)}
+        return {name: item for name in sorted(self.trainable_only) if isinstance(item := self.items[name], ModuleItem)}
 
     def has_suspects(self) -> bool:
         """Whether a weight that is left out as frozen has to be hashed before a commit is made."""

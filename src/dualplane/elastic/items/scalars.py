@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
+
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.references.containers import SCALARS, ObjectsByPath
 from dualplane.elastic.items.references.watch import Watch
@@ -43,7 +45,7 @@ class ScalarShape:
         is_container = type(state) in (dict, list)
         if item.kind == "object":
             is_container = type(state) is dict and hasattr(item.value, "__dict__")
-        if not is_container or not _is_two_deep(state, _parts_of(state)):
+        if not is_container or not _is_two_deep(state, _parts_of(state), _blanks_of(item.value, state)):
             return None
         shape = cls(item, state, targets, declared)
         shown = {id(state), *map(id, shape._parts.values())}
@@ -68,8 +70,13 @@ class ScalarShape:
         if type(state) is not type(self._state):
             return False
         parts = _parts_of(state)
-        if parts.keys() != self._parts.keys() or not _is_two_deep(state, parts):
+        blanks = _blanks_of(self._owner, state)
+        if parts.keys() != self._parts.keys() or not _is_two_deep(state, parts, blanks):
             return False
+        for blank in blanks:
+            if id(blank) in known or id(blank) in new:
+                return False
+            new.add(id(blank))
         replaced = [key for key, one in parts.items() if one is not self._parts[key]]
         if self._owner is None:
             return state is self._state and not replaced
@@ -114,8 +121,16 @@ def _parts_of(container: Any) -> dict[Any, Any]:
     return {at: one for at, one in enumerate(container) if type(one) not in SCALARS}
 
 
-def _is_two_deep(state: Any, parts: dict[Any, Any]) -> bool:
+def _blanks_of(owner: Any, state: Any) -> list[Any]:
+    """The empty dicts that a LambdaLR makes anew for each state dict, one for each `functools.partial`."""
+    notes = state.get("lr_lambdas", ()) if isinstance(owner, LambdaLR) else ()
+    return notes if type(notes) is list and all(type(one) is dict and not one for one in notes) else []
+
+
+def _is_two_deep(state: Any, parts: dict[Any, Any], blanks: list[Any]) -> bool:
     for part in parts.values():
+        if part is blanks:
+            continue
         is_flat = type(part) in _SEQUENCES or (type(part) in _MAPPINGS and SCALARS.issuperset(map(type, part.values())))
         if not (is_flat and SCALARS.issuperset(map(type, part))):
             return False

@@ -20,6 +20,7 @@ from dualplane.elastic.items.references import containers
 from dualplane.elastic.items.references.containers import SCALARS, Category, ObjectsByPath, category_of
 from dualplane.elastic.items.references.deduplication import objects_in
 from dualplane.elastic.items.references.merging import Merger, RestoreTargets
+from dualplane.elastic.items.references.watch import Watch
 from dualplane.errors import StateError
 
 Changes = dict[str, dict[str, Any]]  # Values by their owner's path, and by name.
@@ -91,6 +92,23 @@ class _Baseline:
             elif callable(value) or type(value) is not type(self.others.get(name)):
                 diff.unsavable.append(name)
         return diff
+
+    def watch(self, owner: Any, watch: Watch, known: Collection[int]) -> bool:
+        """Add the values that `compare` looks into. False if one of them could change unseen."""
+        fingerprint = functools.partial(fingerprint_of, placement=self._placement, may_wait=False)
+        is_seen = True
+        for name, value in fields_of(owner, self._buffers).items():
+            is_declared = self.fields.get(name, UNSURE) is value
+            if name in self._builtin or (is_declared and name not in self.copies):
+                continue
+            if name in self._shallow_copies:
+                is_seen = False
+            elif not watch.add_value(value, known):
+                if is_declared and fingerprint(value) == self.fingerprints[name]:  # A constant, such as a mask.
+                    watch.add_probe(fingerprint, [value])
+                else:
+                    is_seen = False
+        return is_seen
 
     def revert(self, owner: Any, name: str, merger: Merger) -> None:
         name = name.removesuffix(_DELETED).removesuffix(_FUNCTION)
@@ -168,6 +186,16 @@ class Attributes:
     def read(self, owners: Mapping[str, Any]) -> dict[str, Any]:
         changed, unsure = self._compare(self._with_inner(owners))
         return {key: value for key, value in (("changed", changed), ("unsure", unsure)) if value}
+
+    def watch(self, owners: Mapping[str, Any], watch: Watch, known: Collection[int]) -> bool:
+        """Add all that `read` depends on to a Watch that has the owners. False if some of it could change unseen."""
+        is_seen = True
+        for path, owner in self._with_inner(owners).items():
+            if path in self._inner:
+                is_seen &= watch.add_holder(owner)
+            if path in self._baselines:
+                is_seen &= self._baselines[path].watch(owner, watch, known)
+        return is_seen
 
     def require_restorable(self) -> None:
         """Raise StateError if the last `read` had to leave out what the program does."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,20 +74,21 @@ def join_hashes(own: Mapping[str, Any], everyone: Sequence[Mapping[str, Any]]) -
     return fingerprints, differing
 
 
-def host_sample(tensor: Tensor) -> bytes:
+def host_runs(tensor: Tensor) -> list[memoryview]:
+    """Where a sample of a tensor lies, for as long as the tensor stays in place."""
     if not _can_sample(tensor):
-        return b""
+        return []
     start = tensor.data_ptr()
     run = min(_RUN_BYTES, tensor.nbytes)
     last = start + tensor.nbytes - run
     middle = (start + last) // 2
-    return b"".join([MEMORY[start : start + run], MEMORY[middle : middle + run], MEMORY[last : last + run]])
+    return [MEMORY[start : start + run], MEMORY[middle : middle + run], MEMORY[last : last + run]]
 
 
 class DeviceSample:
     """A few elements of each of some tensors, on their way to the host. A group has one device and one dtype."""
 
-    def __init__(self, groups: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, groups: Iterable[Sequence[Tensor]]) -> None:
         self._copies = []
         for group in groups:
             if runs := [_runs_of(tensor) for tensor in group if _can_sample(tensor)]:

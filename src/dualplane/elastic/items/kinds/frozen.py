@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dualplane import _torch, accelerator
 from dualplane.elastic.items.extras import steps
-from dualplane.elastic.items.extras.weight_hashes import DeviceSample, ShardHash, hash_of, host_sample, parts_of
+from dualplane.elastic.items.extras.weight_hashes import DeviceSample, ShardHash, hash_of, host_runs, parts_of
 from dualplane.errors import StateError, UsageError
 from dualplane.formatting import first_few
 
@@ -62,6 +62,7 @@ class FrozenWeights:
         self._waiting_looks = _EARLY_LOOKS
         self._changed_attributes: Collection[Any] = ()
         self._has_warned = False
+        self._in_place: Mapping[str, Tensor] | None = None  # The last look's parameters, if their marks held.
         self._pending: DeviceSample | None = None
         self._start_watching(parameters)
         if self._owners:
@@ -72,28 +73,35 @@ class FrozenWeights:
 
         A GPU's sample is read at the next look, so that the host does not wait. But a merged adapter must be saved
         together with the attribute that says so.
+
+        Args:
+            parameters: The same mapping as before only if a Memo has seen that none of them has moved.
         """
         if not self.fingerprints:
             return
-        marks, on_device = _marks_of(self._marks, parameters)
-        suspects = {key for key, mark in marks.items() if mark != self._marks[key]} if marks != self._marks else set()
+        marks = self._marks
+        suspects = set()
+        if parameters is not self._in_place or not marks.still_hold():
+            marks = _Marks(marks.by_key, parameters)
+            suspects = {key for key, mark in marks.by_key.items() if not mark or mark != self._marks.by_key[key]}
+            self._in_place = None if suspects else parameters
         samples = [self._pending] if self._pending else []
-        self._pending = DeviceSample(on_device) if on_device else None
+        self._pending = DeviceSample(marks.on_device.values()) if marks.on_device else None
         if self._pending and (self._waiting_looks or changed_attributes != self._changed_attributes):
             samples.append(self._pending)
         self._waiting_looks = max(self._waiting_looks - 1, 0)
         self._changed_attributes = changed_attributes
         if any(sample.read() != self._sample for sample in samples):
-            suspects.update(marks)
+            suspects.update(marks.by_key)
         for key in [key for key in self.fingerprints if self._owners[key] in suspects] if suspects else ():
             self.is_suspect = True
             self._hashes.pop(key, None)
-            if not self.fingerprints[key] or marks[self._owners[key]] is None:
+            if not self.fingerprints[key] or marks.by_key[self._owners[key]] is None:
                 self._hashes[key] = None  # Its first value was never hashed, or it is no longer frozen.
 
     def note_step(self, _optimizer: object) -> None:
         """A fused optimizer leaves the version counters alone, and the weight may be frozen again by the commit."""
-        if any(one.grad is not None for one in self._watched):
+        if self._marks.on_device and any(one.grad is not None for one in self._marks.parameters):
             self.wait_at_next_look()
 
     def wait_at_next_look(self) -> None:
@@ -131,20 +139,45 @@ class FrozenWeights:
         self.is_suspect = False
         self._start_watching(parameters)
 
-    def resume(self, saved: Mapping[str, str], parameters: Mapping[str, Tensor]) -> None:
+    def resume(self, saved: Mapping[str, str] | None, parameters: Mapping[str, Tensor]) -> None:
         """Leave out what a commit that has just been loaded did. One made without the mark has overwritten them all."""
-        if saved:
+        if saved is not None:
             self.fingerprints = {key: one for key, one in saved.items() if key in self._owners}
         self._start_watching(parameters)
         self.is_suspect = False
-        if not saved:
+        if saved is None:
             self.suspect_all()
 
     def _start_watching(self, parameters: Mapping[str, Tensor]) -> None:
-        self._marks, on_device = _marks_of([self._owners[key] for key in self.fingerprints], parameters)
-        self._watched = [parameters[key] for key in self._marks if key in parameters] if on_device else []
-        self._sample = DeviceSample(on_device).read() if on_device else b""
+        self._marks = _Marks([self._owners[key] for key in self.fingerprints], parameters)
+        self._sample = DeviceSample(self._marks.on_device.values()).read()
+        self._in_place = None
         self._pending = None
+
+
+class _Marks:
+    """What most writes to some parameters would change, as of one moment. One that is not frozen has None."""
+
+    def __init__(self, keys: Collection[str], parameters: Mapping[str, Tensor]) -> None:
+        frozen = {key: parameters[key] for key in keys if key in parameters and not parameters[key].requires_grad}
+        self.parameters = list(frozen.values())
+        self.by_key: dict[str, Any] = dict.fromkeys(keys)
+        self.on_device: defaultdict[Any, list[Tensor]] = defaultdict(list)  # The parts on GPUs, by device and dtype.
+        self._versions = _torch.versions(self.parameters)
+        self._runs: list[memoryview] = []
+        for (key, parameter), version in zip(frozen.items(), self._versions, strict=True):
+            self.by_key[key] = [id(parameter), version]
+            for part in parts_of(parameter):
+                runs = host_runs(part) if part.is_cpu else []
+                self._runs += runs
+                self.by_key[key] += (part.data_ptr(), part.dtype, part.shape, part.stride(), b"".join(runs))
+                if accelerator.is_gpu(part.device):
+                    self.on_device[part.device, part.dtype].append(part)
+        self._sample = b"".join(self._runs)
+
+    def still_hold(self) -> bool:
+        """Only for parameters that are known to lie where they did."""
+        return _torch.versions(self.parameters) == self._versions and b"".join(self._runs) == self._sample
 
 
 def require_same_weights(saved: Mapping[str, str], found: Mapping[str, str], *, is_own: bool) -> None:
@@ -187,20 +220,3 @@ def _memory_of(value: Any) -> tuple[Any, ...]:
     """An empty shard has no address of its own, but its storage may."""
     places = [(part.untyped_storage().data_ptr(), part.storage_offset(), part.shape) for part in parts_of(value)]
     return tuple(place for place in places if place[0])
-
-
-def _marks_of(keys: Collection[str], parameters: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[list[Tensor]]]:
-    """What most writes would change, for each parameter that is still frozen; and the GPUs' tensors, by kind."""
-    marks: dict[str, Any] = dict.fromkeys(keys)
-    on_device: defaultdict[Any, list[Tensor]] = defaultdict(list)
-    frozen = {key: parameters[key] for key in marks if key in parameters and not parameters[key].requires_grad}
-    for (key, parameter), version in zip(frozen.items(), _torch.versions(frozen.values()), strict=True):
-        mark: list[Any] = [id(parameter), version]
-        marks[key] = mark
-        for part in parts_of(parameter):
-            mark += (part.data_ptr(), part.dtype, part.shape, part.stride())
-            if part.is_cpu:
-                mark.append(host_sample(part))
-            elif accelerator.is_gpu(part.device):
-                on_device[part.device, part.dtype].append(part)
-    return marks, list(on_device.values())

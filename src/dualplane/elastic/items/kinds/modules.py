@@ -156,7 +156,7 @@ class ModuleItem(Item):
         return {
             Extra.PARAMETERS: {key: one.detach() for key, one in self._omitted.items()} or None,
             Extra.IGNORED: self._ignored or None,
-            Extra.FROZEN: dict(self.frozen.fingerprints) or None,
+            Extra.FROZEN: dict(self.frozen.fingerprints) if self._is_trainable_only else None,
             Extra.ATTRIBUTES: attributes or None,
             Extra.COMM: {path: one for path, one in comm.items() if one is not None} or None,
         }
@@ -177,15 +177,13 @@ class ModuleItem(Item):
         if not all(map(watch.add_tensor, (*parameters, *buffers))):
             return None
         known = set(map(id, self._members.values()))
-        sees_attributes = not self._marked
-        for module in modules:
-            watch.add_object(module)
-            for name, value in vars(module).items():
-                if name not in _BUILTIN:
-                    sees_attributes &= watch.add_value(value, known)
-                elif isinstance(value, dict | set):
+        owners = self.attribute_owners()
+        for owner in owners.values():
+            watch.add_object(owner)
+            for name, value in vars(owner).items():
+                if name in _BUILTIN and isinstance(value, dict | set):
                     watch.add_table(value)
-            sees_attributes &= not _torch.other_buffers(module)
+        sees_attributes = self.attributes is not None and self.attributes.watch(owners, watch, known)
         classes = set(map(type, modules))
         children = [child for module in modules for child in _torch.children(module).values() if child is not None]
         watch.add_probe(unwrap, [one for one in (self.value, *children) if id(one) not in known])
@@ -276,7 +274,7 @@ class ModuleItem(Item):
             if parameter.requires_grad != flags.get(key, parameter.requires_grad):
                 parameter.requires_grad = flags[key]
         super().finish(saved)
-        self.frozen.resume(saved.extra(Extra.FROZEN), self._tree.parameters)
+        self.frozen.resume(saved.extras.get(Extra.FROZEN), self._tree.parameters)
         self._modes.load(self._tree.modules, attributes.get("modes", {}))
         for path, module in self._tree.modules.items():
             load_comm_state(module, saved.extra(Extra.COMM).get(path))

@@ -1,7 +1,9 @@
 """Telling quickly whether some of the program's objects are still put together as they were."""
 
+import enum
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import is_dataclass
 from itertools import chain
 from typing import Any
 
@@ -13,7 +15,7 @@ from dualplane.elastic.items.references.containers import SCALARS, Category, add
 _CONSTANTS = SCALARS | {torch.dtype, torch.device, torch.Size}
 _MUTABLE = (dict, list, set)
 _FROZEN = (tuple, frozenset)
-_DEPTH = 4
+_DEPTH = 5
 _LONGEST = 4096  # A longer container is not looked into.
 _LAYOUT = (Tensor.data_ptr, Tensor.stride, Tensor.is_neg, operator.attrgetter("shape", "dtype"))
 
@@ -45,6 +47,14 @@ class Watch:
             if isinstance(container, dict) and not keys_only:
                 self._views.append(container.values())
 
+    def add_holder(self, value: Any) -> bool:
+        """Which objects its attributes and its items are. False if it may have others, in slots."""
+        if hasattr(value, "__dict__"):
+            self.add_object(value)
+        if isinstance(value, dict | list):
+            self.add_table(value)
+        return not any(vars(cls).get("__slots__") for cls in type(value).__mro__)
+
     def add_tensor(self, tensor: Any) -> bool:
         """Its class and its place in memory. False unless it is an ordinary dense tensor."""
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_quantized
@@ -59,7 +69,7 @@ class Watch:
         So a tensor's elements could, and it is refused unless `tensors` says that those do not matter.
         """
         cls = type(value)
-        if cls in _CONSTANTS or id(value) in known:
+        if cls in _CONSTANTS or id(value) in known or isinstance(value, enum.Enum):
             return True
         if cls in _MUTABLE or cls in _FROZEN:
             if not depth or len(value) > _LONGEST:
@@ -68,6 +78,8 @@ class Watch:
                 self.add_table(value)
             children = chain(value, value.values()) if isinstance(value, dict) else value
             return False not in [self.add_value(one, known, tensors=tensors, depth=depth - 1) for one in children]
+        if depth and category_of(cls) is Category.MUTABLE and is_dataclass(cls) and not isinstance(value, Collection):
+            return self.add_holder(value) and self.add_value(vars(value), known, depth=depth)
         return (tensors and self.add_tensor(value)) or category_of(cls) is Category.FUNCTION
 
     def add_probe(self, probe: Callable[[Any], Any], subjects: Iterable[Any]) -> None:
