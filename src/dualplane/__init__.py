@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dualplane.elastic.items.kinds.frozen import TrainableOnly
     from dualplane.elastic.restore.reading import load_checkpoint
     from dualplane.elastic.state import State
+    from dualplane.integrations import make_elastic
     from dualplane.launch import run_elastic
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "__version__",
     "autograd",
     "load_checkpoint",
+    "make_elastic",
     "register_type",
     "run_elastic",
     "testing",
@@ -68,6 +70,7 @@ _HOMES = {
     "State": "elastic.state",
     "TrainableOnly": "elastic.items.kinds.frozen",
     "load_checkpoint": "elastic.restore.reading",
+    "make_elastic": "integrations",
     "run_elastic": "launch",
     "testing": "testing",
 }

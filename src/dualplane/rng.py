@@ -1,5 +1,6 @@
 """The random generators of Python, numpy and torch, behind one pair of calls for their state."""
 
+import json
 import random
 from typing import Any
 
@@ -27,6 +28,24 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         getattr(generator, "bit_generator", generator).state = state
+
+
+def to_bytes(generator: Any) -> bytes:
+    """A CPU generator's state, in a form that is quick to compare."""
+    state = get_state(generator)
+    if isinstance(generator, torch.Generator):
+        return bytes(state.numpy())
+    return json.dumps(state, default=np.ndarray.tolist).encode()
+
+
+def from_bytes(generator: Any, data: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        version, words, gauss = json.loads(data)
+        generator.setstate((version, tuple(words), gauss))
+    else:
+        set_state(generator, json.loads(data))
 
 
 def seeded_like(generator: Any, seed: int) -> Any:

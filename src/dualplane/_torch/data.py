@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from torch.utils.data import DataLoader
 
 from torch.utils.data import _utils
 
@@ -19,3 +20,14 @@ def outside_worker() -> Iterator[None]:
         yield
     finally:
         _utils.worker._worker_info = info
+
+
+def iterates_as_torch_does(loader: Any) -> bool:
+    cls: Any = type(loader)
+    stock = DataLoader.__iter__, DataLoader._get_iterator
+    return issubclass(cls, DataLoader) and (cls.__iter__, cls._get_iterator) == stock
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Have a copy of a loader with persistent workers start its own."""
+    loader._iterator = None

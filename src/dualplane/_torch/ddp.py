@@ -118,3 +118,19 @@ class ScopedJoin(Join):
         finally:
             module: Any = self._joinables[0]
             module._join_config = module._join_config._replace(enable=False)
+
+
+def will_rebuild_buckets(module: torch.nn.Module) -> bool:
+    """Whether it is torch's own DDP, and has yet to lay its buckets out in the order of a backward."""
+    if not isinstance(module, DistributedDataParallel) or isinstance(module, DDPBase):
+        return False
+    has_reducer = not (module._use_python_reducer or module._delay_all_reduce_all_params)
+    return (
+        has_reducer and not module._has_rebuilt_buckets and (module.static_graph or not module.find_unused_parameters)
+    )
+
+
+def run_in_place_of_module(ddp: DistributedDataParallel, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """One forward of `ddp`, with another function where its module's would be."""
+    ddp._pre_forward(None)
+    return cast(torch.Tensor, ddp._post_forward(forward()))

@@ -30,7 +30,7 @@ class Generators:
 
     def __init__(self, seed: int, epoch: int, holders: Mapping[str, Any]) -> None:
         self.key = seed, epoch
-        self._own = list(_search(holders))
+        self._own = list(find_generators(holders))
         self._all = [*_GLOBAL, *(generator for _, generator in self._own)]
 
     def __len__(self) -> int:
@@ -95,7 +95,7 @@ def _can_be_seeded(thing: Any) -> bool:
     return issubclass(cls, np.random.BitGenerator | random.Random) and not issubclass(cls, random.SystemRandom)
 
 
-def _search(holders: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def find_generators(holders: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each generator with its shortest path, which is the same in every process. None of the holders' code runs."""
     queue = deque(holders.items())
     seen = {id(thing): thing for thing in (*_GLOBAL, *holders.values())}

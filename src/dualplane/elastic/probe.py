@@ -20,6 +20,7 @@ from dualplane.system import lifetime
 
 VARIABLE = "DUALPLANE_VERIFY"  # Names the scratch folder, which only this user can enter.
 CHECKPOINTS = "checkpoints"  # In that folder: the stand-ins for the script's checkpoint directories.
+BOOKKEEPING = "dualplane_"  # Begins the names of items that hold timings, which no two runs share.
 _LONGEST_SHOWN = 40
 
 
@@ -90,7 +91,7 @@ def _is_compared(record: Record, rank: int) -> bool:
     """A commit holds only the lowest rank's replica of a module, whose buffers may rightly differ on the others."""
     entry = record.entry
     is_spare = rank > 0 and entry.rank is None and entry.kind == "module"
-    return not (is_spare or item_of_record(entry.name)[1] is Extra.LAYOUT)
+    return not (is_spare or entry.name.startswith(BOOKKEEPING) or item_of_record(entry.name)[1] is Extra.LAYOUT)
 
 
 def _leaves(codec: Codec, record: Record) -> list[tuple[str, str, Any]]:

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
@@ -63,12 +64,20 @@ class Runtime:
         self._is_ready = False
         self._is_replaced = False
         self._is_syncing = False
+        self._previewed: Recovery | None = None  # The next sync's, which has already found its commit.
         self._may_rename = False  # Whether it may take the directory over from a State with other items.
 
     @property
     def saver(self) -> Saver | None:
         """None unless the State is open and has checkpoints."""
         return self._committer.saver if self._committer else None
+
+    @property
+    def home(self) -> Path | None:
+        """Where a small file lasts as long as the commits do: their directory, or else this host's memory."""
+        if self.directory:
+            return Path(self.directory)
+        return self._group.memory.folder if self._group else None
 
     def commit(self, name: str | None = None, *, save: bool = False) -> Commit:
         committer = self._open()
@@ -88,6 +97,13 @@ class Runtime:
         committer.await_last_commit()
         return committer.saver.wait_for_checkpoint(commit)
 
+    def preview(self, name: str) -> Any:
+        """Read a plain item ahead of the first sync. Until then, the others may be stand-ins for what it shapes."""
+        self._is_syncing = True
+        self._previewed = Recovery(self._open())
+        self._inventory.reopen()
+        return self._previewed.preview(name)
+
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()
         self._is_syncing = True
@@ -97,7 +113,10 @@ class Runtime:
         if start_from is not None:
             start_from = probe.redirect(start_from)
             self._write_source(os.path.realpath(start_from))
-        recovery = Recovery(committer)
+        recovery = self._previewed or Recovery(committer)
+        if self._previewed is not None:
+            self._previewed = None
+            run_on_all_ranks(self._ctx, lambda: self._inventory.begin(is_sync=True))
         report = recovery.sync(start_from, strict=strict)
         if is_first and self._ctx.rank == 0:
             self._log_recovery(committer.group, report, recovery.origin, time.perf_counter() - start)

@@ -171,6 +171,10 @@ class State:
                 raise
 
 
+def runtime_of(state: State) -> Runtime:
+    return state._runtime  # noqa: SLF001
+
+
 def _check_name(name: object) -> None:
     if name is None:
         return

@@ -22,6 +22,7 @@ from dualplane.elastic.items.kinds.generators import GeneratorItem, GlobalGenera
 from dualplane.elastic.items.kinds.modules import ModuleItem
 from dualplane.elastic.items.kinds.objects import ObjectItem, ValueItem
 from dualplane.elastic.items.kinds.optimizers import OptimizerItem, PartitionedItem, is_partitioned
+from dualplane.elastic.items.kinds.tracked import Tracked, TrackedItem
 from dualplane.elastic.items.memos import Memos
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, root_of
 from dualplane.elastic.items.references import containers
@@ -107,6 +108,10 @@ class Inventory:
         if not self._is_in_use and (is_sync or not self._is_declared):
             self._declare()
         self._is_in_use = True
+
+    def reopen(self) -> None:
+        """Let any item be assigned anything, until the next `begin`."""
+        self._is_in_use = False
 
     def end_set_up(self) -> None:
         """The program has made a commit."""
@@ -328,6 +333,8 @@ def _item_of(value: Any, placement: Placement) -> Item:
         return ModuleItem(value, placement)
     if isinstance(value, torch.optim.Optimizer):
         return PartitionedItem(value, placement) if is_partitioned(value) else OptimizerItem(value, placement)
+    if isinstance(value, Tracked):
+        return TrackedItem(value, placement)
     if isinstance(value, rng.GENERATORS):
         return GeneratorItem(value, placement)
     if not isinstance(value, type) and containers.has_state_dict(value):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from dualplane import rng
 from dualplane.codec import Codec
@@ -21,7 +22,7 @@ from dualplane.elastic.restore.election import Election, Winner
 from dualplane.elastic.restore.loading import ItemLoader
 from dualplane.elastic.restore.selection import RankSummary, Selection
 from dualplane.elastic.restore.transfer import RecordTransfer
-from dualplane.elastic.snapshot import Commit, CommitPart, Record, SyncReport, encode
+from dualplane.elastic.snapshot import Commit, CommitPart, Record, SyncReport, encode, rebuild
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
@@ -39,10 +40,18 @@ class Recovery:
         self._inventory = committer.inventory
         self._saver = committer.saver
 
+    def preview(self, name: str) -> Any:
+        """A plain item's state in the commit that `sync` will go on from. None if there is no such commit."""
+        _, winner = self._elected
+        if winner is None:
+            return None
+        whole = winner.holding.whole
+        records = [one for one in whole.records if one.entry.name == name] if whole else []
+        state = rebuild(self._inventory.codec, records[0]) if records else None
+        return self._group.ctx.broadcast(state, src=winner.source)
+
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
-        self._committer.prepare_to_restore()
-        election = self._election()
-        winner = election.run()
+        election, winner = self._elected
         if winner is None:
             if self._committer.history.was_dropped:
                 raise StateError("the last commit was dropped, and no checkpoint is older. Start the script again.")
@@ -83,6 +92,12 @@ class Recovery:
             )
         self._require_no_trace()
         self._establish_run()
+
+    @functools.cached_property
+    def _elected(self) -> tuple[Election, Winner | None]:
+        self._committer.prepare_to_restore()
+        election = self._election()
+        return election, election.run()
 
     def _election(self) -> Election:
         saver = self._saver

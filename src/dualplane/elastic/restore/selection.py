@@ -125,6 +125,8 @@ class Selection:
         if first.spread and extra is Extra.GRADIENTS:
             mean = steps.mean_gradients([rebuild(inventory.codec, one) for one in records])
             return encode(inventory.codec, mean, first)
+        if first.spread and inventory.items[root_of(owner)].new_ranks_follow_rank_0:
+            return own or records[0]
         is_metric = not item.trainables({}) and self.world_size < len(records)  # Its attributes are all that it has.
         if first.spread and extra is Extra.ATTRIBUTES and not is_metric:
             return own or self._common_attributes(records)

@@ -138,17 +138,24 @@ class Attributes:
         owners: The objects by their path, which is empty for the item's own.
         builtin: The names that are torch's business.
         omitted: The keys of the persistent buffers that the item's state dict leaves out.
+        skip: By an owner's path, other names than `builtin` to leave alone.
     """
 
     def __init__(
-        self, owners: Mapping[str, Any], builtin: Collection[str], placement: Placement, omitted: Collection[str] = ()
+        self,
+        owners: Mapping[str, Any],
+        builtin: Collection[str],
+        placement: Placement,
+        omitted: Collection[str] = (),
+        skip: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         self._placement = placement
         buffers = defaultdict(list)
         for path, _, name in (key.rpartition(".") for key in sorted(omitted)):
             buffers[path].append(name)
         self._baselines = {
-            path: _Baseline(owner, builtin, placement, buffers.get(path, ())) for path, owner in owners.items()
+            path: _Baseline(owner, (skip or {}).get(path, builtin), placement, buffers.get(path, ()))
+            for path, owner in owners.items()
         }
         self._inner: dict[str, tuple[str, str]] = {}  # For the path of each object inside: its holder's, and its name.
         self._functions: dict[str, Any] = {}

@@ -57,6 +57,7 @@ class Item:
     kind: ClassVar[str]
     load_order: int
     is_rank_local = False  # It is an inner item that each rank has for itself, as it has any attribute.
+    new_ranks_follow_rank_0 = False  # At a resize, where the old ranks' states differ.
 
     def __init__(self, value: Any, placement: Placement) -> None:
         self.value = value

@@ -1,0 +1,95 @@
+"""The Trainer's loaders, which Accelerate has wrapped."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from dualplane.errors import StateError
+from dualplane.integrations.layout import BatchLayout
+from dualplane.integrations.replay import ResumableLoader
+
+
+class TrainerLoader:
+    """One of those loaders, made resumable. `used` counts the batches of its pass that the Trainer has taken.
+
+    Accelerate either gives each rank a loader of its own, or has rank 0 load for all ranks and dispatch the batches.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.used = 0
+        self._is_dispatched = type(loader) is DataLoaderDispatcher
+        self._loads = 1  # How many batches rank 0 loads for each that the Trainer takes.
+        self._repeats_first = False
+        if self._is_dispatched and not loader.split_batches:
+            self._loads = loader.state.num_processes
+        if type(loader) in (DataLoaderShard, DataLoaderDispatcher):
+            # The dispatcher fills an epoch's last batch up from its first.
+            self.resumable = ResumableLoader(loader.base_dataloader, again=self._loads if self._is_dispatched else 0)
+            loader.base_dataloader = self.resumable
+            self.outer = loader
+        else:
+            self.resumable = self.outer = ResumableLoader(loader)
+
+    def take(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if self._repeats_first:
+            self._repeats_first = False
+            next(batches, None)
+        return map(self._count, batches)
+
+    def resume(self, position: Any, used: int, epoch: int, *, is_exact: bool) -> None:
+        self.used = used
+        self._repeats_first = self._is_dispatched and used > 0
+        for holder in (self.outer, *self._samplers()[1:2]):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(epoch)
+        is_idle = self._is_dispatched and self.outer.state.process_index != 0
+        self.resumable.resume(position, 0 if is_idle else used * self._loads, is_exact=is_exact)
+
+    def batch_size(self) -> int | None:
+        """This rank's, if the loader tells."""
+        holders = (self.resumable.loader, *self._samplers()[:1])
+        return next(filter(None, (getattr(holder, "batch_size", None) for holder in holders)), None)
+
+    def keep_order(self, grouping: int | None) -> int | None:
+        """Grouping by length depends on a rank's share of a step. Sets the run's first share, and returns it."""
+        for sampler in self._samplers():
+            if isinstance(sampler, LengthGroupedSampler):
+                sampler.batch_size = grouping or sampler.batch_size
+                return int(sampler.batch_size)
+        return None
+
+    def require_same_order(self, before: BatchLayout, now: BatchLayout) -> None:
+        """Raise StateError if the rest of an epoch would be other samples in the new layout."""
+        loader = self.resumable.loader
+        if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, IterableDataset):
+            return
+        remedy = f"Start the run as it was, with a global batch of {before}, until the epoch is over. Nothing is lost."
+        if not self._is_dispatched and type(loader.dataset) is not IterableDatasetShard and before.ranks != now.ranks:
+            raise StateError(
+                f"each rank reads a part of its own of this stream, so {now.ranks} ranks cannot go on where "
+                f"{before.ranks} were. {remedy} A stream that Accelerate dispatches can be resized at any step."
+            )
+        turns = {one.batch_size * (1 if self._is_dispatched else one.ranks) for one in (before, now)}
+        if loader.num_workers > 1 and len(turns) > 1:
+            raise StateError(
+                f"this stream's {loader.num_workers} workers take turns by the batch, so its order would change with "
+                f"the batch size. {remedy} With dataloader_num_workers=1 it can be resized at any step."
+            )
+
+    def _count(self, batch: Any) -> Any:
+        self.used += 1
+        return batch
+
+    def _samplers(self) -> list[Any]:
+        """From the loader's own, inwards."""
+        found = [self.resumable.loader]
+        while (inner := _first_of(found[-1], "batch_sampler", "sampler")) is not None and len(found) < 8:
+            found.append(inner)
+        return found[1:]
+
+
+def _first_of(holder: Any, *names: str) -> Any:
+    return next((one for one in (getattr(holder, name, None) for name in names) if one is not None), None)

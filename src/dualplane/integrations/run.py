@@ -1,0 +1,164 @@
+"""What every trainer's adapter needs: a context, a State, and the steps that lead up to its sync."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+
+from dualplane.context import CommContext, communicator_of
+from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.items.inventory import PerRank
+from dualplane.elastic.items.kinds.frozen import TrainableOnly
+from dualplane.elastic.items.kinds.tracked import Tracked
+from dualplane.elastic.state import State, runtime_of
+from dualplane.errors import UsageError
+from dualplane.integrations.buckets import GradientOrder
+from dualplane.integrations.layout import BatchLayout, keep_global_batch
+from dualplane.integrations.logs import LogMarks
+
+Progress = dict[str, Any]  # A commit is quickest if all of its values are scalars or bytes.
+Resize = Callable[[list[Progress], int, int], Progress]
+
+_ITEMS = ("model", "optimizer", "scheduler", "scaler", "callbacks")
+_contexts: list[CommContext] = []  # The one that this process's trainers share, once there is one.
+os.register_at_fork(after_in_child=_contexts.clear)
+
+
+class _Progress:
+    """An item that holds what the adapter last gave it, or what the last restore did."""
+
+    def __init__(self, values: Progress) -> None:
+        self.values = values
+
+    def state_dict(self) -> Progress:
+        return dict(self.values)
+
+    def load_state_dict(self, values: Progress) -> None:
+        self.values = dict(values)
+
+
+class TrainerRun:
+    """One `train()` or `fit()`, as a State sees it. An adapter calls `choose_layout`, `sync` and then `commit`.
+
+    The context stays open when training ends, so that a failure in the rest of the script still finds the last commit.
+
+    Args:
+        device: The trainer's.
+        world_size: The trainer's, which must be the job's.
+        timeout: How long the trainer's own collectives wait.
+        identity: Tells this trainer from the next of a sweep, if that begins after this one has raised.
+        on_resize: Makes a rank's own progress from all old ranks', as `PerRank`'s does.
+    """
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints | None,
+        *,
+        device: torch.device,
+        world_size: int,
+        timeout: timedelta,
+        identity: str,
+        on_resize: Resize,
+    ) -> None:
+        self.ctx = _shared_context(device, timeout)
+        if self.ctx.world_size != world_size:
+            raise UsageError(
+                f"the job has {self.ctx.world_size} ranks, and the trainer uses {world_size}. make_elastic needs one "
+                "trainer over all of them: set it up for distributed training, or start a single process."
+            )
+        self._has_directory = checkpoints is not None
+        self._shared = _Progress({"identity": identity})
+        self._own = _Progress({})
+        items = {"dualplane_run": self._shared, "dualplane_rank": PerRank(self._own, on_resize)}
+        self._state = State(self.ctx, dict.fromkeys(_ITEMS) | items, checkpoints=checkpoints)
+        self.preview: Progress = runtime_of(self._state).preview("dualplane_run") or {}  # The last commit's `shared`.
+        self.is_resumed = "layout" in self.preview  # Commit 0 is made before there is any progress.
+        self._layouts: Progress = {}
+
+    @property
+    def shared(self) -> Progress:
+        """The progress that all ranks have alike, as of the last commit."""
+        return self._shared.values
+
+    @property
+    def own(self) -> Progress:
+        """This rank's."""
+        return self._own.values
+
+    @property
+    def layout_before(self) -> BatchLayout | None:
+        """The one that the last commit was made with."""
+        return BatchLayout(*self.preview["layout"]) if self.is_resumed else None
+
+    def choose_layout(self, asked: BatchLayout, settings: str) -> BatchLayout:
+        """The layout that keeps the run's global batch. `settings` names the options that give `asked`."""
+        layout = asked
+        if (before := self.layout_before) is not None:
+            layout = keep_global_batch(asked, BatchLayout(*self.preview["asked"]), before.samples, settings)
+        self._layouts = {"layout": tuple(layout), "asked": tuple(asked)}
+        return layout
+
+    def sync(self, wrapped: nn.Module, items: Mapping[str, Any]) -> None:
+        """Restore `items`, whose names are among `_ITEMS`. `wrapped` is the model as a training step calls it."""
+        self._order = GradientOrder(wrapped, self.preview.get("gradient_order", b""))
+        for name, item in items.items():
+            setattr(self._state, name, item)
+        is_fresh = self._state.sync().source == "fresh"
+        home = runtime_of(self._state).home
+        assert home is not None
+        self.marks = LogMarks(self.ctx, home, is_fresh=is_fresh)
+
+    def restore_again(self) -> None:
+        """Undo what hooks have done to the items since `sync`."""
+        self._state.rollback()
+
+    def end_step(self) -> None:
+        """An optimizer step is done."""
+        self._order.end_step(self.ctx)
+
+    def commit(self, shared: Progress, own: Progress, *, is_last: bool = False) -> None:
+        self._shared.values = {**shared, **self._layouts, "gradient_order": self._order.packed}
+        self._own.values = own
+        if is_last and self._has_directory:
+            self._state.save()
+        else:
+            self._state.commit()
+
+    def fail(self, error: BaseException) -> None:
+        """Training has raised. Tell the ranks that may be waiting in a commit, and keep the last one."""
+        self.ctx.__exit__(type(error), error, error.__traceback__)
+
+
+def as_item(model: nn.Module) -> Any:
+    """A model with PEFT's adapters is committed without its frozen base."""
+    is_peft = any(type(module).__module__.startswith("peft.") for module in model.modules())
+    return TrainableOnly(model) if is_peft else model
+
+
+def track(objects: Iterable[Any], model: nn.Module, skip: Callable[[Any], Iterable[str]]) -> Tracked | None:
+    """Callbacks and their like as one item, each under its class's name. `skip` gives one's attributes to leave out."""
+    named = dict(by_name(objects))
+    return Tracked(named, {name: frozenset(skip(one)) for name, one in named.items()}, model) if named else None
+
+
+def by_name(objects: Iterable[Any]) -> list[tuple[str, Any]]:
+    """Each with a name that it keeps if objects of other classes come and go."""
+    counts: Counter[str] = Counter()
+    named = []
+    for one in objects:
+        name = type(one).__name__
+        counts[name] += 1
+        named.append((name if counts[name] == 1 else f"{name}#{counts[name]}", one))
+    return named
+
+
+def _shared_context(device: torch.device, timeout: timedelta) -> CommContext:
+    if not _contexts or communicator_of(_contexts[0]).is_closed or communicator_of(_contexts[0]).monitor.fault:
+        _contexts[:] = [CommContext(device=device, timeout=None if os.environ.get("DUALPLANE_TIMEOUT") else timeout)]
+    return _contexts[0]

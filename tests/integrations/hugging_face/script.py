@@ -1,0 +1,182 @@
+"""A fine-tuning script, whose options choose among the set-ups under test."""
+
+import copy
+import os
+import random
+
+import peft
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+import dualplane as dp
+from tests.integrations.support import note, point
+
+SAMPLES = 44
+TIMINGS = ("runtime", "per_second")
+
+
+def tokens(count, seed):
+    rows = torch.randint(1, 48, (count, 8), generator=torch.Generator().manual_seed(seed))
+    rows[:, 0] = torch.arange(count)  # A sample's first token is its number.
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        samples = tokens(SAMPLES - 3, 0)
+        random.shuffle(samples)
+        worker = torch.utils.data.get_worker_info()
+        return iter(samples[worker.id :: worker.num_workers] if worker else samples)
+
+
+def masking_collator(samples):
+    batch = transformers.default_data_collator(samples)
+    batch["labels"] = batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.2, -100)
+    return batch
+
+
+class Watcher(TrainerCallback):
+    """It keeps a log outside the process, and has the points at which the job can be killed."""
+
+    def on_step_begin(self, args, state, control, **_):
+        point(f"begin {state.global_step + 1}")
+
+    def on_substep_end(self, args, state, control, **_):
+        point(f"substep {state.global_step + 1}")
+
+    def on_optimizer_step(self, args, state, control, **_):
+        note("step", state.global_step + 1)
+
+    def on_step_end(self, args, state, control, **_):
+        point(f"end {state.global_step}")
+
+    def on_prediction_step(self, args, state, control, **_):
+        point(f"evaluation {state.global_step}")
+
+    def on_log(self, args, state, control, logs, **_):
+        note("log", state.global_step, without_timings(logs))
+
+    def on_save(self, args, state, control, **_):
+        point(f"save {state.global_step}")
+
+    def on_epoch_end(self, args, state, control, **_):
+        point(f"epoch {state.global_step}")
+
+    def on_train_end(self, args, state, control, **_):
+        point("train end")
+
+
+class AfterLog(TrainerCallback):
+    def on_log(self, args, state, control, logs, **_):
+        point(f"{'log' if 'loss' in logs else 'metrics'} {state.global_step}")
+
+
+class Remembering(TrainerCallback):
+    """State of every kind, and no code to save it."""
+
+    def __init__(self):
+        self.losses = []
+        self.epochs = 0
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.noise = random.Random(0)
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.epochs += 1
+
+    def on_step_end(self, args, state, control, model, **_):
+        share = self.noise.random()
+        for average, parameter in zip(self.average.parameters(), model.parameters(), strict=True):
+            average.data.lerp_(parameter.data, share)
+
+    def on_log(self, args, state, control, logs, **_):
+        self.losses += [logs["loss"]] if "loss" in logs else []
+
+
+class Annealing(Trainer):
+    """A subclass whose loss depends on a counter of its own."""
+
+    calls = 0
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        if not model.training:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        self.calls += 1
+        return super().compute_loss(model, inputs, *args, **kwargs) / self.calls**0.5
+
+
+class Listing(Trainer):
+    """It notes the samples of each step."""
+
+    def training_step(self, model, inputs, *args, **kwargs):
+        numbers = self.accelerator.gather(inputs["input_ids"][:, 0].contiguous())
+        note("samples", self.state.global_step + 1, numbers.tolist())
+        return super().training_step(model, inputs, *args, **kwargs)
+
+
+def without_timings(logs):
+    return {name: value for name, value in logs.items() if not name.endswith(TIMINGS) and name != "total_flos"}
+
+
+def make_model(dropout=0.1, lora=False, seed=0):
+    transformers.set_seed(seed)
+    sizes = {"vocab_size": 48, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
+    if lora:
+        config = peft.LoraConfig(r=2, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
+    return model
+
+
+def make_trainer(folder, *, cls=Trainer, model=None, data="list", callbacks=(), collator=None, **arguments):
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "ddp_backend": "gloo" if os.environ["WORLD_SIZE"] != "1" else None,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    return cls(
+        make_model(**model or {}),
+        TrainingArguments(str(folder / "out"), **defaults | arguments),
+        train_dataset=Stream() if data == "stream" else tokens(SAMPLES, 0),
+        eval_dataset=tokens(6, 1),
+        data_collator=collator,
+        callbacks=[Watcher(), *copy.deepcopy(callbacks), AfterLog()],
+    )
+
+
+def weights_of(model):
+    return {key: one.full_tensor() if isinstance(one, DTensor) else one for key, one in model.state_dict().items()}
+
+
+def fine_tune(folder, *, elastic=None, resume=None, **options):
+    """`elastic` has the options of `make_elastic`. Without it, the run is a stock one."""
+    trainer = make_trainer(folder, **options)
+    if elastic is not None:
+        checkpoints = dp.Checkpoints(folder / "commits") if elastic.get("checkpoints") else None
+        assert dp.make_elastic(trainer, **elastic | {"checkpoints": checkpoints}) is trainer
+    output = trainer.train(resume_from_checkpoint=resume)
+    point("after training")
+    state = trainer.state
+    memory = trainer.pop_callback(Remembering)
+    return {
+        "weights": {
+            "model": weights_of(trainer.model),
+            "average": weights_of(memory.average) if memory else {},
+        },
+        "history": list(map(without_timings, state.log_history)),
+        "summary": (output.global_step, output.training_loss, state.best_metric, state.best_global_step),
+        "flos": state.total_flos,
+        "memory": memory and (memory.losses, memory.epochs),
+    }
