@@ -133,7 +133,9 @@ def check_every_resume(make, limit=None, every=1):
     for epoch, used, steps, position, generators in commits[::every]:
         seed(99)
         loader = ResumableLoader(make())
-        for set_state, state in zip((random.setstate, np.random.set_state, torch.set_rng_state), generators, strict=True):
+        for set_state, state in zip(
+            (random.setstate, np.random.set_state, torch.set_rng_state), generators, strict=True
+        ):
             set_state(state)
         loader.resume(position, used)
         later = []
