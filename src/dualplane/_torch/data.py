@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from torch.utils.data import DataLoader
 
-from torch.utils.data import _utils
+from torch.utils.data import DataLoader, _utils
 
 # What a DataLoader does to a batch under `pin_memory=True`.
 pin_batch: Callable[[Any], Any] = _utils.pin_memory.pin_memory
