@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from dualplane.data.plain import is_plain_collate
 from tests.data.test_loader import draws, make, values
 
 ROWS = torch.arange(120.0).view(10, 12)
@@ -87,3 +88,16 @@ class Resampled(list):
 @pytest.mark.parametrize("dataset", [Augmented(ROWS), Subset(ROWS, Resampled(range(10)))])
 def test_subclasses_have_each_sample_seeded(dataset):
     assert values(make(dataset, global_batch_size=10)) == values(make(Wrapped(dataset), global_batch_size=10))
+
+
+def test_a_collate_fn_is_plain_only_if_it_can_reach_no_generator():
+    draw = np.random.default_rng(0).random
+    assert all(map(is_plain_collate, [default_collate, list, torch.stack, lambda samples: samples[::-1]]))
+    others = [
+        lambda _: draw(),
+        lambda _: draws(),
+        lambda _, own=draw: own(),
+        lambda each: [draws() for _ in each],
+        draw,
+    ]
+    assert not any(map(is_plain_collate, others))

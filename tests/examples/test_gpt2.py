@@ -17,19 +17,21 @@ pytestmark = pytest.mark.long
 
 transformers = pytest.importorskip("transformers")
 
-TEXT = "the-quick-brown-fox-jumps-over-the-lazy-dog-" * 5  # 27 sequences of 8 letters: each epoch ends raggedly
+END = "<|endoftext|>"
+LETTERS = "the-quick-brown-fox-jumps-over-the-lazy-dog-a.b.c..." * 4 + "the-end."  # 27 sequences: epochs end raggedly
+TEXT = LETTERS.replace(".", END)
 FLAGS = {"length": 8, "batch_size": 5, "micro_batch_size": 2, "lr": 0.003}
 
 
 def write_tiny_model(folder, dropout=0.0):
-    vocab = {token: number for number, token in enumerate(["<|endoftext|>", *sorted(set(TEXT))])}
+    vocab = {token: number for number, token in enumerate([END, *sorted(set(LETTERS))])}
     transformers.GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(folder)
     sizes = {"vocab_size": len(vocab) + 1, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
     dropouts = {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout}
     config = transformers.GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return [vocab[letter] for letter in TEXT]
+    return [vocab[END if letter == "." else letter] for letter in LETTERS]
 
 
 def train_plainly(ctx, folder, tokens, steps):
@@ -39,7 +41,8 @@ def train_plainly(ctx, folder, tokens, steps):
     loader = dp.ElasticLoader(ctx, torch.tensor(tokens).unfold(0, 8, 8), global_batch_size=FLAGS["batch_size"])
     for batch in [batch for _ in range(steps) for batch in loader][:steps]:
         optimizer.zero_grad()
-        model(batch, labels=batch).loss.backward()
+        labels = batch.masked_fill(batch.roll(1, 1) == 0, -100)  # a document's first token
+        model(batch, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     return model.eval()

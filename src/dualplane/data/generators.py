@@ -55,11 +55,15 @@ class Generators:
         for generator, state in zip(self._all, states, strict=True):
             rng.set_state(generator, state)
 
+    def have_moved(self, states: list[Any]) -> bool:
+        """Whether anything has drawn from them since they had these states."""
+        return not all(map(_is_same, map(rng.get_state, self._all), states))
+
     @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> Iterator[list[Any]]:
         states = self.get_states()
         try:
-            yield
+            yield states
         finally:
             self.set_states(states)
 
@@ -69,6 +73,14 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState) and state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].tolist()  # numpy reads it back by items, far faster from a list
     return state
+
+
+def _is_same(state: Any, other: Any) -> bool:
+    if isinstance(state, dict):
+        return state.keys() == other.keys() and all(_is_same(value, other[key]) for key, value in state.items())
+    if isinstance(state, np.ndarray):
+        return bool(state.tolist() == (other.tolist() if isinstance(other, np.ndarray) else other))
+    return torch.equal(state, other) if isinstance(state, torch.Tensor) else bool(state == other)
 
 
 def _seed(generator: Any, word: int) -> None:

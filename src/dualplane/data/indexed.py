@@ -1,5 +1,6 @@
 """Where an ElasticLoader's batches come from, and what its ranks have to agree on first."""
 
+import copy
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -64,12 +65,13 @@ class IndexedSource:
 
     def _weigh_alone(self, plan: IndexPlan, task: Task, count: Count) -> None:
         """Load every rank's share of the task's step, since no other rank may be there to ask."""
+        batches = copy.copy(self._batches)  # Spawned workers must not get the generators that it finds.
         total = 0.0
         own: list[tuple[Task, float]] = []
         for rank in range(plan.world_size):
             rest = replace(plan, rank=rank, seed=task.seed).tasks(Position(task.then.epoch, task.start))
             tasks = list(takewhile(lambda other: other.start == task.start, rest))
-            tokens = count_tokens(count, map(self._batches.__getitem__, tasks))
+            tokens = count_tokens(count, map(batches.__getitem__, tasks))
             total += sum(tokens)
             if rank == plan.rank:
                 own = list(zip(tasks, tokens, strict=True))

@@ -47,7 +47,7 @@ class Lockstep:
             raise_if_interruption(error)
             failure = traceback.format_exc()
             self._error = error
-        report = (len(loaded), time.perf_counter() - start, list(map(sum, tokens)), failure)
+        report = [len(loaded), time.perf_counter() - start, list(map(sum, tokens)), failure]
         lengths, seconds, subtotals, failures = zip(*self._ctx.all_gather(report), strict=True)
         self.seconds = max(seconds)
         passed = min(lengths)

@@ -1,5 +1,6 @@
-"""Plain datasets: those that run none of the program's code to give a sample, and so draw no random numbers."""
+"""Plain datasets and collate functions: those that run none of the program's code, and so draw no random numbers."""
 
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dualplane.errors import ignoring
 
 # Exact types throughout, since a subclass may do anything.
 _SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
+_COLLATORS = (default_collate, list, tuple, torch.stack, torch.cat, torch.tensor, np.stack, np.array)
 
 
 def is_plain(dataset: Any) -> bool:
@@ -18,6 +20,15 @@ def is_plain(dataset: Any) -> bool:
     if type(dataset) is TensorDataset:
         return set(map(type, dataset.tensors)) == {torch.Tensor}
     return type(dataset) in _SEQUENCES
+
+
+def is_plain_collate(function: Any) -> bool:
+    """Whether it is one of the libraries' own, or names nothing but its argument, as `lambda samples: samples` does."""
+    if type(function) is not FunctionType or function is default_collate:
+        return any(function is known for known in _COLLATORS)
+    code = function.__code__
+    has_reach = code.co_names or code.co_freevars or function.__defaults__ or function.__kwdefaults__
+    return not has_reach and CodeType not in map(type, code.co_consts)
 
 
 def gather(dataset: Any, indices: list[Any]) -> torch.Tensor | list[torch.Tensor] | None:

@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 def uncollected(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Pause the collector while `function` runs, which must not wait for anything.
+    """Pause the collector while `function` runs, which must not wait for long.
 
     Such a loop makes a few objects for each leaf. A collector that met thousands would take them for old objects, and
     soon walk the whole heap, which with torch loaded takes longer than the call.

@@ -175,6 +175,29 @@ def test_augmentations_do_not_depend_on_ranks_workers_or_resumes(ranks, size, op
     assert at_size(ranks, size, noisy_epochs, options)[0] == alone
 
 
+def read_with_late_draws(shard):
+    for sample in shard:
+        yield [sample, random.random() if sample % 1000 > 300 else 0.0]
+
+
+def draw_late(ctx, steps):
+    options = {"global_batch_size": 40, "read": read_with_late_draws, "collate_fn": list, "splits": 2}
+    seed_everything()
+    expected = draws()
+    seed_everything()
+    before, state = run(ctx, numbers([320, 10, 330, 340]), options, steps=steps)
+    after, _ = run(ctx, numbers([320, 10, 330, 340]), options, state)
+    assert draws() == expected
+    return before + after
+
+
+def test_a_reader_that_begins_to_draw_late_is_seeded_too(ranks):
+    [whole] = at_size(ranks, 1, draw_late, 1)
+    assert [sample for sample, _ in flat(whole)] == flat(numbers([320, 10, 330, 340]))
+    assert len({draw for _, draw in flat(whole)}) == 1 + 19 + 29 + 39
+    assert at_size(ranks, 2, draw_late, 16)[0] == ranks(draw_late, 23)[0] == whole
+
+
 def collate_twice(ctx):
     def collate(samples):
         return [sample.pop("x") for sample in samples], draws()
@@ -404,7 +427,7 @@ def most_samples_alive(ctx, nbytes, steps):
 
 
 def test_memory_and_the_state_do_not_grow_with_an_endless_shard(ranks):
-    assert at_size(ranks, 1, most_samples_alive, 8, 400)[0] < 4096 + 400
+    assert at_size(ranks, 1, most_samples_alive, 8, 800)[0] < 16384 + 400
     assert at_size(ranks, 1, most_samples_alive, 1 << 20, 20)[0] < 400
 
 

@@ -21,20 +21,22 @@ from dualplane.data.fetcher import Fetcher
 from dualplane.data.generators import Generators
 from dualplane.data.lockstep import Count, Lockstep
 from dualplane.data.order import Places
+from dualplane.data.plain import is_plain_collate
 from dualplane.data.plan import Loaded, Position, Task
 from dualplane.data.stream.fingerprints import Fingerprints
 from dualplane.data.stream.merge import Merge, SplitNews, StreamPlan, Stretch
 from dualplane.data.stream.reader import Chunks, Opening
 from dualplane.data.stream.shards import Shards
-from dualplane.data.stream.sharing import share_out
+from dualplane.data.stream.sharing import Shares, is_even, share_out
 from dualplane.data.stream.splits import OtherSplits, OwnSplits
 from dualplane.errors import DualplaneError, EncodeError, raise_if_interruption
+from dualplane.system.collector import uncollected
 
 _log = logging.getLogger("dualplane")
 
-_CHUNK_SAMPLES = 4096  # the most for all of a rank's splits together, unless that is too few for each
+_CHUNK_SAMPLES = 16384  # the most for all of a rank's splits together, unless that is too few for each
 _SPLIT_SAMPLES = 256
-_COLLATE_SECONDS = 0.005
+_COLLATE_SECONDS = 0.02
 _GROWTH = 8
 
 _OWN_ORDER = "It orders and shares out the samples itself. To choose samples, filter them in read."
@@ -120,7 +122,10 @@ class Feed:
         if not self._batches:
             self._position = None
             try:
-                self._load()
+                if self._stride > self._merge.quota():  # Samples come by the thousand, and most die within this call.
+                    uncollected(self._load)()
+                else:
+                    self._load()
             except BaseException:
                 self._reading.close()
                 raise
@@ -134,7 +139,7 @@ class Feed:
         if not self._steps:
             self._plan_steps(self._next_stretch())
         steps = [self._steps.popleft() for _ in range(min(self._steps_at_once, len(self._steps)))]
-        if self._collate is default_collate:
+        if is_plain_collate(self._collate):
             batches = self._lockstep.load(map(partial(self._collate_step, None), steps))
         else:
             generators = self._generators or self._find_collate_generators()
@@ -157,8 +162,7 @@ class Feed:
             most = max(_CHUNK_SAMPLES // max(-(-merge.open_splits() // self._plan.world_size), 1), _SPLIT_SAMPLES)
             if any(costs):
                 self._stride = min(_adapt(max(self._stride, merge.quota()), max(costs)), most)
-            stretch = merge.advance(min(known))
-            if len(stretch.order):
+            if stretch := merge.advance(min(known)):
                 return stretch
             if merge.blocker is None:
                 if not self._planned.samples:
@@ -186,23 +190,31 @@ class Feed:
 
     def _plan_steps(self, stretch: Stretch) -> None:
         plan = self._plan
-        readers = stretch.order % plan.world_size
-        shares = share_out(readers, plan.global_batch_size, plan.world_size)
-        samples = self._reading.take(stretch.order[readers == plan.rank])
-        if shares.has_moves:
-            samples = self._exchange(stretch, samples, readers, shares.places, shares.takers)
-        first = self._planned.samples
+        total = sum(stretch.counts)
+        ends = [*range(plan.global_batch_size, total, plan.global_batch_size), total]
+        samples = self._reading.take(stretch)
+        if is_even(stretch, plan.global_batch_size, plan.world_size):
+            sizes = [(end - start) // plan.world_size for start, end in itertools.pairwise([0, *ends])]
+        else:
+            order = stretch.order()
+            shares = share_out(order % plan.world_size, plan.global_batch_size, plan.world_size)
+            sizes = shares.sizes[:, plan.rank].tolist()
+            if shares.has_moves:
+                samples = self._exchange(stretch, order, shares, samples)
+        epoch, first, _, _ = start = self._planned
         at = 0
-        for step, size in enumerate(shares.sizes[:, plan.rank].tolist(), 1):
-            start = self._planned
-            done = min(step * plan.global_batch_size, len(readers))
-            self._planned = Position(start.epoch, first + done, 0, partial(stretch.bookmark, done))
-            pieces = plan.cut(samples[at : at + size], self._planned.samples - start.samples)
-            self._steps.append(plan.step(start, self._planned, pieces, stand_in=samples[at]))
+        for done, size in zip(ends, sizes, strict=True):
+            end = Position(epoch, first + done, 0, partial(stretch.bookmark, done))
+            pieces = plan.cut(samples[at : at + size], end.samples - start.samples)
+            self._steps.append(plan.step(start, end, pieces, samples[at]))
             at += size or 1
+            start = end
+        self._planned = start
 
-    def _exchange(self, stretch: Stretch, own: list[Any], readers: Places, places: Places, takers: Places) -> list[Any]:
+    def _exchange(self, stretch: Stretch, order: Places, shares: Shares, own: list[Any]) -> list[Any]:
         """The samples that this rank takes, given those that it has read."""
+        _, places, takers, _ = shares
+        readers = order % self._plan.world_size
         rank = self._plan.rank
         givers = readers[places]
         parcels: list[list[Any]] = [[] for _ in range(self._plan.world_size)]
@@ -219,7 +231,7 @@ class Feed:
                 _log.warning("ElasticStream cannot send its samples, so some shards are read twice. %s", error)
                 self._rereading = OtherSplits(self._ctx, self._shards, self._opening)
         if self._rereading is not None:
-            parcels = self._rereading.read(stretch, places[(takers == rank) & (givers != rank)])
+            parcels = self._rereading.read(stretch, order, places[(takers == rank) & (givers != rank)])
         parcels[rank] = kept
         sources = list(map(iter, parcels))
         return list(map(next, map(sources.__getitem__, givers[takers == rank].tolist())))

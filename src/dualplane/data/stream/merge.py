@@ -1,6 +1,7 @@
 """The order of a stream's samples: one of each split in turn. Saved positions refer to it."""
 
 from dataclasses import dataclass
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -65,21 +66,51 @@ class StreamPlan(StepPlan):
 
 
 class Stretch(NamedTuple):
-    """Some consecutive steps. It holds no samples, so a position may refer to it."""
+    """Some consecutive steps: a sample of each of `splits` in turn, while it has any left of its `counts`.
 
-    order: Places  # the split of each sample
-    given: Places  # each split's samples before these steps
-    starts: list[list[ShardStart]]
+    It holds no samples, so a position may refer to it.
+    """
+
+    splits: list[int]
+    counts: list[int]
+    given: list[int]  # by split, the samples before these steps
+    starts: list[list[ShardStart]]  # by split
+
+    def order(self) -> Places:
+        """The split of each sample."""
+        turns = np.arange(max(self.counts))[:, None] < self.counts
+        order: Places = np.broadcast_to(self.splits, turns.shape)[turns]
+        return order
+
+    def first(self, samples: int) -> tuple["Stretch", int]:
+        """The stretch of just so many samples, and the split whose turn it is then."""
+        turns = 0
+        live = len(self.counts)
+        for count in sorted(self.counts):
+            if (count - turns) * live >= samples:
+                break
+            samples -= (count - turns) * live
+            turns = count
+            live -= 1
+        more, last = divmod(samples - 1, live)
+        turns += more
+        counts = [min(count, turns) for count in self.counts]
+        in_last_turn = [at for at, count in enumerate(self.counts) if count > turns][: last + 1]
+        for at in in_last_turn:
+            counts[at] += 1
+        return self._replace(counts=counts), (self.splits[in_last_turn[-1]] + 1) % len(self.given)
+
+    def given_after(self) -> list[int]:
+        given = self.given.copy()
+        for split, count in zip(self.splits, self.counts, strict=True):
+            given[split] += count
+        return given
 
     def bookmark(self, samples: int) -> Bookmark:
         """The bookmark after so many of its samples."""
-        given = self.given + np.bincount(self.order[:samples], minlength=len(self.given))
-        bookmark = Bookmark(int(self.order[samples - 1] + 1) % len(given), [], [])
-        for split, count in enumerate(given.tolist()):
-            finished, offset = self.place(split, count)
-            bookmark.finished.append(finished)
-            bookmark.offsets.append(offset)
-        return bookmark
+        first, turn = self.first(samples)
+        places = [self.place(split, count) for split, count in enumerate(first.given_after())]
+        return Bookmark(turn, [number for number, _ in places], [offset for _, offset in places])
 
     def place(self, split: int, count: int) -> tuple[int, int]:
         """The number of the shard that has the split's sample after `count` others, and that sample's offset."""
@@ -96,14 +127,13 @@ class Merge:
         self._batch_size = plan.global_batch_size
         self._turn = bookmark.turn
         self._starts = [[(-offset, number)] for number, offset in zip(*bookmark[1:], strict=True)]
-        self._given = np.zeros(plan.splits, np.int64)
-        self._lengths = np.zeros(plan.splits, np.int64)  # of those that have ended or failed
-        self._ended = np.equal(bookmark.finished, plan.shard_counts())
-        self._open = ~self._ended
+        self._given = [0] * plan.splits
+        self._ended = {split for split, count in enumerate(plan.shard_counts()) if bookmark.finished[split] == count}
+        self._lengths = dict.fromkeys(self._ended, 0)  # of those that have ended or failed. The others are open.
         self.blocker: int | None = None  # the split that kept the latest stretch from being longer
 
     def open_splits(self) -> int:
-        return int(self._open.sum())
+        return len(self._given) - len(self._lengths)
 
     def quota(self) -> int:
         """The most that a step takes from one split, as long as no other runs dry."""
@@ -111,7 +141,7 @@ class Merge:
 
     def wanted(self) -> int:
         """How far the open splits must be read for one more step."""
-        return int(self._given.max()) + 2 * self.quota() + 1
+        return max(self._given) + 2 * self.quota() + 1
 
     def last_shard(self, split: int) -> int:
         return self._starts[split][-1][1]
@@ -123,33 +153,29 @@ class Merge:
         self._starts[split] = starts[passed - 1 :]  # a new list, since earlier stretches hold the old one
         if news.length is not None:
             self._lengths[split] = news.length
-            self._open[split] = False
-            self._ended[split] = not news.failure
+            if not news.failure:
+                self._ended.add(split)
 
-    def advance(self, known: int) -> Stretch:
-        """The next steps, if every open split has been read to `known` samples. There may be none.
+    def advance(self, known: int) -> Stretch | None:
+        """The next steps, if there are any once every open split has been read to `known` samples.
 
         One sample of each open split is held back, to know whether its shard has more. So is one step, so that a state
         which is saved just before a step fails already says which shard is unreadable.
         """
-        ready = np.where(self._open, known - 1, self._lengths) - self._given
-        splits = np.roll(np.arange(len(ready)), -self._turn)
-        splits = splits[(ready[splits] > 0) | ~self._ended[splits]]
-        ready = ready[splits]
-        unfinished = np.flatnonzero(~self._ended[splits])
-        if len(unfinished):
-            column = unfinished[ready[unfinished].argmin()]
-            self.blocker = int(splits[column])
-            ready = np.minimum(ready, ready[column] + (np.arange(len(splits)) < column))
-            steps = int(ready.sum()) // self._batch_size - int(self._open[self.blocker])
-            samples = max(steps, 0) * self._batch_size
+        ready = [self._lengths.get(split, known - 1) - given for split, given in enumerate(self._given)]
+        in_turn = chain(range(self._turn, len(ready)), range(self._turn))
+        splits = [split for split in in_turn if ready[split] or split not in self._ended]
+        counts = [ready[split] for split in splits]
+        self.blocker = min(filterfalse(self._ended.__contains__, splits), key=ready.__getitem__, default=None)
+        if self.blocker is None:
+            samples = sum(counts)
         else:
-            self.blocker = None
-            samples = int(ready.sum())
-        turns = np.arange(ready.max(initial=0))[:, None] < ready
-        order = np.broadcast_to(splits, turns.shape)[turns][:samples]
-        stretch = Stretch(order, self._given, list(self._starts))
-        if samples:
-            self._given = self._given + np.bincount(order, minlength=len(self._given))
-            self._turn = int(order[-1] + 1) % len(self._given)
+            column = splits.index(self.blocker)
+            counts = [min(count, ready[self.blocker] + (at < column)) for at, count in enumerate(counts)]
+            steps = sum(counts) // self._batch_size - (self.blocker not in self._lengths)
+            samples = steps * self._batch_size
+        if samples <= 0:
+            return None
+        stretch, self._turn = Stretch(splits, counts, self._given, list(self._starts)).first(samples)
+        self._given = stretch.given_after()
         return stretch

@@ -1,10 +1,12 @@
 """Which samples change ranks, so that the shares of each step differ by at most one. As few as can be do."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from dualplane.data.order import Places
+from dualplane.data.stream.merge import Stretch
 
 
 class Shares(NamedTuple):
@@ -14,6 +16,15 @@ class Shares(NamedTuple):
     places: Places  # the samples in order. A step's first is there once more for each rank that has no share.
     takers: Places  # the rank that gets each of `places`
     has_moves: bool
+
+
+def is_even(stretch: Stretch, batch_size: int, world_size: int) -> bool:
+    """A quick test for the usual case: that each step takes equally many samples from every rank."""
+    if world_size == 1:
+        return True
+    splits = Counter(split % world_size for split in stretch.splits)
+    is_balanced = len(splits) == world_size and len(set(splits.values())) == 1
+    return is_balanced and batch_size % len(stretch.splits) == 0 and len(set(stretch.counts)) == 1
 
 
 def share_out(readers: Places, batch_size: int, world_size: int) -> Shares:

@@ -48,11 +48,11 @@ class OwnSplits:
         self._fetcher = fetcher
         self._requests = _Requests(opening, fetcher.workers or 1)
         self._chunks: Iterator[Any] | None = None
-        self._buffers: dict[int, deque[Any]] = {split: deque() for split in opening.places}
+        self._buffers: dict[int, list[Any]] = {split: [] for split in opening.places}
         self._open = set(opening.places)
         self._known = 0
 
-    def read(self, wanted: int, stride: int) -> tuple[int, float, list[tuple[Any, ...]]]:
+    def read(self, wanted: int, stride: int) -> list[Any]:
         """Read until each open split has given `wanted` samples. Returns how many each has, the cost, and the news."""
         self._requests.stride = stride
         costs = [0.0]
@@ -68,14 +68,28 @@ class OwnSplits:
                     if one.length is not None:
                         self._open.remove(one.split)
                     if one.starts or one.length is not None:
-                        news.append(tuple(one))
+                        news.append(list(one))
             self._known = self._requests.until.popleft()
         if not self._open:
             self.close()
-        return self._known if self._open else sys.maxsize, max(costs), news
+        return [self._known if self._open else sys.maxsize, max(costs), news]
 
-    def take(self, splits: Places) -> list[Any]:
-        return list(map(deque.popleft, map(self._buffers.__getitem__, splits.tolist())))
+    def take(self, stretch: Stretch) -> list[Any]:
+        """This rank's samples of the stretch, in its order."""
+        own = [(self._buffers.get(split), count) for split, count in zip(stretch.splits, stretch.counts, strict=True)]
+        live = [(buffer, count) for buffer, count in own if buffer is not None]
+        samples: list[Any] = [None] * sum(count for _, count in live)
+        start = turns = 0
+        for length in sorted({count for _, count in live}):  # The same splits take part in each turn up to there.
+            end = start + (length - turns) * len(live)
+            for at, (buffer, count) in enumerate(live, start):
+                samples[at : end : len(live)] = buffer[turns:length]
+                if count == length:
+                    del buffer[:count]
+            live = [(buffer, count) for buffer, count in live if count > length]
+            start = end
+            turns = length
+        return samples
 
     def close(self) -> None:
         self._chunks = None
@@ -92,14 +106,14 @@ class OtherSplits:
         self._generators = Generators(opening.plan.seed, opening.epoch, shards.holders())
         self._readers: dict[int, tuple[int, int, SplitReader]] = {}  # each with its shard's number and its first offset
 
-    def read(self, stretch: Stretch, places: Places) -> list[list[Any]]:
+    def read(self, stretch: Stretch, order: Places, places: Places) -> list[list[Any]]:
         """The samples at these places, by the rank that would have sent them. It is collective."""
         parcels: list[list[Any]] = [[] for _ in range(self._ctx.world_size)]
         failure = ""
         with self._generators.restored():
             for place in places.tolist():
-                split = int(stretch.order[place])
-                count = int(stretch.given[split] + np.count_nonzero(stretch.order[:place] == split))
+                split = int(order[place])
+                count = stretch.given[split] + int(np.count_nonzero(order[:place] == split))
                 number, offset = stretch.place(split, count)
                 samples, failure = self._read_one(split, number, offset)
                 if failure:
@@ -113,11 +127,11 @@ class OtherSplits:
     def _read_one(self, split: int, number: int, offset: int) -> tuple[list[Any], str]:
         if split not in self._readers or self._readers[split][0] != number:
             opening = self._opening._replace(places={split: (number, offset)})
-            reader = SplitReader(self._shards, self._dealt[split][: number + 1], opening, split, self._generators)
+            reader = SplitReader(self._shards, self._dealt[split][: number + 1], opening, split)
             self._readers[split] = number, offset, reader
         _, first, reader = self._readers[split]
         while True:
-            samples, news = reader.read(min(offset - first + 1, reader.count + _SKIPPED_AT_ONCE))
+            samples, news = reader.read(min(offset - first + 1, reader.count + _SKIPPED_AT_ONCE), self._generators)
             if news.length is not None:
                 return [], news.failure or "It has fewer samples than another rank has read."
             if first + reader.count > offset:
