@@ -42,11 +42,17 @@ class Outcome(NamedTuple):
     output: str
 
 
+def begin(start, folder):
+    global _start, _folder
+    _start = start
+    _folder = folder
+
+
 def point(name):
     """A place in the script at which it may be killed."""
     if _start.kill_at == name and int(os.environ["RANK"]) == _start.victim % _start.world_size:
         (_folder / "killed").touch()
-        os.killpg(0, signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def note(*entry):
@@ -130,9 +136,7 @@ def _run_start(script, folder, start, launch, options):
 
 
 def _run_rank(script, folder, start, env, options):
-    global _start, _folder
-    _start = start
-    _folder = folder
+    begin(start, folder)
     os.setpgid(0, 0)
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)

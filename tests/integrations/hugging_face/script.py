@@ -13,7 +13,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import dualplane as dp
 from tests.integrations.support import note, point
 
-SAMPLES = 44
 TIMINGS = ("runtime", "per_second")
 
 
@@ -24,8 +23,11 @@ def tokens(count, seed):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
     def __iter__(self):
-        samples = tokens(SAMPLES - 3, 0)
+        samples = tokens(self.count, 0)
         random.shuffle(samples)
         worker = torch.utils.data.get_worker_info()
         return iter(samples[worker.id :: worker.num_workers] if worker else samples)
@@ -117,6 +119,11 @@ class Listing(Trainer):
         return super().training_step(model, inputs, *args, **kwargs)
 
 
+class FixedBatches(Trainer):
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 3))
+
+
 def without_timings(logs):
     return {name: value for name, value in logs.items() if not name.endswith(TIMINGS) and name != "total_flos"}
 
@@ -132,7 +139,7 @@ def make_model(dropout=0.1, lora=False, seed=0):
     return model
 
 
-def make_trainer(folder, *, cls=Trainer, model=None, data="list", callbacks=(), collator=None, **arguments):
+def make_trainer(folder, *, cls=Trainer, model=None, data="list", samples=44, callbacks=(), collator=None, **arguments):
     defaults = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -149,7 +156,7 @@ def make_trainer(folder, *, cls=Trainer, model=None, data="list", callbacks=(), 
     return cls(
         make_model(**model or {}),
         TrainingArguments(str(folder / "out"), **defaults | arguments),
-        train_dataset=Stream() if data == "stream" else tokens(SAMPLES, 0),
+        train_dataset=Stream(samples - 3) if data == "stream" else tokens(samples, 0),
         eval_dataset=tokens(6, 1),
         data_collator=collator,
         callbacks=[Watcher(), *copy.deepcopy(callbacks), AfterLog()],
