@@ -3,6 +3,7 @@
 import datetime
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -148,6 +149,17 @@ def nccl_failure(group: dist.ProcessGroup) -> str | None:
     """What the group's watchdog has found, if anything: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
     name: str = _backend_of(group, "cuda").get_error().name
     return None if name == "SUCCESS" else name
+
+
+def withdraw_addresses() -> None:
+    """Delete what torch's groups have posted in order to connect. They must all have read it by now.
+
+    torchrun keeps its store through a restart, and `init_process_group` would take those for its new peers'.
+    """
+    store = dist.distributed_c10d._get_default_store()
+    for key in store.list_keys():
+        if re.search(r"(^|/)(cpu|cuda)//", key) and "dualplane" not in key:
+            store.delete_key(key)
 
 
 def withdraw_dump_signal(store: dist.Store) -> None:

@@ -9,8 +9,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.items.inventory import PerRank
@@ -72,6 +74,8 @@ class TrainerRun:
                 f"the job has {self.ctx.world_size} ranks, and the trainer uses {world_size}. make_elastic needs one "
                 "trainer over all of them: set it up for distributed training, or start a single process."
             )
+        self._ready_for_restart()
+        self._has_stepped = False
         self._has_directory = checkpoints is not None
         self._shared = _Progress({"identity": identity})
         self._own = _Progress({})
@@ -110,6 +114,7 @@ class TrainerRun:
         for name, item in items.items():
             setattr(self._state, name, item)
         is_fresh = self._state.sync().source == "fresh"
+        self._ready_for_restart()
         home = runtime_of(self._state).home
         assert home is not None
         self.marks = LogMarks(self.ctx, home, is_fresh=is_fresh)
@@ -121,6 +126,9 @@ class TrainerRun:
     def end_step(self) -> None:
         """An optimizer step is done."""
         self._order.end_step(self.ctx)
+        if not self._has_stepped:  # NCCL connects at a group's first call.
+            self._has_stepped = True
+            self._ready_for_restart()
 
     def commit(self, shared: Progress, own: Progress, *, is_last: bool = False) -> None:
         self._shared.values = {**shared, **self._layouts, "gradient_order": self._order.packed}
@@ -133,6 +141,15 @@ class TrainerRun:
     def fail(self, error: BaseException) -> None:
         """Training has raised. Tell the ranks that may be waiting in a commit, and keep the last one."""
         self.ctx.__exit__(type(error), error, error.__traceback__)
+
+    def _ready_for_restart(self) -> None:
+        """The trainer makes torch's groups before it comes to any code of ours, so this start must clear their way."""
+        has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if has_agent and dist.is_initialized() and not os.environ.get("TORCH_GLOO_LAZY_INIT"):
+            self.ctx.barrier()
+            if self.ctx.rank == 0:
+                _torch.withdraw_addresses()
+            self.ctx.barrier()
 
 
 def as_item(model: nn.Module) -> Any:

@@ -30,7 +30,11 @@ CASES = {
         "end 2, substep 4, begin 5",
         {"ddp_find_unused_parameters": False, "ddp_bucket_cap_mb": 0.005},
     ),
-    "a static graph": (3, "end 2, end 3, end 5", {"ddp_static_graph": True, "gradient_accumulation_steps": 1, "max_steps": 7}),
+    "a static graph": (
+        3,
+        "end 2, end 3, end 5",
+        {"ddp_static_graph": True, "gradient_accumulation_steps": 1, "max_steps": 7},
+    ),
     "by the epoch, and the best model": (
         2,
         "end 6, evaluation 6, save 6, substep 8, save 12, train end",
