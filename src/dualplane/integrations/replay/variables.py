@@ -120,12 +120,14 @@ class DrawLog:
 
     def run(self, step: Callable[[], T]) -> T:
         before = self._variables.read()
+        told = changes(self.after, before) if self.steps == 1 else {}  # A trainer may call `set_epoch` after `iter`.
+        told = {name: value for name, value in told.items() if name.startswith("number ")}
         try:
             return step()
         finally:
             self.after = self._variables.read()
             found = overwritten(before, self.after)
-            if entry := changes(self._left, found):
+            if entry := told | changes(self._left, found):
                 self.entries[self.steps] = entry
             if len(self.entries) > self._length + 3:
                 del self.entries[list(self.entries)[3]]
