@@ -1,7 +1,6 @@
 """Where an ElasticLoader's batches come from, and what its ranks have to agree on first."""
 
 import copy
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,9 +13,9 @@ from dualplane.context import CommContext
 from dualplane.data.batches import Batches
 from dualplane.data.fetcher import Fetcher
 from dualplane.data.listed import REMEDY, ListedPlan
-from dualplane.data.lockstep import Count, Lockstep, count_tokens, peer_failure, token_weight
+from dualplane.data.lockstep import Count, Lockstep, count_tokens, gather_or_raise, token_weight
 from dualplane.data.plan import IndexPlan, Loaded, Position, Task
-from dualplane.errors import UsageError, raise_if_interruption
+from dualplane.errors import UsageError
 from dualplane.formatting import disagreement, ranks_by_value
 
 _OWN_ORDER = "It shares out the samples itself. To choose, repeat or group them, pass batches=fn or a Subset."
@@ -80,16 +79,11 @@ class IndexedSource:
         }
 
     def _compare_batches(self, plan: ListedPlan, epoch: int) -> None:
-        try:
-            listed = plan.batches(epoch)
-        except Exception as error:
-            raise_if_interruption(error)
-            self._ctx.all_gather(("", traceback.format_exc()))
-            raise
-        own = f"{len(listed.bounds) - 1} batches of {len(listed.indices)} samples in all, with digest {listed.digest}"
-        sides, failures = zip(*self._ctx.all_gather((own, "")), strict=True)
-        if any(failures):
-            raise peer_failure(f"list the batches of epoch {epoch}", failures)
+        def describe() -> str:
+            indices, bounds, digest = plan.batches(epoch)
+            return f"{len(bounds) - 1} batches of {len(indices)} samples in all, with digest {digest}"
+
+        sides = gather_or_raise(self._ctx, describe, f"list the batches of epoch {epoch}")
         if len(set(sides)) > 1:
             plan.lister.forget(plan.seed, epoch)
             raise disagreement(f"what ElasticLoader's batches({epoch}) returns", ranks_by_value(sides), REMEDY)

@@ -20,6 +20,7 @@ from dualplane.errors import StateError, UsageError
 
 _log = logging.getLogger("dualplane")
 
+_UNSET: Any = object()  # It counts as true.
 _STAND_IN_ADVICE = (
     "it reads neither loader.weight nor loader.indices. To evaluate, pass pad=False. To train, multiply the loss by "
     "loader.weight, or pass drop_last=True."
@@ -57,7 +58,7 @@ class ElasticLoader(LoaderBase[BatchPlan | ListedPlan]):
         dataset: Any,
         *,
         global_batch_size: int | None = None,
-        shuffle: bool | None = None,
+        shuffle: bool = _UNSET,
         seed: int = 0,
         drop_last: bool = False,
         batches: Callable[[int], Iterable[Iterable[int]]] | None = None,
@@ -79,7 +80,11 @@ class ElasticLoader(LoaderBase[BatchPlan | ListedPlan]):
         self._source = IndexedSource(ctx, dataset, count, dataloader_kwargs)
         plan: BatchPlan | ListedPlan
         if batches is not None:
-            _refuse_beside_batches(global_batch_size=global_batch_size, shuffle=shuffle, drop_last=drop_last or None)
+            _refuse_beside_batches(
+                global_batch_size=global_batch_size,
+                shuffle=None if shuffle is _UNSET else shuffle,
+                drop_last=drop_last or None,
+            )
             plan = ListedPlan(lister=BatchLister(batches, common["size"]), **common)
         elif global_batch_size is None:
             raise UsageError(
@@ -89,7 +94,7 @@ class ElasticLoader(LoaderBase[BatchPlan | ListedPlan]):
         else:
             plan = BatchPlan(
                 global_batch_size=integer("ElasticLoader's global_batch_size", global_batch_size, least=1),
-                shuffle=shuffle is None or bool(shuffle),
+                shuffle=bool(shuffle),
                 drop_last=drop_last,
                 **common,
             )

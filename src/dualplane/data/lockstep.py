@@ -63,6 +63,20 @@ class Lockstep:
         return list(chain.from_iterable(loaded[:passed]))
 
 
+def gather_or_raise(ctx: CommContext, function: Callable[[], Any], action: str) -> Sequence[Any]:
+    """Every rank's result of `function`. If it raises on one, the others raise that it could not do `action`."""
+    try:
+        own = function()
+    except Exception as error:
+        raise_if_interruption(error)
+        ctx.all_gather([None, traceback.format_exc()])
+        raise
+    results, failures = zip(*ctx.all_gather([own, ""]), strict=True)
+    if any(failures):
+        raise peer_failure(action, failures)
+    return list(results)
+
+
 def count_tokens(count: Count, step: Iterable[Loaded]) -> list[float]:
     """The tokens of each batch. A stand-in has none."""
     try:

@@ -368,7 +368,7 @@ def make_mistakes(ctx):
         with pytest.raises(ValueError, match=message):
             dp.ElasticStream(ctx, shards, **{"global_batch_size": 2} | options)
     with pytest.raises(dp.MismatchError, match=r"(?s)shards=<2 with.*sort a glob") as caught:
-        dp.ElasticStream(ctx, ["a", "b"][:: -1 if ctx.rank == 1 else 1], read=read_lines, global_batch_size=2)
+        dp.ElasticStream(ctx, ["a/0", "b/0"][:: -1 if ctx.rank == 1 else 1], read=read_lines, global_batch_size=2)
     assert caught.value.ranks == (1,)
     with pytest.raises(dp.MismatchError, match="seed=2"):
         dp.ElasticStream(ctx, [[1]], global_batch_size=2, seed=ctx.rank)
@@ -410,6 +410,40 @@ def use_loops(ctx):
 
 def test_peeks_breaks_and_copies_are_as_in_a_loader(ranks):
     at_size(ranks, 2, use_loops)
+
+
+def roll_back_from_different_batches(ctx):
+    whole = expected_batches(numbers([900, 700, 800]), 6, 3)
+    stream = dp.ElasticStream(ctx, numbers([900, 700, 800]), global_batch_size=6)
+    take_steps(ctx, stream, 200)
+    saved = stream.state_dict()
+    batches = iter(stream)
+    next(batches)
+    while not stream._source._feed._batches:  # until the next one needs no collective
+        next(batches)
+    later = stream.state_dict()
+    if ctx.rank == 1:
+        next(batches)
+    stream.load_state_dict(later)
+    assert take_steps(ctx, stream) == whole[later["position"] // 6 :]
+    stream.load_state_dict(saved if ctx.rank else later)
+    with pytest.raises(dp.MismatchError, match="the position of an ElasticStream"):
+        take_steps(ctx, stream)
+
+
+def test_ranks_that_were_at_different_batches_go_on_together(ranks):
+    ranks(roll_back_from_different_batches)
+
+
+def fail_in_a_worker(ctx):
+    stream = dp.ElasticStream(ctx, [[1, 2], [3, lambda: 4]], global_batch_size=2, num_workers=1)
+    with pytest.raises(Exception, match=r"(?i)pickle|local object") as caught:
+        list(stream)
+    return getattr(caught.value, "ranks", "own")
+
+
+def test_a_workers_error_is_raised_on_every_rank(ranks):
+    assert at_size(ranks, 2, fail_in_a_worker) == [(1,), "own"]
 
 
 def most_samples_alive(ctx, nbytes, steps):
@@ -456,7 +490,7 @@ def read_at_own_pace(slow_rank, shard):
 
 def test_a_slow_rank_changes_nothing(ranks):
     options = {"global_batch_size": 4, "read": functools.partial(read_at_own_pace, 1)}
-    assert ranks(run, numbers([300, 40, 90]), options)[0][0] == expected_batches(numbers([300, 40, 90]), 4, 3)
+    assert ranks(run, numbers([90, 20, 60]), options)[0][0] == expected_batches(numbers([90, 20, 60]), 4, 3)
 
 
 def pack_all_kinds(ctx):

@@ -19,7 +19,7 @@ from dualplane import _torch
 from dualplane.context import CommContext
 from dualplane.data.fetcher import Fetcher
 from dualplane.data.generators import Generators
-from dualplane.data.lockstep import Count, Lockstep
+from dualplane.data.lockstep import Count, Lockstep, gather_or_raise
 from dualplane.data.order import Places
 from dualplane.data.plain import is_plain_collate
 from dualplane.data.plan import Loaded, Position, Task
@@ -30,6 +30,7 @@ from dualplane.data.stream.shards import Shards
 from dualplane.data.stream.sharing import Shares, is_even, share_out
 from dualplane.data.stream.splits import OtherSplits, OwnSplits
 from dualplane.errors import DualplaneError, EncodeError, raise_if_interruption
+from dualplane.formatting import disagreement, ranks_by_value
 from dualplane.system.collector import uncollected
 
 _log = logging.getLogger("dualplane")
@@ -73,7 +74,14 @@ class StreamSource:
         self._feed: Feed | None = None
 
     def fetch(self, fingerprints: Fingerprints, plan: StreamPlan, position: Position) -> Iterator[Loaded]:
-        if self._feed is None or not self._feed.goes_on_from(plan, position):
+        # After a rollback, some ranks may find their feed at the position, and others not.
+        own = f"epoch {position.epoch}, sample {position.samples}, micro-batch {position.micro_batches}"
+        goes_on = self._feed is not None and self._feed.goes_on_from(plan, position)
+        sides, votes = zip(*self.ctx.all_gather([own, goes_on]), strict=True)
+        if len(set(sides)) > 1:
+            remedy = "Every rank must take the same batches, and load the same state."
+            raise disagreement("the position of an ElasticStream", ranks_by_value(sides), remedy)
+        if self._feed is None or not all(votes):
             self._feed = None  # Its workers end before the next one's start.
             fingerprints.renew_unreadable()
             self._feed = Feed(self, fingerprints, plan, position)
@@ -155,8 +163,8 @@ class Feed:
     def _next_stretch(self) -> Stretch:
         merge = self._merge
         while True:
-            report = self._reading.read(merge.wanted(), max(self._stride, merge.quota()))
-            known, costs, news = zip(*self._ctx.all_gather(report), strict=True)
+            read = partial(self._reading.read, merge.wanted(), max(self._stride, merge.quota()))
+            known, costs, news = zip(*gather_or_raise(self._ctx, read, "run its workers"), strict=True)
             for one in itertools.chain(*news):
                 self._learn(SplitNews(*one))
             most = max(_CHUNK_SAMPLES // max(-(-merge.open_splits() // self._plan.world_size), 1), _SPLIT_SAMPLES)

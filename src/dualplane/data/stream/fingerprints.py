@@ -39,7 +39,6 @@ class Fingerprints:
     def __init__(self, ctx: CommContext, shards: Shards) -> None:
         self._ctx = ctx
         self._shards = shards
-        self._most_bytes = min(max(_HASHED_BYTES // len(shards), _FEWEST_BYTES), _MOST_BYTES)
         self._unreadable: set[int] = set()  # in the latest pass
         self._excused: set[int] = set()  # those that this process has ever found unreadable
         names, files = zip(*self._hash(range(len(shards))), strict=True)
@@ -95,20 +94,31 @@ class Fingerprints:
         return [parts[at % size][at // size] for at in range(len(indices))]
 
     def _hash_one(self, index: int) -> tuple[str, str]:
-        hashes = []
-
-        def by_contents(name: str) -> str:
-            hashes.append(_hash_file(name, self._most_bytes))
-            return hashes[-1] or name
-
         identity = self._shards.identity(index)
-        contents = _describe(identity, by_contents)
-        return _digest(_describe(identity, str)), _digest(contents) if any(hashes) else _NO_FILE
+        names = _names_in(identity)
+        most_bytes = min(max(_HASHED_BYTES // len(self._shards) // (len(names) or 1), _FEWEST_BYTES), _MOST_BYTES)
+        hashes = {name: _hash_file(name, most_bytes) for name in names}
+        contents = _describe(identity, lambda name: hashes[name] or name)
+        return _digest(_describe(identity, str)), _digest(contents) if any(hashes.values()) else _NO_FILE
 
 
 def digest_of_list(shards: Shards) -> str:
     """A hash for ranks to compare, which may keep their copies of the files in different directories."""
-    return _digest(" ".join(_describe(shards.identity(index), os.path.basename) for index in range(len(shards))))
+    identities = [shards.identity(index) for index in range(len(shards))]
+    paths = [name for identity in identities for name in _names_in(identity) if "/" in name]
+    root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath refuses a mix with URLs)
+    return _digest(" ".join(_describe(identity, lambda name: name.removeprefix(root)) for identity in identities))
+
+
+def _names_in(identity: Any) -> set[str]:
+    names = set()
+
+    def note(name: str) -> str:
+        names.add(name)
+        return name
+
+    _describe(identity, note)
+    return names
 
 
 def _at(hashes: str, index: int) -> str:

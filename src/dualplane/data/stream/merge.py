@@ -62,7 +62,7 @@ class StreamPlan(StepPlan):
         return self.bookmark(position).finished == self.shard_counts()
 
     def shape(self, position: Position) -> list[int]:
-        return [self.world_size, self.global_batch_size, self.micro_batches(self.global_batch_size)]
+        return [self.world_size, self.global_batch_size, self.max_batch_size or 0]
 
 
 class Stretch(NamedTuple):
