@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
+import msgpack
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -24,7 +26,7 @@ from dualplane.integrations.buckets import GradientOrder
 from dualplane.integrations.layout import BatchLayout, keep_global_batch
 from dualplane.integrations.logs import LogMarks
 
-Progress = dict[str, Any]  # A commit is quickest if all of its values are scalars or bytes.
+Progress = dict[str, Any]  # A commit is quickest if it holds only scalars, bytes, lists and dicts.
 Resize = Callable[[list[Progress], int, int], Progress]
 
 _ITEMS = ("model", "optimizer", "scheduler", "scaler", "callbacks")
@@ -36,13 +38,13 @@ class _Progress:
     """An item that holds what the adapter last gave it, or what the last restore did."""
 
     def __init__(self, values: Progress) -> None:
-        self.values = values
+        self.packed = _pack(values)
 
-    def state_dict(self) -> Progress:
-        return dict(self.values)
+    def state_dict(self) -> dict[str, Any]:
+        return {"packed": self.packed}
 
-    def load_state_dict(self, values: Progress) -> None:
-        self.values = dict(values)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.packed = state["packed"]
 
 
 class TrainerRun:
@@ -79,21 +81,25 @@ class TrainerRun:
         self._has_directory = checkpoints is not None
         self._shared = _Progress({"identity": identity})
         self._own = _Progress({})
-        items = {"dualplane_run": self._shared, "dualplane_rank": PerRank(self._own, on_resize)}
+        items = {
+            "dualplane_run": self._shared,
+            "dualplane_rank": PerRank(self._own, functools.partial(_resize, on_resize)),
+        }
         self._state = State(self.ctx, dict.fromkeys(_ITEMS) | items, checkpoints=checkpoints)
-        self.preview: Progress = runtime_of(self._state).preview("dualplane_run") or {}  # The last commit's `shared`.
+        saved = runtime_of(self._state).preview("dualplane_run")
+        self.preview = _unpack(saved["packed"]) if saved else {}  # The last commit's `shared`.
         self.is_resumed = "layout" in self.preview  # Commit 0 is made before there is any progress.
         self._layouts: Progress = {}
 
     @property
     def shared(self) -> Progress:
         """The progress that all ranks have alike, as of the last commit."""
-        return self._shared.values
+        return _unpack(self._shared.packed)
 
     @property
     def own(self) -> Progress:
         """This rank's."""
-        return self._own.values
+        return _unpack(self._own.packed)
 
     @property
     def layout_before(self) -> BatchLayout | None:
@@ -105,7 +111,7 @@ class TrainerRun:
         layout = asked
         if (before := self.layout_before) is not None:
             layout = keep_global_batch(asked, BatchLayout(*self.preview["asked"]), before.samples, settings)
-        self._layouts = {"layout": tuple(layout), "asked": tuple(asked)}
+        self._layouts = {"layout": list(layout), "asked": list(asked)}
         return layout
 
     def sync(self, wrapped: nn.Module, items: Mapping[str, Any]) -> None:
@@ -131,8 +137,8 @@ class TrainerRun:
             self._ready_for_restart()
 
     def commit(self, shared: Progress, own: Progress, *, is_last: bool = False) -> None:
-        self._shared.values = {**shared, **self._layouts, "gradient_order": self._order.packed}
-        self._own.values = own
+        self._shared.packed = _pack({**shared, **self._layouts, "gradient_order": self._order.packed})
+        self._own.packed = _pack(own)
         if is_last and self._has_directory:
             self._state.save()
         else:
@@ -179,3 +185,20 @@ def _shared_context(device: torch.device, timeout: timedelta) -> CommContext:
     if not _contexts or communicator_of(_contexts[0]).is_closed or communicator_of(_contexts[0]).monitor.fault:
         _contexts[:] = [CommContext(device=device, timeout=None if os.environ.get("DUALPLANE_TIMEOUT") else timeout)]
     return _contexts[0]
+
+
+def _pack(values: Progress) -> Any:
+    """As bytes if they are plain, since a commit then has no containers to go through."""
+    try:
+        return msgpack.packb(values, strict_types=True)
+    except (TypeError, OverflowError):
+        return values
+
+
+def _unpack(packed: Any) -> Progress:
+    values: Progress = msgpack.unpackb(packed, strict_map_key=False) if isinstance(packed, bytes) else packed
+    return values
+
+
+def _resize(on_resize: Resize, old: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:
+    return {"packed": _pack(on_resize([_unpack(one["packed"]) for one in old], rank, world_size))}

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 
+import datasets
 import peft
 import torch
 import transformers
@@ -119,6 +120,24 @@ class Listing(Trainer):
         return super().training_step(model, inputs, *args, **kwargs)
 
 
+class Scaled(Trainer):
+    """float16's loss scaling, which Accelerate sets up only on a GPU. It overflows at first, and later grows."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, growth_factor=8, growth_interval=2)
+        self.accelerator.unscale_gradients = lambda: self.accelerator.scaler.unscale_(self.optimizer.optimizer)
+
+
+class OwnLoader(Trainer):
+    def get_train_dataloader(self):
+        return dp.ElasticLoader(dp.CommContext(), self.train_dataset, global_batch_size=12, drop_last=True)
+
+
+class ListingOwnLoader(Listing, OwnLoader):
+    pass
+
+
 class FixedBatches(Trainer):
     def get_train_dataloader(self):
         return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 3))
@@ -139,6 +158,19 @@ def make_model(dropout=0.1, lora=False, seed=0):
     return model
 
 
+def make_data(folder, kind, count):
+    if kind == "stream":
+        return Stream(count - 3)
+    if kind == "parquet":
+        rows = [{name: row.tolist() for name, row in sample.items()} for sample in tokens(count, 0)]
+        files = [str(folder / f"{os.environ['RANK']}-{number}.parquet") for number in range(4)]
+        for number, file in enumerate(files):
+            datasets.Dataset.from_list(rows[number::4]).to_parquet(file)
+        stream = datasets.IterableDataset.from_parquet(files, cache_dir=str(folder / "cache"))
+        return stream.shuffle(seed=1, buffer_size=5)
+    return tokens(count, 0)
+
+
 def make_trainer(folder, *, cls=Trainer, model=None, data="list", samples=44, callbacks=(), collator=None, **arguments):
     defaults = {
         "per_device_train_batch_size": 2,
@@ -156,7 +188,7 @@ def make_trainer(folder, *, cls=Trainer, model=None, data="list", samples=44, ca
     return cls(
         make_model(**model or {}),
         TrainingArguments(str(folder / "out"), **defaults | arguments),
-        train_dataset=Stream(samples - 3) if data == "stream" else tokens(samples, 0),
+        train_dataset=make_data(folder, data, samples),
         eval_dataset=tokens(6, 1),
         data_collator=collator,
         callbacks=[Watcher(), *copy.deepcopy(callbacks), AfterLog()],

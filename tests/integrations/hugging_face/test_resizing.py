@@ -30,8 +30,9 @@ def samples_by_step(outcome):
         ((2, 1, 3, 2), {"train_sampling_strategy": "group_by_length", "max_steps": 8}),
         ((2, 3, 2, 3), FSDP2 | {"optim": "adamw_torch", "adam_epsilon": 0.01}),
         ((2, 3, 1, 2), STREAM | {"samples": 51}),
+        ((2, 3, 1, 2), {"cls": script.ListingOwnLoader, "gradient_accumulation_steps": 1}),
     ],
-    ids=["shuffled", "grouped by length", "FSDP2", "a stream"],
+    ids=["shuffled", "grouped by length", "FSDP2", "a stream", "an ElasticLoader"],
 )
 def test_each_step_has_the_samples_and_the_update_that_it_would_have_had(launcher, tmp_path, sizes, options):
     options = OPTIONS | {"samples": 48, "callbacks": [] if "fsdp" in options else [script.Remembering()]} | options

@@ -54,6 +54,7 @@ CASES = {
         {"callbacks": [script.Remembering()], "cls": script.Annealing, "disable_tqdm": False},
     ),
     "LoRA in bfloat16": (2, "end 2, evaluation 4, begin 7", EVALUATED | {"model": {"lora": True}, "bf16": True}),
+    "a loss scale": (2, "end 2, end 5, substep 8", {"cls": script.Scaled}),
     "a collator that draws": (2, "end 2, evaluation 4, begin 7", EVALUATED | {"collator": script.masking_collator}),
     "persistent workers that draw": (
         2,
@@ -63,6 +64,8 @@ CASES = {
     ),
     "grouped by length": (2, "end 2, end 8", {"train_sampling_strategy": "group_by_length"}),
     "a stream": (2, "end 2, begin 6, epoch 6, begin 7, substep 9", {"data": "stream", "max_steps": 14}),
+    "a stream of Parquet files": (2, "end 3, begin 7, end 9", {"data": "parquet", "max_steps": 10}),
+    "an ElasticLoader": (2, "end 2, epoch 3, end 5", {"cls": script.OwnLoader, "gradient_accumulation_steps": 1}),
     "a stream with workers": (2, "end 3, end 8", {"data": "stream", "max_steps": 10, "dataloader_num_workers": 2}),
     "a stream that each rank reads": (
         2,
@@ -87,8 +90,8 @@ def assert_same_run(ours, stock):
     assert len(ours.results) == len(stock.results) > 0
     for own, expected in zip(ours.results, stock.results, strict=True):
         assert_same_bits(own["weights"], expected["weights"])
-        assert own | {"weights": None} == expected | {"weights": None}
-    assert logs_of(ours) == logs_of(stock)
+        assert repr(own | {"weights": None}) == repr(expected | {"weights": None})  # A norm may be NaN.
+    assert repr(logs_of(ours)) == repr(logs_of(stock))
 
 
 @pytest.mark.parametrize("case", CASES)

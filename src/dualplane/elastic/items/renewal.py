@@ -11,6 +11,7 @@ from dualplane.elastic.items.extras import steps
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.kinds.generators import GlobalGenerators
+from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import SCALARS
 from dualplane.elastic.items.references.merging import RestoreTargets
 from dualplane.elastic.items.scalars import ScalarShape
@@ -71,8 +72,12 @@ class Renewal:
                     return None
                 continue
             record, _, state, *_ = capture.captured[name]
-            if item.kind in ("module", "optimizer") or item.attributes or record.specs or record.entry.sharded:
+            if item.kind in ("module", "optimizer") or record.specs or record.entry.sharded:
                 return None
+            if attributes := capture.captured.get(Extra.ATTRIBUTES.of(name)):
+                names.add(attributes.record.entry.name)
+                if item.attributes is None or not _has_only_scalars(attributes.state):
+                    return None
             if item.kind == "generator" or (item.kind == "value" and type(state) in SCALARS):
                 continue
             has_links = state is not capture.states[name]
@@ -102,7 +107,7 @@ class Renewal:
                 if state is captured.state and type(item) is GlobalGenerators:
                     continue
                 skeleton = self._encode_scalars(name, item, state, new)
-                if not skeleton:
+                if not skeleton or (item.kind == "object" and not self._renew_extras(name, item)):
                     return False
             if skeleton is not captured.record.entry.skeleton:
                 capture.captured[name] = captured.with_state(state, skeleton)
@@ -113,10 +118,24 @@ class Renewal:
         self.uses += 1
         return True
 
+    def _renew_extras(self, name: str, item: Item) -> bool:
+        """False unless the object's only extra, now as before, is changed attributes that are scalars."""
+        extras = item.extras()
+        attributes = extras.pop(Extra.ATTRIBUTES, None)
+        captured = self.capture.captured.get(Extra.ATTRIBUTES.of(name))
+        if any(extras.values()) or (item.attributes is not None and item.attributes.has_lost_code()):
+            return False
+        if attributes is None or captured is None:
+            return attributes is captured
+        if not _has_only_scalars(attributes) or not (skeleton := pack_plain(attributes)):
+            return False
+        self.capture.captured[captured.record.entry.name] = captured.with_state(attributes, skeleton)
+        return True
+
     def _encode_scalars(self, name: str, item: Item, state: Any, new: set[int]) -> bytes:
-        """Empty unless the state has the same shape as before, and the item still has no extras."""
+        """Empty unless the state has the same shape as before."""
         if shape := self._shapes.get(name):
-            if not shape.fits(state, self._known, new) or (item.kind == "object" and any(item.extras().values())):
+            if not shape.fits(state, self._known, new):
                 return b""
         elif item.kind != "generator" and type(state) not in SCALARS:
             return b""
@@ -127,3 +146,8 @@ class Renewal:
         except EncodeError:  # A new Capture will name the item.
             return b""
         return b"" if tensors else skeleton
+
+
+def _has_only_scalars(attributes: dict[str, Any]) -> bool:
+    changed = attributes.get("changed", {})
+    return len(attributes) == 1 and all(type(one) in SCALARS for own in changed.values() for one in own.values())

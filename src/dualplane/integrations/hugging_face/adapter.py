@@ -11,6 +11,7 @@ from typing import Any
 
 from dualplane.data import cursor_of
 from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.items.kinds.optimizers import without_accelerate
 from dualplane.errors import StateError, UsageError
 from dualplane.integrations.hugging_face import callbacks, private, progress
 from dualplane.integrations.hugging_face.data import TrainerLoader
@@ -159,7 +160,8 @@ class _Training:
             return callbacks.deliver_log(handler, self.run.marks, key, args, state, control, **kwargs)
         if event == "on_epoch_begin" and self._is_resuming:
             return control
-        if event == "on_step_begin" and not self._epoch:
+        is_set_up = self._trainer.callback_handler.train_dataloader is not None
+        if (event == "on_train_begin" and not is_set_up) or (event == "on_step_begin" and not self._epoch):
             raise UsageError(
                 f"make_elastic could not restore a {type(self._trainer).__name__}, which has a training loop of its "
                 "own in place of the Trainer's. Keep its model and optimizer in a dp.State."
@@ -179,7 +181,7 @@ class _Training:
         self._facts = self._check_loader()
         items = {
             "model": as_item(trainer.model),
-            "optimizer": trainer.optimizer,
+            "optimizer": without_accelerate(trainer.optimizer),
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "callbacks": callbacks.track_callbacks(trainer),
@@ -189,7 +191,7 @@ class _Training:
         if self._is_resuming:
             own = self.run.own
             self._last_step = dict(own["last_step"])
-            self._last_log = own["last_log"]
+            self._last_log = tuple(own["last_log"])
             self._earlier_seconds = own["seconds"]
             self._eval_loaders.saved = dict(own["eval_loaders"])
 
@@ -354,7 +356,7 @@ class _Training:
             "loader": None if self._is_stock_resume and is_in_pass else loader.resumable.position(),
             "eval_loaders": self._eval_loaders.positions(),
             "last_step": {name: None if one is None else float(one) for name, one in self._last_step.items()},
-            "last_log": self._last_log,
+            "last_log": list(self._last_log),
             "seconds": time.time() - self._epoch["start_time"],
         }
         is_last = self._has_ended and not is_pending and (is_stopping or self._is_last(self._epoch))

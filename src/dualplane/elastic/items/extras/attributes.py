@@ -204,6 +204,10 @@ class Attributes:
                 is_seen &= self._baselines[path].watch(owner, watch, known)
         return is_seen
 
+    def has_lost_code(self) -> bool:
+        """Whether `require_restorable` would raise."""
+        return bool(self._replaced)
+
     def require_restorable(self) -> None:
         """Raise StateError if the last `read` had to leave out what the program does."""
         for path, name in self._replaced:

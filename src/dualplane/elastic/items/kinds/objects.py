@@ -13,7 +13,7 @@ from dualplane.data import cursor_of
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import functions_in
 from dualplane.elastic.items.kinds.base import Item, SavedItem
-from dualplane.elastic.items.kinds.optimizers import OPTIMIZER_ATTRIBUTES
+from dualplane.elastic.items.kinds.optimizers import OPTIMIZER_ATTRIBUTES, without_accelerate
 from dualplane.elastic.items.names import Extra
 from dualplane.elastic.items.references.containers import (
     SCALARS,
@@ -90,6 +90,9 @@ class ObjectItem(Item):
     def rebind(self, value: Any) -> None:
         self._is_replaced |= value is not self.value and self._functions is not None
         super().rebind(value)
+
+    def held(self) -> dict[str, Any]:
+        return {path: without_accelerate(one) for path, one in super().held().items()}
 
     def inner_items(self, state: Any) -> dict[str, Any]:
         """Optimizers, and the modules whose tensors are in its state."""

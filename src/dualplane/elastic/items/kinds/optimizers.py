@@ -291,6 +291,14 @@ class PartitionedItem(OptimizerItem):
         """Its attributes are caches of how the parameters are shared out."""
 
 
+def without_accelerate(value: Any) -> Any:
+    """Accelerate's wrapper around an optimizer has no state of its own between steps, and is slow to read."""
+    cls = type(value)
+    return (
+        value.optimizer if (cls.__module__, cls.__name__) == ("accelerate.optimizer", "AcceleratedOptimizer") else value
+    )
+
+
 def is_partitioned(optimizer: Optimizer) -> bool:
     if _wrapped_by(optimizer):
         try:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from dualplane.elastic.items.extras.attributes import Attributes
 from dualplane.elastic.items.extras.fields import stateful_attributes
 from dualplane.elastic.items.kinds.base import Item, SavedItem
+from dualplane.elastic.items.kinds.optimizers import without_accelerate
 from dualplane.elastic.items.references.containers import ObjectsByPath, copy_of, has_state_dict
 from dualplane.elastic.items.references.deduplication import Deduplicator
 
@@ -36,7 +37,7 @@ class TrackedItem(Item):
 
     def held(self) -> dict[str, Any]:
         return {
-            f".{name}{path}": held
+            f".{name}{path}": without_accelerate(held)
             for name, one in self.value.objects.items()
             for path, held in stateful_attributes(one, self.value.skip.get(name, ())).items()
         }
