@@ -27,7 +27,7 @@ from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk.checkpoints import CheckpointSettings
 from dualplane.elastic.identity import Identity
-from dualplane.elastic.items.inventory import Inventory
+from dualplane.elastic.items.inventory import Inventory, ShareAttributes
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.elastic.snapshot import Commit, SyncReport
 from dualplane.errors import StateError, UsageError, ignoring
@@ -103,6 +103,10 @@ class Runtime:
         self._previewed = Recovery(self._open())
         self._inventory.reopen()
         return self._previewed.preview(name)
+
+    def share_attributes(self, name: str, share: ShareAttributes) -> None:
+        """Say what becomes of an item's changed attributes at another world size."""
+        self._inventory.share_attributes[name] = share
 
     def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()

@@ -17,7 +17,7 @@ from torch import nn
 from dualplane import _torch
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.disk.checkpoints import Checkpoints
-from dualplane.elastic.items.inventory import PerRank
+from dualplane.elastic.items.inventory import PerRank, ShareAttributes
 from dualplane.elastic.items.kinds.frozen import TrainableOnly
 from dualplane.elastic.items.kinds.tracked import Tracked
 from dualplane.elastic.state import State, runtime_of
@@ -113,6 +113,10 @@ class TrainerRun:
             layout = keep_global_batch(asked, BatchLayout(*self.preview["asked"]), before.samples, settings)
         self._layouts = {"layout": list(layout), "asked": list(asked)}
         return layout
+
+    def share_model_attributes(self, share: ShareAttributes) -> None:
+        """Before `sync`: say what each rank's model is to have of the old ranks' attributes, after a resize."""
+        runtime_of(self._state).share_attributes("model", share)
 
     def sync(self, wrapped: nn.Module, items: Mapping[str, Any]) -> None:
         """Restore `items`, whose names are among `_ITEMS`. `wrapped` is the model as a training step calls it."""

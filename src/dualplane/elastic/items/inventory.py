@@ -16,6 +16,7 @@ from dualplane.codec.kinds.links import Link
 from dualplane.data import cursor_of
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.extras import steps
+from dualplane.elastic.items.extras.attributes import Changes
 from dualplane.elastic.items.kinds.base import Item
 from dualplane.elastic.items.kinds.frozen import TrainableOnly
 from dualplane.elastic.items.kinds.generators import GeneratorItem, GlobalGenerators
@@ -33,6 +34,7 @@ from dualplane.errors import DualplaneError, StateError, UsageError, ignoring, r
 
 T = TypeVar("T")
 OnResize = Literal["reset", "error"] | Callable[[list[Any], int, int], Any] | None
+ShareAttributes = Callable[[list[Changes], int, int], Changes]  # As an `on_resize` function, for changed attributes.
 
 _SAVING_ORDER = {"module": 0, "generator": 0, "value": 1, "optimizer": 2, "object": 3}  # The first to hold it owns it.
 
@@ -76,6 +78,7 @@ class Inventory:
         self.rank = rank
         self.declared = sorted(items)  # The names that the program gave.
         self.on_resize: dict[str, OnResize] = {}  # The setting of each declared item that is per rank.
+        self.share_attributes: dict[str, ShareAttributes] = {}  # For replicas whose attributes a trainer knows.
         values = dict(items)
         for name in self.declared:
             if isinstance(wrapper := items[name], PerRank):

@@ -96,6 +96,8 @@ class Selection:
         first = records[0].entry
         if self.is_resized and (on_resize == "reset" or callable(on_resize)):
             return None
+        if self.is_resized and extra is Extra.ATTRIBUTES and owner in self._inventory.share_attributes:
+            return self._shared_attributes(owner, records)
         if first.rank is None or first.spread == PARTITION:
             return records[0]
         if not first.spread and not self._inventory.is_per_rank(owner) and first.kind in ("module", "optimizer"):
@@ -144,6 +146,14 @@ class Selection:
             f'over, with "{root_of(owner)}": dp.PerRank(item, on_resize=fn) or on_resize="reset", or start at the old '
             "size. Nothing is lost"
         )
+
+    def _shared_attributes(self, owner: str, records: list[Record]) -> Record:
+        inventory = self._inventory
+        ranks = range(self.commit.world_size)
+        old = [rebuild(inventory.codec, of_rank(records, rank) or records[0]) or {} for rank in ranks]
+        share = inventory.share_attributes[owner]
+        changed = share([one.get("changed", {}) for one in old], inventory.rank, self.world_size)
+        return encode(inventory.codec, {**old[0], "changed": changed}, records[0].entry)
 
     def _common_attributes(self, records: list[Record]) -> Record:
         """A new rank takes those that all had alike, and starts the others afresh."""

@@ -143,6 +143,7 @@ class _Fit:
         items["model"] = as_item(trainer.lightning_module)
         items["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         items["callbacks"] = track(tracked, trainer.lightning_module, _not_state)
+        run.share_model_attributes(functools.partial(private.share_attributes, trainer.lightning_module))
         run.sync(trainer.model, items)
         self._training_data.is_synced = self._validation_data.is_synced = True
         self._validation_state = self._validation_data.read()

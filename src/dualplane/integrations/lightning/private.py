@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from dualplane.elastic.items.extras.attributes import Changes
 from dualplane.errors import UsageError, ignoring
 
 Method = Callable[..., Any]
@@ -261,6 +262,21 @@ def share_metrics(old: list[dict[str, Any]], world_size: int) -> dict[str, Any]:
             parts = torch.stack([one["logged"][key][1][name] for one in old if key in one["logged"]])
             sums[name] = getattr(parts, reduction)() if reduction in ("min", "max") else parts.sum() / world_size
     return old[0]
+
+
+def share_attributes(module: Any, old: list[Changes], rank: int, world_size: int) -> Changes:
+    """A new rank follows rank 0, except that each old rank's torchmetrics states go to one rank alone."""
+    changed = {path: dict(own) for path, own in old[rank if rank < len(old) else 0].items()}
+    for path, metric in torchmetrics_of(module).items():
+        own = changed.setdefault(path, {})
+        for name, reduce in metric._reductions.items():
+            parts = [one[path][name] for one in old[rank::world_size] if name in one.get(path, ())]
+            is_list = isinstance(metric._defaults[name], list)
+            if is_list or getattr(reduce, "__name__", "") in ("dim_zero_sum", "dim_zero_min", "dim_zero_max"):
+                own.pop(name, None)
+                if parts:
+                    own[name] = [one for part in parts for one in part] if is_list else reduce(torch.stack(parts))
+    return changed
 
 
 def _adopt_options(restored: Any, given: Any) -> bool:
