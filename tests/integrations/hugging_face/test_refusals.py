@@ -19,6 +19,14 @@ class WithDeepSpeed(Trainer):
         self.is_deepspeed_enabled = True
 
 
+class WithFSDP1(Trainer):
+    """Accelerate does not make that plugin without a GPU."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.accelerator.state.fsdp_plugin.fsdp_version = 1
+
+
 class OwnLoop(Trainer):
     def _inner_training_loop(self, **_):
         self.callback_handler.on_train_begin(self.args, self.state, self.control)
@@ -29,7 +37,7 @@ class OwnLoop(Trainer):
     ("options", "message"),
     [
         ({"cls": WithDeepSpeed}, "since DeepSpeed keeps its optimizer's shards to itself. Use FSDP2"),
-        (FSDP2 | {"fsdp_config": {"version": 1, "sync_module_states": False}}, "since FSDP1 flattens the parameters"),
+        (FSDP2 | {"cls": WithFSDP1}, "since FSDP1 flattens the parameters"),
         ({"auto_find_batch_size": True}, "since auto_find_batch_size may find another batch size"),
         ({"cls": OwnLoop}, "which has a training loop of its own"),
     ],
