@@ -1,7 +1,7 @@
 """A stream's batches from a position on: read, agree, even out, collate.
 
 Every rank makes the same collectives in the same calls of `__next__`, since each choice rests on what all have been
-told. One round of them serves as many steps as a few milliseconds of reading give.
+told. One round of them serves as many steps as some milliseconds of reading give.
 """
 
 import copy
