@@ -57,6 +57,7 @@ def load_pinned_batches(ctx):
     return [(batch.is_pinned(), stream.weight) for batch in stream]
 
 
+@pytest.mark.long
 @pytest.mark.gpu
 def test_batches_are_pinned():
     first, second = dp.testing.spawn(load_pinned_batches, 2, data_backend="gloo")

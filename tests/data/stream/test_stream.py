@@ -442,6 +442,7 @@ def fail_in_a_worker(ctx):
     return getattr(caught.value, "ranks", "own")
 
 
+@pytest.mark.long  # torch takes 5 s to end the workers of an iterator that a traceback has held
 def test_a_workers_error_is_raised_on_every_rank(ranks):
     assert at_size(ranks, 2, fail_in_a_worker) == [(1,), "own"]
 
