@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import dualplane as dp
+from tests.integrations.hugging_face.sharding import shard_on_the_cpu
 from tests.integrations.support import note, point
 
 TIMINGS = ("runtime", "per_second")
@@ -202,6 +203,8 @@ def weights_of(model):
 def fine_tune(folder, *, elastic=None, resume=None, **options):
     """`elastic` has the options of `make_elastic`. Without it, the run is a stock one."""
     trainer = make_trainer(folder, **options)
+    if options.get("fsdp"):
+        shard_on_the_cpu(trainer)
     if elastic is not None:
         checkpoints = dp.Checkpoints(folder / "commits") if elastic.get("checkpoints") else None
         assert dp.make_elastic(trainer, **elastic | {"checkpoints": checkpoints}) is trainer

@@ -1,11 +1,12 @@
 """What a restart could not restore is refused before the first step, and an exception loses nothing."""
 
+from types import SimpleNamespace
+
 import pytest
 from transformers import Trainer, TrainerCallback
 
 import dualplane as dp
 from tests.integrations.hugging_face import script
-from tests.integrations.hugging_face.test_restarts import FSDP2
 from tests.integrations.support import Start, assert_same_bits
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(240)]
@@ -24,7 +25,8 @@ class WithFSDP1(Trainer):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.accelerator.state.fsdp_plugin.fsdp_version = 1
+        self.is_fsdp_enabled = True
+        self.accelerator.state.fsdp_plugin = SimpleNamespace(fsdp_version=1)
 
 
 class OwnLoop(Trainer):
@@ -37,7 +39,7 @@ class OwnLoop(Trainer):
     ("options", "message"),
     [
         ({"cls": WithDeepSpeed}, "since DeepSpeed keeps its optimizer's shards to itself. Use FSDP2"),
-        (FSDP2 | {"cls": WithFSDP1}, "since FSDP1 flattens the parameters"),
+        ({"cls": WithFSDP1}, "since FSDP1 flattens the parameters"),
         ({"auto_find_batch_size": True}, "since auto_find_batch_size may find another batch size"),
         ({"cls": OwnLoop}, "which has a training loop of its own"),
     ],
