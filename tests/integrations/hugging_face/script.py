@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import dualplane as dp
-from tests.integrations.hugging_face.sharding import shard_on_the_cpu
+from tests.integrations.hugging_face.sharding import load_sharded, shard_on_the_cpu
 from tests.integrations.support import note, point
 
 TIMINGS = ("runtime", "per_second")
@@ -148,11 +148,13 @@ def without_timings(logs):
     return {name: value for name, value in logs.items() if not name.endswith(TIMINGS) and name != "total_flos"}
 
 
-def make_model(dropout=0.1, lora=False, seed=0):
+def make_model(folder, dropout=0.1, lora=False, seed=0, sharded=False):
     transformers.set_seed(seed)
     sizes = {"vocab_size": 48, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
+    if sharded:
+        model = load_sharded(folder)
     if lora:
         config = peft.LoraConfig(r=2, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, config)
@@ -187,7 +189,7 @@ def make_trainer(folder, *, cls=Trainer, model=None, data="list", samples=44, ca
         "disable_tqdm": True,
     }
     return cls(
-        make_model(**model or {}),
+        make_model(folder, **model or {}),
         TrainingArguments(str(folder / "out"), **defaults | arguments),
         train_dataset=make_data(folder, data, samples),
         eval_dataset=tokens(6, 1),

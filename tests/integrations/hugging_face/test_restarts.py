@@ -73,6 +73,8 @@ CASES = {
         {"data": "stream", "max_steps": 10, "accelerator_config": {"dispatch_batches": False}},
     ),
     "FSDP2": (2, "substep 2, evaluation 4, begin 7", EVALUATED | FSDP2),
+    "FSDP2 from the start": (2, "end 3, evaluation 8", EVALUATED | {"model": {"sharded": True}}),
+    "FSDP2 from the start, and LoRA": (2, "end 3", {"model": {"sharded": True, "lora": True}}),
     "FSDP2 and LoRA": (2, "end 3, end 8", FSDP2 | {"model": {"lora": True}}),
 }
 
