@@ -15,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from harness import OURS, Entry, Result, contest, format_seconds, peak_megabytes, table_head, table_row
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -201,6 +203,28 @@ def read_tar(shard: tuple[range, Path]) -> Iterator[dict[str, Any]]:
             yield {"id": int(member.name), "bytes": np.frombuffer(archive.extractfile(member).read(), np.uint8).copy()}
 
 
+def read_texts(shard: tuple[range, Path]) -> Iterator[dict[str, Any]]:
+    for number in shard[0]:
+        yield {"id": number, "text": "some words of a text " * (100 + number % 50)}
+
+
+def tokenize(sample: dict[str, Any]) -> dict[str, Any]:
+    return {"id": sample["id"], "tokens": torch.tensor([zlib.crc32(word.encode()) for word in sample["text"].split()])}
+
+
+def read_tokenized(shard: tuple[range, Path]) -> Iterator[dict[str, Any]]:
+    return map(tokenize, read_texts(shard))
+
+
+def pad(samples: list[Any]) -> dict[str, Any]:
+    tokens = pad_sequence([sample["tokens"] for sample in samples], batch_first=True)
+    return {"id": torch.tensor([sample["id"] for sample in samples]), "tokens": tokens}
+
+
+def tokenize_and_pad(samples: list[Any]) -> dict[str, Any]:
+    return pad(list(map(tokenize, samples)))
+
+
 def write_shard(read: Callable[..., Any], numbers: range, path: Path) -> None:
     if read is read_json_lines:
         path.write_text("".join(json.dumps({"id": number, "tokens": list(range(128))}) + "\n" for number in numbers))
@@ -213,7 +237,7 @@ def write_shard(read: Callable[..., Any], numbers: range, path: Path) -> None:
 
 
 class StreamCase(NamedTuple):
-    """An epoch of `steps` batches of `batch_size` samples a rank, from `shards` equal shards a rank."""
+    """An epoch of `steps` batches of `batch_size` samples a rank, from `shards` a rank or `shards_in_all`."""
 
     name: str
     read: Callable[[tuple[range, Path]], Iterator[Any]]
@@ -222,6 +246,7 @@ class StreamCase(NamedTuple):
     shards: int = 4
     workers: int = 0
     collate: Callable[[list[Any]], Any] | None = None
+    shards_in_all: int | None = None
 
 
 STREAM_CASES = [
@@ -236,22 +261,36 @@ STREAM_CASES = [
     StreamCase("JSON Lines of 128 tokens", read_json_lines, 32, 200, workers=2),
     StreamCase("tar members of 4 kB", read_tar, 32, 100),
     StreamCase("tar members of 4 kB", read_tar, 32, 100, workers=2),
+    StreamCase("integers from 1 shard", read_numbers, 32, 2000, shards_in_all=1),
+    StreamCase("integers from 5 shards", read_numbers, 32, 2000, shards_in_all=5),
+    StreamCase("small tensors from 1 shard", read_tensors, 32, 500, shards_in_all=1),
+    StreamCase("small tensors from 5 shards", read_tensors, 32, 500, shards_in_all=5),
+    StreamCase("JSON Lines from 1 shard", read_json_lines, 32, 100, shards_in_all=1),
+    StreamCase("JSON Lines from 5 shards", read_json_lines, 32, 100, shards_in_all=5),
+    StreamCase("texts, tokenized in `read`", read_tokenized, 32, 40, workers=2, collate=pad),
+    StreamCase("texts, tokenized in `collate_fn`", read_texts, 32, 40, workers=2, collate=tokenize_and_pad),
     StreamCase("600 kB images", read_images, 32, 12),
     StreamCase("600 kB images", read_images, 32, 12, workers=2),
 ]
 
 
 class PlainStream(IterableDataset):
-    """The usual way: each rank, and in it each worker, reads every n-th shard."""
+    """The usual way: each rank, and in it each worker, reads every n-th shard.
 
-    def __init__(self, shards: list[Any], read: Callable[[Any], Iterator[Any]]) -> None:
-        self.shards = shards
+    If the shards do not divide among the ranks, each reads them all and keeps every n-th sample, as in `datasets`.
+    """
+
+    def __init__(self, shards: list[Any], read: Callable[[Any], Iterator[Any]], rank: int, world_size: int) -> None:
+        divides = len(shards) % world_size == 0
+        self.shards = shards[rank::world_size] if divides else shards
+        self.kept = None if divides else (rank, None, world_size)
         self.read = read
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         own = self.shards[worker.id :: worker.num_workers] if worker else self.shards
-        return itertools.chain.from_iterable(map(self.read, own))
+        samples = itertools.chain.from_iterable(map(self.read, own))
+        return itertools.islice(samples, *self.kept) if self.kept else samples
 
 
 def stream_epochs(ctx: dp.CommContext, loader: Iterable[Any], size: int) -> Entry:
@@ -260,17 +299,17 @@ def stream_epochs(ctx: dp.CommContext, loader: Iterable[Any], size: int) -> Entr
 
 
 def compare_streams(ctx: dp.CommContext, case: StreamCase, turns: int, directory: Path) -> Result:
-    length = case.batch_size * case.steps // case.shards
-    count = case.shards * ctx.world_size
+    count = case.shards_in_all or case.shards * ctx.world_size
+    length = case.batch_size * case.steps * ctx.world_size // count
     shards = [(range(at * length, (at + 1) * length), directory / f"{case.read.__name__}-{at}") for at in range(count)]
-    own = shards[ctx.rank :: ctx.world_size]
-    for shard in own:
+    for shard in shards[ctx.rank :: ctx.world_size]:
         write_shard(case.read, *shard)
+    ctx.barrier()
     options = {"num_workers": case.workers, "persistent_workers": case.workers > 0, "collate_fn": case.collate}
     global_batch_size = case.batch_size * ctx.world_size
     loaders = {
         OURS: dp.ElasticStream(ctx, shards, read=case.read, global_batch_size=global_batch_size, **options),
-        PEER: DataLoader(PlainStream(own, case.read), case.batch_size, **options),
+        PEER: DataLoader(PlainStream(shards, case.read, ctx.rank, ctx.world_size), case.batch_size, **options),
     }
     taken = contest(ctx, {name: stream_epochs(ctx, one, length * count) for name, one in loaders.items()}, turns)
     return Result(

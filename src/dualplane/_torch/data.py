@@ -1,5 +1,6 @@
 """The insides of the DataLoader."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,19 @@ def outside_worker() -> Iterator[None]:
         yield
     finally:
         _utils.worker._worker_info = info
+
+
+def iterate_loader(loader: DataLoader[Any]) -> Iterator[Any]:
+    """`iter(loader)`, whose workers end at once even if the cycle collector frees it.
+
+    The collector would close the workers' queues before the iterator could tell them to end, and the iterator would
+    then wait 5 s for each. So the queues are held from outside the cycle.
+    """
+    is_new = loader._iterator is None
+    iterator = iter(loader)
+    if is_new and loader.num_workers:
+        weakref.finalize(iterator, id, vars(iterator).get("_index_queues"))
+    return iterator
 
 
 def iterates_as_torch_does(loader: Any) -> bool:

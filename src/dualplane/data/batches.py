@@ -57,11 +57,9 @@ class Batches:
         """Use one `__getitems__` call, unless it draws: then its samples would depend on how batches are cut."""
         if not self.batch_draws:
             generators.seed(task.indices[-1])
-            undisturbed = generators.next_draws()
-            generators.seed(task.indices[-1])
             samples = self.dataset.__getitems__(list(task.indices))
             separable = isinstance(samples, list) and len(samples) == len(task.indices) > 1
-            self.batch_draws = separable and generators.next_draws() != undisturbed
+            self.batch_draws = separable and generators.have_drawn(task.indices[-1])
             if not self.batch_draws:
                 return samples
         return self.read_each(task, generators)

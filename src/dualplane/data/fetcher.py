@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from dualplane import _torch
 from dualplane.errors import UsageError
 
 _REFUSED_OPTIONS = {
@@ -47,7 +48,7 @@ class Fetcher:
     def fetch(self, tasks: Iterable[Any]) -> Iterator[Any]:
         """The results in the order of the tasks, which the workers take in turn."""
         self._sampler.tasks = tasks
-        return iter(self._dataloader)
+        return _torch.iterate_loader(self._dataloader)
 
 
 class _TaskSampler:

@@ -44,9 +44,13 @@ class Generators:
         for path, generator in self._own:
             _seed(generator, hash_words(path, *self.key, index)[0])
 
-    def next_draws(self) -> list[object]:
-        with self.restored():
-            return list(map(_draw, self._all))
+    def have_drawn(self, index: object) -> bool:
+        """Whether anything has drawn from them since `seed(index)`. They are left as that call leaves them."""
+        draws = list(map(_draw, self._all))
+        self.seed(index)
+        undisturbed = list(map(_draw, self._all))
+        self.seed(index)
+        return draws != undisturbed
 
     def get_states(self) -> list[Any]:
         return list(map(_state_of, self._all))
@@ -55,15 +59,11 @@ class Generators:
         for generator, state in zip(self._all, states, strict=True):
             rng.set_state(generator, state)
 
-    def have_moved(self, states: list[Any]) -> bool:
-        """Whether anything has drawn from them since they had these states."""
-        return not all(map(_is_same, map(rng.get_state, self._all), states))
-
     @contextmanager
-    def restored(self) -> Iterator[list[Any]]:
+    def restored(self) -> Iterator[None]:
         states = self.get_states()
         try:
-            yield states
+            yield
         finally:
             self.set_states(states)
 
@@ -73,14 +73,6 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState) and state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].tolist()  # numpy reads it back by items, far faster from a list
     return state
-
-
-def _is_same(state: Any, other: Any) -> bool:
-    if isinstance(state, dict):
-        return state.keys() == other.keys() and all(_is_same(value, other[key]) for key, value in state.items())
-    if isinstance(state, np.ndarray):
-        return bool(state.tolist() == (other.tolist() if isinstance(other, np.ndarray) else other))
-    return torch.equal(state, other) if isinstance(state, torch.Tensor) else bool(state == other)
 
 
 def _seed(generator: Any, word: int) -> None:

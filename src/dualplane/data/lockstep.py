@@ -54,7 +54,7 @@ class Lockstep:
         if any(failures):
             first = [text if length == passed else "" for length, text in zip(lengths, failures, strict=True)]
             if not first[self._ctx.rank]:
-                self._error = peer_failure("load a batch", first)
+                self._error = _peer_failure("load a batch", first)
             if not passed:
                 self.raise_if_failed()
         for step, own, total in zip(loaded, tokens, map(sum, zip(*subtotals, strict=False)), strict=False):
@@ -73,7 +73,7 @@ def gather_or_raise(ctx: CommContext, function: Callable[[], Any], action: str) 
         raise
     results, failures = zip(*ctx.all_gather([own, ""]), strict=True)
     if any(failures):
-        raise peer_failure(action, failures)
+        raise _peer_failure(action, failures)
     return list(results)
 
 
@@ -89,12 +89,12 @@ def token_weight(tokens: float, total: float, world_size: int) -> float:
     return tokens * world_size / total if total else 0.0
 
 
-def peer_failure(action: str, tracebacks: Sequence[str]) -> DualplaneError:
+def _peer_failure(action: str, tracebacks: Sequence[str]) -> DualplaneError:
     """The error for the ranks that have a traceback."""
     ranks = [rank for rank, text in enumerate(tracebacks) if text]
     return DualplaneError(
-        f"{name_ranks(ranks)} could not {action}, so no rank goes on. The position is kept: remove the cause, and "
-        f"iterate again or restart. Rank {ranks[0]} had:\n{tracebacks[ranks[0]]}",
+        f"{name_ranks(ranks)} could not {action}, so no rank goes on. Nothing is lost: remove the cause, and "
+        f"try again or restart. Rank {ranks[0]} had:\n{tracebacks[ranks[0]]}",
         ranks,
     )
 

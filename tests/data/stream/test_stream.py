@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import importlib
 import io
 import itertools
 import json
@@ -20,7 +21,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import dualplane as dp
-from dualplane.data.stream.packing import pack, unpack
+from dualplane.data.stream.pickling import pack, unpack
 from tests.data.support import at_size, flat, take_steps, three_ranks
 from tests.data.test_loader import draws, seed_everything
 
@@ -198,6 +199,57 @@ def test_a_reader_that_begins_to_draw_late_is_seeded_too(ranks):
     assert at_size(ranks, 2, draw_late, 16)[0] == ranks(draw_late, 23)[0] == whole
 
 
+class Thinned:
+    """A shard that is an object with a generator."""
+
+    def __init__(self, path, generator=None):
+        self.path = path
+        self.generator = generator or random.Random(0)
+
+    def __iter__(self):
+        return (sample + self.generator.random() for sample in read_lines(self.path))
+
+
+def read_by_initial_seed(path):
+    generator = random.Random(torch.initial_seed())
+    return (sample + generator.random() for sample in read_lines(path))
+
+
+def second_epoch(ctx, paths, kind, is_resumed):
+    def make():
+        torch.manual_seed(ctx.world_size)
+        if kind == "initial seed":
+            return dp.ElasticStream(ctx, paths, read=read_by_initial_seed, global_batch_size=4, splits=2)
+        shared = random.Random(0) if kind == "shared" else None
+        return dp.ElasticStream(ctx, [Thinned(path, shared) for path in paths], global_batch_size=4, splits=2)
+
+    stream = make()
+    take_steps(ctx, stream)
+    before = take_steps(ctx, stream, 3)
+    if is_resumed:
+        state, stream = stream.state_dict(), make()
+        stream.load_state_dict(state)
+    return before + take_steps(ctx, stream)
+
+
+@pytest.mark.parametrize("kind", ["own", "shared", "initial seed"])
+def test_every_shard_finds_its_own_seeds(ranks, tmp_path, kind):
+    paths = write_shards(tmp_path)
+    [whole] = at_size(ranks, 1, second_epoch, paths, kind, False)
+    assert len({round(sample % 1, 9) for sample in flat(whole)}) == sum(LENGTHS)
+    assert ranks(second_epoch, paths, kind, True)[0] == whole
+
+
+def test_shards_that_are_objects_are_known_by_their_files(ranks, tmp_path):
+    shards = list(map(Thinned, write_shards(tmp_path)))
+    options = {"global_batch_size": 3}
+    _, state = ranks(run, shards, options, None, 2)[0]
+    assert ranks(load_changed, shards, options, state)[0] == "loaded"
+    assert "have changed" in ranks(load_changed, shards[::-1], options, state)[0]
+    shards[3].path.write_text("1\n")
+    assert "saved: shard 3" in ranks(load_changed, shards, options, state)[0]
+
+
 def collate_twice(ctx):
     def collate(samples):
         return [sample.pop("x") for sample in samples], draws()
@@ -239,6 +291,51 @@ def test_samples_that_cannot_be_sent_are_shared_out_all_the_same(ranks, lengths)
     options = {"global_batch_size": 5, "splits": 2, "shuffle_buffer": 3}
     opaque = options | {"read": read_opaque, "collate_fn": numbers_of}
     assert ranks(run, numbers(lengths), opaque)[0] == at_size(ranks, 1, run, numbers(lengths), options)[0]
+
+
+def read_mapped(ctx, path):
+    opened = []
+
+    def read(path):
+        opened.append(path)
+        return ({"row": row} for row in np.load(path, mmap_mode="r"))
+
+    options = {"global_batch_size": 6, "read": read, "collate_fn": lambda rows: [int(one["row"][0]) for one in rows]}
+    return run(ctx, [path], options)[0], len(opened)
+
+
+def test_rows_of_a_memory_mapped_shard_are_sent(ranks, tmp_path):
+    np.save(tmp_path / "0.npy", np.arange(20).reshape(20, 1))
+    whole = expected_batches([range(20)], 6, 1)
+    assert ranks(read_mapped, tmp_path / "0.npy") == [(whole, 1), (whole, 0), (whole, 0)]
+
+
+def read_with_an_import(ctx, folder):
+    def read(shard):
+        return map(importlib.import_module("late_samples").Sample, shard)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return run(ctx, numbers([20]), {"global_batch_size": 6, "read": read, "collate_fn": numbers_of})[0]
+
+
+def test_samples_of_a_class_that_only_the_reader_has_imported(ranks, tmp_path):
+    (tmp_path / "late_samples.py").write_text("import collections\nSample = collections.namedtuple('Sample', 'number')")
+    assert ranks(read_with_an_import, tmp_path)[0] == expected_batches([range(20)], 6, 1)
+
+
+def fail_to_read_again(ctx):
+    def read(shard):
+        if ctx.rank == 1:
+            raise OSError("not mounted")
+        return read_opaque(shard)
+
+    with pytest.raises(dp.DualplaneError, match=r"(?s)cannot read shard 0 \(range\(0, 9\)\).*not mounted"):
+        run(ctx, numbers([9]), {"global_batch_size": 3, "read": read, "collate_fn": numbers_of})
+
+
+def test_a_shard_that_only_its_second_reader_cannot_read_is_named(ranks):
+    ranks(fail_to_read_again)
 
 
 def read_tar(path):
@@ -372,7 +469,17 @@ def make_mistakes(ctx):
     assert caught.value.ranks == (1,)
     with pytest.raises(dp.MismatchError, match="seed=2"):
         dp.ElasticStream(ctx, [[1]], global_batch_size=2, seed=ctx.rank)
-    stream = dp.ElasticStream(ctx, numbers([4]), global_batch_size=3)
+    with pytest.raises(ValueError if ctx.rank == 1 else dp.DualplaneError, match="no shards"):
+        dp.ElasticStream(ctx, [] if ctx.rank == 1 else [[1]], global_batch_size=2)
+    with pytest.raises(dp.DualplaneError, match="read must yield"):
+        list(dp.ElasticStream(ctx, [0], read=lambda _: {"text": "a"}, global_batch_size=2))
+    stream = dp.ElasticStream(ctx, numbers([4]), global_batch_size=3, shuffle=False, drop_last=False)
+    other = dp.ElasticStream(ctx, numbers([5]), global_batch_size=3)
+    for call in (ctx.barrier, lambda: ctx.all_gather([1.0, 2.0]), lambda: ctx.all_reduce({"loss": 1})):
+        with pytest.raises(dp.MismatchError, match=None if ctx.rank else "Every rank must iterate"):
+            call() if ctx.rank else list(stream)
+    with pytest.raises(dp.MismatchError, match="the same stream"):
+        list(stream if ctx.rank else other)
     with pytest.raises(TypeError, match="len"):
         len(stream)
     with pytest.raises(ValueError, match=r"does not read stream\.weight"):
@@ -380,7 +487,7 @@ def make_mistakes(ctx):
 
 
 BAD_OPTIONS = {"global_batch_size": 0, "splits": 0, "shuffle_buffer": -1, "read": 1, "count": 1, "shuffle": True}
-BAD_OPTIONS |= {"batch_size": 2, "drop_last": True, "pad": False, "max_batch_size": 0.5}
+BAD_OPTIONS |= {"batch_size": 2, "drop_last": True, "pad": False, "max_batch_size": 0.5, "collate_fn": 1}
 
 
 def test_mistakes_are_named(ranks):
@@ -442,7 +549,6 @@ def fail_in_a_worker(ctx):
     return getattr(caught.value, "ranks", "own")
 
 
-@pytest.mark.long  # torch takes 5 s to end the workers of an iterator that a traceback has held
 def test_a_workers_error_is_raised_on_every_rank(ranks):
     assert at_size(ranks, 2, fail_in_a_worker) == [(1,), "own"]
 
@@ -481,6 +587,24 @@ def drop_a_stream(ctx):
 
 def test_workers_end_without_the_garbage_collector(ranks):
     at_size(ranks, 1, drop_a_stream)
+
+
+def collect_a_stream(ctx):
+    cycle = [dp.ElasticStream(ctx, [range(10**9)], global_batch_size=2, num_workers=1)]
+    cycle.append(cycle)
+    others = set(multiprocessing.active_children())
+    next(iter(cycle[0]))
+    [worker] = set(multiprocessing.active_children()) - others
+    with pytest.MonkeyPatch.context() as patch:
+        ended = []
+        patch.setattr(worker, "terminate", lambda: ended.append("by force") or type(worker).terminate(worker))
+        del cycle
+        gc.collect()
+    return ended, worker.is_alive()
+
+
+def test_workers_that_the_garbage_collector_frees_are_told_to_end(ranks):
+    assert at_size(ranks, 1, collect_a_stream) == [([], False)]
 
 
 def read_at_own_pace(slow_rank, shard):

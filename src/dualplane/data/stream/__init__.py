@@ -5,10 +5,10 @@ passing over those that have run dry, and is cut into global batches. So it depe
 
     shards.py, huggingface.py   what a shard is, and how to open it
     fingerprints.py             whether it is the same at a resume
-    reader.py, packing.py       a rank's splits, read in chunks, in workers or not
+    reader.py, pickling.py      a rank's splits, read in chunks, in workers or not
     splits.py                   the samples that it holds until a step takes them
     merge.py                    the order, as far as all ranks know it, and the position in it
-    sharing.py                  which samples change ranks, so that all have equal shares
+    sharing.py, exchange.py     which samples change ranks, so that all have equal shares, and how they get there
     feed.py                     those steps in turn, and the collectives between them
     stream.py                   the public class
 """

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch.utils.data import default_collate
 
 from dualplane import _torch
@@ -20,16 +19,16 @@ from dualplane.context import CommContext
 from dualplane.data.fetcher import Fetcher
 from dualplane.data.generators import Generators
 from dualplane.data.lockstep import Count, Lockstep, gather_or_raise
-from dualplane.data.order import Places
 from dualplane.data.plain import is_plain_collate
 from dualplane.data.plan import Loaded, Position, Task
+from dualplane.data.stream.exchange import Exchange
 from dualplane.data.stream.fingerprints import Fingerprints
 from dualplane.data.stream.merge import Merge, SplitNews, StreamPlan, Stretch
 from dualplane.data.stream.reader import Chunks, Opening
 from dualplane.data.stream.shards import Shards
-from dualplane.data.stream.sharing import Shares, is_even, share_out
-from dualplane.data.stream.splits import OtherSplits, OwnSplits
-from dualplane.errors import DualplaneError, EncodeError, raise_if_interruption
+from dualplane.data.stream.sharing import is_even, share_out
+from dualplane.data.stream.splits import OwnSplits
+from dualplane.errors import DualplaneError, MismatchError, raise_if_interruption
 from dualplane.formatting import disagreement, ranks_by_value
 from dualplane.system.collector import uncollected
 
@@ -40,6 +39,9 @@ _SPLIT_SAMPLES = 256
 _COLLATE_SECONDS = 0.02
 _GROWTH = 8
 
+_ITERATE_TOGETHER = (
+    "Every rank must iterate an ElasticStream. For some ranks alone, make the stream on a context from ctx.split."
+)
 _OWN_ORDER = "It orders and shares out the samples itself. To choose samples, filter them in read."
 _REFUSED_OPTIONS = {
     "sampler": _OWN_ORDER,
@@ -59,6 +61,9 @@ class StreamSource:
         self.count = count
         self.collate: Callable[[list[Any]], Any] = options.pop("collate_fn", None) or default_collate
         self.pins = options.pop("pin_memory", False) and ctx.device.type != "cpu"
+        for name, as_it_is in {"shuffle": False, "drop_last": False, "pad": True}.items():
+            if options.get(name) is as_it_is:
+                del options[name]
         self._options = options
         self._start()
 
@@ -75,13 +80,18 @@ class StreamSource:
 
     def fetch(self, fingerprints: Fingerprints, plan: StreamPlan, position: Position) -> Iterator[Loaded]:
         # After a rollback, some ranks may find their feed at the position, and others not.
-        own = f"epoch {position.epoch}, sample {position.samples}, micro-batch {position.micro_batches}"
         goes_on = self._feed is not None and self._feed.goes_on_from(plan, position)
-        sides, votes = zip(*self.ctx.all_gather([own, goes_on]), strict=True)
+        try:  # Unlike an all_gather, this matches no call that the program makes on a rank which does not iterate.
+            votes = self.ctx.all_reduce({"iter(ElasticStream)": int(goes_on)}, op="min")
+        except MismatchError as error:
+            raise_if_interruption(error)
+            raise MismatchError(f"{error}\n{_ITERATE_TOGETHER}", error.ranks) from None
+        own = f"epoch {position.epoch}, sample {position.samples}, micro-batch {position.micro_batches}"
+        sides = self.ctx.all_gather(f"{own} of {fingerprints.summary}")
         if len(set(sides)) > 1:
-            remedy = "Every rank must take the same batches, and load the same state."
+            remedy = "Every rank must take the same batches of the same stream, and load the same state."
             raise disagreement("the position of an ElasticStream", ranks_by_value(sides), remedy)
-        if self._feed is None or not all(votes):
+        if self._feed is None or not all(votes.values()):
             self._feed = None  # Its workers end before the next one's start.
             fingerprints.renew_unreadable()
             self._feed = Feed(self, fingerprints, plan, position)
@@ -112,7 +122,7 @@ class Feed:
         self._reading = OwnSplits(source.fetcher, self._opening)
         self._stride = 1
         self._failures: dict[int, str] = {}  # by split
-        self._rereading: OtherSplits | None = None
+        self._exchange = Exchange(source.ctx, source.shards, self._opening)
 
         self._lockstep = Lockstep(source.ctx, source.count)
         self._generators: Generators | None = None  # those of `collate_fn`, once it has run
@@ -208,7 +218,7 @@ class Feed:
             shares = share_out(order % plan.world_size, plan.global_batch_size, plan.world_size)
             sizes = shares.sizes[:, plan.rank].tolist()
             if shares.has_moves:
-                samples = self._exchange(stretch, order, shares, samples)
+                samples = self._exchange.move(stretch, order, shares, samples)
         epoch, first, _, _ = start = self._planned
         at = 0
         for done, size in zip(ends, sizes, strict=True):
@@ -218,31 +228,6 @@ class Feed:
             at += size or 1
             start = end
         self._planned = start
-
-    def _exchange(self, stretch: Stretch, order: Places, shares: Shares, own: list[Any]) -> list[Any]:
-        """The samples that this rank takes, given those that it has read."""
-        _, places, takers, _ = shares
-        readers = order % self._plan.world_size
-        rank = self._plan.rank
-        givers = readers[places]
-        parcels: list[list[Any]] = [[] for _ in range(self._plan.world_size)]
-        in_own = (np.cumsum(readers == rank) - 1)[places[givers == rank]]
-        for at, taker in zip(in_own.tolist(), takers[givers == rank].tolist(), strict=True):
-            parcels[taker].append(own[at])
-        kept = parcels[rank]
-        parcels[rank] = []
-        if self._rereading is None:
-            try:
-                parcels = self._ctx.all_to_all(parcels)
-            except EncodeError as error:  # on every rank
-                raise_if_interruption(error)
-                _log.warning("ElasticStream cannot send its samples, so some shards are read twice. %s", error)
-                self._rereading = OtherSplits(self._ctx, self._shards, self._opening)
-        if self._rereading is not None:
-            parcels = self._rereading.read(stretch, order, places[(takers == rank) & (givers != rank)])
-        parcels[rank] = kept
-        sources = list(map(iter, parcels))
-        return list(map(next, map(sources.__getitem__, givers[takers == rank].tolist())))
 
     def _find_collate_generators(self) -> Generators:
         return Generators(self._plan.seed, self._opening.epoch, {"collate": self._collate})

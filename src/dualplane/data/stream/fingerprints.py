@@ -44,6 +44,7 @@ class Fingerprints:
         names, files = zip(*self._hash(range(len(shards))), strict=True)
         self.names = "".join(names)
         self.files = "".join(files)
+        self.summary = f"{len(shards)} shards with digest {_digest(self.names)}"
 
     def mark_unreadable(self, index: int) -> None:
         self._unreadable.add(index)
@@ -143,8 +144,16 @@ def _describe(value: Any, rename: Callable[[str], str], depth: int = 6) -> str:
         items = value if isinstance(value, Sequence) else sorted(value, key=repr)
         parts = [_describe(item, rename, depth - 1) for item in islice(items, _MOST_ITEMS if depth else 0)]
         return f"{len(value)}[{', '.join(parts)}]"
-    text = repr(value)
-    return type(value).__name__ if " at 0x" in text else text
+    if " at 0x" not in (text := repr(value)):
+        return text
+    # An object of the program's own is known by the files and URLs that it names. The rest of it may differ by rank.
+    places = list(filter(_names_a_place, getattr(value, "__dict__", {}).values()))
+    return type(value).__name__ + (_describe(places, rename, depth) if places else "")
+
+
+def _names_a_place(value: Any) -> bool:
+    name = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(name, str | os.PathLike) and (os.path.isfile(name) or "://" in os.fsdecode(name))
 
 
 def _hash_file(path: str, most_bytes: int) -> str:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from dualplane import _torch
 from dualplane.data.generators import Generators
 from dualplane.data.order import hash_words
 from dualplane.data.stream.merge import ShardStart, SplitNews, StreamPlan
-from dualplane.data.stream.packing import pack
+from dualplane.data.stream.pickling import pack
 from dualplane.data.stream.shards import Shards
 from dualplane.errors import StateError, raise_if_interruption
 
@@ -52,54 +53,72 @@ class SplitReader:
         self._dealt = dealt
         self._opening = opening
         self._split = split
-        self._finished, self._offset = opening.places[split]
-        self._samples: Iterator[Any] | None = None  # of the open shard
-        self._states: list[Any] = []  # of the generators, as that shard has left them
-        self.count = 0  # the samples read so far
+        self._generators: Generators | None = None  # with the open shard's own, if it is an object that has some
+        self._states: list[Any] | None = None  # of the generators, as the open shard has left them if it has drawn
+        self.rewind((*opening.places[split], 0))
 
     def place(self) -> tuple[int, int, int]:
+        """The finished shards, the offset in the next, and the count, at the latest `take`."""
         return self._finished, self._offset, self.count
 
     def rewind(self, place: tuple[int, int, int]) -> None:
         """Go back to an earlier `place`, whose shard will be opened again."""
         self._finished, self._offset, self.count = place
-        self._samples = None
+        self._samples: Iterator[Any] | None = None  # of the open shard
+        self._chunk: list[Any] = []
+        self._starts: list[ShardStart] = []
+        self._failure = ""
 
-    def read(self, until: int, generators: Generators | None) -> tuple[list[Any], SplitNews]:
-        """Read on until `count` has that value, or the split ends or fails.
+    def read(self, until: int, generators: Generators) -> None:
+        """Read on until `count` would have that value, or the split ends or fails. The caller restores `generators`."""
+        while self._lacks(until) and self._finished < len(self._dealt):
+            if self._samples is None:
+                self._generators = self._shards.generators_of(self._dealt[self._finished], generators)
+                self._states = None
+            with self._generators.restored() if self._generators else nullcontext():
+                self._read_seeded(until, self._generators or generators)
 
-        The caller restores the generators. With none, it must also see to it that the shard has not drawn.
-        """
-        samples: list[Any] = []
-        starts: list[ShardStart] = []
-        failure = ""
+    def read_unseeded(self, until: int) -> None:
+        """As `read`, but only in an open shard that has not drawn so far. The caller checks that it still does not."""
+        if self._samples is not None and self._states is None and self._generators is None:
+            self._read_shard(until)
+
+    def take(self) -> tuple[list[Any], SplitNews]:
+        """What has been read since the last call."""
+        chunk, starts = self._chunk, self._starts
+        self._chunk, self._starts = [], []
+        self._offset += len(chunk)
+        self.count += len(chunk)
+        is_over = self._failure or self._finished == len(self._dealt)
+        return chunk, SplitNews(self._split, starts, self.count if is_over else None, self._failure)
+
+    def _lacks(self, until: int) -> int:
+        return 0 if self._failure else until - self.count - len(self._chunk)
+
+    def _read_seeded(self, until: int, generators: Generators) -> None:
+        key = "shard", self._dealt[self._finished]
+        if self._states is None:
+            generators.seed(key)
+        else:
+            generators.set_states(self._states)
+        self._read_shard(until)
+        if self._samples is not None:
+            states = generators.get_states()
+            self._states = states if self._states is not None or generators.have_drawn(key) else None
+
+    def _read_shard(self, until: int) -> None:
         try:
-            self._fill(samples, starts, until - self.count, generators)
+            if self._samples is None:
+                self._samples = self._open(self._dealt[self._finished])
+            self._chunk.extend(islice(self._samples, self._lacks(until)))
         except Exception as error:
             raise_if_interruption(error)
-            failure = traceback.format_exc()
-        self._offset += len(samples)
-        self.count += len(samples)
-        is_over = failure or self._finished == len(self._dealt)
-        return samples, SplitNews(self._split, starts, self.count if is_over else None, failure)
-
-    def _fill(self, samples: list[Any], starts: list[ShardStart], wanted: int, generators: Generators | None) -> None:
-        if generators is not None and self._samples is not None:
-            generators.set_states(self._states)
-        while self._finished < len(self._dealt):
-            if self._samples is None:
-                index = self._dealt[self._finished]
-                if generators is not None:
-                    generators.seed(("shard", index))
-                self._samples = self._open(index)
-            samples.extend(islice(self._samples, wanted - len(samples)))
-            if len(samples) == wanted:
-                self._states = generators.get_states() if generators is not None else []
-                return
+            self._failure = traceback.format_exc()
+        if self._lacks(until):
             self._samples = None
             self._finished += 1
-            self._offset = -len(samples)  # `read` adds all of them
-            starts.append((self.count + len(samples), self._finished))
+            self._offset = -len(self._chunk)  # `take` adds all of them
+            self._starts.append((self.count + len(self._chunk), self._finished))
 
     def _open(self, index: int) -> Iterator[Any]:
         _, plan, epoch, _ = self._opening
@@ -110,19 +129,12 @@ class SplitReader:
             raise StateError(f"It has changed: it had at least {self._offset} samples, and now has fewer.")
         return samples
 
-    def has_drawn(self, generators: Generators) -> bool:
-        """Whether the open shard has drawn from the generators that `read` was given. It seeds them."""
-        if self._samples is None:
-            return False
-        generators.seed(("shard", self._dealt[self._finished]))
-        return generators.have_moved(self._states)
-
 
 class Chunks:
     """A dataset of chunks. Given an opening and a count, a process reads each of its splits up to that count.
 
-    To give each split its generators costs as much as hundreds of cheap samples. So once a chunk has drawn nothing,
-    that is left out. If a later one draws after all, it is read again, and it is never left out from then on.
+    To give a shard its generators costs as much as hundreds of cheap samples. So that is left out for one whose first
+    samples have drawn nothing. If one draws after all, the chunk is read again, and it is never left out from then on.
     """
 
     def __init__(self, shards: Shards) -> None:
@@ -131,7 +143,7 @@ class Chunks:
         self._number: int | None = None
         self._generators: Generators  # found by the process that reads
         self._readers: list[SplitReader] = []
-        self._draws: bool | None = None  # None until a chunk has told
+        self._draws_late = False
 
     def __getitem__(self, request: tuple[Opening, int]) -> tuple[Any, float]:
         """The samples and the news of each split, packed if in a worker; and the cost of one more sample of each."""
@@ -147,34 +159,36 @@ class Chunks:
         start = time.perf_counter()
         places = [reader.place() for reader in self._readers]
         with _torch.outside_worker():  # A reader that knew of the workers would read only a part of its shard.
-            parts = self._read(until)
+            is_seeded = self._read(until)
             if is_first and len(found := self._find_generators(opening)) != len(self._generators):
                 self._generators = found  # The first samples have made some.
-                parts = None
-            if parts is None:
-                self._draws = True
+                is_seeded = False
+            if not is_seeded:
                 for reader, place in zip(self._readers, places, strict=True):
                     reader.rewind(place)
-                parts = self._read(until) or []
+                self._read(until)
+        parts = [reader.take() for reader in self._readers]
         cost = _cost_of([samples for samples, _ in parts], time.perf_counter() - start)
         self._readers = [reader for reader, (_, news) in zip(self._readers, parts, strict=True) if news.length is None]
         return pack(parts) if worker else parts, cost
 
     def _find_generators(self, opening: Opening) -> Generators:
-        return Generators(opening.plan.seed, opening.epoch, self._shards.holders())
+        return Generators(opening.plan.seed, opening.epoch, self._shards.holders)
 
-    def _read(self, until: int) -> list[tuple[list[Any], SplitNews]] | None:
-        """None if it has drawn from generators that were not the shard's."""
+    def _read(self, until: int) -> bool:
+        """False if a shard has drawn from generators that were not its own."""
         generators = self._generators
-        if self._draws is False:
-            with generators.restored() as states:
-                parts = [reader.read(until, None) for reader in self._readers]
-                return None if generators.have_moved(states) else parts
         with generators.restored():
-            parts = [reader.read(until, generators) for reader in self._readers]
-            if self._draws is None and any(samples for samples, _ in parts):
-                self._draws = any(reader.has_drawn(generators) for reader in self._readers)
-        return parts
+            if not self._draws_late:
+                generators.seed("no shard")
+                for reader in self._readers:
+                    reader.read_unseeded(until)
+                if generators.have_drawn("no shard"):
+                    self._draws_late = True
+                    return False
+            for reader in self._readers:
+                reader.read(until, generators)
+        return True
 
 
 def _cost_of(chunk: list[list[Any]], seconds: float) -> float:

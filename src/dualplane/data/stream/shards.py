@@ -2,13 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
+
+from dualplane.data.generators import Generators, find_generators
 from dualplane.data.stream import huggingface
 from dualplane.data.stream.huggingface import DatasetShard
 from dualplane.errors import UsageError
 
 _NAMES = (str, bytes, os.PathLike)
+_DATA = (*_NAMES, int, list, tuple, range, dict, np.ndarray, torch.Tensor, DatasetShard)  # shards that run no code
 
 
 class Shards:
@@ -25,14 +31,26 @@ class Shards:
 
     def open(self, index: int, epoch: int) -> Iterator[Any]:
         shard = self._items[index]
-        if self.read is not None:
-            return iter(self.read(shard))
-        return iter(shard.open(epoch) if isinstance(shard, DatasetShard) else shard)
+        if self.read is None:
+            return iter(shard.open(epoch) if isinstance(shard, DatasetShard) else shard)
+        samples = self.read(shard)
+        if isinstance(samples, Mapping) or samples is None:
+            raise UsageError(f"read must yield the shard's samples one by one; it returned {samples!r:.100}.")
+        return iter(samples)
 
+    @cached_property
     def holders(self) -> dict[str, Any]:
         """The program's code that gives the samples, which may have generators of its own."""
         functions = {id(one): one for shard in self._items if type(shard) is DatasetShard for one in shard.functions}
         return {"read": self.read, "functions": list(functions.values())}
+
+    def generators_of(self, index: int, common: Generators) -> Generators | None:
+        """The generators that the holders and this shard lead to. None if the shard adds none to the `common` ones."""
+        holder = {"shard": self._items[index]}
+        if isinstance(self._items[index], _DATA) or not list(find_generators(holder)):
+            return None
+        found = Generators(*common.key, self.holders | holder)
+        return found if len(found) > len(common) else None
 
     def identity(self, index: int) -> Any:
         """A value that tells this shard from others."""

@@ -1,4 +1,4 @@
-"""The samples that a rank holds: those of its own splits, and those of others that it has to read itself."""
+"""The samples that a rank has read of its own splits, and holds until a step takes them."""
 
 import itertools
 import sys
@@ -6,19 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from dualplane.context import CommContext
 from dualplane.data.fetcher import Fetcher
-from dualplane.data.generators import Generators
-from dualplane.data.lockstep import peer_failure
-from dualplane.data.order import Places
 from dualplane.data.stream.merge import Stretch
-from dualplane.data.stream.packing import unpack
-from dualplane.data.stream.reader import Opening, SplitReader
-from dualplane.data.stream.shards import Shards
-
-_SKIPPED_AT_ONCE = 64
+from dualplane.data.stream.pickling import unpack
+from dualplane.data.stream.reader import Opening
 
 
 class _Requests:
@@ -93,46 +84,3 @@ class OwnSplits:
 
     def close(self) -> None:
         self._chunks = None
-
-
-class OtherSplits:
-    """Readers of other ranks' splits, for samples that cannot be sent."""
-
-    def __init__(self, ctx: CommContext, shards: Shards, opening: Opening) -> None:
-        self._ctx = ctx
-        self._shards = shards
-        self._opening = opening
-        self._dealt = opening.plan.deal(opening.epoch)
-        self._generators = Generators(opening.plan.seed, opening.epoch, shards.holders())
-        self._readers: dict[int, tuple[int, int, SplitReader]] = {}  # each with its shard's number and its first offset
-
-    def read(self, stretch: Stretch, order: Places, places: Places) -> list[list[Any]]:
-        """The samples at these places, by the rank that would have sent them. It is collective."""
-        parcels: list[list[Any]] = [[] for _ in range(self._ctx.world_size)]
-        failure = ""
-        with self._generators.restored():
-            for place in places.tolist():
-                split = int(order[place])
-                count = stretch.given[split] + int(np.count_nonzero(order[:place] == split))
-                number, offset = stretch.place(split, count)
-                samples, failure = self._read_one(split, number, offset)
-                if failure:
-                    failure = f"{self._shards.name(self._dealt[split][number])}: {failure}"
-                    break
-                parcels[split % len(parcels)] += samples
-        if any(failures := self._ctx.all_gather(failure)):
-            raise peer_failure("read a shard", failures)
-        return parcels
-
-    def _read_one(self, split: int, number: int, offset: int) -> tuple[list[Any], str]:
-        if split not in self._readers or self._readers[split][0] != number:
-            opening = self._opening._replace(places={split: (number, offset)})
-            reader = SplitReader(self._shards, self._dealt[split][: number + 1], opening, split)
-            self._readers[split] = number, offset, reader
-        _, first, reader = self._readers[split]
-        while True:
-            samples, news = reader.read(min(offset - first + 1, reader.count + _SKIPPED_AT_ONCE), self._generators)
-            if news.length is not None:
-                return [], news.failure or "It has fewer samples than another rank has read."
-            if first + reader.count > offset:
-                return samples[-1:], ""

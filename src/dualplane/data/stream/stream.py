@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from dualplane import _torch
 from dualplane.context import CommContext
 from dualplane.data.base import LoaderBase, foreign_state, integer, limit, require_function, require_like
 from dualplane.data.cursor import Cursor
+from dualplane.data.lockstep import gather_or_raise
 from dualplane.data.plan import Position
 from dualplane.data.stream.feed import StreamSource
 from dualplane.data.stream.fingerprints import Fingerprints, digest_of_list
@@ -62,23 +63,30 @@ class ElasticStream(LoaderBase[StreamPlan]):
         count: Callable[[Any], Any] | None = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        require_function("ElasticStream's read", read)
-        require_function("ElasticStream's count", count)
-        checked = Shards(shards, read)
-        global_batch_size = integer("ElasticStream's global_batch_size", global_batch_size, least=1)
-        plan = StreamPlan(
-            shards=len(checked),
-            splits=min(limit("ElasticStream's splits", splits) or global_batch_size, len(checked)),
-            global_batch_size=global_batch_size,
-            shuffle_buffer=integer("ElasticStream's shuffle_buffer", shuffle_buffer, least=0),
-            seed=integer("ElasticStream's seed", seed),
-            max_batch_size=limit("ElasticStream's max_batch_size", max_batch_size),
-            rank=ctx.rank,
-            world_size=ctx.world_size,
-        )
-        self._source = StreamSource(ctx, checked, count, dataloader_kwargs)
-        _require_same_arguments(ctx, plan, checked, has_count=count is not None)
-        self._fingerprints = Fingerprints(ctx, checked)
+        plan: StreamPlan
+
+        def check_arguments() -> dict[str, Any]:
+            nonlocal plan
+            require_function("ElasticStream's read", read)
+            require_function("ElasticStream's count", count)
+            require_function("ElasticStream's collate_fn", dataloader_kwargs.get("collate_fn"))
+            checked = Shards(shards, read)
+            batch_size = integer("ElasticStream's global_batch_size", global_batch_size, least=1)
+            plan = StreamPlan(
+                shards=len(checked),
+                splits=min(limit("ElasticStream's splits", splits) or batch_size, len(checked)),
+                global_batch_size=batch_size,
+                shuffle_buffer=integer("ElasticStream's shuffle_buffer", shuffle_buffer, least=0),
+                seed=integer("ElasticStream's seed", seed),
+                max_batch_size=limit("ElasticStream's max_batch_size", max_batch_size),
+                rank=ctx.rank,
+                world_size=ctx.world_size,
+            )
+            self._source = StreamSource(ctx, checked, count, dataloader_kwargs)
+            return _shared_arguments(plan, checked, has_count=count is not None)
+
+        _require_same(gather_or_raise(ctx, check_arguments, "make an ElasticStream"))
+        self._fingerprints = Fingerprints(ctx, self._source.shards)
         self._cursor = Cursor(plan, partial(self._source.fetch, self._fingerprints), _STAND_IN_ADVICE)
 
     def __copy__(self) -> ElasticStream:
@@ -134,12 +142,15 @@ class ElasticStream(LoaderBase[StreamPlan]):
         self._cursor.restore(plan, Position(state["epoch"], state["position"], 0, partial(Bookmark, *bookmark)))
 
 
-def _require_same_arguments(ctx: CommContext, plan: StreamPlan, shards: Shards, *, has_count: bool) -> None:
+def _shared_arguments(plan: StreamPlan, shards: Shards, *, has_count: bool) -> dict[str, Any]:
     arguments = {name: value for name, value in asdict(plan).items() if name not in ("rank", "world_size", "pad")}
     arguments["shards"] = f"<{len(shards)} with digest {digest_of_list(shards)}>"
     arguments["count"] = "<a function>" if has_count else None
-    everyones = ctx.all_gather(arguments)
-    if names := [name for name in arguments if len({one[name] for one in everyones}) > 1]:
+    return arguments
+
+
+def _require_same(everyones: Sequence[dict[str, Any]]) -> None:
+    if names := [name for name in everyones[0] if len({one[name] for one in everyones}) > 1]:
         raise disagreement(
             "ElasticStream's arguments",
             ranks_by_value(", ".join(f"{name}={one[name]}" for name in names) for one in everyones),

@@ -35,9 +35,10 @@ def pack(value: Any) -> Packed:
         is_plain = array.ndim and array.dtype.kind in "biufc" and array.dtype.isnative
         return set_aside(array) if is_plain else array.__reduce__()
 
+    reducers: dict[type, Any] = {torch.Tensor: reduce_tensor, np.ndarray: reduce_array, np.memmap: reduce_array}
     file = io.BytesIO()
     pickler = ForkingPickler(file)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: reduce_tensor, np.ndarray: reduce_array}
+    pickler.dispatch_table = {**copyreg.dispatch_table, **reducers}
     pickler.dump(value)
     return file.getvalue(), [_stack(rows) for _, rows in stacks.values()]
 
