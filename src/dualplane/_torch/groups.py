@@ -157,7 +157,11 @@ def withdraw_addresses() -> None:
     torchrun keeps its store through a restart, and `init_process_group` would take those for its new peers'.
     """
     store = dist.distributed_c10d._get_default_store()
-    for key in store.list_keys():
+    try:
+        keys = store.list_keys()
+    except IndexError:  # A key is a prefix itself, as a CommContext's is. That prefix is new at each start.
+        return
+    for key in keys:
         if re.search(r"(^|/)(cpu|cuda)//", key) and "dualplane" not in key:
             store.delete_key(key)
 

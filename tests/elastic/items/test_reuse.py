@@ -308,6 +308,37 @@ def test_a_new_hook_is_warned_of(ctx, tmp_path, on_tensor):
     assert "gained a hook" in messages[0]
 
 
+@pytest.mark.parametrize("kind", ["a counter", "a metric"])
+def test_a_module_whose_attributes_change_at_every_step_is_not_read_again(ctx, monkeypatch, kind):
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.calls = 1000
+    if kind == "a metric":
+        model.total = pytest.importorskip("torchmetrics").SumMetric()
+    state = dp.State(ctx, {"model": model})
+    state.sync()
+
+    def count():
+        model.calls += 1
+        if kind == "a metric":
+            model.total(1.0)
+
+    for _ in range(12):
+        count()
+        state.commit()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(state._inventory.items["model"]), "read", None)
+        count()
+        state.commit()
+    model.register_buffer("late", torch.ones(1))
+    count()
+    state.commit()
+    count()
+    model.late.zero_()
+    state.rollback()
+    assert (model.calls, model.late.item()) == (1014, 1)
+    assert kind != "a metric" or model.total.compute() == 14
+
+
 def test_an_attribute_that_changes_in_place_is_looked_at_every_time(ctx):
     model = nn.Linear(2, 2)
     model.table, model.array, model.box = torch.zeros(2), np.zeros(2), SimpleNamespace(count=0)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dualplane as dp
@@ -162,6 +162,26 @@ class Manual(Classifier):
         return [torch.optim.Adam(self.net[0].parameters(), 0.02), second], [lr_scheduler.ExponentialLR(second, 0.9)]
 
 
+class Fetching(Classifier):
+    """It takes its batches from the loader itself, and leaves every other one out."""
+
+    def training_step(self, dataloader_iter):
+        next(dataloader_iter)
+        batch = next(dataloader_iter)[0]
+        loss = nn.functional.cross_entropy(self.net(batch[1]), batch[2])
+        self.outputs.append(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("median", torch.stack(self.outputs).median(), batch_size=1)
+
+
+class Normalized(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(16))
+
+
 class NoteLogger(Logger):
     name = "notes"
     version = 0
@@ -202,6 +222,8 @@ class Watcher(L.Callback):
         point(f"epoch {trainer.global_step}")
 
     def on_train_end(self, trainer, module):
+        for logger in trainer.loggers[:1]:
+            logger.log_metrics({"ended": 1.0}, trainer.global_step)
         point("train end")
 
 
@@ -249,6 +271,10 @@ def make_loaders(data, batch_size, noise, options):
             loader = DataLoader(points, batch_size, shuffle=True, **options)
         case ["seeded"]:
             loader = DataLoader(points, batch_size, shuffle=True, generator=torch.Generator().manual_seed(1))
+        case ["weighted"]:
+            loader = DataLoader(points, batch_size, sampler=WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES))
+        case ["shards"]:
+            loader = dp.ElasticStream(dp.CommContext(), [10, 11, 12, 15], read=Stream, global_batch_size=6)
         case ["stream"]:
             loader = DataLoader(Stream(), batch_size, **options)
         case ["stateful"]:
@@ -263,7 +289,7 @@ def make_loaders(data, batch_size, noise, options):
 
 
 def make_trainer(folder, *, callbacks=(), scaled=False, sharded=False, **arguments):
-    size = int(os.environ["WORLD_SIZE"])
+    size = int(os.environ.get("WORLD_SIZE", 1))
     rank_zero_only.rank = int(os.environ["RANK"])  # Lightning reads it when it is imported, which was before the fork.
     defaults = {
         "accelerator": "cpu",

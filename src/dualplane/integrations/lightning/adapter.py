@@ -151,7 +151,9 @@ class _Fit:
             self._resume()
         self._outputs.marks = run.marks
         self._outputs.is_muted = False
-        if run.is_resumed and not run.shared["has_epoch_ended"]:
+        if run.is_resumed and run.shared["has_epoch_ended"]:
+            self._outputs.is_ending = self._is_done()
+        elif run.is_resumed:
             self._is_in_resumed_epoch = True
             self._outputs.is_ending = self._is_cut_short() and not run.shared["is_pending"]
             private.finish_epoch(trainer, validates=run.shared["is_pending"])
@@ -221,12 +223,14 @@ class _Fit:
 
     def after_epoch(self, end_epoch: Method) -> None:
         """An epoch that was cut short has no commit at its end, so that a longer run goes on with its other batches."""
-        trainer = self._trainer
         self._is_in_resumed_epoch = False
         end_epoch()
         if not self._outputs.is_ending:
-            is_last = private.is_stopping(trainer) or 0 <= trainer.max_epochs <= trainer.current_epoch
-            self._commit(has_epoch_ended=True, is_last=is_last)
+            self._commit(has_epoch_ended=True, is_last=self._is_done())
+
+    def _is_done(self) -> bool:
+        trainer = self._trainer
+        return private.is_stopping(trainer) or bool(0 <= trainer.max_epochs <= trainer.current_epoch)
 
     def _is_cut_short(self) -> bool:
         return private.is_stopping(self._trainer) and private.has_batches_left(self._trainer)

@@ -53,7 +53,7 @@ class LoopLoaders:
         self.substitute: Any = None  # A loader for the rest of this pass, in place of the only one.
         self._trainer = trainer
         self._loop = loop
-        self._counted: dict[int, CountedLoader] = {}  # By the loader's id.
+        self._counted: dict[tuple[int, int], CountedLoader] = {}  # By the loader's place and id.
         self._origin = b""  # What the loaders were made from, unless a restart makes them alike by itself.
         patches.enter_context(private.wrapped(private.source_of(loop), "dataloader", self._request))
         patches.callback(self._counted.clear)
@@ -65,11 +65,11 @@ class LoopLoaders:
         found = {}
         for place, loader in enumerate(loaders):
             if self._loop is self._trainer.fit_loop or (isinstance(loader, DataLoader) and loader.in_order):
-                key = id(loader) + loaders[:place].count(loader)  # One loader may have two passes at a time.
-                found[place] = key, self._counted[key] if key in self._counted else CountedLoader(loader)
+                key = place, id(loader)
+                found[key] = self._counted[key] if key in self._counted else CountedLoader(loader)
         self._counted.clear()
-        self._counted.update(found.values())
-        return {place: counted for place, (_, counted) in found.items()}
+        self._counted.update(found)
+        return {place: counted for (place, _), counted in found.items()}
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:

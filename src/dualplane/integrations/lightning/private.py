@@ -151,6 +151,8 @@ def write_loops(trainer: Any, saved: dict[str, Any], recount: Callable[[int], in
     loop.val_loop._has_run = saved["has_validated"]
     loop.val_loop._seen_batches_per_dataloader = defaultdict(int, saved["validated"])
     trainer._last_val_time = time.monotonic() - saved["seconds_since_validation"]
+    for one in (trainer.fit_loop, loop, loop.val_loop):
+        one.on_iteration_done()  # It forgets that it has loaded a checkpoint, as a Tuner has it do.
     trainer.fit_loop._restarting = saved["is_stock_restart"]
 
 

@@ -19,7 +19,7 @@ def require_restorable(trainer: Any) -> None:
     if is_a(strategy, "FSDPStrategy"):
         refuse("FSDPStrategy flattens the parameters", "Use ModelParallelStrategy, with fully_shard")
     is_known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-    if not is_known or is_a(trainer.accelerator, "XLAAccelerator", "MPSAccelerator"):
+    if not is_known or is_a(strategy, "XLAStrategy") or is_a(trainer.accelerator, "XLAAccelerator", "MPSAccelerator"):
         refuse(
             f"it runs under {type(strategy).__name__}, with a {type(trainer.accelerator).__name__}",
             "Train on CUDA or the CPU: on one device, with DDP or with ModelParallelStrategy",

@@ -54,6 +54,8 @@ class ModuleItem(Item):
         self.frozen = FrozenWeights({}, {})
         self._is_trainable_only = trainable_only
         self._changed_attributes: set[tuple[str, str]] = set()  # As of the last `extras`.
+        self._attribute_ids: dict[tuple[str, str], int] = {}  # Of their values.
+        self._restless: set[str] = set()  # The modules whose attributes were assigned between the last two.
         self._tree = ModuleTree({}, {}, set())  # As of the last `read`, as are the next four.
         self._members: dict[str, Any] = {}
         self._keys: set[str] = set()
@@ -145,7 +147,11 @@ class ModuleItem(Item):
 
     def extras(self) -> dict[Extra, Any]:
         attributes = super().extras().get(Extra.ATTRIBUTES) or {}
-        self._changed_attributes = {(path, name) for path, own in attributes.get("changed", {}).items() for name in own}
+        changed = attributes.get("changed", {}).items()
+        ids = {(path, name): id(value) for path, own in changed for name, value in own.items()}
+        self._restless = {key[0] for key, before in self._attribute_ids.items() if ids.get(key, before) != before}
+        self._attribute_ids = ids
+        self._changed_attributes = set(ids)
         declared = self._declared_flags
         parameters = self._tree.parameters.items()
         if flags := {key: one.requires_grad for key, one in parameters if one.requires_grad != declared.get(key)}:
@@ -168,10 +174,15 @@ class ModuleItem(Item):
         self._declared.require_unchanged(self._tree, self._keys)
 
     def watch(self, state: Any) -> Watched | None:
+        """Of a module whose attributes change at every step, as a metric's do, only the tables are watched."""
         modules = self._tree.modules.values()
-        if self._tree.ignored or not all(map(_torch.saves_as_torch_does, modules)):
+        if self._tree.ignored or not all(map(_saves_tables_alone, modules)):
             return None
         watch = Watch()
+        restless = {id(one): one for path, one in self._tree.modules.items() if path in self._restless}
+        watch.add_probe(operator.attrgetter("_restless"), [self])
+        watch.add_probe(_tables_of, restless.values())
+        watch.add_probe(_saves_tables_alone, [one for one in modules if id(one) in restless or _is_metric(one)])
         parameters = self._tree.parameters.values()
         buffers = [one for one in self._tree.buffers().values() if one is not None]
         if not all(map(watch.add_tensor, (*parameters, *buffers))):
@@ -179,11 +190,12 @@ class ModuleItem(Item):
         known = set(map(id, self._members.values()))
         owners = self.attribute_owners()
         for owner in owners.values():
-            watch.add_object(owner)
+            if id(owner) not in restless:
+                watch.add_object(owner)
             for name, value in vars(owner).items():
                 if name in _BUILTIN and isinstance(value, dict | set):
                     watch.add_table(value)
-        sees_attributes = self.attributes is not None and self.attributes.watch(owners, watch, known)
+        sees_attributes = not restless and self.attributes is not None and self.attributes.watch(owners, watch, known)
         classes = set(map(type, modules))
         children = [child for module in modules for child in _torch.children(module).values() if child is not None]
         watch.add_probe(unwrap, [one for one in (self.value, *children) if id(one) not in known])
@@ -320,6 +332,20 @@ def _left_out_of(state: Mapping[str, Any], tensors: Mapping[str, Tensor | None])
     unnamed = {key: one for key, one in tensors.items() if key not in state}
     addresses = set(map(address_of, state.values())) | {0} if unnamed else ()
     return {key: one for key, one in unnamed.items() if one is not None and address_of(one) not in addresses}
+
+
+def _is_metric(module: nn.Module) -> bool:
+    return type(module).state_dict.__module__ == "torchmetrics.metric"
+
+
+def _saves_tables_alone(module: nn.Module) -> bool:
+    """A metric's own `state_dict` adds nothing, unless its states have been made persistent."""
+    return not module.state_dict() if _is_metric(module) else _torch.saves_as_torch_does(module)
+
+
+def _tables_of(module: nn.Module) -> list[Any]:
+    """Its class, and which objects its tables are."""
+    return [type(module), *(id(one) for name, one in vars(module).items() if name in _BUILTIN and name != "training")]
 
 
 def _gives_state(held: Any) -> bool:
