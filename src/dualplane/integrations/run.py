@@ -118,8 +118,12 @@ class TrainerRun:
         """Before `sync`: say what each rank's model is to have of the old ranks' attributes, after a resize."""
         runtime_of(self._state).share_attributes("model", share)
 
-    def sync(self, wrapped: nn.Module, items: Mapping[str, Any]) -> None:
-        """Restore `items`, whose names are among `_ITEMS`. `wrapped` is the model as a training step calls it."""
+    def sync(self, wrapped: nn.Module, items: Mapping[str, Any], first: Progress | None = None) -> None:
+        """Restore `items`, whose names are among `_ITEMS`.
+
+        `wrapped` is the model as a training step calls it, and `first` is what commit 0 is to have in its `shared`.
+        """
+        self._shared.packed = _pack(self.shared | (first or {}))
         self._order = GradientOrder(wrapped, self.preview.get("gradient_order", b""))
         for name, item in items.items():
             setattr(self._state, name, item)

@@ -133,7 +133,6 @@ class _Fit:
         self._resizer.pace_schedulers()
         self._facts = {"versions": run.ctx.broadcast(self._outputs.versions() if trainer.is_global_zero else None)}
         self._facts["start"] = run.preview.get("start", str(trainer.ckpt_path or ""))
-        run.shared.update(self._facts)  # Commit 0 has them too.
         private.settle_module(trainer)
         self._steppers = self._find_steppers()
         tracked = [
@@ -144,7 +143,7 @@ class _Fit:
         items["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         items["callbacks"] = track(tracked, trainer.lightning_module, _not_state)
         run.share_model_attributes(functools.partial(private.share_attributes, trainer.lightning_module))
-        run.sync(trainer.model, items)
+        run.sync(trainer.model, items, self._facts)
         self._training_data.is_synced = self._validation_data.is_synced = True
         self._validation_state = self._validation_data.read()
         if run.is_resumed:

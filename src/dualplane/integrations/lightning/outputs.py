@@ -41,7 +41,7 @@ class RunOutputs:
     def versions(self) -> dict[str, Any]:
         """Where the loggers that have a folder write, as rank 0 knows it."""
         found = ((name, logger, private.folder_version(logger)) for name, logger in by_name(self._trainer.loggers))
-        return {name: (logger.root_dir, version) for name, logger, version in found if version is not None}
+        return {name: [logger.root_dir, version] for name, logger, version in found if version is not None}
 
     def _log(self, name: str, logger: Any, log: Method, /, *args: Any, **kwargs: Any) -> None:
         if self.is_muted:

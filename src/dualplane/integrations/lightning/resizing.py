@@ -27,7 +27,7 @@ class Resizer:
         self._run = run
         self._before = run.layout_before
         self._layout: BatchLayout | None = None
-        self._borrowed: tuple[Any, ...] | None = None  # This epoch's order, if that is not the present sampler's.
+        self._borrowed: list[Any] | None = None  # This epoch's order, if that is not the present sampler's.
 
     @property
     def is_exact(self) -> bool:
@@ -67,7 +67,7 @@ class Resizer:
         """What the next restart needs to know."""
         self._borrowed = self._borrowed if is_in_pass else None
         return {
-            "first_layout": tuple(self._first),
+            "first_layout": list(self._first),
             "world_size": self._run.ctx.world_size,
             "accumulation": self._trainer.accumulate_grad_batches,
             "batches": self._trainer.num_training_batches,
@@ -96,7 +96,7 @@ class Resizer:
                 "dp.ElasticLoader and dp.ElasticStream keep their order. Start it as it was until the epoch is over"
             )
         if order != now or saved["is_borrowed"]:
-            self._borrowed = ("drawn", positions[0]) if order == ("drawn",) else order
+            self._borrowed = ["drawn", positions[0]] if order == ["drawn"] else order
             loaders.substitute = self._in_order(loaders.as_given, *self._borrowed)
 
     def _choose(self, loaders: list[Any]) -> BatchLayout:
@@ -132,15 +132,15 @@ class Resizer:
         batches = (math.floor if loader.batch_sampler.drop_last else math.ceil)(own / size)
         return math.ceil(int(batches * share) * self._layout.accumulation / self._first.accumulation)
 
-    def _order(self) -> tuple[Any, ...]:
+    def _order(self) -> list[Any]:
         """What decides the order of an epoch's samples over all ranks. Empty if that depends on the layout."""
         loaders = private.combined_of(self._trainer.fit_loop).flattened
         if len(loaders) > 1 or not _is_indexed(loaders[0]):
-            return ()
+            return []
         sampler = loaders[0].sampler
         if isinstance(sampler, DistributedSampler):
-            return "distributed" if type(sampler) is DistributedSampler else "wrapped", sampler.shuffle, sampler.seed
-        return ("drawn",) if self._shard()[1] == 1 else ()
+            return ["distributed" if type(sampler) is DistributedSampler else "wrapped", sampler.shuffle, sampler.seed]
+        return ["drawn"] if self._shard()[1] == 1 else []
 
     def _in_order(self, given: Any, kind: str, *facts: Any) -> Any:
         """The loader, with this rank's share of an order that another layout began."""
