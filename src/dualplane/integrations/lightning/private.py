@@ -220,6 +220,8 @@ def resume_fetcher(loop: Any, given: int, have_cycled: list[bool]) -> None:
     fetcher.fetched += given
     fetcher._start_profiler = loop.epoch_loop._on_before_fetch
     fetcher._stop_profiler = loop.epoch_loop._on_after_fetch
+    fetcher._batch_idx = given - 1  # What a step that takes a `dataloader_iter` is told.
+    loop._combined_loader._iterator._idx += given
     loop._combined_loader._iterator._consumed = list(have_cycled)
 
 
