@@ -30,13 +30,13 @@ def folder(tmp_path):
 def test_a_killed_run_logs_and_saves_what_an_undisturbed_one_does(folder):
     run = (sys.executable, "-m", "dualplane", "run", "--drop-in", "--standalone", "--local-addr=127.0.0.1")
     losses = {}
-    for name, flags in (("calm", ()), ("killed", ("--kill-at=4",))):
+    for name, flags in (("calm", ()), ("killed", ("--kill-at=3",))):
         command = [*run, "--nproc-per-node=2", *SCRIPT, *flags, f"--output={name}", f"--checkpoint-dir={name}-commits"]
         with Job(command, cwd=folder, env={"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}) as job:
             code, output = job.wait(140)
         assert code == 0, output
         losses[name] = re.findall(r"'loss': '(.*?)'", output)
-    assert "Recovered commit 3 from memory" in output
+    assert "Recovered commit 2 from memory" in output
     assert losses["killed"] == losses["calm"] and len(losses["calm"]) == 6
     assert_same_bits(*(load_file(folder / name / "adapter_model.safetensors") for name in losses))
 
