@@ -111,6 +111,11 @@ def test_a_strategy_that_it_cannot_restore_is_refused(name):
         dp.make_elastic(trainer)
 
 
+def test_a_step_that_fetches_may_not_accumulate(launcher, tmp_path):
+    outcome = launcher.run(script.train, tmp_path, [Start(1)], may_fail=True, elastic={}, cls=script.Fetching)
+    assert "Have training_step take a batch" in outcome.errors[0] and not outcome.notes
+
+
 def test_an_optimizer_that_is_replaced_is_refused_at_that_commit(launcher, tmp_path):
     outcome = launcher.run(script.train, tmp_path, [Start(2)], may_fail=True, elastic={}, callbacks=[Replacing()])
     assert len(outcome.errors) == 2 and all("in configure_optimizers" in error for error in outcome.errors)

@@ -127,8 +127,9 @@ class _Fit:
             set_up()
 
     def begin(self, begin: Method) -> None:
-        begin()
         trainer = self._trainer
+        require_restorable(trainer)
+        begin()
         run = self._run
         self._resizer.pace_schedulers()
         self._facts = {"versions": run.ctx.broadcast(self._outputs.versions() if trainer.is_global_zero else None)}

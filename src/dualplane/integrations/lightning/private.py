@@ -84,6 +84,11 @@ def has_comm_state(trainer: Any) -> bool:
     return getattr(trainer.strategy, "_ddp_comm_state", None) is not None
 
 
+def fetches_in_step(trainer: Any) -> bool:
+    """Whether `training_step` takes a `dataloader_iter`. That is known once the loaders are made."""
+    return is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
+
+
 def is_tuning(trainer: Any) -> bool:
     return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
 

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from dualplane.errors import UsageError
-from dualplane.integrations.lightning.private import has_comm_state, is_a
+from dualplane.integrations.lightning.private import fetches_in_step, has_comm_state, is_a
 
 _CALLBACKS = {
     "StochasticWeightAveraging": ("replaces the scheduler in mid-run", "Use WeightAveraging, and SWALR as a scheduler"),
@@ -28,6 +28,11 @@ def require_restorable(trainer: Any) -> None:
         refuse("ddp_spawn, ddp_fork and ddp_notebook train in processes that end with fit()", 'Use strategy="ddp"')
     if has_comm_state(trainer):
         refuse("DDP keeps the ddp_comm_state to itself", "Use a communication hook that has no state")
+    if fetches_in_step(trainer) and trainer.accumulate_grad_batches > 1:
+        refuse(
+            "with a dataloader_iter, Lightning carries one step's accumulated gradients over into the next",
+            "Have training_step take a batch, or use a larger batch size with no accumulation",
+        )
     for name, (why, remedy) in _CALLBACKS.items():
         if any(is_a(callback, name) for callback in trainer.callbacks):
             refuse(f"{name} {why}", remedy)
