@@ -100,10 +100,33 @@ class Remembering(TrainerCallback):
         self.losses += [logs["loss"]] if "loss" in logs else []
 
 
+class Announcing(TrainerCallback):
+    """It logs in the hooks that a restart runs again, and it both fills and trims the history."""
+
+    def __init__(self, trainer):
+        self.log = trainer.log
+
+    def on_train_begin(self, args, state, control, **_):
+        self.log({"begun": 1})
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.log({"begun": 2})
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in (2, 4, 5):
+            state.log_history += [{"filler": number} for number in range(10_000)]
+        if state.global_step == 3:
+            del state.log_history[:-5]
+
+
 class Annealing(Trainer):
     """A subclass whose loss depends on a counter of its own."""
 
     calls = 0
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.add_callback(Announcing(self))
 
     def compute_loss(self, model, inputs, *args, **kwargs):
         if not model.training:
@@ -148,13 +171,15 @@ def without_timings(logs):
     return {name: value for name, value in logs.items() if not name.endswith(TIMINGS) and name != "total_flos"}
 
 
-def make_model(folder, dropout=0.1, lora=False, seed=0, sharded=False):
+def make_model(folder, dropout=0.1, lora=False, seed=0, sharded=False, batch_norm=False):
     transformers.set_seed(seed)
     sizes = {"vocab_size": 48, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
     if sharded:
         model = load_sharded(folder)
+    if batch_norm:
+        model.transformer.ln_f = torch.nn.BatchNorm1d(8)
     if lora:
         config = peft.LoraConfig(r=2, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, config)

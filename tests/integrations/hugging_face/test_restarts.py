@@ -22,7 +22,7 @@ CASES = {
         2,
         "substep 1, end 1, log 2, begin 4, evaluation 4, metrics 4, substep 5, epoch 6, begin 7, end 8, "
         "evaluation 12, epoch 12, train end, after training",
-        EVALUATED,
+        EVALUATED | {"model": {"batch_norm": True}},  # Each rank evaluates with statistics of its own.
     ),
     "alone": (1, "substep 3, evaluation 4, epoch 11, end 12", EVALUATED | {"eval_on_start": True, "logging_steps": 3}),
     "three ranks, whose buckets are laid out anew": (
@@ -128,8 +128,9 @@ def test_a_later_launch_goes_on_from_the_directory_and_a_finished_run_takes_no_s
     assert all("lora_" in key for key in dp.load_checkpoint(tmp_path / "ours/commits", items=["model"])["model"])
 
 
-def test_a_finished_run_goes_on_if_it_is_given_more_steps(launcher, tmp_path):
-    options = {"lr_scheduler_type": "constant"}
+@pytest.mark.parametrize("data", ["list", "stream"])
+def test_a_finished_run_goes_on_if_it_is_given_more_steps(launcher, tmp_path, data):
+    options = {"lr_scheduler_type": "constant", "data": data}
     stock = launcher.run(script.fine_tune, tmp_path / "stock", [Start(2)], max_steps=11, **options)
     starts = [Start(2, options={"max_steps": steps}) for steps in (4, 6, 11)]
     ours = launcher.run(script.fine_tune, tmp_path / "ours", starts, elastic={"checkpoints": True}, **options)
@@ -142,5 +143,8 @@ def test_a_run_can_begin_at_a_checkpoint_of_the_trainer_s_own(launcher, tmp_path
     launcher.run(script.fine_tune, tmp_path / "first", [Start(2, "begin 4")], **saving)
     options = {"resume": str(tmp_path / "first/out/checkpoint-2")}
     stock = launcher.run(script.fine_tune, tmp_path / "stock", [Start(2)], **options)
-    starts = [Start(2, "substep 3"), Start(2, "substep 5"), Start(2, "substep 8"), Start(2)]
+    half_written = tmp_path / "checkpoint-4"  # As a script finds it that looks for the last one after a kill in a save.
+    half_written.mkdir()
+    starts = [Start(2, "substep 3"), Start(2, "substep 5"), Start(2, "substep 8")]
+    starts.append(Start(2, options={"resume": str(half_written)}))
     assert_same_run(launcher.run(script.fine_tune, tmp_path / "ours", starts, elastic={}, **options), stock)

@@ -9,13 +9,16 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from transformers.trainer_utils import has_length
+
 from dualplane.data import cursor_of
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.elastic.items.kinds.optimizers import without_accelerate
 from dualplane.errors import StateError, UsageError
 from dualplane.integrations.hugging_face import callbacks, private, progress
-from dualplane.integrations.hugging_face.data import TrainerLoader
+from dualplane.integrations.hugging_face.data import TrainerLoader, cut_as_before
 from dualplane.integrations.hugging_face.refusals import require_restorable
+from dualplane.integrations.hugging_face.unshared import UnsharedState
 from dualplane.integrations.layout import BatchLayout
 from dualplane.integrations.run import Progress, TrainerRun, as_item
 
@@ -40,36 +43,62 @@ class _TrainerAdapter:
         self._trainer = trainer
         self._checkpoints = checkpoints
         self._commit_every = commit_every
+        self._run: TrainerRun | None = None  # The one that `train()` has opened, until its loop begins.
         self._training: _Training | None = None
         self._finished: list[_Training] = []  # Their States keep the last commit, for a failure later in the script.
         self._eval_loaders = _EvalLoaders(trainer)
 
     def call(self, hook: str, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
         if hook == "train":
-            return self._train(method, private.arguments_of(hook, args, kwargs))
+            return self._train(method, *args, **kwargs)
+        if hook == "loop":
+            return self._loop(method, private.arguments_of(hook, args, kwargs))
         if hook == "get_eval_loader":
             return self._eval_loaders.get(method, *args, **kwargs)
         if self._training is None:
             return method(*args, **kwargs)
         return getattr(self._training, hook)(method, *args, **kwargs)
 
-    def _train(self, train: _Method, arguments: dict[str, Any]) -> Any:
-        trainer = self._trainer
-        require_restorable(trainer)
-        if arguments.get("trial") is not None:
-            raise UsageError("make_elastic cannot tell a search's trials apart. Make a Trainer for each trial.")
+    def _train(self, train: _Method, *args: Any, **kwargs: Any) -> Any:
+        """A commit wins over `resume_from_checkpoint`, whose folder a kill may have left half written."""
+        if kwargs.get("resume_from_checkpoint") or (args and args[0]):
+            self._run = self._run or self._open_run()
+            if self._run.is_resumed and "resume_from_checkpoint" in kwargs:
+                kwargs["resume_from_checkpoint"] = None
+            elif self._run.is_resumed and private.takes_checkpoint_first(train):
+                args = None, *args[1:]
+        return train(*args, **kwargs)
+
+    def _open_run(self) -> TrainerRun:
+        args = self._trainer.args
+        require_restorable(self._trainer)
         if self._finished and self._checkpoints is not None:
             raise UsageError(
                 f"this Trainer has finished its run in {self._checkpoints!r}. To train on, raise the number of steps "
                 "and run the script again. For another stage, make a new Trainer with a directory of its own."
             )
-        training = self._training = _Training(trainer, self._checkpoints, self._commit_every, self._eval_loaders)
+        return TrainerRun(
+            self._checkpoints,
+            device=args.device,
+            world_size=args.world_size,
+            timeout=timedelta(seconds=args.ddp_timeout),
+            identity=repr((os.path.abspath(args.output_dir), args.learning_rate, args.seed, args.train_batch_size)),
+            on_resize=progress.resize,
+        )
+
+    def _loop(self, loop: _Method, arguments: dict[str, Any]) -> Any:
+        trainer = self._trainer
+        if arguments.get("trial") is not None:
+            raise UsageError("make_elastic cannot tell a search's trials apart. Make a Trainer for each trial.")
+        run = self._run or self._open_run()
+        self._run = None
+        training = self._training = _Training(trainer, run, self._commit_every, self._eval_loaders)
         handler = trainer.callback_handler
         handler.call_event = functools.partial(training.call_event, handler.call_event)
         try:
-            result = training.train(train, arguments)
+            result = training.loop(loop, arguments)
         except BaseException as error:
-            training.run.fail(error)
+            run.fail(error)
             raise
         finally:
             self._training = None
@@ -109,20 +138,12 @@ class _Training:
     restart begins it again and repeats no step.
     """
 
-    def __init__(self, trainer: Any, checkpoints: Checkpoints | None, every: int, eval_loaders: _EvalLoaders) -> None:
-        args = trainer.args
-        self.run = TrainerRun(
-            checkpoints,
-            device=args.device,
-            world_size=args.world_size,
-            timeout=timedelta(seconds=args.ddp_timeout),
-            identity=repr((os.path.abspath(args.output_dir), args.learning_rate, args.seed, args.train_batch_size)),
-            on_resize=progress.resize,
-        )
+    def __init__(self, trainer: Any, run: TrainerRun, every: int, eval_loaders: _EvalLoaders) -> None:
+        self.run = run
         self._trainer = trainer
         self._every = every
         self._eval_loaders = eval_loaders
-        self._history = progress.LogHistory(self.run.preview.get("history", b""))
+        self._history = progress.LogHistory(self.run.preview.get("history", {}))
         self._is_synced = False
         self._is_resuming = self.run.is_resumed  # Until the loop has come to the commit's epoch.
         self._epoch: dict[str, Any] = {}  # The arguments of the running epoch.
@@ -136,7 +157,7 @@ class _Training:
 
     # Before the first step
 
-    def train(self, train: _Method, arguments: dict[str, Any]) -> Any:
+    def loop(self, loop: _Method, arguments: dict[str, Any]) -> Any:
         trainer = self._trainer
         args = trainer.args
         batch_size = private.get_batch_size(trainer)
@@ -150,15 +171,25 @@ class _Training:
         args.gradient_accumulation_steps = self._layout.accumulation
         if self._is_resuming:
             arguments["resume_from_checkpoint"] = None
-        return train(**arguments)
+        return loop(**arguments)
+
+    def count_steps(self, count: _Method, args: Any, dataloader: Any) -> Any:
+        """What `drop_last` drops depends on the micro-batches, so after a resize an epoch is cut to the old length."""
+        first = BatchLayout(*self.run.preview.get("first_layout", self._layout))
+        drops_micro_batch = args.dataloader_drop_last and args.train_sampling_strategy != "batch_rebalance"
+        if first != self._layout and drops_micro_batch and has_length(dataloader):
+            dataloader = cut_as_before(dataloader, self._trainer.num_examples(dataloader), first, self._layout)
+        return count(args, dataloader)
 
     def call_event(self, call: _Method, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        if event == "on_log" and self._is_resuming:  # From a hook that an earlier start has run.
+            return control
         if event == "on_log" and self._is_synced:
             step, number = self._last_log
             key = self._last_log = state.global_step, number + 1 if step == state.global_step else 0
             handler = self._trainer.callback_handler
             return callbacks.deliver_log(handler, self.run.marks, key, args, state, control, **kwargs)
-        if event == "on_epoch_begin" and self._is_resuming:
+        if event == "on_epoch_begin" and self._is_resuming and not self._epoch:
             return control
         is_set_up = self._trainer.callback_handler.train_dataloader is not None
         if (event == "on_train_begin" and not is_set_up) or (event == "on_step_begin" and not self._epoch):
@@ -179,6 +210,7 @@ class _Training:
         trainer = self._trainer
         self._loader = TrainerLoader(trainer.callback_handler.train_dataloader)
         self._facts = self._check_loader()
+        self._unshared = UnsharedState(trainer.model, trainer.args)
         items = {
             "model": as_item(trainer.model),
             "optimizer": without_accelerate(trainer.optimizer),
@@ -215,6 +247,7 @@ class _Training:
                 loader.require_same_order(before, self._layout)
         return {
             "samples": samples,
+            "first_layout": saved.get("first_layout", list(self._layout)),
             "grouping": loader.keep_order(saved.get("grouping")),
             "has_own_global_batch": has_own_global_batch,
             "world_size": self.run.ctx.world_size,
@@ -232,6 +265,7 @@ class _Training:
         self._has_ended = False
         self._is_stock_resume = False
         self._loader.used = 0
+        self._loader.is_exhausted = False
         if self._is_resuming and not self._resume():
             return
         ignores_skip = self._trainer.args.ignore_data_skip
@@ -245,7 +279,6 @@ class _Training:
         """Finish the commit's step. Returns whether its epoch goes on."""
         trainer = self._trainer
         saved = dict(self.run.shared)
-        self._is_resuming = False
         self._epoch["epoch"] = saved["epoch"]
         self._write_trainer()
         goes_on = saved["is_in_pass"] and not (saved["has_ended"] and trainer.control.should_training_stop)
@@ -254,9 +287,11 @@ class _Training:
             if callbacks.handles(trainer, "on_epoch_begin"):
                 self.run.restore_again()
             self._write_trainer()
+        self._is_resuming = False
         if goes_on or saved["is_pending"] or not trainer.control.should_training_stop:
             self._resume_loader(saved)
         self._has_ended = saved["has_ended"]
+        self._loader.is_exhausted = not saved["is_in_pass"]
         if saved["is_pending"]:
             private.finish_step(trainer, self._epoch)
         if goes_on and not (saved["has_ended"] and trainer.control.should_training_stop):
@@ -269,7 +304,8 @@ class _Training:
 
     def _write_trainer(self) -> None:
         progress.write_trainer(self._trainer, self.run.own)
-        self._trainer.state.log_history[:] = self._history.entries()
+        self._unshared.write(self.run.own["unshared"])
+        self._history.restore(self._trainer.state.log_history)
 
     def _resume_loader(self, saved: Progress) -> None:
         before = self.run.layout_before
@@ -297,7 +333,10 @@ class _Training:
         is_resumed = self._epoch.get("resume_from_checkpoint") == _COMMIT
         if is_resumed and (control.should_epoch_stop or control.should_training_stop):
             return [], None  # The loop looks at those flags only after a step.
-        return get(self._loader.take(epoch_iterator), *args, **kwargs)
+        used = self._loader.used
+        batches = get(self._loader.take(epoch_iterator), *args, **kwargs)
+        self._loader.is_exhausted = self._loader.used - used < self._layout.accumulation
+        return batches
 
     # After a step, or an epoch
 
@@ -341,7 +380,8 @@ class _Training:
         trainer = self._trainer
         loader = self._loader
         is_stopping = trainer.control.should_training_stop
-        is_in_pass = not self._has_ended or (is_stopping and loader.used < self._epoch["steps_in_epoch"])
+        is_used_up = loader.is_exhausted or (loader.has_length and loader.used >= self._epoch["steps_in_epoch"])
+        is_in_pass = not self._has_ended or (is_stopping and not is_used_up)  # A finished run may be given more steps.
         if not is_in_pass:
             loader.resumable.end_pass()
         shared = {
@@ -356,6 +396,7 @@ class _Training:
             "loader": None if self._is_stock_resume and is_in_pass else loader.resumable.position(),
             "eval_loaders": self._eval_loaders.positions(),
             "last_step": {name: None if one is None else float(one) for name, one in self._last_step.items()},
+            "unshared": self._unshared.read(),
             "last_log": list(self._last_log),
             "seconds": time.time() - self._epoch["start_time"],
         }

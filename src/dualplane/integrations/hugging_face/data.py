@@ -1,11 +1,13 @@
 """The Trainer's loaders, which Accelerate has wrapped."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import has_length
 
 from dualplane.errors import StateError
 from dualplane.integrations.layout import BatchLayout
@@ -20,6 +22,8 @@ class TrainerLoader:
 
     def __init__(self, loader: Any) -> None:
         self.used = 0
+        self.has_length = has_length(loader)
+        self.is_exhausted = False  # Whether the Trainer has asked for more than the pass had.
         self._is_dispatched = type(loader) is DataLoaderDispatcher
         self._loads = 1  # How many batches rank 0 loads for each that the Trainer takes.
         self._repeats_first = False
@@ -89,6 +93,30 @@ class TrainerLoader:
         while (inner := _first_of(found[-1], "batch_sampler", "sampler")) is not None and len(found) < 8:
             found.append(inner)
         return found[1:]
+
+
+class _Length:
+    """A loader, as far as the Trainer's count of its steps looks at it."""
+
+    def __init__(self, batches: int, dataset: Any) -> None:
+        self.dataset = dataset
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return self._batches
+
+
+def cut_as_before(loader: Any, samples: int, before: BatchLayout, now: BatchLayout) -> Any:
+    """A `drop_last` loader's length, less what `before` dropped. Raises StateError if it is a step short."""
+    kept = samples - samples % (before.ranks * before.batch_size)
+    batches = min(len(loader), math.ceil(kept / (now.ranks * now.batch_size)))
+    if math.ceil(batches / now.accumulation) < math.ceil(kept / before.samples):
+        raise StateError(
+            f"with a global batch of {now}, dataloader_drop_last would drop each epoch's last step, and so change the "
+            f"schedule. Start the run as it began, with {before}, or with a per_device_train_batch_size that, times "
+            f"the number of ranks, divides {before.ranks * before.batch_size}. Nothing is lost."
+        )
+    return _Length(batches, getattr(loader, "dataset", None))
 
 
 def _first_of(holder: Any, *names: str) -> Any:

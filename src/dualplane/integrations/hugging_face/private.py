@@ -16,7 +16,9 @@ from dualplane.errors import UsageError
 
 # The Trainer's methods, by the name of the adapter's that each is wrapped in.
 HOOKS = {
-    "train": "_inner_training_loop",
+    "train": "train",
+    "loop": "_inner_training_loop",
+    "count_steps": "set_initial_training_values",
     "run_epoch": "_run_epoch",
     "after_step": "_maybe_log_save_evaluate",
     "evaluate": "_evaluate",
@@ -41,6 +43,11 @@ def require_hooks(trainer: Any) -> None:
 def arguments_of(hook: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by name, as the Trainer's own method has them."""
     return dict(zip(_parameters(hook), args, strict=False)) | kwargs
+
+
+def takes_checkpoint_first(train: Callable[..., Any]) -> bool:
+    """Whether a `train`, which may be a subclass's, has `resume_from_checkpoint` where the Trainer's own does."""
+    return next(iter(inspect.signature(train).parameters), "") in ("resume_from_checkpoint", "args")
 
 
 def read_sums(trainer: Any) -> dict[str, Any]:

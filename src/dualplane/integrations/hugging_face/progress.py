@@ -1,13 +1,18 @@
 """The Trainer's own state: its counters, its running loss, its control flags and its log history."""
 
+import gzip
 import json
 import numbers
 import statistics
 from typing import Any
 
+import torch
+
 from dualplane.context import CommContext
 from dualplane.integrations.hugging_face import private
 from dualplane.integrations.run import Progress
+
+_PLAIN_BYTES = 2**17  # Of the log history: about 1,000 entries.
 
 # The fields of a TrainerState that the script sets at each start, and those that are kept elsewhere.
 _NOT_KEPT = frozenset(
@@ -46,22 +51,44 @@ def resize(old: list[Progress], rank: int, world_size: int) -> Progress:
 
 
 class LogHistory:
-    """Rank 0's `log_history` as lines of JSON, which a commit copies without going through its entries again."""
+    """Rank 0's `log_history` as lines of JSON, which a commit copies without going through its entries again.
 
-    def __init__(self, lines: bytes) -> None:
-        self._lines = lines
-        self._count = lines.count(b"\n")
+    The older lines are compressed into a tensor, which a commit copies much faster than bytes.
+    """
 
-    def entries(self) -> list[dict[str, Any]]:
-        return list(map(json.loads, self._lines.splitlines()))
+    def __init__(self, saved: Progress) -> None:
+        self._older: torch.Tensor | None = saved.get("older")
+        self._lines: bytes = saved.get("lines", b"")
+        self._count = 0
+        self._last: list[dict[str, Any]] = []  # The entry that the last line was made from, if there is one.
 
-    def update(self, ctx: CommContext, entries: list[dict[str, Any]]) -> bytes:
-        """Collective. Ranks time their evaluations apart, so all take rank 0's lines."""
-        new = entries[self._count :] if ctx.rank == 0 else []
-        lines = ctx.broadcast("".join(json.dumps(entry, default=_to_json) + "\n" for entry in new))
+    def restore(self, entries: list[dict[str, Any]]) -> None:
+        older = b"" if self._older is None else gzip.decompress(self._older.numpy().tobytes())
+        entries[:] = map(json.loads, (older + self._lines).splitlines())
+        self._count = len(entries)
+        self._last = entries[-1:]
+
+    def update(self, ctx: CommContext, entries: list[dict[str, Any]]) -> Progress:
+        """Collective. Ranks time their evaluations apart, so all take rank 0's lines. Returns what a commit holds."""
+        has_only_grown = list(map(id, entries[self._count - 1 : self._count])) == list(map(id, self._last))
+        new = entries[self._count if has_only_grown else 0 :] if ctx.rank == 0 else []
+        lines = "".join(json.dumps(entry, default=_to_json) + "\n" for entry in new)
+        has_only_grown, lines = ctx.broadcast((has_only_grown, lines))
+        if not has_only_grown:
+            self._older = None
+            self._lines = b""
         self._lines += lines.encode()
-        self._count += lines.count("\n")
-        return self._lines
+        self._count = len(entries)
+        self._last = entries[-1:]
+        if len(self._lines) > _PLAIN_BYTES:
+            self._compress()
+        return {"older": self._older, "lines": self._lines}
+
+    def _compress(self) -> None:
+        """A gzip file may have any number of members. With no time in them, they are the same on all ranks."""
+        member = torch.frombuffer(bytearray(gzip.compress(self._lines, 1, mtime=0)), dtype=torch.uint8)
+        self._older = member if self._older is None else torch.cat([self._older, member])
+        self._lines = b""
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dualplane import accelerator
 from dualplane.errors import UsageError
 
 _RESTORABLE = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP")
@@ -17,6 +18,8 @@ def require_restorable(trainer: Any) -> None:
         _refuse(f"it runs under {kind}, on {args.device.type}", "Train on CUDA or the CPU, with DDP or FSDP2")
     if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
         _refuse("FSDP1 flattens the parameters", 'Set fsdp_config={"version": 2}')
+    if len({one.device for one in trainer.model.parameters() if accelerator.is_gpu(one.device)}) > 1:
+        _refuse("its model is spread over several GPUs of one process", "Use FSDP2 in place of device_map")
     if args.auto_find_batch_size:
         _refuse("auto_find_batch_size may find another batch size at each start", "Set the size that it has found")
     if "layerwise" in str(args.optim):

@@ -44,6 +44,13 @@ class LoaderRecord(NamedTuple):
     check: int | None  # A hash of what the last step gave.
 
 
+def _without_shards(parts: dict[str, Any]) -> dict[str, Any]:
+    """Accelerate wraps some parts only on several ranks. A variable's name must be the same at every world size."""
+    shards = {name: one for name, one in parts.items() if type(one).__module__ == "accelerate.data_loader"}
+    inner = {name: getattr(one, name) for name, one in shards.items() if hasattr(one, name)}
+    return parts | inner | {f"{name}_shard": shards[name] for name in inner}
+
+
 class ReplayedPasses(abc.ABC):
     """The recorder of a loader's passes."""
 
@@ -55,7 +62,7 @@ class ReplayedPasses(abc.ABC):
         self._workers: int = loader.num_workers if self._is_stock else 0
         self._is_persistent = bool(self._workers and loader.persistent_workers)
         names = ("dataset", "batch_sampler", "sampler", "collate_fn", "generator")
-        parts = {name: getattr(loader, name, None) for name in names}
+        parts = _without_shards({name: getattr(loader, name, None) for name in names})
         self._variables = LoaderVariables(parts if self._is_stock else {"loader": loader, **parts})
         self._makes_generators = True
         self._earlier: list[PassRecord] = []
