@@ -10,6 +10,8 @@ import json
 import multiprocessing
 import os
 import random
+import re
+import resource
 import shutil
 import tarfile
 import time
@@ -247,7 +249,7 @@ def test_shards_that_are_objects_are_known_by_their_files(ranks, tmp_path):
     assert ranks(load_changed, shards, options, state)[0] == "loaded"
     assert "have changed" in ranks(load_changed, shards[::-1], options, state)[0]
     shards[3].path.write_text("1\n")
-    assert "saved: shard 3" in ranks(load_changed, shards, options, state)[0]
+    assert re.search(r"saved: shard 3 \(Thinned with .*part-3", ranks(load_changed, shards, options, state)[0])
 
 
 def collate_twice(ctx):
@@ -336,6 +338,20 @@ def fail_to_read_again(ctx):
 
 def test_a_shard_that_only_its_second_reader_cannot_read_is_named(ranks):
     ranks(fail_to_read_again)
+
+
+def open_many_shards(ctx, paths):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(paths), limits[1]))
+    try:
+        return run(ctx, paths, {"global_batch_size": len(paths), "read": read_lines})[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_more_splits_than_the_soft_limit_on_open_files(ranks, tmp_path):
+    [batches] = at_size(ranks, 1, open_many_shards, write_shards(tmp_path, [3] * 512))
+    assert batches == expected_batches(numbers([3] * 512), 512, 512)
 
 
 def read_tar(path):

@@ -1,6 +1,7 @@
 """Reading a rank's splits, a chunk at a time, in its own process or in workers."""
 
 import random
+import resource
 import sys
 import time
 import traceback
@@ -30,6 +31,7 @@ _CHUNK_BYTES = 16 << 20
 _CACHE_SECONDS = 0.002
 _CACHE_BYTES = 1 << 20
 _ARRAY_BYTES = 400  # beside an array's or a tensor's elements
+_FILES_A_SHARD = 4  # with room for the program's other files
 
 
 class Opening(NamedTuple):
@@ -152,6 +154,7 @@ class Chunks:
         is_first = opening.number != self._number
         if is_first:
             splits = list(opening.places)[worker.id :: worker.num_workers] if worker else list(opening.places)
+            _allow_open_shards(len(splits))
             dealt = opening.plan.deal(opening.epoch)
             self._readers = [SplitReader(self._shards, dealt[split], opening, split) for split in splits]
             self._generators = self._find_generators(opening)
@@ -189,6 +192,13 @@ class Chunks:
             for reader in self._readers:
                 reader.read(until, generators)
         return True
+
+
+def _allow_open_shards(count: int) -> None:
+    """Raise the soft limit on open files if need be. It is often 1,024, and a large batch opens as many shards."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := _FILES_A_SHARD * count):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + needed, hard) if hard >= 0 else soft + needed, hard))
 
 
 def _cost_of(chunk: list[list[Any]], seconds: float) -> float:

@@ -62,7 +62,10 @@ class Shards:
         if isinstance(shard, DatasetShard):
             files = {os.fsdecode(one): None for row in shard.sources for one in row if isinstance(one, _NAMES)}
             return f"shard {index} of the dataset" + (f" ({', '.join(files):.1000})" if files else "")
-        return f"shard {index} ({os.fsdecode(shard) if isinstance(shard, _NAMES) else repr(shard):.1000})"
+        text = os.fsdecode(shard) if isinstance(shard, _NAMES) else repr(shard)
+        if type(shard).__repr__ is object.__repr__:
+            text = f"{type(shard).__name__} with {getattr(shard, '__dict__', {})}"
+        return f"shard {index} ({text:.1000})"
 
 
 def _list_shards(shards: Any, *, has_read: bool) -> list[Any]:
