@@ -63,7 +63,7 @@ class Shards:
             files = {os.fsdecode(one): None for row in shard.sources for one in row if isinstance(one, _NAMES)}
             return f"shard {index} of the dataset" + (f" ({', '.join(files):.1000})" if files else "")
         text = os.fsdecode(shard) if isinstance(shard, _NAMES) else repr(shard)
-        if type(shard).__repr__ is object.__repr__:
+        if text == object.__repr__(shard):
             text = f"{type(shard).__name__} with {getattr(shard, '__dict__', {})}"
         return f"shard {index} ({text:.1000})"
 
