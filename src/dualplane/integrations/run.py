@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
+import signal
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -127,11 +129,12 @@ class TrainerRun:
         self._order = GradientOrder(wrapped, self.preview.get("gradient_order", b""))
         for name, item in items.items():
             setattr(self._state, name, item)
-        is_fresh = self._state.sync().source == "fresh"
+        source = self._state.sync().source
+        self.is_later_launch = "disk" in self.ctx.all_gather(source)  # A restart finds its commit in memory.
         self._ready_for_restart()
         home = runtime_of(self._state).home
         assert home is not None
-        self.marks = LogMarks(self.ctx, home, is_fresh=is_fresh)
+        self.marks = LogMarks(self.ctx, home, is_fresh=source == "fresh")
 
     def restore_again(self) -> None:
         """Undo what hooks have done to the items since `sync`."""
@@ -175,7 +178,17 @@ def as_item(model: nn.Module) -> Any:
 def track(objects: Iterable[Any], model: nn.Module, skip: Callable[[Any], Iterable[str]]) -> Tracked | None:
     """Callbacks and their like as one item, each under its class's name. `skip` gives one's attributes to leave out."""
     named = dict(by_name(objects))
-    return Tracked(named, {name: frozenset(skip(one)) for name, one in named.items()}, model) if named else None
+    skipped = {name: frozenset([*skip(one), *_signal_flags(one)]) for name, one in named.items()}
+    return Tracked(named, skipped, model) if named else None
+
+
+def _signal_flags(callback: Any) -> list[str]:
+    """The flags of an object that has a signal handler. They tell of this process, and would stop the next one too."""
+    for handler in filter(inspect.isroutine, map(signal.getsignal, signal.valid_signals())):
+        closure = inspect.getclosurevars(handler).nonlocals.values() if inspect.isfunction(handler) else ()
+        if any(one is callback for one in (getattr(handler, "__self__", None), *closure)):
+            return [name for name, value in vars(callback).items() if type(value) is bool]
+    return []
 
 
 def by_name(objects: Iterable[Any]) -> list[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import signal
 
 import datasets
 import peft
@@ -117,6 +118,22 @@ class Announcing(TrainerCallback):
             state.log_history += [{"filler": number} for number in range(10_000)]
         if state.global_step == 3:
             del state.log_history[:-5]
+
+
+class Preempted(TrainerCallback):
+    """It stops at a signal, as a job does whose time is up."""
+
+    def __init__(self, step):
+        self.step = step
+        self.has_signal = False
+
+    def on_train_begin(self, args, state, control, **_):
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "has_signal", True))
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            signal.raise_signal(signal.SIGUSR1)
+        control.should_training_stop |= self.has_signal
 
 
 class Annealing(Trainer):

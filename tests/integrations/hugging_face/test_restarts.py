@@ -148,3 +148,14 @@ def test_a_run_can_begin_at_a_checkpoint_of_the_trainer_s_own(launcher, tmp_path
     starts = [Start(2, "substep 3"), Start(2, "substep 5"), Start(2, "substep 8")]
     starts.append(Start(2, options={"resume": str(half_written)}))
     assert_same_run(launcher.run(script.fine_tune, tmp_path / "ours", starts, elastic={}, **options), stock)
+
+
+def test_a_stop_at_a_signal_holds_for_one_launch_and_early_stopping_for_all(launcher, tmp_path):
+    callbacks = [script.Preempted(3), EarlyStoppingCallback(1, 10.0)]
+    options = EVALUATED | {"metric_for_best_model": "loss"}
+    stock = launcher.run(script.fine_tune, tmp_path / "stock", [Start(2)], callbacks=callbacks[1:], **options)
+    options |= {"callbacks": callbacks, "elastic": {"checkpoints": True}}
+    launches = [Start(2, "train end"), Start(2)], [Start(2)], [Start(2)]
+    ours = [launcher.run(script.fine_tune, tmp_path / "ours", starts, **options).results[0] for starts in launches]
+    assert [result["summary"][0] for result in ours] == [3, 8, 8]
+    assert_same_bits(ours[-1]["weights"], stock.results[0]["weights"])

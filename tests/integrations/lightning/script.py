@@ -251,6 +251,15 @@ class Remembering(L.Callback):
         self.losses.append(trainer.callback_metrics["loss"].item() * self.noise.random())
 
 
+class Pausing(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 3
+
+
+def stop_early():
+    return L.pytorch.callbacks.EarlyStopping("val_loss", min_delta=100, patience=1)
+
+
 class Thawing(BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net[0])

@@ -150,8 +150,22 @@ def test_a_finished_run_goes_on_if_it_is_given_more_steps_epochs_or_time(launche
     ours = launcher.run(script.train, tmp_path / "ours", starts, elastic={"checkpoints": True})
     assert_same_bits(ours.results[0]["weights"], stock.results[0]["weights"])
     assert repeated_steps(ours) == []
-    starts = [Start(1, options={"max_time": {"seconds": seconds}}) for seconds in (1e-6, 600)]
-    assert launcher.run(script.train, tmp_path / "timed", starts, elastic={}).results[0]["progress"][0] == 22
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ({"max_time": {"seconds": 1e-6}}, {"max_time": {"seconds": 600}}),
+        ({"callbacks": [script.Pausing()]}, {}),
+        ({"callbacks": [script.stop_early()], "max_epochs": 5}, {"callbacks": [script.stop_early()], "max_epochs": 5}),
+    ],
+    ids=["max_time", "a callback's own stop", "early stopping"],
+)
+def test_a_later_launch_goes_on_after_any_stop_but_an_early_one(launcher, tmp_path, first, later):
+    for options in (first, later):
+        outcome = launcher.run(script.train, tmp_path, [Start(1)], elastic={"checkpoints": True}, **options)
+    assert outcome.results[0]["progress"][0] == 22  # Two epochs.
+    assert repeated_steps(outcome) == []
 
 
 @pytest.mark.parametrize("step", [4, 6])

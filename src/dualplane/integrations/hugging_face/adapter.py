@@ -151,6 +151,7 @@ class _Training:
         self._is_after_step = False
         self._has_slow_work = False  # Whether that step has been evaluated or saved.
         self._is_stock_resume = False  # Whether the epoch's loader is the one that `resume_from_checkpoint` made.
+        self._has_converged = self.run.preview.get("has_converged", False)  # A metric has stopped it, and no clock.
         self._last_step: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
         self._last_log = (-1, 0)
         self._earlier_seconds = 0.0
@@ -182,6 +183,13 @@ class _Training:
         return count(args, dataloader)
 
     def call_event(self, call: _Method, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        was_stopping = control.should_training_stop
+        control = self._deliver(call, event, args, state, control, **kwargs)
+        if event in ("on_evaluate", "on_log") and control.should_training_stop and not was_stopping:
+            self._has_converged = True
+        return control
+
+    def _deliver(self, call: _Method, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         if event == "on_log" and self._is_resuming:  # From a hook that an earlier start has run.
             return control
         if event == "on_log" and self._is_synced:
@@ -303,7 +311,8 @@ class _Training:
         return False
 
     def _write_trainer(self) -> None:
-        progress.write_trainer(self._trainer, self.run.own)
+        keeps_stop = self._has_converged or not self.run.is_later_launch
+        progress.write_trainer(self._trainer, self.run.own, keeps_stop=keeps_stop)
         self._unshared.write(self.run.own["unshared"])
         self._history.restore(self._trainer.state.log_history)
 
@@ -390,6 +399,7 @@ class _Training:
             "is_in_pass": is_in_pass,
             "has_ended": self._has_ended,
             "is_pending": is_pending,
+            "has_converged": self._has_converged,
             "history": self._history.update(self.run.ctx, trainer.state.log_history),
         }
         own = {

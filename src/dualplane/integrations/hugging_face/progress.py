@@ -31,13 +31,14 @@ def read_trainer(trainer: Any) -> Progress:
     }
 
 
-def write_trainer(trainer: Any, saved: Progress) -> None:
+def write_trainer(trainer: Any, saved: Progress, *, keeps_stop: bool) -> None:
+    """`keeps_stop` says whether a callback's request to stop still holds."""
     state = trainer.state
     vars(state).update(saved["state"])
     vars(trainer.control).update(saved["control"])
     private.write_sums(trainer, saved["sums"])
     trainer.current_flos = saved["flos"]
-    has_stopped_early = trainer.control.should_training_stop and state.global_step < saved["max_steps"]
+    has_stopped_early = keeps_stop and trainer.control.should_training_stop and state.global_step < saved["max_steps"]
     trainer.control.should_training_stop = has_stopped_early or state.global_step >= state.max_steps
 
 

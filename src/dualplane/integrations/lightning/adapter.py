@@ -182,7 +182,7 @@ class _Fit:
         private.write_loops(trainer, values["loops"], resizer.recount)
         private.write_metrics(trainer, values["metrics"])
         self._outputs.last_entries = values["last_entries"]
-        trainer.should_stop = values["should_stop"] and (_is_out_of_time(trainer) or not values["is_out_of_time"])
+        trainer.should_stop = values["should_stop"] and (_has_reason_to_stop(trainer) or not self._run.is_later_launch)
         self._validation_data.resume(own["validation"], own["validation"]["used"], is_exact=resizer.is_exact)
         self._validation_state = self._validation_data.read()
         training.resume(own["training"], list(map(resizer.recount, own["training"]["used"])), is_exact=resizer.is_exact)
@@ -249,7 +249,6 @@ class _Fit:
             "fetcher": fetcher,
             "last_entries": self._outputs.last_entries,
             "should_stop": bool(trainer.should_stop),
-            "is_out_of_time": trainer.should_stop and _is_out_of_time(trainer),
         }
         own = {
             "values": _pack(values),
@@ -269,10 +268,11 @@ def _not_state(one: Any) -> list[str]:
     return ["trainer", "log", "log_dict", "file_exists", *data, *(private.PROCESS_ATTRIBUTES if is_stock else ())]
 
 
-def _is_out_of_time(trainer: Any) -> bool:
-    """A run that `max_time` has stopped goes on if it is given more."""
+def _has_reason_to_stop(trainer: Any) -> bool:
+    """Whether it has stopped early, or has no `max_time` left. Any other stop was meant for that launch alone."""
     remaining = (timer.time_remaining() for timer in trainer.callbacks if is_a(timer, "Timer"))
-    return any(seconds is not None and seconds <= 0 for seconds in remaining)
+    reasons = (one.stopping_reason.name for one in trainer.callbacks if is_a(one, "EarlyStopping"))
+    return any(left is not None and left <= 0 for left in remaining) or any(one != "NOT_STOPPED" for one in reasons)
 
 
 def _resize(old: list[Progress], rank: int, world_size: int) -> Progress:
