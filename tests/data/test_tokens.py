@@ -141,3 +141,15 @@ def test_commits_between_micro_batches_resume_at_any_size(tmp_path, kind):
     for size, commits, rollback_at in [(2, 1, None), (2, 5, 4), (3, None, 8)]:
         results = dp.testing.spawn(fit, size, kind, tmp_path / "resized", commits, rollback_at, device="cpu")
     assert results == pytest.approx([expected] * 3, abs=1e-12)
+
+
+def iterate_on_rank_0_alone(ctx):
+    loader = dp.ElasticLoader(ctx, SAMPLES, global_batch_size=3, collate_fn=pad, count=tokens)
+    with pytest.raises(dp.MismatchError, match="a loader that all ranks iterate"):
+        next(iter(loader)) if ctx.rank == 0 else ctx.all_gather("the program's own")
+    return ctx.all_gather(ctx.rank)
+
+
+@three_ranks
+def test_the_counts_of_a_rank_that_iterates_alone_reach_no_call_of_the_others(ranks):
+    assert ranks(iterate_on_rank_0_alone) == [[0, 1, 2]] * 3

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from dualplane.context import CommContext
+from dualplane.context import CommContext, communicator_of
 from dualplane.data.plan import Loaded
 from dualplane.errors import DualplaneError, UsageError, raise_if_interruption
 from dualplane.formatting import name_ranks
@@ -48,7 +48,7 @@ class Lockstep:
             failure = traceback.format_exc()
             self._error = error
         report = [len(loaded), time.perf_counter() - start, list(map(sum, tokens)), failure]
-        lengths, seconds, subtotals, failures = zip(*self._ctx.all_gather(report), strict=True)
+        lengths, seconds, subtotals, failures = zip(*_tell_all(self._ctx, report), strict=True)
         self.seconds = max(seconds)
         passed = min(lengths)
         if any(failures):
@@ -69,9 +69,9 @@ def gather_or_raise(ctx: CommContext, function: Callable[[], Any], action: str) 
         own = function()
     except Exception as error:
         raise_if_interruption(error)
-        ctx.all_gather([None, traceback.format_exc()])
+        _tell_all(ctx, [None, traceback.format_exc()])
         raise
-    results, failures = zip(*ctx.all_gather([own, ""]), strict=True)
+    results, failures = zip(*_tell_all(ctx, [own, ""]), strict=True)
     if any(failures):
         raise _peer_failure(action, failures)
     return list(results)
@@ -87,6 +87,12 @@ def count_tokens(count: Count, step: Iterable[Loaded]) -> list[float]:
 
 def token_weight(tokens: float, total: float, world_size: int) -> float:
     return tokens * world_size / total if total else 0.0
+
+
+def _tell_all(ctx: CommContext, report: list[Any]) -> list[Any]:
+    """An all_gather that matches none of the program's, on a rank that does not iterate."""
+    with communicator_of(ctx).labelled("the next batches of a loader that all ranks iterate"):
+        return ctx.all_gather(report)
 
 
 def _peer_failure(action: str, tracebacks: Sequence[str]) -> DualplaneError:
