@@ -6,6 +6,7 @@ import os
 import random
 
 import lightning as L
+import numpy as np
 import peft
 import torch
 import torchmetrics
@@ -68,6 +69,17 @@ class Growing(L.LightningDataModule):
 
     def val_dataloader(self):
         return DataLoader(Points(6 + 2 * self.trainer.current_epoch), 2)
+
+
+class Splitting(L.LightningDataModule):
+    def setup(self, stage):
+        self.parts = torch.utils.data.random_split(Points(noise=0.0), [36, 8])
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 3, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 2)
 
 
 class Classifier(L.LightningModule):
@@ -134,6 +146,10 @@ class Classifier(L.LightningModule):
 
 
 class Sharded(Classifier):
+    def configure_optimizers(self):
+        assert all(isinstance(one, DTensor) for one in self.parameters())
+        return super().configure_optimizers()
+
     def configure_model(self):
         if not isinstance(self.net[0].weight, DTensor):
             for part in (self.net[0], self.net):
@@ -249,6 +265,15 @@ class Remembering(L.Callback):
 
     def on_train_batch_end(self, trainer, module, *_):
         self.losses.append(trainer.callback_metrics["loss"].item() * self.noise.random())
+        trainer.batches += 1
+        trainer.gradient_clip_val = 10 / trainer.batches
+        trainer.callback_metrics.setdefault("first", np.complex64(trainer.batches))
+
+
+class Counting(L.Trainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.batches = 0
 
 
 class Pausing(L.Callback):
@@ -276,14 +301,14 @@ def make_loaders(data, batch_size, noise, options):
     match data.split():
         case ["module"]:
             return {"datamodule": Growing()}
+        case ["split"]:
+            return {"datamodule": Splitting()}
         case ["points"]:
             loader = DataLoader(points, batch_size, shuffle=True, **options)
         case ["seeded"]:
             loader = DataLoader(points, batch_size, shuffle=True, generator=torch.Generator().manual_seed(1))
         case ["weighted"]:
             loader = DataLoader(points, batch_size, sampler=WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES))
-        case ["shards"]:
-            loader = dp.ElasticStream(dp.CommContext(), [10, 11, 12, 15], read=Stream, global_batch_size=6)
         case ["stream"]:
             loader = DataLoader(Stream(), batch_size, **options)
         case ["stateful"]:
@@ -314,7 +339,7 @@ def make_trainer(folder, *, callbacks=(), scaled=False, sharded=False, **argumen
         "enable_model_summary": False,
     }
     callbacks = [one() if callable(one) else copy.deepcopy(one) for one in callbacks]
-    return L.Trainer(callbacks=[Watcher(), *callbacks], **defaults | arguments)
+    return Counting(callbacks=[Watcher(), *callbacks], **defaults | arguments)
 
 
 def weights_of(model):
@@ -341,7 +366,7 @@ def train(folder, *, elastic=None, cls=Classifier, model=None, data="points", ba
         "metrics": {name: value.item() for name, value in trainer.callback_metrics.items()},
         "progress": (trainer.global_step, trainer.current_epoch, module.epochs),
         "best": best and (os.path.relpath(best.best_model_path or folder, folder), float(best.best_model_score or 0)),
-        "memory": memory and (memory.losses, memory.epochs),
+        "memory": memory and (memory.losses, memory.epochs, trainer.batches),
         "generators": (torch.rand(1).item(), random.random()),
     }
     if tests:

@@ -71,10 +71,18 @@ def test_a_scheduler_keeps_its_frequency(launcher, tmp_path):
     assert rates(ours) == rates(stock)
 
 
-@pytest.mark.parametrize("options", [{"data": "elastic"}, {"cls": script.Sharded}], ids=["ElasticLoader", "FSDP2"])
-def test_other_set_ups_are_resized_too(launcher, tmp_path, options):
-    options = options | PLAIN | {"batch_size": 3, "limit_train_batches": 8 if "data" in options else 6}
-    ours, stock = run_both(launcher, tmp_path, [Start(2, "begin 3"), Start(3)], **options)
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (3, {"data": "elastic", "limit_train_batches": 8}),
+        (3, {"cls": script.Sharded}),
+        (1, {"data": "split", "max_epochs": 1}),
+    ],
+    ids=["ElasticLoader", "FSDP2", "a random split"],
+)
+def test_other_set_ups_are_resized_too(launcher, tmp_path, size, options):
+    options = PLAIN | {"batch_size": 3, "limit_train_batches": 6} | options
+    ours, stock = run_both(launcher, tmp_path, [Start(2, "begin 3"), Start(size)], **options)
     assert samples_by_step(ours) == samples_by_step(stock)
     torch.testing.assert_close(ours.results[0]["weights"], stock.results[0]["weights"])
 

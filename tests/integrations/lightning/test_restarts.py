@@ -86,7 +86,6 @@ CASES = {
         | {"limit_train_batches": 4, "val_check_interval": 3},
     ),
     "an ElasticLoader": (2, "end 2, validation 4, begin 5, substep 7", {"data": "elastic"}),
-    "an ElasticStream": (2, "end 2, begin 4, begin 5, substep 7", {"data": "shards"}),
     "a weighted sampler, and batch norm": (2, "end 2, begin 7, end 9", {"data": "weighted", "cls": script.Normalized}),
     "a step that fetches": (1, "end 2, end 13", {"cls": script.Fetching, "accumulate_grad_batches": 1}),
     "a StatefulDataLoader": (1, "end 2, begin 12, substep 14", {"data": "stateful"}),

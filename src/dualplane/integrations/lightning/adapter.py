@@ -14,16 +14,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from dualplane.elastic.disk.checkpoints import Checkpoints
 from dualplane.errors import UsageError
-from dualplane.integrations.lightning import private
+from dualplane.integrations.lightning import elastic_loaders, private
 from dualplane.integrations.lightning.data import LoopLoaders
 from dualplane.integrations.lightning.outputs import RunOutputs
 from dualplane.integrations.lightning.private import Method, is_a
 from dualplane.integrations.lightning.refusals import refuse, require_restorable
 from dualplane.integrations.lightning.resizing import Resizer
+from dualplane.integrations.replay.variables import LoaderVariables
 from dualplane.integrations.run import Progress, TrainerRun, as_item, track
 
 _DISPLAYS = ("ProgressBar", "ModelSummary", "DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback")
-_TENSOR = "tensor "  # With a dtype, the key of a packed tensor's elements.
+_TENSOR, _OTHER = range(2)  # The kinds of value that msgpack does not know.
 
 
 def attach(trainer: Any, checkpoints: Checkpoints | None, commit_every: int) -> None:
@@ -44,6 +45,11 @@ def attach(trainer: Any, checkpoints: Checkpoints | None, commit_every: int) -> 
             one.fit(functools.partial(stock_fit, *args, **kwargs))
             finished.append(one)
 
+    def run(stock_run: Method, *args: Any, **kwargs: Any) -> Any:
+        with private.on_new_fetcher(trainer, functools.partial(elastic_loaders.prepare_pass, trainer)):
+            return stock_run(*args, **kwargs)
+
+    setattr(trainer, private.RUN, functools.partial(run, getattr(trainer, private.RUN)))
     setattr(trainer, private.FIT, functools.partial(fit, getattr(trainer, private.FIT)))
 
 
@@ -64,6 +70,8 @@ class _Fit:
         self._patches = contextlib.ExitStack()
         self._is_in_resumed_epoch = False
         self._has_validated = False  # Since the last commit that follows a step.
+        self._uncommitted_steps = 0
+        self._facts: Progress = {}  # What every commit repeats of the run's beginning.
 
     def fit(self, fit: Method) -> None:
         with self._patches:
@@ -104,6 +112,20 @@ class _Fit:
         self._wrap(val_loop, "reset", self._validation_data.iterate)
         self._wrap(trainer.fit_loop, "setup_data", self._set_up_data)
 
+    def prepare_data(self, prepare: Method) -> None:
+        """`setup` and `configure_model` come next, and must draw as in the first start, say for a `random_split`.
+
+        A seed is not enough, since Lightning has just seeded the generators again if it has several ranks.
+        """
+        prepare()
+        generators = LoaderVariables({})
+        if (states := self._run.preview.get("generators_at_setup")) is None:
+            first, *others = self._run.ctx.all_gather(generators.read())
+            states = {name: state for name, state in first.items() if all(one.get(name) == state for one in others)}
+        else:
+            generators.write(states)
+        self._facts["generators_at_setup"] = states
+
     def load_checkpoint(self, load: Method, path: Any = None, *args: Any) -> None:
         """A restart reads only the one that the run began at, which may have what no commit has: frozen weights."""
         if "start" in self._run.preview:
@@ -132,13 +154,12 @@ class _Fit:
         begin()
         run = self._run
         self._resizer.pace_schedulers()
-        self._facts = {"versions": run.ctx.broadcast(self._outputs.versions() if trainer.is_global_zero else None)}
+        self._facts["versions"] = run.ctx.broadcast(self._outputs.versions() if trainer.is_global_zero else None)
         self._facts["start"] = run.preview.get("start", str(trainer.ckpt_path or ""))
         private.settle_module(trainer)
         self._steppers = self._find_steppers()
-        tracked = [
-            one for one in (*trainer.callbacks, trainer.datamodule) if not (one is None or is_a(one, *_DISPLAYS))
-        ]
+        holders = trainer, trainer.datamodule, *trainer.callbacks
+        tracked = [one for one in holders if not (one is None or is_a(one, *_DISPLAYS))]
         items = {name: found[0] if len(found) == 1 else found or None for name, found in self._steppers.items()}
         items["model"] = as_item(trainer.lightning_module)
         items["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
@@ -202,7 +223,7 @@ class _Fit:
 
     def validate(self, validate: Method) -> Any:
         trainer = self._trainer
-        if not (trainer.sanity_checking or private.is_accumulating(trainer)):
+        if not (trainer.sanity_checking or self._is_within_step()):
             self._commit(is_pending=True)
         results = validate()
         self._validation_data.end_pass()
@@ -212,13 +233,14 @@ class _Fit:
 
     def after_batch(self, validate_and_count: Method, fetcher: Any) -> None:
         trainer = self._trainer
-        is_step = not private.is_accumulating(trainer)
+        is_step = not self._is_within_step()
         if is_step:
             self._run.end_step()
+            self._uncommitted_steps += 1
         validate_and_count(fetcher)
         is_cut_short = self._is_cut_short()
         has_slow_work = self._has_validated or self._outputs.has_saved or not private.has_batches_left(trainer)
-        if is_cut_short or (is_step and (has_slow_work or private.steps_taken(trainer) % self._every == 0)):
+        if is_cut_short or (is_step and (has_slow_work or self._uncommitted_steps >= self._every)):
             self._commit(is_last=is_cut_short)
 
     def after_epoch(self, end_epoch: Method) -> None:
@@ -227,6 +249,10 @@ class _Fit:
         end_epoch()
         if not self._outputs.is_ending:
             self._commit(has_epoch_ended=True, is_last=self._is_done())
+
+    def _is_within_step(self) -> bool:
+        loaders = private.combined_of(self._trainer.fit_loop)
+        return private.is_accumulating(self._trainer) or elastic_loaders.is_within_step(loaders)
 
     def _is_done(self) -> bool:
         trainer = self._trainer
@@ -258,12 +284,15 @@ class _Fit:
         shared = {"is_pending": is_pending, "is_in_pass": is_in_pass, "has_epoch_ended": has_epoch_ended}
         self._run.commit(shared | self._facts | self._resizer.read(is_in_pass=is_in_pass), own, is_last=is_last)
         self._has_validated = self._outputs.has_saved = False
+        self._uncommitted_steps = 0
         self._outputs.is_ending = is_last
 
 
 def _not_state(one: Any) -> list[str]:
-    """The attributes of a callback or a data module that are the process's own, or that the loaders restore."""
+    """The attributes of a callback, a data module or the Trainer that are the process's own, or restored otherwise."""
     data = [name for name, value in vars(one).items() if isinstance(value, Dataset | DataLoader)]
+    if is_a(one, "Trainer"):
+        return [*data, *private.machinery_of(one)]
     is_stock = is_a(one, "ModelCheckpoint", "Timer", "BaseFinetuning")
     return ["trainer", "log", "log_dict", "file_exists", *data, *(private.PROCESS_ATTRIBUTES if is_stock else ())]
 
@@ -284,22 +313,28 @@ def _resize(old: list[Progress], rank: int, world_size: int) -> Progress:
     return own | {"values": _pack(values[0] | {"metrics": metrics})}
 
 
-def _pack(values: dict[str, Any]) -> bytes:
-    """Logged tensors are new at each step. As bytes they do not make a commit look at all of its items again."""
+def _pack(values: dict[str, Any]) -> list[Any]:
+    """Logged tensors are new at each step. As bytes they do not make a commit look at all of its items again.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return {_TENSOR + str(value.dtype).removeprefix("torch."): value.tolist() if value.ndim else value.item()}
-        return value.tolist() if hasattr(value, "tolist") else None
+    Returns the bytes, and then each value that they only refer to, which is left to the State.
+    """
+    others: list[Any] = []
 
-    packed: bytes = msgpack.packb(values, default=plain)
-    return packed
+    def plain(value: Any) -> msgpack.ExtType:
+        if isinstance(value, torch.Tensor) and value.numel() and not value.is_complex():
+            elements = value.tolist() if value.ndim else value.item()
+            return msgpack.ExtType(_TENSOR, msgpack.packb([str(value.dtype).removeprefix("torch."), elements]))
+        others.append(value)
+        return msgpack.ExtType(_OTHER, msgpack.packb(len(others)))
+
+    return [msgpack.packb(values, default=plain), *others]
 
 
-def _unpack(packed: bytes, device: torch.device) -> Any:
-    def tensor_or_dict(found: dict[Any, Any]) -> Any:
-        key = str(next(iter(found), ""))
-        dtype = getattr(torch, key.removeprefix(_TENSOR), None) if key.startswith(_TENSOR) else None
-        return torch.tensor(found[key], dtype=dtype, device=device) if isinstance(dtype, torch.dtype) else found
+def _unpack(packed: list[Any], device: torch.device) -> Any:
+    def value(kind: int, data: bytes) -> Any:
+        if kind == _OTHER:
+            return packed[msgpack.unpackb(data)]
+        dtype, elements = msgpack.unpackb(data)
+        return torch.tensor(elements, dtype=getattr(torch, dtype), device=device)
 
-    return msgpack.unpackb(packed, object_hook=tensor_or_dict, strict_map_key=False)
+    return msgpack.unpackb(packed[0], ext_hook=value, strict_map_key=False)

@@ -24,6 +24,7 @@ Method = Callable[..., Any]
 # Where the Trainer has the methods that are wrapped, by the name of the adapter's.
 HOOKS = {
     "set_up": "strategy.setup_environment",
+    "prepare_data": "_data_connector.prepare_data",
     "load_checkpoint": "_checkpoint_connector._restore_modules_and_callbacks",
     "load_loops": "_checkpoint_connector.restore_loops",
     "begin": "fit_loop.on_run_start",
@@ -34,8 +35,11 @@ HOOKS = {
     "after_epoch": "fit_loop.on_advance_end",
 }
 FIT = "_fit_impl"  # It runs on every rank, once Lightning's launcher has started them.
+RUN = "_run"  # It is inside each of fit(), validate(), test() and predict().
 BEFORE_FIRST_PASS = "_load_combined_loader_states"  # The fit loop has made its loaders, and has yet to iterate them.
 PROCESS_ATTRIBUTES = ("_fs", "_last_time_checked", "_start_time", "_end_time", "_offset", "_restarting")  # Callbacks'.
+# The Trainer's attributes that its loops set, or that a restart may have to set otherwise.
+_LOOP_ATTRIBUTES = ("should_stop", "accumulate_grad_batches", "val_check_batch", "_last_val_time", "_train_start_time")
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _REPORTS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
@@ -49,7 +53,7 @@ def is_a(one: Any, *names: str) -> bool:
 
 
 def require_hooks(trainer: Any) -> None:
-    for path in (FIT, f"fit_loop.{BEFORE_FIRST_PASS}", *HOOKS.values()):
+    for path in (FIT, RUN, f"fit_loop.{BEFORE_FIRST_PASS}", *HOOKS.values()):
         try:
             operator.attrgetter(path)(trainer)
         except AttributeError:
@@ -102,16 +106,17 @@ def settle_module(trainer: Any) -> None:
     module._metric_attributes = {id(one): name for name, one in torchmetrics_of(module).items()} or None
 
 
+def machinery_of(trainer: Any) -> list[str]:
+    """The Trainer's attributes that are neither a setting nor a subclass's own."""
+    parts = [name for name, one in vars(trainer).items() if type(one).__module__.startswith(_PACKAGES)]
+    return [*parts, *_LOOP_ATTRIBUTES, FIT, RUN, "callbacks", "_loggers", "datamodule", "profiler"]
+
+
 def torchmetrics_of(module: Any) -> dict[str, Any]:
     return {name: one for name, one in module.named_modules() if isinstance(one, sys.modules["torchmetrics"].Metric)}
 
 
 # The loops
-
-
-def steps_taken(trainer: Any) -> int:
-    """Unlike `global_step`, it counts a batch once, however many optimizers there are."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def is_accumulating(trainer: Any) -> bool:
@@ -211,6 +216,43 @@ def load_again(trainer: Any, loop: Any, epoch: int) -> None:
     loop.setup_data()
     trainer.training = True
     vars(epochs).update(now)
+
+
+@contextlib.contextmanager
+def on_new_fetcher(trainer: Any, prepare: Method) -> Iterator[None]:
+    """For a while, each fetcher that one of the Trainer's loops makes goes to `prepare`, with its CombinedLoader."""
+
+    def select(is_training: bool, stock_select: Method, owner: Any, stage: Any) -> Any:
+        def set_up(combined: Any) -> None:
+            del fetcher.setup
+            prepare(fetcher, combined, is_training=is_training)
+            fetcher.setup(combined)
+
+        fetcher = stock_select(owner, stage)
+        if owner is trainer:
+            fetcher.setup = set_up
+        return fetcher
+
+    package = next(cls.__module__ for cls in type(trainer.fit_loop).__mro__ if cls.__module__.startswith(_PACKAGES))
+    with contextlib.ExitStack() as stack:
+        for name in ("fit_loop", "evaluation_loop", "prediction_loop"):
+            module = sys.modules[f"{package.rpartition('.')[0]}.{name}"]
+            stack.enter_context(wrapped(module, "_select_data_fetcher", functools.partial(select, name == "fit_loop")))
+        yield
+
+
+def stop_prefetching(fetcher: Any, is_at_end: Callable[[], bool]) -> None:
+    """`is_at_end` says whether the batch that was just fetched is the last."""
+    stock = type(fetcher)
+
+    def fetch(self: Any) -> Any:
+        batch = stock.__next__(self)
+        self.done = self.done or is_at_end()
+        return batch
+
+    if is_a(fetcher, "_PrefetchDataFetcher"):
+        fetcher.prefetch_batches = 0
+        fetcher.__class__ = type(stock.__name__, (stock,), {"__next__": fetch})
 
 
 def read_fetcher(loop: Any) -> tuple[int, int, list[bool]]:
