@@ -24,9 +24,9 @@ class Mean(L.LightningModule):
         self.automatic_optimization = not is_manual
 
     def training_step(self, batch, batch_idx):
-        point(f"batch {batch_idx}")
+        point(f"batch {batch_idx} of {self.current_epoch}")
         loader = self.loaders[0]
-        assert loader.epoch == self.current_epoch
+        assert loader.epoch == self.global_step // len(BATCHES)
         loss = self.value * batch.mean() * loader.weight
         if self.automatic_optimization:
             return loss
@@ -50,7 +50,7 @@ class Mean(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 1.0)
 
 
-def fit(folder, kind, *, is_manual=False, max_batch_size=None, is_combined=False):
+def fit(folder, kind, *, is_manual=False, max_batch_size=None, is_combined=False, **arguments):
     def make(**options):
         if kind == "stream":
             return dp.ElasticStream(ctx, [SAMPLES], global_batch_size=8, **options)
@@ -59,7 +59,9 @@ def fit(folder, kind, *, is_manual=False, max_batch_size=None, is_combined=False
     ctx = dp.CommContext()
     training, validation = make(max_batch_size=max_batch_size), make()
     module = Mean(training, validation, is_manual)
-    trainer = script.make_trainer(folder, accumulate_grad_batches=1, logger=False, enable_checkpointing=False)
+    trainer = script.make_trainer(
+        folder, accumulate_grad_batches=1, logger=False, enable_checkpointing=False, **arguments
+    )
     dp.make_elastic(trainer).fit(module, [training, SAMPLES] if is_combined else training, validation)
     trainer.validate(module, validation, verbose=False)
     return module.value.item()
@@ -70,7 +72,7 @@ def fit(folder, kind, *, is_manual=False, max_batch_size=None, is_combined=False
     [
         ("stream", [Start(2, "begin 2"), Start(3, "validation 3"), Start(1, "begin 5"), Start(2)], {}),
         ("loader", [Start(2, "begin 2"), Start(3, "validation 3"), Start(2)], {}),
-        ("stream", [Start(1, "batch 6"), Start(2)], {"is_manual": True, "max_batch_size": 2}),
+        ("stream", [Start(1, "batch 6 of 0"), Start(2)], {"is_manual": True, "max_batch_size": 2}),
     ],
     ids=["ElasticStream", "ElasticLoader", "micro-batches"],
 )
@@ -80,6 +82,12 @@ def test_each_gradient_is_the_mean_of_its_global_batch(launcher, tmp_path, kind,
     assert [value for name, value, *_ in outcome.notes if name == "gradient"] == pytest.approx(2 * means)
     assert [value for name, value, *_ in outcome.notes if name == "means"] == pytest.approx(3 * [sum(means)])
     assert outcome.results == pytest.approx([-2 * sum(means)] * starts[-1].world_size)
+
+
+def test_an_epoch_may_end_between_a_step_s_micro_batches(launcher, tmp_path):
+    options = {"is_manual": True, "max_batch_size": 2, "limit_train_batches": 3, "max_epochs": 3}
+    outcome = launcher.run(fit, tmp_path, [Start(1, "batch 0 of 1"), Start(1)], kind="stream", **options)
+    assert outcome.results == pytest.approx([-sum(sum(batch) / len(batch) for batch in BATCHES)])
 
 
 @pytest.mark.parametrize(

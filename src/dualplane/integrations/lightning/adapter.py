@@ -203,7 +203,8 @@ class _Fit:
         private.write_loops(trainer, values["loops"], resizer.recount)
         private.write_metrics(trainer, values["metrics"])
         self._outputs.last_entries = values["last_entries"]
-        trainer.should_stop = values["should_stop"] and (_has_reason_to_stop(trainer) or not self._run.is_later_launch)
+        has_reason = any(self._run.ctx.all_gather(_has_reason_to_stop(trainer)))  # One rank's metric stops them all.
+        trainer.should_stop = values["should_stop"] and (has_reason or not self._run.is_later_launch)
         self._validation_data.resume(own["validation"], own["validation"]["used"], is_exact=resizer.is_exact)
         self._validation_state = self._validation_data.read()
         training.resume(own["training"], list(map(resizer.recount, own["training"]["used"])), is_exact=resizer.is_exact)
@@ -237,7 +238,8 @@ class _Fit:
         if is_step:
             self._run.end_step()
             self._uncommitted_steps += 1
-        validate_and_count(fetcher)
+        with elastic_loaders.keeping_gradients(trainer):
+            validate_and_count(fetcher)
         is_cut_short = self._is_cut_short()
         has_slow_work = self._has_validated or self._outputs.has_saved or not private.has_batches_left(trainer)
         if is_cut_short or (is_step and (has_slow_work or self._uncommitted_steps >= self._every)):
@@ -247,12 +249,11 @@ class _Fit:
         """An epoch that was cut short has no commit at its end, so that a longer run goes on with its other batches."""
         self._is_in_resumed_epoch = False
         end_epoch()
-        if not self._outputs.is_ending:
+        if not self._outputs.is_ending and (self._is_done() or not elastic_loaders.is_within_step(self._trainer)):
             self._commit(has_epoch_ended=True, is_last=self._is_done())
 
     def _is_within_step(self) -> bool:
-        loaders = private.combined_of(self._trainer.fit_loop)
-        return private.is_accumulating(self._trainer) or elastic_loaders.is_within_step(loaders)
+        return private.is_accumulating(self._trainer) or elastic_loaders.is_within_step(self._trainer)
 
     def _is_done(self) -> bool:
         trainer = self._trainer

@@ -4,6 +4,7 @@ Their `weight` and `ends_step` describe the batch that they last gave, so Lightn
 does that to a loader with no length, to learn which batch is the last. A stream can tell.
 """
 
+import contextlib
 from typing import Any
 
 from dualplane.data import cursor_of
@@ -39,9 +40,16 @@ def prepare_pass(trainer: Any, fetcher: Any, combined: Any, *, is_training: bool
     private.stop_prefetching(fetcher, lambda: cursors[0].plan.is_at_end(cursors[0].position))
 
 
-def is_within_step(combined: Any) -> bool:
-    """Whether a loader has given only some of a step's micro-batches."""
-    return any(cursor.position.micro_batches for cursor in _cursors_in(combined))
+def is_within_step(trainer: Any) -> bool:
+    """Whether a training loader has given only some of a step's micro-batches."""
+    return any(cursor.position.micro_batches for cursor in _cursors_in(private.combined_of(trainer.fit_loop)))
+
+
+def keeping_gradients(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Lightning clears them before a validation, since it knows of no accumulation but its own."""
+    if not is_within_step(trainer):
+        return contextlib.nullcontext()
+    return private.wrapped(trainer.lightning_module, "on_validation_model_zero_grad", lambda _: None)
 
 
 def _cursors_in(combined: Any) -> list[Cursor[Any]]:
