@@ -192,6 +192,13 @@ class Fetching(Classifier):
         self.log("median", torch.stack(self.outputs).median(), batch_size=1)
 
 
+class Uneven(Classifier):
+    """Its metric gets better on rank 0 alone."""
+
+    def on_validation_epoch_end(self):
+        self.log("own", 0.0 if self.global_rank else -float(self.global_step))
+
+
 class Normalized(Classifier):
     def __init__(self):
         super().__init__()

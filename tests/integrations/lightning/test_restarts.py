@@ -167,6 +167,13 @@ def test_a_later_launch_goes_on_after_any_stop_but_an_early_one(launcher, tmp_pa
     assert repeated_steps(outcome) == []
 
 
+def test_one_rank_s_early_stop_holds_for_all_in_a_later_launch(launcher, tmp_path):
+    options = {"cls": script.Uneven, "callbacks": [callbacks.EarlyStopping("own", patience=1)], "max_epochs": 9}
+    for _ in range(2):
+        ours = launcher.run(script.train, tmp_path, [Start(2)], elastic={"checkpoints": True}, **options)
+        assert [one["progress"][0] for one in ours.results] == [12, 12]
+
+
 @pytest.mark.parametrize("step", [4, 6])
 def test_a_run_can_begin_at_a_checkpoint_of_lightning_s_own(launcher, tmp_path, step):
     saving = [Saving(save_top_k=-1), Saving(every_n_train_steps=4)]
