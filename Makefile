@@ -8,7 +8,8 @@ DIST_VENV ?= .venv-dist
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/dualplane/_native/*.[ch])
 
 # Whole jobs and outside packages, which `make test` leaves to `make test-all`.
-QUICK := -m "not long"
+# Merely collecting the trainers' tests would import their packages.
+QUICK := -m "not long" $(addprefix --ignore=tests/,integrations/hugging_face integrations/lightning examples/test_lora.py)
 CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data autograd ddp backend world/test_nccl.py \
 	test_context.py test_compile.py test_simulated_gpu.py elastic/restore/test_sync.py elastic/items \
 	elastic/commit/test_gpu.py elastic/commit/replicas)

@@ -49,6 +49,16 @@ def pytest_addoption(parser):
     parser.addoption("--gpu-parts", help=f"run only these gpu tests, in this order: all, or of {','.join(GPU_PARTS)}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing Lightning sets a variable of torch's, which every process of every test would inherit."""
+    before = set(os.environ)
+    result = yield
+    for name in {"PYTORCH_NVML_BASED_CUDA_CHECK"} - before:
+        os.environ.pop(name, None)
+    return result
+
+
 def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("--gpu-parts"):
         items[:] = _gpu_tests_in(list(GPU_PARTS) if chosen == "all" else chosen.split(","), items)

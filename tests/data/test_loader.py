@@ -217,6 +217,7 @@ def test_worker_init_fn_sees_the_users_dataset():
     assert values(loader) == [[100], [101]]
 
 
+@pytest.mark.long
 def test_spawned_workers():
     loader = make(range(5), global_batch_size=2, num_workers=1, multiprocessing_context="spawn")
     assert values(loader) == values(make(range(5), global_batch_size=2))

@@ -179,8 +179,9 @@ def test_a_temporary_folder_that_is_set_below_the_imports_holds_at_each_start(wr
         import tempfile, torch
         os.mkdir(folder := f"{__file__}.{COUNT}")
         os.environ["TMPDIR"] = folder
+        tempfile.tempdir = None  # torch imports dill, where that is installed, which has already chosen one
         import torch._dynamo  # as the first optimizer does
-        note(folder=tempfile.gettempdir())
+        note(folder=os.path.dirname(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
         sys.exit(COUNT < 1)
     """)
     code, output = run(script, nproc=1, max_restarts=1)

@@ -181,6 +181,7 @@ def _wait_for_a_peer_that_never_launches(settings):
     return error
 
 
+@pytest.mark.long
 @mostly_waiting(
     "settings",
     [
@@ -221,6 +222,7 @@ def _close_with_stuck_work(through):
     return dist.is_initialized()
 
 
+@pytest.mark.long
 @mostly_waiting("through", ["data_group", "subgroup"])
 def test_close_raises_if_pending_work_fails_and_leaves_the_gpu_free(through):
     assert results(run_ranks(_close_with_stuck_work, 2, through)) == [False] * 2

@@ -280,6 +280,7 @@ def doctor_with_rank_zero_stuck(path):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_a_rank_that_is_stuck_still_reports(tmp_path):
     stuck, other = run_ranks(doctor_with_rank_zero_stuck, 2, tmp_path / "report")
     assert (stuck.exitcode, other.result) == (1, 1)

@@ -65,6 +65,7 @@ def _on_each_tree():
                 _check(ctx, hosts, fan_out, count, dtype)
 
 
+@pytest.mark.long
 def test_segments_that_overlap_give_the_sum_in_the_trees_order():
     assert [(outcome.error, outcome.exitcode) for outcome in run_ranks(_on_each_tree, 4)] == [(None, 0)] * 4
 

@@ -77,6 +77,7 @@ def test_the_same_size_resumes_from_memory_bit_for_bit(cluster):
         assert_same(result["end"], expected)
 
 
+@pytest.mark.long
 def test_resharding_through_memory_and_disk(cluster, tmp_path):
     last = cluster.run(_train, "ab", (2,), 1, tmp_path)[0]["end"]
     for hosts, shape, source in (
