@@ -12,6 +12,7 @@ import secrets
 import signal
 import sys
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,9 @@ import torch
 from dualplane.elastic.commit.saving import rescue
 from dualplane.system import lifetime
 from tests.support.torchrun import free_port
+
+FLAGS = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")  # For a real launcher.
+RUN = (sys.executable, "-m", "dualplane", "run")
 
 _start = None  # In a rank: its Start, and its job's folder.
 _folder = None
@@ -77,6 +81,15 @@ class Launcher:
         for process in self._pool._processes.values():
             process.kill()
         self._pool.shutdown()
+
+
+def logs_of(outcome):
+    return [entry for entry in outcome.notes if entry[0] == "log"]
+
+
+def repeated_steps(outcome):
+    counts = Counter(entry[1] for entry in outcome.notes if entry[0] == "step")
+    return sorted((counts - Counter(counts.keys())).elements())
 
 
 def assert_same_bits(ours, stock):

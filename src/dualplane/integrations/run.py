@@ -9,7 +9,7 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import msgpack
 import torch
@@ -167,6 +167,10 @@ class TrainerRun:
             if self.ctx.rank == 0:
                 _torch.withdraw_addresses()
             self.ctx.barrier()
+
+
+def refuse(why: str, remedy: str) -> NoReturn:
+    raise UsageError(f"make_elastic could not restore this Trainer after a restart, since {why}. {remedy}.")
 
 
 def as_item(model: nn.Module) -> Any:

@@ -1,18 +1,14 @@
 """The same script under each real launcher."""
 
-import sys
-
 import pytest
 import torch
 
 from tests.integrations.hugging_face import launched, script
-from tests.integrations.support import Start, assert_same_bits
+from tests.integrations.support import FLAGS, RUN, Start, assert_same_bits
 from tests.support.torchrun import TORCHRUN, Job
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
-FLAGS = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-RUN = (sys.executable, "-m", "dualplane", "run")
 COMMANDS = {
     "torchrun": (*TORCHRUN, *FLAGS, "--max-restarts=2", launched.__file__, "plain"),
     "drop-in": (*RUN, "--drop-in", *FLAGS, launched.__file__, "plain"),

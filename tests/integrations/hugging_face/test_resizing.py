@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.integrations.hugging_face import script
-from tests.integrations.hugging_face.test_restarts import FSDP2, logs_of
-from tests.integrations.support import Start
+from tests.integrations.hugging_face.test_restarts import FSDP2
+from tests.integrations.support import Start, logs_of
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(240)]
 

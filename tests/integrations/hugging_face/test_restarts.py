@@ -1,13 +1,11 @@
 """A Trainer that is killed again and again ends as an undisturbed stock one does."""
 
-from collections import Counter
-
 import pytest
 from transformers import EarlyStoppingCallback
 
 import dualplane as dp
 from tests.integrations.hugging_face import script
-from tests.integrations.support import Start, assert_same_bits
+from tests.integrations.support import Start, assert_same_bits, logs_of, repeated_steps
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(240)]
 
@@ -77,15 +75,6 @@ CASES = {
     "FSDP2 from the start, and LoRA": (2, "end 3", {"model": {"sharded": True, "lora": True}}),
     "FSDP2 and LoRA": (2, "end 3, end 8", FSDP2 | {"model": {"lora": True}}),
 }
-
-
-def logs_of(outcome):
-    return [entry for entry in outcome.notes if entry[0] == "log"]
-
-
-def repeated_steps(outcome):
-    counts = Counter(entry[1] for entry in outcome.notes if entry[0] == "step")
-    return sorted((counts - Counter(counts.keys())).elements())
 
 
 def assert_same_run(ours, stock):

@@ -1,7 +1,6 @@
 """A Trainer that is killed again and again ends as an undisturbed stock one does."""
 
 import functools
-from collections import Counter
 
 import pytest
 from lightning.pytorch import callbacks
@@ -9,7 +8,7 @@ from lightning.pytorch import callbacks
 import dualplane as dp
 from tests.integrations.lightning import script
 from tests.integrations.lightning.script import Saving
-from tests.integrations.support import Start, assert_same_bits
+from tests.integrations.support import Start, assert_same_bits, logs_of, repeated_steps
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(240)]
 
@@ -90,15 +89,6 @@ CASES = {
     "a step that fetches": (1, "end 2, end 13", {"cls": script.Fetching, "accumulate_grad_batches": 1}),
     "a StatefulDataLoader": (1, "end 2, begin 12, substep 14", {"data": "stateful"}),
 }
-
-
-def logs_of(outcome):
-    return [entry for entry in outcome.notes if entry[0] == "log"]
-
-
-def repeated_steps(outcome):
-    counts = Counter(entry[1] for entry in outcome.notes if entry[0] == "step")
-    return sorted((counts - Counter(counts.keys())).elements())
 
 
 def assert_same_run(ours, stock, folder):

@@ -1,7 +1,7 @@
 """The Trainer's loaders, which Accelerate has wrapped."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
@@ -10,6 +10,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from dualplane.errors import StateError
+from dualplane.integrations.hugging_face import private
 from dualplane.integrations.layout import BatchLayout
 from dualplane.integrations.replay import ResumableLoader
 
@@ -104,6 +105,30 @@ class _Length:
 
     def __len__(self) -> int:
         return self._batches
+
+
+class EvalLoaders:
+    """The evaluation loaders with persistent workers. Starting those draws a seed, which a restart must not repeat."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.saved: dict[str, bytes] = {}  # The positions of those that have not been asked for since a restart.
+        self._trainer = trainer
+        self._loaders: dict[str, TrainerLoader] = {}
+
+    def get(self, get_loader: Callable[..., Any], eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        kept = private.kept_eval_loaders(self._trainer)
+        loader = get_loader(eval_dataset, *args, **kwargs)
+        name = eval_dataset if isinstance(eval_dataset, str) else ""
+        if len(private.kept_eval_loaders(self._trainer)) > len(kept):
+            self._loaders[name] = TrainerLoader(loader)
+        if name in self._loaders and name in self.saved:
+            self._loaders[name].resumable.resume(self.saved.pop(name), 0)
+        return loader
+
+    def positions(self) -> dict[str, bytes]:
+        for loader in self._loaders.values():
+            loader.resumable.end_pass()
+        return {name: loader.resumable.position() for name, loader in self._loaders.items()} | self.saved
 
 
 def cut_as_before(loader: Any, samples: int, before: BatchLayout, now: BatchLayout) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dualplane import accelerator
-from dualplane.errors import UsageError
+from dualplane.integrations.run import refuse
 
 _RESTORABLE = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP")
 
@@ -13,20 +13,16 @@ def require_restorable(trainer: Any) -> None:
     state = trainer.accelerator.state
     kind = state.distributed_type.name
     if args.deepspeed or trainer.is_deepspeed_enabled:
-        _refuse("DeepSpeed keeps its optimizer's shards to itself", "Use FSDP2, or DeepSpeed's own checkpoints")
+        refuse("DeepSpeed keeps its optimizer's shards to itself", "Use FSDP2, or DeepSpeed's own checkpoints")
     if kind not in _RESTORABLE or args.device.type not in ("cpu", "cuda"):
-        _refuse(f"it runs under {kind}, on {args.device.type}", "Train on CUDA or the CPU, with DDP or FSDP2")
+        refuse(f"it runs under {kind}, on {args.device.type}", "Train on CUDA or the CPU, with DDP or FSDP2")
     if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
-        _refuse("FSDP1 flattens the parameters", 'Set fsdp_config={"version": 2}')
+        refuse("FSDP1 flattens the parameters", 'Set fsdp_config={"version": 2}')
     if len({one.device for one in trainer.model.parameters() if accelerator.is_gpu(one.device)}) > 1:
-        _refuse("its model is spread over several GPUs of one process", "Use FSDP2 in place of device_map")
+        refuse("its model is spread over several GPUs of one process", "Use FSDP2 in place of device_map")
     if args.auto_find_batch_size:
-        _refuse("auto_find_batch_size may find another batch size at each start", "Set the size that it has found")
+        refuse("auto_find_batch_size may find another batch size at each start", "Set the size that it has found")
     if "layerwise" in str(args.optim):
-        _refuse("a layerwise optimizer hides its state in hooks", "Use the same optimizer without _layerwise")
+        refuse("a layerwise optimizer hides its state in hooks", "Use the same optimizer without _layerwise")
     if not getattr(args, "dataloader_in_order", True):
-        _refuse("with dataloader_in_order=False the batches have no order to go on in", "Set it to True")
-
-
-def _refuse(why: str, remedy: str) -> None:
-    raise UsageError(f"make_elastic could not restore this Trainer after a restart, since {why}. {remedy}.")
+        refuse("with dataloader_in_order=False the batches have no order to go on in", "Set it to True")

@@ -18,10 +18,10 @@ from dualplane.integrations.lightning import elastic_loaders, private
 from dualplane.integrations.lightning.data import LoopLoaders
 from dualplane.integrations.lightning.outputs import RunOutputs
 from dualplane.integrations.lightning.private import Method, is_a
-from dualplane.integrations.lightning.refusals import refuse, require_restorable
+from dualplane.integrations.lightning.refusals import require_restorable
 from dualplane.integrations.lightning.resizing import Resizer
 from dualplane.integrations.replay.variables import LoaderVariables
-from dualplane.integrations.run import Progress, TrainerRun, as_item, track
+from dualplane.integrations.run import Progress, TrainerRun, as_item, refuse, track
 
 _DISPLAYS = ("ProgressBar", "ModelSummary", "DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback")
 _TENSOR, _OTHER = range(2)  # The kinds of value that msgpack does not know.

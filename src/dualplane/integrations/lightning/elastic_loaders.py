@@ -12,7 +12,7 @@ from dualplane.data.cursor import Cursor
 from dualplane.data.plan import Position
 from dualplane.integrations.lightning import private
 from dualplane.integrations.lightning.data import CountedLoader
-from dualplane.integrations.lightning.refusals import refuse
+from dualplane.integrations.run import refuse
 
 
 def prepare_pass(trainer: Any, fetcher: Any, combined: Any, *, is_training: bool) -> None:

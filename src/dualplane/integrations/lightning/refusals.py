@@ -1,9 +1,9 @@
 """The set-ups of a Trainer that a restart could not restore."""
 
-from typing import Any, NoReturn
+from typing import Any
 
-from dualplane.errors import UsageError
 from dualplane.integrations.lightning.private import fetches_in_step, has_comm_state, is_a
+from dualplane.integrations.run import refuse
 
 _CALLBACKS = {
     "StochasticWeightAveraging": ("replaces the scheduler in mid-run", "Use WeightAveraging, and SWALR as a scheduler"),
@@ -36,7 +36,3 @@ def require_restorable(trainer: Any) -> None:
     for name, (why, remedy) in _CALLBACKS.items():
         if any(is_a(callback, name) for callback in trainer.callbacks):
             refuse(f"{name} {why}", remedy)
-
-
-def refuse(why: str, remedy: str) -> NoReturn:
-    raise UsageError(f"make_elastic could not restore this Trainer after a restart, since {why}. {remedy}.")
