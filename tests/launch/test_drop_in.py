@@ -174,7 +174,8 @@ def test_a_library_logs_to_the_stream_that_the_script_has_set(write, tmp_path):
     assert code == 0 and Path(f"{script}.log").read_text().split() == ["0", "1"], output
 
 
-def test_a_temporary_folder_that_is_set_below_the_imports_holds_at_each_start(write, journal):
+def test_a_temporary_folder_that_is_set_below_the_imports_holds_at_each_start(write, journal, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # pytest's own import of torch._dynamo sets it
     script = write("""
         import tempfile, torch
         os.mkdir(folder := f"{__file__}.{COUNT}")
