@@ -17,6 +17,7 @@ COMMANDS = {
     "verify": "check that a script resumes with the same bits",
     "doctor": "check that a job could run here, and measure its links",
     "inspect": "list and verify checkpoints",
+    "export": "write one module of a checkpoint as safetensors files that from_pretrained opens",
 }
 
 

@@ -1,5 +1,6 @@
 """Keeping page faults out of the way: faulting in small pages takes several times as long as copying into them."""
 
+import bisect
 import ctypes
 import mmap
 import os
@@ -50,3 +51,21 @@ def highest_on_heap(storages: Iterable[UntypedStorage]) -> UntypedStorage | None
     """malloc hands memory back from the top of its heap only, so while this one lives, the others' pages stay."""
     top = _libc.sbrk(0)
     return max((each for each in storages if each.data_ptr() < top), key=UntypedStorage.data_ptr, default=None)
+
+
+class MappedFiles:
+    """The files that some tensors are mapped from. The tensors must outlive it, and never be written to."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        addresses = sorted(tensor.data_ptr() for tensor in tensors)
+        self._ranges = []
+        with open("/proc/self/maps", "rb") as maps:
+            for span, _, _, _, inode, *_ in map(bytes.split, maps):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                if int(inode) and bisect.bisect_left(addresses, start) < bisect.bisect_left(addresses, end):
+                    self._ranges.append((start, end))
+
+    def release(self) -> None:
+        """Give back the pages that have been read. They are read again if they are needed."""
+        for start, end in self._ranges:
+            _libc.madvise(start, end - start, mmap.MADV_DONTNEED)

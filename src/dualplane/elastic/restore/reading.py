@@ -50,9 +50,18 @@ def load_checkpoint(
         StateError: Nothing usable is there, or it lacks one of `items`.
         ValueError: `items` is not a list of names.
     """
-    path = probe.redirect(Path(path).expanduser())
     wanted = None if items is None else _check_items(items)
-    codec = Codec(HOST_CODEC.placement, allow_pickle=allow_pickle)
+    folder, whole, pieces = read_newest(path, wanted)
+    if wanted:
+        _require_items(folder, wanted)
+    return _states(folder, Codec(HOST_CODEC.placement, allow_pickle=allow_pickle), whole, pieces, wanted)
+
+
+def read_newest(
+    path: str | os.PathLike[str], wanted: Collection[str] | None = None
+) -> tuple[Path, CommitPart, _Shards]:
+    """The folder of a checkpoint, or of a directory's newest sound one, and its `read_whole`. Raises StateError."""
+    path = probe.redirect(Path(path).expanduser())
     listing = listings.of_source(path)
     damage = listing.damage
     if newer := rescue.newest_left_for(path):
@@ -66,9 +75,7 @@ def load_checkpoint(
             continue
         if damage:
             _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
-        if wanted:
-            _require_items(folder, wanted)
-        return _states(folder, codec, whole, pieces, wanted)
+        return folder, whole, pieces
     if damage:
         raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
     raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
