@@ -56,7 +56,7 @@ def main(words: Sequence[str]) -> int:
         weights = SavedModules(str(folder), whole, pieces).weights(args.item)
         _require_known_dtypes(weights)
         files = _split(weights, args.max_shard_size)
-        with _ExitOnSignal(), _Draft(out) as draft:
+        with _ExitOnSignal(), _ExportDraft(out) as draft:
             draft.publish(_write_all(draft.folder, files))
     except OSError as error:
         raise_if_interruption(error)
@@ -168,7 +168,7 @@ def _write_weights(path: Path, weights: Weights) -> None:
         os.fsync(file.fileno())
 
 
-class _Draft(contextlib.ExitStack):
+class _ExportDraft(contextlib.ExitStack):
     """A hidden folder in `out`, whose files move up once all are whole. After a failure, `out` is as it was."""
 
     def __init__(self, out: Path) -> None:
