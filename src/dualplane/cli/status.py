@@ -38,7 +38,7 @@ def main(words: Sequence[str]) -> int:
 def _summarize(job: RunningJob) -> dict[str, Any]:
     reports = dict(job.reports)  # more may be arriving
     awaited = stragglers.awaited_seconds(reports)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for rank, (host, pid) in sorted(job.roster.processes.items()):
         report = reports.get(rank)
         rows.append(
@@ -53,6 +53,9 @@ def _summarize(job: RunningJob) -> dict[str, Any]:
                 "stack": report and report.stack,
             }
         )
+    if any(report.shard_lag is not None for report in reports.values()):
+        for row in rows:
+            row["shard_lag"] = reports[row["rank"]].shard_lag if row["rank"] in reports else None
     straggler = stragglers.find_straggler(reports)
     if not reports and len(job.local) < len(rows):  # those on other hosts cannot get far without this host's
         straggler = min(address.rank for address in job.local)
@@ -61,17 +64,20 @@ def _summarize(job: RunningJob) -> dict[str, Any]:
 
 def _lines(job: RunningJob) -> list[str]:
     summary = _summarize(job)
-    rows: list[Sequence[str]] = [_HEADINGS]
+    has_lag = any("shard_lag" in row for row in summary["ranks"])
+    rows: list[Sequence[str]] = [(*_HEADINGS, "shard lag") if has_lag else _HEADINGS]
     ranks_at: dict[str, list[int]] = {}
     for row in summary["ranks"]:
         call = row["call"] or _whereabouts(job, row["rank"])
         waiting = f"{row['waiting_seconds']:.1f} s" if row["call"] else None
         awaited = f"{row['awaited_seconds']:.2f} s" if job.reports else None
-        cells = row["rank"], row["host"], row["pid"], call, waiting, row["commits"], awaited
+        cells = [row["rank"], row["host"], row["pid"], call, waiting, row["commits"], awaited]
+        if has_lag:
+            cells.append(row["shard_lag"])
         rows.append(["-" if cell is None else str(cell) for cell in cells])
         if row["stack"]:
             ranks_at.setdefault(row["stack"], []).append(row["rank"])
-    lines = table(rows, right=(0, 2, 4, 5, 6))
+    lines = table(rows, right=(0, 2, 4, 5, 6, 7))
     straggler = summary["straggler"]
     lines.append(f"straggler: {'none' if straggler is None else name_ranks([straggler])}")
     for stack, ranks in ranks_at.items():

@@ -48,7 +48,15 @@ os.register_at_fork(after_in_child=_abandoned.clear)
 class Runtime:
     """All that a State holds besides its items. It outlives a State that the program drops, until that is written."""
 
-    def __init__(self, ctx: CommContext, inventory: Inventory, title: str, settings: CheckpointSettings | None) -> None:
+    def __init__(
+        self,
+        ctx: CommContext,
+        inventory: Inventory,
+        title: str,
+        settings: CheckpointSettings | None,
+        *,
+        replicate_shards: bool,
+    ) -> None:
         self.history = History()
         self.title = title
         self.directory = os.path.realpath(settings.directory) if settings else ""
@@ -57,6 +65,7 @@ class Runtime:
         self._monitor = communicator_of(ctx).monitor
         self._inventory = inventory
         self._settings = settings
+        self._replicate_shards = replicate_shards
         self._identity = Identity(title, self.directory, ctx.world_size)
         self._pid = os.getpid()
         self._committer: Committer | None = None  # While it is open.
@@ -169,10 +178,13 @@ class Runtime:
             saver = Saver(self._settings, self._group, self.history) if self._settings else None
             if saver is not None:
                 saver.start()
-            self._committer = Committer(self._group, self._inventory, self.history, saver)
+            self._committer = Committer(
+                self._group, self._inventory, self.history, saver, replicate_shards=self._replicate_shards
+            )
             _open_runtimes.append(self)
         if (status := communicator_of(self._ctx).status) is not None:
             status.count_commits = functools.partial(getattr, self.history, "number")
+            status.count_lag = self._committer.mirror.lag
         if not self._is_ready:
             if self.saver is not None:
                 self.saver.ownership.take()
@@ -224,6 +236,8 @@ class Runtime:
         settings = self._settings
         launch = lifetime.current_launch()
         summary = f"every={settings.every}, keep={settings.keep}" if settings else "no checkpoints"
+        if not self._replicate_shards:
+            summary += ", replicate_shards=False"
 
         def introduce() -> tuple[str, str, str, str | None]:
             self._inventory.begin(is_sync=self._is_syncing)
@@ -231,7 +245,7 @@ class Runtime:
             return summary, secrets.token_hex(8), launch, inherited
 
         summaries, attempts, launches, inherited = zip(*run_on_all_ranks(ctx, introduce), strict=True)
-        require_same(summaries, "State's checkpoints", "Give every rank the same settings.")
+        require_same(summaries, "State's checkpoints and options", "Give every rank the same settings.")
         name = inherited[ctx.rank] or next(filter(None, inherited), self._identity.own_name())
         group = StateGroup(ctx, attempts[0], set(launches), HostMemory(lifetime.folder_of(launch) / name))
         group.join_memory(launch)

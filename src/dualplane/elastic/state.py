@@ -32,18 +32,29 @@ class State:
         ctx: The ranks that keep this state. Closing it writes the last commit.
         items: By name: objects with `state_dict` and `load_state_dict`, tensors, generators or plain values.
         checkpoints: Where commits go on disk. Without it, they are only kept in each host's memory.
+        replicate_shards: In a job of several hosts, whether each host's shards of DTensors also go to another host's
+            memory, behind training, so that a commit outlives any one host.
 
     Raises:
-        ValueError: An item's name is not valid or is one of State's own, or `checkpoints` is not a `Checkpoints`.
+        ValueError: An item's name is not valid or is one of State's own, or an option is not of its type.
     """
 
     @_torch.not_compiled
-    def __init__(self, ctx: CommContext, items: Mapping[str, Any], *, checkpoints: Checkpoints | None = None) -> None:
+    def __init__(
+        self,
+        ctx: CommContext,
+        items: Mapping[str, Any],
+        *,
+        checkpoints: Checkpoints | None = None,
+        replicate_shards: bool = True,
+    ) -> None:
+        if not isinstance(replicate_shards, bool):
+            raise UsageError(f"State's replicate_shards must be True or False, not {replicate_shards!r}")
         settings = settings_of(checkpoints)
         self._comm = communicator_of(ctx)
         self._inventory = Inventory(items, _RESERVED, codec_of(ctx), ctx.rank)
         self._title = f"State({', '.join(self._inventory.names)})"
-        self._runtime = Runtime(ctx, self._inventory, self._title, settings)
+        self._runtime = Runtime(ctx, self._inventory, self._title, settings, replicate_shards=replicate_shards)
         self._comm.on_close(self._runtime.close)
         weakref.finalize(self, self._runtime.mark_finished).atexit = False
 

@@ -83,6 +83,7 @@ class RankReport(NamedTuple):
     commits: int | None
     stack: str | None
     periods: Sequence[Period]  # the latest first
+    shard_lag: int | None = None  # in commits, if its shards are copied to another host
 
 
 class RunningJob:
@@ -121,8 +122,8 @@ class RunningJob:
                 self.roster = Roster(*messages.unpack())
                 if turn.acquire(blocking=False):
                     sock.sendall(request, socket.MSG_NOSIGNAL)
-                    for *fields, periods in messages:
-                        report = RankReport._make([*fields, [Period(**period) for period in periods]])
+                    for *fields, periods, lag in messages:
+                        report = RankReport._make([*fields, [Period(**period) for period in periods], lag])
                         self.reports[report.rank] = report
 
 

@@ -59,6 +59,7 @@ class StatusSource(abc.ABC):
         self.members = dict(zip(global_ranks, processes, strict=True))
         self.thread = threading.get_ident()
         self.count_commits: Callable[[], int] | None = None  # once the context has a State
+        self.count_lag: Callable[[], int | None] | None = None  # the same
 
     @abc.abstractmethod
     def blocking_calls(self) -> list[BlockingCall]:
@@ -192,10 +193,12 @@ class _StatusServer:
         root = self._root
         calls = [(call, source) for source in self.sources for call in source.blocking_calls()]
         commits = next((count() for source in self.sources if (count := source.count_commits)), None)
+        lags = [lag for source in self.sources if source.count_lag and (lag := source.count_lag()) is not None]
         stack = stack_of(root.thread) if with_stack else None
         samples = list(self._samples)
         periods = [status.join_periods(samples[start:end]) for start, end in pairwise(_PERIOD_ENDS)]
         report = RankReport(root.rank, None, site_of_thread(root.thread), 0.0, None, commits, stack, periods)
+        report = report._replace(shard_lag=max(lags, default=None))
         if calls:
             call, source = max(calls, key=lambda pair: pair[0].seconds)
             stall = call.stall and (source.global_ranks[call.stall[0]], call.stall[1])

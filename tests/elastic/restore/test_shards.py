@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import dualplane as dp
+from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.restore import transfer
 from tests.elastic.support import assert_same, logged
 
@@ -99,6 +100,8 @@ def test_shards_lost_with_a_host(cluster, tmp_path):
     at_2 = cluster.run(_train, "ab", (2,), 2, tmp_path)[0]["end"]
     cluster.run(_train, "ab", (2,), 3, tmp_path)
     cluster.lose("b")
+    for mirror in cluster.folder("a").glob("*/mirror-*.data"):  # As if the host that had the copies were lost too.
+        segments.remove(mirror)
     for number in (2, 4, 5):
         (tmp_path / f"commit-{number:08d}").rename(tmp_path / f".away-{number}")
     with pytest.raises(dp.StateError, match="shards of commit 5 were lost with a host"):

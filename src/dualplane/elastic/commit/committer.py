@@ -16,11 +16,13 @@ from dualplane.collectives.fast_path import MISSED
 from dualplane.config import SIZES
 from dualplane.elastic import probe, progress
 from dualplane.elastic.commit.abort_guard import AbortGuard, require_clean
-from dualplane.elastic.commit.group import StateGroup
+from dualplane.elastic.commit.group import StateGroup, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.memory.copier import Copier, CopyMode, CopyPlan
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
+from dualplane.elastic.commit.mirror.mirror import Mirror
+from dualplane.elastic.commit.mirror.placement import key_of
 from dualplane.elastic.commit.repeat import Repeat, is_repeat
 from dualplane.elastic.commit.replicas import bases
 from dualplane.elastic.commit.replicas.check import CheckDepth, ReplicaCheck
@@ -31,7 +33,8 @@ from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.items.renewal import capture_for_commit
 from dualplane.elastic.snapshot import VARIES, Commit, CommitPart, Entry, Record
-from dualplane.errors import ReplicaError
+from dualplane.errors import ReplicaError, StateError
+from dualplane.formatting import name_ranks
 from dualplane.system import lifetime
 from dualplane.system.jobs import JobThread
 from dualplane.world import nccl_groups
@@ -39,6 +42,7 @@ from dualplane.world.nccl_groups import GRACE_SECONDS
 
 _COPYING_SECONDS = 60.0  # For a commit to reach the host's memory, once the GPU has finished its step.
 _LAST_CHANCE_SECONDS = 1.0
+_CALM_COMMITS = 4  # A mirror that has kept pace for so long is not likely to need its extra slots again.
 _DROPPED = "Commit %d is dropped: NCCL work was aborted before the GPU had finished its step."
 
 _log = logging.getLogger("dualplane")
@@ -54,16 +58,19 @@ class Gathered(NamedTuple):
 class Committer:
     """The parts of an open State that outlast one call, which each Transaction and each Recovery works on.
 
-    `commit`, `gather`, `await_last_commit` and `prepare_to_restore` are collective.
+    `commit`, `gather`, `await_last_commit`, `hand_over` and `prepare_to_restore` are collective.
     """
 
-    def __init__(self, group: StateGroup, inventory: Inventory, history: History, saver: Saver | None) -> None:
+    def __init__(
+        self, group: StateGroup, inventory: Inventory, history: History, saver: Saver | None, *, replicate_shards: bool
+    ) -> None:
         self.group = group
         self.history = history
         self.saver = saver
         self.inventory = inventory
         self.guard = AbortGuard(group.comm.world)
         self.check = ReplicaCheck(group, inventory)
+        self.mirror = Mirror(group, history, is_wanted=replicate_shards)
         self.whole_copier = Copier(inventory.codec.placement)
         self.shards_copier = Copier(inventory.codec.placement)
         self.sealer = JobThread("commits")  # Finishes the commits that go on in the background.
@@ -127,6 +134,33 @@ class Committer:
         """Wait until every host has sealed it. Raises StateError if one may not."""
         require_clean(self.history.settle(self.group))
 
+    def hand_over(self, leaving_ranks: Collection[int]) -> None:
+        """Right after a commit, and before these ranks' hosts leave: see that the others can restore it without them.
+
+        Raises StateError on every rank if they have no memory for it, and it cannot go to a directory of theirs.
+        """
+        self.await_last_commit()
+        commit = self.history.agreed
+        leaving = set(leaving_ranks)
+        if commit is None or not leaving:
+            return
+        try:
+            self.mirror.hand_over(commit, leaving)
+        except StateError as error:
+            is_shared = not any(leaving.issuperset(ranks) for ranks in self.group.directories)
+            if self.saver is None or not is_shared:
+                raise StateError(
+                    f"{name_ranks(sorted(leaving))} cannot hand the shards of commit {commit.number} over ({error}). "
+                    "Free memory on the hosts that stay, or give State checkpoints in a directory that all hosts share."
+                ) from error
+            wait_on_all_ranks(self.group.ctx, self.saver.write_last(), lambda: None)
+            self.saver.wait_for_checkpoint(commit)
+
+    def free_surplus(self, keep: Collection[Commit]) -> None:
+        """Between commits: free the slots of this rank's shards that a lagging mirror has needed."""
+        for slot in self.group.memory.shards(self.group.host.index(self.group.rank)).surplus(*keep):
+            self.shards_copier.drop(slot)
+
     def prepare_to_restore(self) -> None:
         self.history.settle(self.group)
         self.guard.reset()
@@ -143,15 +177,16 @@ class Committer:
         self.history.restore_to(part.commit)
         self._has_moved = False
         self._marked = []
-        self.group.unseal_all_but(part.commit)
+        self.group.unseal_all_but(part.commit, *self.mirror.kept)
         if self.group.leads and part.commit not in (slot.commit for slot in self.group.memory.whole.slots):
             # If it has shards, they are elsewhere, and only the hosts that made them know how they were dealt.
             is_owed = not (is_on_disk or part.is_sharded)
             destination = self.saver.ownership.destination if self.saver and is_owed else None
             copier = Copier(self.inventory.codec.placement)
+            slot = self.group.memory.whole.spare(*self.mirror.kept)
 
             def store() -> bool:
-                copier.begin(part, self.group.memory.whole.spare(None), CopyPlan(CopyMode.HOST), destination)
+                copier.begin(part, slot, CopyPlan(CopyMode.HOST), destination)
                 copier.copy()
                 copier.seal()
                 return True
@@ -181,6 +216,7 @@ class Committer:
                 self.group.wait_while_healthy(pending, self.group.timeout + GRACE_SECONDS + _COPYING_SECONDS)
             pending.wait(_LAST_CHANCE_SECONDS)
         self.guard.close()
+        self.mirror.close(is_healthy=is_healthy)
         for copier in (self.whole_copier, self.shards_copier):
             copier.close(may_unpin=is_healthy and self.history.is_sealed_here)
         self.sealer.close(1 if is_healthy else 0.1)
@@ -197,7 +233,7 @@ class Transaction:
         self._number = number
         self._name = name
         self._is_save = save
-        self._keep = committer.history.agreed  # The commit whose slots must be left alone.
+        self._mirror = committer.mirror
         self._opened: dict[DoubleBuffer, Copier] = {}  # The copiers whose slots this rank seals.
 
     def run(self, capture: Capture | None) -> Commit:
@@ -212,13 +248,15 @@ class Transaction:
         self._check_replicas(depth)
         self._plan()
         if self._tally.mode is CopyMode.STAGED:
-            self._stage()
+            self._with_room(self._stage)
             self._capture.remember(self._commit.id)
             self._history.begin_sealing(self._commit, self._committer.sealer.submit(self._finish_staged))
         else:
-            self._fill_slots()
+            self._with_room(self._fill_slots)
             self._capture.remember(self._commit.id)
             self._history.agree_on(self._commit)
+        own = self._stock[self._group.rank]
+        self._mirror.begin(self._commit, self._stock, dict.fromkeys(own, self._committer.shards_copier.slot))
         if (saver := self._saver) is not None:
             saver.schedule(self._commit, statuses, [one.slot for one in self._opened.values()], save=self._is_save)
             if depth is CheckDepth.FULL:  # Otherwise the next commit starts it, once it has read the check's result.
@@ -229,7 +267,7 @@ class Transaction:
     def repeat(self) -> Repeat | None:
         """After `run`: what the next commit may try first."""
         committer = self._committer
-        if self._source is None or committer.inventory.memos.renewal is None or probe.is_on():
+        if self._source is None or committer.inventory.memos.renewal is None or probe.is_on() or self._mirror.kept:
             return None
         is_simple = self._tally.mode is CopyMode.HOST and not (self._is_shared or self._tally.has_shards)
         can_copy = not self._group.leads or committer.whole_copier.can_repeat()
@@ -251,13 +289,17 @@ class Transaction:
             vote = vote._replace(has_suspects=committer.inventory.has_suspects())
             summary = committer.check.summarize(self._capture, self._number)
             status = self._saver.status(self._number) if self._saver else ()
-            return [list(vote), list(summary), list(status)]
+            self._own_shards = self._capture.shards() if self._capture.sharded else None
+            keys = [key_of([self._own_shards.entry])] if self._own_shards and self._own_shards.specs else []
+            return [list(vote), list(summary), list(status), [self._mirror.report(), keys]]
 
         messages = group.run_on_all_ranks(cast)
         if any(map(is_repeat, messages)):  # Those ranks now begin their Transactions.
             own = messages[group.rank]
             messages = group.run_on_all_ranks(lambda: own)
-        self._tally = Tally(messages)
+        self._tally = Tally([message[:-1] for message in messages])
+        outcomes, self._stock = zip(*(message[-1] for message in messages), strict=True)
+        self._mirror.review(outcomes)
 
     # Check: replicas that differ are repaired or refused.
 
@@ -289,7 +331,8 @@ class Transaction:
         except ReplicaError as error:
             if self._saver is None or self._committer.check.clears_last_commit(self._capture):
                 raise
-            self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
+            self._mirror.forget()
+            self._group.run_on_all_ranks(self._group.unseal_all_but)
             self._history.drop()
             dropped = "The last commit may hold the difference, and is dropped: only checkpoints are left."
             raise ReplicaError(f"{error} {dropped}", error.ranks) from None
@@ -315,10 +358,28 @@ class Transaction:
             self._copy_plan = CopyPlan(tally.mode, len(group.host), group.host.index(group.rank), alike)
         self._shards = None
         if tally.has_shards:
-            self._shards = CommitPart(self._commit, group.rank, [self._capture.shards()], is_shards=True)
+            self._shards = CommitPart(
+                self._commit, group.rank, [self._own_shards or self._capture.shards()], is_shards=True
+            )
         self._await_clean_step = self._committer.guard.mark_step()
 
     # Fill: open, join, copy and seal. The ranks meet after each `run_on_all_ranks`, and as seldom as they can.
+
+    def _with_room(self, fill: Callable[[], None]) -> None:
+        """Where memory does not suffice for both, the commit comes before the mirrors."""
+        self._choose_kept()
+        try:
+            fill()
+        except StateError:
+            if not self._mirror.make_room():
+                raise
+            self._choose_kept()
+            self._run_then_meet(lambda: self._committer.free_surplus(self._keep))
+            fill()
+
+    def _choose_kept(self) -> None:
+        """The commits whose slots must be left alone."""
+        self._keep = tuple(filter(None, (self._history.agreed, *self._mirror.kept)))
 
     def _fill_slots(self) -> None:
         if self._tally.mode is CopyMode.BLOCKING:
@@ -357,6 +418,8 @@ class Transaction:
         """Unseal the spare slots, and make room in them. A host's lowest rank returns where its slot is."""
         group = self._group
         if self._shards is not None:
+            if self._mirror.kept_pace >= _CALM_COMMITS:
+                self._committer.free_surplus(self._keep)
             buffer = group.memory.shards(group.host.index(group.rank))
             self._open_slot(buffer, self._committer.shards_copier, self._shards, CopyPlan(self._tally.mode))
         if not group.leads:
@@ -366,7 +429,9 @@ class Transaction:
 
     def _open_slot(self, buffer: DoubleBuffer, copier: Copier, part: CommitPart, plan: CopyPlan) -> Slot:
         destination = self._saver.ownership.destination if self._saver else None
-        copier.begin(part, buffer.spare(self._keep), plan, destination, source=None if part.is_shards else self._source)
+        copier.begin(
+            part, buffer.spare(*self._keep), plan, destination, source=None if part.is_shards else self._source
+        )
         self._opened[buffer] = copier
         return copier.slot
 

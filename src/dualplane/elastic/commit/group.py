@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dualplane import errors
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.commit.memory.host_memory import HostMemory
-from dualplane.elastic.commit.memory.slots import DoubleBuffer
+from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
 from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread
 from dualplane.elastic.snapshot import Commit
 from dualplane.errors import DualplaneError, StateError, ignoring, raise_if_interruption
@@ -84,13 +85,30 @@ class StateGroup:
     def shard_buffers(self) -> list[DoubleBuffer]:
         """The shards that this rank looks after: its own, and its share of those that a resize left."""
         indices = self.memory.shard_indices()
-        return [self.memory.shards(index) for index in indices if self.host[index % len(self.host)] == self.rank]
+        return [self.memory.shards(index) for index in indices if self._looks_after(index)]
 
-    def unseal_all_but(self, keep: Commit | None) -> None:
+    def slots_in_care(self) -> list[Slot]:
+        """All that this rank looks after, but for mirrors that are being filled."""
+        memory = self.memory
+        own = [slot for buffer in self.shard_buffers() + [memory.whole] * self.leads for slot in buffer.slots]
+        mirrors = map(memory.mirror, filter(self._looks_after, memory.mirror_indices()))
+        return own + [slot for slot in mirrors if slot not in memory.receiving]
+
+    def reserve_mirrors(self, count: int, keep: Collection[Commit | None]) -> list[Slot]:
+        """So many of this rank's mirror slots, to be filled. The others are freed, unless they hold one of `keep`."""
+        memory = self.memory
+        free = [index for index, slot in memory.mirrors.items() if self._looks_after(index) and slot.is_free(keep)]
+        for index in free[count:]:
+            memory.mirrors.pop(index).drop()
+        new = (index for index in itertools.count() if self._looks_after(index) and index not in memory.mirrors)
+        slots = list(map(memory.mirror, itertools.islice(itertools.chain(free, new), count)))
+        memory.receiving.update(slots)
+        return slots
+
+    def unseal_all_but(self, *keep: Commit) -> None:
         """In the slots that this rank looks after, so that a commit that lost an election cannot win a later one."""
-        for buffer in self.shard_buffers() + [self.memory.whole] * self.leads:
-            for slot in buffer.slots:
-                slot.keep_if(keep)
+        for slot in self.slots_in_care():
+            slot.keep_if(keep)
 
     def run_on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         return run_on_all_ranks(self.ctx, work)
@@ -115,6 +133,9 @@ class StateGroup:
         results: list[T] = []
         self.run_on_all_ranks(lambda: results.append(work()))
         return results[0]
+
+    def _looks_after(self, index: int) -> bool:
+        return self.host[index % len(self.host)] == self.rank
 
 
 def run_on_all_ranks(ctx: CommContext, work: Callable[[], T]) -> list[T]:

@@ -106,7 +106,10 @@ class Election:
                     "copied, wait until that is done. To start afresh, move it away or give another directory."
                 )
             return None
-        if self._group.rank == 0 and (damage or (winner.folder and winner.commit.number < numbers[0])):
+        # In memory, the newest commit may just have been cut short, which is no loss.
+        has_new_hosts = winner.commit.world_size != self._group.size or any(one.author is None for one in winner.offers)
+        is_loss = winner.folder or (has_new_hosts and winner.offers[winner.source].sharded_elements)
+        if self._group.rank == 0 and (damage or (is_loss and winner.commit.number < numbers[0])):
             where = "the checkpoint of commit" if winner.folder else "commit"
             _log.warning("Going back to %s %d: %s.", where, winner.commit.number, reasons)
         return winner
@@ -140,8 +143,8 @@ class Election:
 
     def _look_in_memory(self) -> None:
         if self._is_own:
-            buffers = (self._group.memory.whole, *self._group.shard_buffers())
-            self._sealed = [sealed for buffer in buffers for sealed in buffer.sealed()]
+            slots = dict.fromkeys((*self._group.memory.whole.slots, *self._group.slots_in_care()))
+            self._sealed = [(slot, seal) for slot in slots if (seal := slot.read_seal()) is not None]
 
     def _offer_memory(self, number: int, holdings: _Holdings) -> _Ballot:
         for slot, seal in self._sealed:

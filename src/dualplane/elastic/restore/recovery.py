@@ -61,8 +61,10 @@ class Recovery:
                 self._establish_run()
             else:
                 report = self._start_from(start_from, strict)
-            self._group.run_on_all_ranks(lambda: self._group.unseal_all_but(None))
+            self._committer.mirror.forget()
+            self._group.run_on_all_ranks(self._group.unseal_all_but)
             self._committer.commit(number=report.commits)  # As this run's own, so nothing depends on `start_from`.
+            self._committer.mirror.await_protection()
             return report
         self._establish_run()
         report = self._restore(winner, strict)
@@ -188,7 +190,11 @@ class Recovery:
                 self._committer.local_records = {commit: self._copy_of(selection.undetermined(), commit)}
 
         if adopt:
+            mirror = self._committer.mirror
+            stock = mirror.survey(commit, is_sharded=part.is_sharded)
             group.run_on_all_ranks(settle_in)
+            if stock is not None:
+                mirror.resume(commit, stock, is_on_disk=winner.folder is not None)
         return SyncReport("disk" if holding.folder else "memory" if holding.whole else "peer", commit.number, moved)
 
     def _capture_readable(self) -> list[Record]:

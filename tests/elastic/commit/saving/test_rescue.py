@@ -150,7 +150,7 @@ def _sharded(ctx, path, last):
 
     rows = torch.arange(6.0).chunk(ctx.world_size)[ctx.rank].clone()
     weight = DTensor.from_local(rows, init_device_mesh("cpu", (ctx.world_size,)), [Shard(0)])
-    state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(path))
+    state = dp.State(ctx, {"weight": weight}, checkpoints=dp.Checkpoints(path), replicate_shards=False)
     if state.sync().source != "fresh":
         return state.commits, rows.tolist()
     for _ in range(last):

@@ -208,6 +208,14 @@ class Copier:
             self._copy_runs(runs, slot.buffer)
         slot.seal()
 
+    def drop(self, slot: Slot) -> None:
+        """Between commits: free a slot that it has filled."""
+        slot.await_reader()
+        self._views.pop(slot, None)
+        if slot in self._pinned:
+            accelerator.unpin(self._pinned.pop(slot), self._placement.device)
+        slot.drop()
+
     def close(self, *, may_unpin: bool) -> None:
         """Stop waiting for helpers. Unpinning waits for the device, so it must be left out if that may hang."""
         self._cancelled.set()

@@ -10,11 +10,11 @@ import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from dualplane.elastic.commit.memory import segments
-from dualplane.elastic.commit.memory.slots import WHOLE, DoubleBuffer, Sealed, Slot, destination_of
+from dualplane.elastic.commit.memory.slots import WHOLE, DoubleBuffer, Seal, Sealed, Slot, destination_of
 from dualplane.elastic.snapshot import Commit
 from dualplane.errors import ignoring, raise_if_interruption
 from dualplane.system import lifetime
@@ -37,6 +37,8 @@ class HostMemory:
         self._make_folder = functools.partial(HostMemory._make_again, weakref.proxy(self))
         self.whole = DoubleBuffer(folder, WHOLE, self._make_folder)
         self._shards: dict[int, DoubleBuffer] = {}
+        self.mirrors: dict[int, Slot] = {}  # Copies of other hosts' shards: those that this process has looked at.
+        self.receiving: set[Slot] = set()  # The mirror slots that another thread is filling.
         self._launch = ""
         self._bound: tuple[str, int] | None = None
         self._descriptor: int | None = None
@@ -95,28 +97,49 @@ class HostMemory:
         return self._shards[index]
 
     def shard_indices(self) -> list[int]:
-        names: list[str] = []
-        with contextlib.suppress(FileNotFoundError):
-            names = [name for name in os.listdir(self.folder) if name.startswith("shards-") and name.endswith(".data")]
-        return sorted({*self._shards, *(int(name.split(".")[0].removeprefix("shards-")) for name in names)})
+        return sorted({*self._shards, *self._indices("shards-")})
 
-    def sealed(self) -> Sealed:
+    def mirror(self, index: int) -> Slot:
+        if index not in self.mirrors:
+            self.mirrors[index] = Slot(self.folder, f"mirror-{index}", self._make_folder)
+        return self.mirrors[index]
+
+    def mirror_indices(self) -> list[int]:
+        return sorted({*self.mirrors, *self._indices("mirror-")})
+
+    def sealed(self, *, with_mirrors: bool = True) -> Sealed:
+        """Each commit's own slots come before its mirrors."""
+        slots = [slot for buffer in (self.whole, *map(self.shards, self.shard_indices())) for slot in buffer.slots]
+        slots += map(self.mirror, self.mirror_indices() if with_mirrors else ())
         found: Sealed = {}
-        for buffer in (self.whole, *map(self.shards, self.shard_indices())):
-            for slot, seal in buffer.sealed():
+        for slot in slots:
+            if (seal := slot.read_seal()) is not None:
                 found.setdefault(seal.commit, []).append((slot, seal))
         return dict(sorted(found.items(), reverse=True))
 
-    def unwritten(self) -> Sealed:
-        """Those of `sealed` that a directory may lack. Commit 0 holds no work."""
-        written = lifetime.read_link(self.folder / _WRITTEN)
-        newer = itertools.takewhile(lambda sealed: sealed[0].id != written, self.sealed().items())
-        return {commit: slots for commit, slots in newer if commit.number and destination_of(slots)}
+    def unwritten(self, *, with_mirrors: bool = False) -> Sealed:
+        """Those of `sealed` that a directory may lack. Commit 0 holds no work.
 
-    def drop_shards_from(self, first: int, keep: Commit | None) -> None:
-        """Free the double buffers of ranks that this host no longer has, unless `keep` is in them."""
+        Mirrors are for a writer that has the directory to itself, since their authors may be writing the same files.
+        """
+        written = lifetime.read_link(self.folder / _WRITTEN)
+        newer = itertools.takewhile(
+            lambda sealed: sealed[0].id != written, self.sealed(with_mirrors=with_mirrors).items()
+        )
+        owed = {commit: self._owed(slots) for commit, slots in newer if commit.number}
+        return {commit: slots for commit, slots in owed.items() if slots}
+
+    def was_short(self) -> bool:
+        """Whether one of the host's own slots has found no room since the last call."""
+        short = [slot for slot in self._slots() if slot.was_short and slot not in self.mirrors.values()]
+        for slot in short:
+            slot.was_short = False
+        return bool(short)
+
+    def drop_shards_from(self, first: int, keep: Collection[Commit]) -> None:
+        """Free the double buffers of ranks that this host no longer has, unless one of `keep` is in them."""
         for index in [index for index in self._shards if index >= first]:
-            if keep is None or not any(slot.holds(keep) for slot in self._shards[index].slots):
+            if not any(seal.commit in keep for _, seal in self._shards[index].sealed()):
                 for slot in self._shards.pop(index).slots:
                     slot.drop()
 
@@ -149,6 +172,7 @@ class HostMemory:
             self.unlock()
             self.whole = DoubleBuffer(self.folder, WHOLE, self._make_folder)
             self._shards = {}
+            self.mirrors = {}
 
     def unlock(self) -> None:
         if self._descriptor is not None:
@@ -163,7 +187,22 @@ class HostMemory:
         return False
 
     def _slots(self) -> list[Slot]:
-        return [slot for buffer in (self.whole, *self._shards.values()) for slot in buffer.slots]
+        own = [slot for buffer in (self.whole, *self._shards.values()) for slot in buffer.slots]
+        return [*own, *self.mirrors.values()]
+
+    def _indices(self, prefix: str) -> list[int]:
+        names: list[str] = []
+        with contextlib.suppress(FileNotFoundError):
+            names = [name for name in os.listdir(self.folder) if name.startswith(prefix) and name.endswith(".data")]
+        return [int(name.split(".")[0].removeprefix(prefix)) for name in names]
+
+    def _owed(self, slots: list[tuple[Slot, Seal]]) -> list[tuple[Slot, Seal]]:
+        """Of one commit's slots, those that belong in this host's directory."""
+        own = [one for one in slots if one[0] not in self.mirrors.values()]
+        if (destination := destination_of(own)) is None:
+            return []
+        lacking = set(destination.ranks) - {seal.author for slot, seal in own if slot.is_shards}
+        return own + list({one[1].author: one for one in slots[len(own) :] if one[1].author in lacking}.values())
 
     def _make_again(self) -> None:
         """Bring the folder back if it has been deleted, as logind does at logout."""

@@ -15,6 +15,7 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -73,6 +74,12 @@ def create(path: Path, nbytes: int) -> None:
             f"a commit needs {format_bytes(nbytes)} of shared memory, and neither {lifetime.SHM} nor System V has that "
             f"({os.strerror(ctypes.get_errno())}). Raise the size of {lifetime.SHM}: with Docker, by --shm-size."
         )
+
+
+def require_spare_memory(nbytes: int) -> None:
+    """For what the job can do without. The kernel grants a segment that it cannot fill, and then kills a process."""
+    if 2 * nbytes > (available := psutil.virtual_memory().available):
+        raise StateError(f"a copy needs {format_bytes(nbytes)}, and only {format_bytes(available)} of memory is free")
 
 
 def attach(path: Path, segment: Segment) -> Tensor:

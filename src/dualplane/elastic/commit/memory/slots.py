@@ -1,7 +1,7 @@
 """Slots: where one part of a commit lies in a host's memory.
 
 Each part has two. A commit unseals the spare one, fills it and seals it, so that whenever a process dies the other
-holds a whole commit.
+holds a whole commit. While the copy of shards to another host lags, up to two more hold the commits that it needs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,13 @@ from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.memory.segments import Segment
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Entry, Record, raw_bytes, view
-from dualplane.errors import raise_if_interruption
+from dualplane.errors import StateError, raise_if_interruption
 from dualplane.system.jobs import Job
 
 WHOLE = "whole"
 _HEADER = struct.Struct("=2Q")  # Where the seal starts and ends.
 _HEADROOM = 1 << 16  # With a 64th of the size, so that a growing value does not cost new pages at each commit.
+_SLOTS = 4  # For the last commit, the next, the one that is mirrored, and the one that is being mirrored.
 _TRIES = 3  # To make a slot while its folder is being deleted.
 
 
@@ -75,6 +76,7 @@ class Slot:
         self.is_shards = not name.startswith(WHOLE)
         self.segment: Segment | None = None
         self.reader: Job[Any] | None = None  # A background copy out of it, which `open` waits for.
+        self.was_short = False  # Whether the host has had no room for it, until someone takes note.
         self._data_path = folder / f"{name}.data"
         self._data_name = str(self._data_path)  # Each commit looks there, and a Path is slower.
         self._make_folder = make_folder
@@ -100,9 +102,7 @@ class Slot:
 
     def open(self, seal: Seal, nbytes: int, *, has_helpers: bool) -> None:
         """Forget what the slot holds, and make room for `nbytes` of tensors, where any helpers can find it."""
-        if self.reader is not None:
-            self.reader.join()
-            self.reader = None
+        self.await_reader()
         packed = seal.pack()
         end = nbytes + len(packed)
         if self._sealed is not None and not has_helpers:  # If it has been deleted, `publish` will see to that.
@@ -121,6 +121,33 @@ class Slot:
         self._pending = None
         self.publish()
 
+    def await_reader(self) -> None:
+        if self.reader is not None:
+            self.reader.join()
+            self.reader = None
+
+    def export(self, commit: Commit) -> tuple[int, int, Tensor]:
+        """Where the seal starts and ends, and all bytes but the header, for another host's `open_for_copy`."""
+        sealed = self._read_sealed()
+        if sealed is None or sealed[0].commit != commit:
+            raise StateError(f"commit {commit.number} is not sealed")
+        start, end = _HEADER.unpack(sealed[1])
+        return start, end, self.buffer[_HEADER.size : end]
+
+    def open_for_copy(self, end: int) -> Tensor:
+        """Forget what the slot holds, and return the room for what `export` has given. Raises StateError."""
+        if not self.unseal() or len(self._bytes) < end:
+            segments.require_spare_memory(end - len(self._bytes))
+            self._renew(end + end // 64 + _HEADROOM)
+        return self.buffer[_HEADER.size : end]
+
+    def seal_copy(self, commit: Commit, start: int, end: int) -> None:
+        seal = Seal.unpack(self.fetch(start, end - start))
+        if seal is None or seal.commit != commit:
+            raise StateError(f"the copy of commit {commit.number} arrived damaged")
+        self._pending = seal, _HEADER.pack(start, end)
+        self.seal()
+
     def publish(self) -> None:
         """Let other processes find the sealed commit, in new memory if its own has been deleted."""
         if self._sealed is None:
@@ -138,10 +165,10 @@ class Slot:
             self._clear_header()
         return is_attached
 
-    def keep_if(self, commit: Commit | None) -> None:
-        """Look after the slot from now on if it holds this commit, and otherwise unseal it."""
-        found = self._read_sealed() if commit is not None else None
-        if found is not None and found[0].commit == commit:
+    def keep_if(self, commits: Collection[Commit]) -> None:
+        """Look after the slot from now on if it holds one of these commits, and otherwise unseal it."""
+        found = self._read_sealed() if commits else None
+        if found is not None and found[0].commit in commits:
             self._sealed = found
         else:
             self.unseal()
@@ -150,6 +177,9 @@ class Slot:
         self.unseal()
         segments.remove(self._data_path, self.segment)
         self._use(None, None)
+
+    def is_free(self, keep: Collection[Commit | None]) -> bool:
+        return self._sealed is None or self._sealed[0].commit not in keep
 
     def holds(self, commit: Commit) -> bool:
         return (seal := self.read_seal()) is not None and seal.commit == commit
@@ -221,6 +251,10 @@ class Slot:
             except FileNotFoundError:
                 if not tries_left:
                     raise
+            except StateError:
+                self.was_short = True
+                self._use(None, content)
+                raise
         if content is not None:
             buffer[_HEADER.size : len(content)] = content[_HEADER.size :]
         self._use(segment, buffer)
@@ -230,21 +264,28 @@ Sealed = dict[Commit, list[tuple[Slot, Seal]]]  # Slots by their commit, the new
 
 
 class DoubleBuffer:
-    """The two slots of one part."""
+    """The slots of one part. Only two have memory, unless more commits than the last are to be kept."""
 
     def __init__(self, folder: Path, name: str, make_folder: Callable[[], None]) -> None:
-        self.slots = (Slot(folder, f"{name}.0", make_folder), Slot(folder, f"{name}.1", make_folder))
+        self.slots = tuple(Slot(folder, f"{name}.{index}", make_folder) for index in range(_SLOTS))
 
     def sealed(self) -> list[tuple[Slot, Seal]]:
         return [(slot, seal) for slot in self.slots if (seal := slot.read_seal()) is not None]
 
-    def spare(self, keep: Commit | None) -> Slot:
-        """The slot that does not hold `keep`."""
-        return self.slots[1] if keep is not None and self.slots[0].commit == keep else self.slots[0]
+    def spare(self, *keep: Commit | None) -> Slot:
+        """A slot that holds none of `keep`, and if possible one that has memory."""
+        for slot in self.slots:
+            if slot.segment is not None and slot.is_free(keep):
+                return slot
+        return next(slot for slot in self.slots if slot.is_free(keep))
+
+    def surplus(self, *keep: Commit | None) -> list[Slot]:
+        """The slots that have memory, but for the spare one and those that hold any of `keep`."""
+        return [slot for slot in self.slots if slot.segment is not None and slot.is_free(keep)][1:]
 
     def has_news(self) -> bool:
-        """Whether the two slots differ in anything but the global generators."""
-        sealed = self.sealed()
+        """Whether the two newest commits differ in anything but the global generators."""
+        sealed = sorted(self.sealed(), key=lambda one: one[1].commit)[-2:]
         if len(sealed) < 2:
             return True
         first, second = ([entry for entry in seal.entries if entry.name != GLOBAL_GENERATORS] for _, seal in sealed)

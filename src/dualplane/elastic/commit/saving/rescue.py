@@ -82,7 +82,7 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
     for _, folder in orphans_of(run, members):
         with _explaining_failure(folder, directory):
             memory = HostMemory(folder)
-            sealed = memory.unwritten()
+            sealed = memory.unwritten(with_mirrors=True)
             destination = _destination_of(sealed)
             original = locate(Path(os.fsdecode(destination.directory)), run, destination.inode) if destination else None
             if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
@@ -119,7 +119,7 @@ def write_under_own_lease(writer: CheckpointWriter, sealed: Sealed, job: str) ->
 def _may_free(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
     """The one test of whether memory may be freed: it is on disk, has been overtaken, or has no run to go to."""
     run = memory.run
-    sealed = memory.unwritten() if run is not None else {}
+    sealed = memory.unwritten(with_mirrors=True) if run is not None else {}
     destination = _destination_of(sealed)
     if run is None or destination is None:
         return True
