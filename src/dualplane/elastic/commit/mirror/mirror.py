@@ -77,7 +77,7 @@ class Mirror:
     @property
     def kept(self) -> tuple[Commit, ...]:
         """Local. The commits whose slots must be left alone, besides the last."""
-        return tuple(filter(None, (self._protected, self._round and self._round.commit)))
+        return tuple(filter(None, (self._protected, self._round.commit if self._round else None)))
 
     def lag(self) -> int | None:
         """Local, from any thread. By how many commits the copy of this rank's shards is behind, if it has any."""
@@ -155,14 +155,12 @@ class Mirror:
         self._paused_until = 0
         if not (self.is_on and is_sharded):
             return None
-        held = self._group.run_on_all_ranks(lambda: [[*one, list(own)] for one, own in self._parts().items()])
-        stocks: dict[Commit, list[list[str]]] = {}
-        for rank, rows in enumerate(held):
-            for *fields, keys in rows:
-                stocks.setdefault(Commit(*fields), [[] for _ in held])[rank] = keys
+        held = self._group.run_on_all_ranks(lambda: {one: list(own) for one, own in self._parts().items()})
+        stocks = {one: [own.get(one, []) for own in held] for one in set().union(*held)}
         holders = {one: placement.holders_of(stock, self._group.hosts) for one, stock in stocks.items()}
         alike = (one for one in holders if one < commit and holders[one].keys() == holders.get(commit, {}).keys())
-        self._protected = max((one for one in alike if min(map(len, holders[one].values())) > 1), default=None)
+        doubled = (one for one in alike if all(len(ranks) > 1 for ranks in holders[one].values()))
+        self._protected = max(doubled, default=None)
         return [[key for key in keys if key != WHOLE] for keys in stocks.get(commit, ())]
 
     def resume(self, commit: Commit, stock: Stock, *, is_on_disk: bool) -> None:
