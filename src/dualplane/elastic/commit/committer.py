@@ -255,8 +255,8 @@ class Transaction:
             self._with_room(self._fill_slots)
             self._capture.remember(self._commit.id)
             self._history.agree_on(self._commit)
-        own = self._stock[self._group.rank]
-        self._mirror.begin(self._commit, self._stock, dict.fromkeys(own, self._committer.shards_copier.slot))
+        keys = self._stock[self._group.rank]
+        self._mirror.begin(self._commit, self._stock, {keys[0]: self._committer.shards_copier.slot} if keys else {})
         if (saver := self._saver) is not None:
             saver.schedule(self._commit, statuses, [one.slot for one in self._opened.values()], save=self._is_save)
             if depth is CheckDepth.FULL:  # Otherwise the next commit starts it, once it has read the check's result.
