@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from dualplane._version import __version__
@@ -74,6 +75,9 @@ _HOMES = {
     "run_elastic": "launch",
     "testing": "testing",
 }
+
+if "DUALPLANE_AGENT" in os.environ:  # The job can resize, and the script may be about to read its rank.
+    importlib.import_module("dualplane.system.placement").watch()
 
 if not TYPE_CHECKING:
 

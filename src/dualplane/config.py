@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import pydantic
 from dualplane.errors import UsageError
 
 LONGEST_TIMEOUT = 2e6  # 23 days: stands for "for ever", and still fits clocks that count 32 bits of milliseconds
+_LEAST_SILENCE_SECONDS = 5.0
 _FROM_ENVIRONMENT = ("data_backend", "timeout", "shared_memory")
 
 
@@ -24,6 +26,21 @@ def to_seconds(timeout: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise ValueError("a timeout is a positive number of seconds, or a timedelta")
     return min(float(seconds), LONGEST_TIMEOUT)
+
+
+def read_seconds(variable: str) -> float | None:
+    """The seconds that an environment variable gives, if it is set."""
+    if not (text := os.environ.get(variable)):
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UsageError(f"{variable} must be a positive number of seconds, not {text!r}.")
+
+
+def read_silence(timeout: float) -> float:
+    """For how many seconds a host may be silent before it counts as lost."""
+    return read_seconds("DUALPLANE_HOST_TIMEOUT") or max(timeout, _LEAST_SILENCE_SECONDS)
 
 
 def explain_invalid(error: pydantic.ValidationError, names: Mapping[str, str]) -> str:

@@ -1,10 +1,87 @@
 """torchrun's agent."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-__all__ = ["counting_restarts"]
+from dualplane.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed.elastic.agent.server.api import RunResult
+
+__all__ = ["AgentWorkers", "WorkersResult", "counting_restarts", "driving_agent"]
+
+WorkersResult: TypeAlias = "RunResult"
+
+
+class AgentWorkers:
+    """The steps of torchrun's agent, for a loop other than its own. Logs, bindings and error files stay torchrun's."""
+
+    def __init__(self, agent: Any) -> None:
+        self._agent = agent
+        self._group = agent.get_worker_group()
+        self.rendezvous = self._group.spec.rdzv_handler
+        self.count: int = self._group.spec.local_world_size
+        self.max_restarts: int = self._group.spec.max_restarts
+
+    def start(self, first_rank: int, world_size: int, restarts: int, variables: list[dict[str, str]]) -> None:
+        """Start the workers at the rendezvous's present place, each with its `variables` added."""
+        from torch.distributed.elastic.agent.server.api import Worker
+
+        ranks = range(first_rank, first_rank + self.count)
+        self._agent.workers = [Worker(rank - first_rank, rank, rank, world_size, world_size) for rank in ranks]
+        self._agent.variables = variables
+        self._agent._remaining_restarts = self.max_restarts - restarts
+        self._agent._initialize_workers(self._group)
+
+    def poll(self) -> "RunResult | None":
+        """None while they run. Once one has failed, the others are ended first."""
+        result: RunResult = self._agent._monitor_workers(self._group)
+        if result.state.name == "HEALTHY":
+            return None
+        self._group.state = result.state
+        return result
+
+    def stop(self, number: signal.Signals) -> None:
+        self._agent._shutdown(number)
+
+    def raise_for(self, result: "RunResult | None", otherwise: str) -> NoReturn:
+        """Raise torchrun's error for failed workers, or a UsageError if none has failed."""
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+        if result is None or not result.failures:
+            raise UsageError(otherwise)
+        raise ChildFailedError(self._group.spec.get_entrypoint_name(), result.failures)
+
+
+@contextlib.contextmanager
+def driving_agent(run: Callable[[AgentWorkers], "RunResult | None"]) -> Iterator[None]:
+    """Make the agents that the block starts leave their loop to `run`. Its None is a success with no workers."""
+    from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
+    from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+
+    class DrivenAgent(LocalElasticAgent):
+        """An agent that is told its workers' ranks, and when to start and stop them."""
+
+        workers: list[Any]
+        variables: list[dict[str, str]]
+
+        def _invoke_run(self, role: str = "") -> RunResult:
+            result = run(AgentWorkers(self))
+            if result is None:
+                self.get_worker_group().workers = []
+            return result or RunResult(WorkerState.SUCCEEDED)
+
+        def _assign_worker_ranks(self, *_: Any) -> list[Any]:
+            return self.workers
+
+        def _set_local_rank_env(self, worker_env: Any, local_rank: int, spec: Any) -> None:
+            super()._set_local_rank_env(worker_env, local_rank, spec)
+            worker_env.update(self.variables[local_rank])
+
+    with _using_agent(DrivenAgent):
+        yield
 
 
 @contextlib.contextmanager
@@ -14,7 +91,6 @@ def counting_restarts(read_count: Callable[[], int]) -> Iterator[None]:
     So restarts that an agent never saw use up its `--max-restarts`, and show in its TORCHELASTIC_RESTART_COUNT.
     """
     from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-    from torch.distributed.launcher import api
 
     class CountingAgent(LocalElasticAgent):
         """An agent that corrects its count each time before it decides on a restart."""
@@ -25,8 +101,17 @@ def counting_restarts(read_count: Callable[[], int]) -> Iterator[None]:
             self._remaining_restarts: int = min(self._remaining_restarts, left)
             return result
 
-    vars(api)["LocalElasticAgent"] = CountingAgent
+    with _using_agent(CountingAgent):
+        yield
+
+
+@contextlib.contextmanager
+def _using_agent(kind: type) -> Iterator[None]:
+    from torch.distributed.launcher import api
+
+    stock = vars(api)["LocalElasticAgent"]
+    vars(api)["LocalElasticAgent"] = kind
     try:
         yield
     finally:
-        vars(api)["LocalElasticAgent"] = LocalElasticAgent
+        vars(api)["LocalElasticAgent"] = stock

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torch.distributed import run as torchrun
@@ -17,6 +17,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, r
 from dualplane import _torch
 from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import UsageError
+from dualplane.launch.agent.agent import resizing
+from dualplane.launch.agent.rendezvous import BACKEND
 from dualplane.launch.worker.script import Script
 from dualplane.system import lifetime
 
@@ -27,16 +29,15 @@ ENVIRONMENT = {
 }
 RENDEZVOUS = {"keep_alive_interval": "1", "keep_alive_max_attempt": "5", "last_call_timeout": "3"}
 _RESTARTS = 3
-_RESTARTS_WHEN_RESIZING = 20  # Each lost host costs one.
+_RESTARTS_WHEN_RESIZING = 20
 
 
 def main(words: Sequence[str]) -> int:
     settings = parse(words)
     script = settings.training_script
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    _set_environment(settings)
     try:
-        with _dropping_in(settings) if settings.drop_in else contextlib.nullcontext():
+        with _choosing_agent(settings):
             record(torchrun.run)(settings)
     except ChildFailedError as error:
         print(ChildFailedError(script, error.failures) if settings.drop_in else error, file=sys.stderr)
@@ -94,8 +95,20 @@ def find_script(settings: argparse.Namespace) -> Script:
 
 
 @contextlib.contextmanager
-def _dropping_in(settings: argparse.Namespace) -> Iterator[None]:
-    """Have torchrun start a supervisor in the script's place, and count that one's restarts as its own."""
+def _choosing_agent(settings: argparse.Namespace) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        read_restarts = stack.enter_context(_dropping_in(settings)) if settings.drop_in else lambda: 0
+        if ":" in settings.nnodes and settings.rdzv_backend == "c10d" and not settings.standalone:
+            settings.rdzv_backend = BACKEND
+            stack.enter_context(resizing(read_restarts))
+        elif settings.drop_in:
+            stack.enter_context(_torch.counting_restarts(read_restarts))
+        yield
+
+
+@contextlib.contextmanager
+def _dropping_in(settings: argparse.Namespace) -> Iterator[Callable[[], int]]:
+    """Have torchrun start a supervisor in the script's place. Yields a reader of that one's count of restarts."""
     if settings.run_path:  # torchrun ignores these two then.
         settings.no_python = settings.module = settings.run_path = False
     if settings.no_python:
@@ -109,8 +122,7 @@ def _dropping_in(settings: argparse.Namespace) -> Iterator[None]:
         settings.module = True
         settings.training_script = "dualplane.launch"
         settings.training_script_args = [str(count), script.kind, *script.argv]
-        with _torch.counting_restarts(lambda: int(lifetime.read_link(count) or 0)):
-            yield
+        yield lambda: int(lifetime.read_link(count) or 0)
 
 
 def _own_parser() -> argparse.ArgumentParser:
@@ -125,12 +137,20 @@ def _own_parser() -> argparse.ArgumentParser:
 
 def _release_commits() -> bool:
     """This process is the agent, so no worker can come back for them. Returns whether all are on disk."""
-    prefix = f"{lifetime.launch_name(os.getpid())}-"
-    own = [launch.name for launch in lifetime.launches() if launch.is_local and launch.name.startswith(prefix)]
-    failures = [failure for launch in own for failure in rescue.release(launch)]
+    failures = rescue.release_own()
     for failure in failures:
         print(f"Memory is kept, since {failure}", file=sys.stderr)
     return not failures
+
+
+def _set_environment(settings: argparse.Namespace) -> None:
+    """A host timeout that is given in torchrun's terms holds too."""
+    options = dict(option.strip().partition("=")[::2] for option in settings.rdzv_conf.split(","))
+    with contextlib.suppress(KeyError, ValueError):
+        seconds = int(options["keep_alive_interval"]) * int(options["keep_alive_max_attempt"])
+        os.environ.setdefault("DUALPLANE_HOST_TIMEOUT", str(seconds))
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 def _can_resize(nnodes: str) -> bool:

@@ -12,7 +12,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from dualplane.elastic.commit.committer import Committer
 from dualplane.elastic.commit.group import StateGroup, require_same, run_on_all_ranks, wait_on_all_ranks
 from dualplane.elastic.commit.history import History
 from dualplane.elastic.commit.memory.host_memory import HostMemory
-from dualplane.elastic.commit.saving import rescue
+from dualplane.elastic.commit.saving import rescue, signals
 from dualplane.elastic.commit.saving.saver import Saver
 from dualplane.elastic.disk.checkpoints import CheckpointSettings
 from dualplane.elastic.identity import Identity
@@ -92,10 +92,14 @@ class Runtime:
         committer = self._open()
         if self.history.last is None:
             Recovery(committer).begin_without_sync()
+            self._announce(committer)
         if committer.saver is not None:
             committer.saver.require_writable()
         commit = committer.commit(name, save=save)
         self._inventory.end_set_up()
+        if committer.pause is not None and committer.board is not None and not save:
+            committer.hand_over(committer.pause.leaving)
+            committer.board.pause(committer.pause)
         return commit
 
     def save(self, name: str | None) -> Path:
@@ -131,6 +135,7 @@ class Runtime:
             self._previewed = None
             run_on_all_ranks(self._ctx, lambda: self._inventory.begin(is_sync=True))
         report = recovery.sync(start_from, strict=strict)
+        self._announce(committer)
         if is_first and self._ctx.rank == 0:
             self._log_recovery(committer.group, report, recovery.origin, time.perf_counter() - start)
         return report
@@ -181,6 +186,8 @@ class Runtime:
             self._committer = Committer(
                 self._group, self._inventory, self.history, saver, replicate_shards=self._replicate_shards
             )
+            if self._committer.board is not None:
+                signals.add(_flush_nothing)
             _open_runtimes.append(self)
         if (status := communicator_of(self._ctx).status) is not None:
             status.count_commits = functools.partial(getattr, self.history, "number")
@@ -193,6 +200,11 @@ class Runtime:
             group.run_aside(sweep if group.leads else lambda: None, math.inf)
             self._is_ready = True
         return self._committer
+
+    def _announce(self, committer: Committer) -> None:
+        """Tell the agent of a job that can resize that there are commits to wait for."""
+        if committer.board is not None and committer.group.leads:
+            committer.board.announce_state()
 
     def _retire_others(self) -> None:
         """Write and release the States that the program has dropped, and the one that this is a remake of."""
@@ -308,6 +320,7 @@ class Runtime:
             return None
         self._committer = None
         _open_runtimes.remove(self)
+        signals.remove(_flush_nothing)
         with contextlib.closing(committer.group.memory):
             if not self._is_replaced:  # Otherwise `begin_retiring` has closed it.
                 committer.close(is_healthy=is_healthy)
@@ -342,6 +355,11 @@ class Runtime:
     def _is_alone(self) -> bool:
         """A lone process that fails has no one to restart it, and its next context is a new job."""
         return self._ctx.world_size == 1 and lifetime.is_unlaunched()
+
+
+def _flush_nothing() -> Callable[[], None]:
+    """Even with no checkpoint to write, a SIGTERM to the whole host must leave the worker time to hand over."""
+    return lambda: None
 
 
 def _is_failing() -> bool:

@@ -122,6 +122,12 @@ def launches() -> Iterator[Launch]:
             yield Launch(name["launch"], folder, int(name["namespace"]) == _pid_namespace())
 
 
+def own_launches() -> list[Launch]:
+    """Those of which this process is torchrun's agent."""
+    prefix = f"{launch_name(os.getpid())}-"
+    return [launch for launch in launches() if launch.is_local and launch.name.startswith(prefix)]
+
+
 def state_folders(launch_folder: Path) -> list[Path]:
     with ignoring(OSError):
         return sorted(Path(entry) for entry in os.scandir(launch_folder) if entry.is_dir(follow_symlinks=False))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from dualplane.config import explain_invalid
 from dualplane.errors import CommTimeoutError, UsageError, ignoring, raise_if_interruption
-from dualplane.system import descriptors
+from dualplane.system import descriptors, placement
 from dualplane.system.jobs import run_interruptibly, start_job
 from dualplane.system.stopwatch import Stopwatch
 from dualplane.world import store_server
@@ -129,6 +129,7 @@ def open_store(launcher: Launcher, timeout: float, lease: store_server.StoreLeas
 
     Rank 0's store stays up until every rank has released its `lease`. With none, it stays until rank 0 exits.
     """
+    placement.note("MASTER_PORT")
     if launcher.world_size == 1 and not (launcher.agent_store and launcher.master_port):
         return dist.HashStore()
     lease = lease or store_server.StoreLease()

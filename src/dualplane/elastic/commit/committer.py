@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ from dualplane.elastic.snapshot import VARIES, Commit, CommitPart, Entry, Record
 from dualplane.errors import ReplicaError, StateError
 from dualplane.formatting import name_ranks
 from dualplane.system import lifetime
+from dualplane.system.agent_board import AgentBoard, PauseRequest
 from dualplane.system.jobs import JobThread
 from dualplane.world import nccl_groups
 from dualplane.world.nccl_groups import GRACE_SECONDS
@@ -77,6 +79,9 @@ class Committer:
         # For the last restored commit, this rank's items that it does not determine, for a rollback to it.
         self.local_records: dict[Commit, list[Record]] = {}
         self.gathered: Gathered | None = None
+        # In a job that can resize, a State of all its ranks is where that happens.
+        self.board = AgentBoard.find() if os.environ.get("WORLD_SIZE") == str(group.size) else None
+        self.pause: PauseRequest | None = None  # What the ranks have agreed on at the last vote.
         self._repeat: Repeat | None = None
         self._has_moved = False  # Whether any commit has held something new since the last restore.
         self._marked: list[Segment | None] = []  # The segments in use when it last said so.
@@ -98,6 +103,9 @@ class Committer:
         if self.local_records and self.history.agreed not in self.local_records:
             self.local_records = {}
         return commit
+
+    def read_request(self) -> str:
+        return "" if self.board is None else self.board.pending_request()
 
     def is_gathered(self, own: list[Record]) -> bool:
         """Whether this rank's per-rank records are as they were at the last `gather`."""
@@ -286,7 +294,7 @@ class Transaction:
             self._capture = capture or capture_for_commit(committer.inventory, group.host)
             is_gathered = committer.is_gathered([one for one in self._capture.records if one.entry.rank is not None])
             vote = Vote.of(self._capture, self._history.last, committer.whole_copier.can_stage, is_gathered=is_gathered)
-            vote = vote._replace(has_suspects=committer.inventory.has_suspects())
+            vote = vote._replace(has_suspects=committer.inventory.has_suspects(), pause=committer.read_request())
             summary = committer.check.summarize(self._capture, self._number)
             status = self._saver.status(self._number) if self._saver else ()
             self._own_shards = self._capture.shards() if self._capture.sharded else None
@@ -300,6 +308,7 @@ class Transaction:
         self._tally = Tally([message[:-1] for message in messages])
         outcomes, self._stock = zip(*(message[-1] for message in messages), strict=True)
         self._mirror.review(outcomes)
+        committer.pause = self._tally.pause
 
     # Check: replicas that differ are repaired or refused.
 

@@ -59,7 +59,9 @@ class Repeat:
         number = self._last.number + 1
         require_clean(committer.guard.is_clean())
         capture = self.capture = capture_for_commit(committer.inventory, committer.group.host)
-        is_same = capture.token is self._token and not committer.inventory.has_suspects()
+        is_same = (
+            capture.token is self._token and not committer.inventory.has_suspects() and not committer.read_request()
+        )
         if not is_same or not (committer.saver is None or committer.saver.is_quiet(number)):
             return [b"", 0.0, False]
         self._own = [record for record in capture.records if record.entry.rank is not None]

@@ -17,6 +17,7 @@ from dualplane.elastic.commit.saving.saver import DiskStatus
 from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.memos import Rule
 from dualplane.elastic.snapshot import Commit, Record
+from dualplane.system.agent_board import PauseRequest
 
 
 class Vote(NamedTuple):
@@ -32,6 +33,7 @@ class Vote(NamedTuple):
     can_stage: bool
     is_gathered: bool  # Its per-rank items are as they were when they were last gathered.
     has_suspects: bool = False  # A weight that it has left out as frozen may have changed.
+    pause: str = ""  # Its agent's request to end the round at this commit.
 
     @classmethod
     def of(cls, capture: Capture, last: Commit | None, can_stage: Callable[[int], bool], *, is_gathered: bool) -> Vote:
@@ -55,10 +57,11 @@ class Tally:
         votes, summaries, statuses = zip(*messages, strict=True)
         self.summaries = list(map(ReplicaSummary._make, summaries))
         self.statuses = list(map(DiskStatus._make, filter(None, statuses)))  # Empty without checkpoints.
-        lasts, ids, times, keys, sharded, has_shards, on_device, can_stage, are_gathered, suspects = zip(
+        lasts, ids, times, keys, sharded, has_shards, on_device, can_stage, are_gathered, suspects, pauses = zip(
             *votes, strict=True
         )
         self.has_suspects = any(suspects)
+        self.pause = PauseRequest.parse(next(filter(None, pauses), None))
         self._lasts = lasts
         self._sharded = sharded
         self.is_gathered = all(are_gathered)

@@ -97,6 +97,7 @@ class Prepared(NamedTuple):
     """The reply to an import or a load. `hazard` is why the process can no longer fork safely, if it cannot."""
 
     hazard: str | None
+    kept: dict[str, str]  # the variables of its place in the job that the imports have read
 
 
 class StatusChange(NamedTuple):

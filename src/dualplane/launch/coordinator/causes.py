@@ -17,6 +17,7 @@ from dualplane.launch.common.messages import Raised
 class FailureKind(enum.IntEnum):
     """Kinds of failure. Those further down are often the effect of those further up."""
 
+    MOVED = enum.auto()  # a supervisor's agent has ended the round
     LEFT = enum.auto()  # a supervisor was told to end
     LOST = enum.auto()  # a supervisor vanished
     DIED = enum.auto()

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import socket
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import pydantic
@@ -18,7 +19,7 @@ from dualplane.health import liveness
 from dualplane.launch.coordinator.causes import Cause
 from dualplane.system import sockets
 from dualplane.system.stopwatch import Stopwatch
-from dualplane.world.launcher import Launcher, open_store
+from dualplane.world.launcher import open_store, read_launcher
 from dualplane.world.rendezvous import Rendezvous
 
 _LONGEST_MESSAGE = 1 << 20
@@ -96,16 +97,17 @@ class CoordinatorSockets(NamedTuple):
 
 
 def connect(
-    launcher: Launcher | None, timeout: float, max_retries: int, silence: float, entry: str
+    timeout: float, max_retries: int, silence: float, entry: str, check: Callable[[], None]
 ) -> CoordinatorSockets:
     """Connect this rank's supervisor to the coordinator. Every rank must `entry`, and so get here."""
+    launcher = read_launcher()
     others = []
     if launcher is not None and launcher.world_size > 1:
         rank = launcher.rank
         size = launcher.world_size
         timeout = max(timeout, _SETUP_SECONDS)
         store = dist.PrefixStore(entry, open_store(launcher, timeout))
-        rendezvous = Rendezvous(store, rank, size, timeout, lambda: None)
+        rendezvous = Rendezvous(store, rank, size, timeout, check)
         with liveness.listen() as listener:
             info = {"address": listener.getsockname()[:2], "silence": silence}
             try:

@@ -49,11 +49,12 @@ class Attempt:
             self.worker.send_signal(number)
             self.worker.send_signal(signal.SIGCONT)
 
-    async def unwind(self) -> None:
+    async def unwind(self, to_begin: float = _UNWINDING_SECONDS) -> None:
         """Interrupt the function, and give it a short grace to run its `finally` blocks and flush its files."""
         stopwatch = Stopwatch()
         while self.worker is not None and not self.ended.done() and stopwatch.read() < _UNWINDING_SECONDS:
-            if linux.is_stopped(self.worker.pid):
+            is_late = stopwatch.read() > to_begin and not linux.has_handler(self.worker.pid, linux.UNWINDING_MARK)
+            if is_late or linux.is_stopped(self.worker.pid):
                 return
             self.worker.send_signal(linux.UNWIND_SIGNAL)
             await first_of(self.ended, timeout=_INTERRUPT_SECONDS)

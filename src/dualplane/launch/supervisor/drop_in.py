@@ -5,6 +5,7 @@ To the script it stands in for torchrun: the launch, and so the commits in memor
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -16,21 +17,32 @@ from typing import NoReturn
 import torch
 
 from dualplane import _torch
-from dualplane.config import Options
+from dualplane.config import Options, read_silence
 from dualplane.errors import PeerLostError
 from dualplane.launch.common import linux
-from dualplane.launch.common.messages import Exited, Libraries, PreloadRequest, RunRequest, ScriptRequest, StalePreload
+from dualplane.launch.common.agent_messages import SEAT_VARIABLE
+from dualplane.launch.common.messages import (
+    Exited,
+    Libraries,
+    PreloadRequest,
+    RunRequest,
+    ScriptRequest,
+    StalePreload,
+    Statement,
+)
 from dualplane.launch.coordinator.causes import Cause, FailureKind
 from dualplane.launch.coordinator.coordinator import ScriptCoordinator
-from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorMessage, connect
+from dualplane.launch.coordinator.links import CoordinatorMessage, connect
 from dualplane.launch.supervisor.attempt import Attempt
 from dualplane.launch.supervisor.children import ChildProcess
-from dualplane.launch.supervisor.entry import read_silence, signals_to_take, supervise
+from dualplane.launch.supervisor.entry import signals_to_take, supervise
+from dualplane.launch.supervisor.rounds import meet
 from dualplane.launch.supervisor.spares import PreloadingPool
 from dualplane.launch.supervisor.supervisor import FLUSH_SECONDS, Supervisor
 from dualplane.launch.supervisor.waiting import first_of, sleep
 from dualplane.launch.worker.script import Script
 from dualplane.system import lifetime
+from dualplane.system.agent_board import ROUND_VARIABLE
 from dualplane.system.stopwatch import Stopwatch
 from dualplane.world.launcher import Launcher, read_launcher
 
@@ -53,10 +65,10 @@ def main(words: list[str]) -> NoReturn:
     max_restarts = int(os.environ["TORCHELASTIC_MAX_RESTARTS"])
     script = Script("module" if kind == "module" else "file", argv)
     ending = supervise(
-        connect(launcher, timeout, max_restarts, read_silence(timeout), "start with --drop-in"),
+        meet(functools.partial(connect, timeout, max_restarts, read_silence(timeout), "start with --drop-in"), {}),
         signals_to_take(),
-        lambda link, signals: ScriptSupervisor(launcher, script, Path(count_link), timeout, link, signals),
-        lambda links: ScriptCoordinator(links, max_restarts, launcher.master_addr),
+        lambda signals: ScriptSupervisor(launcher, script, Path(count_link), timeout, signals),
+        lambda links: ScriptCoordinator(links, max_restarts, os.environ.get("MASTER_ADDR", launcher.master_addr)),
     )
     if ending.signal is not None:
         signal.signal(ending.signal, signal.SIG_DFL)
@@ -74,11 +86,16 @@ class ScriptAttempt(Attempt):
         super().__init__(rank)
         self._pool = pool
 
-    async def stop(self, is_last: bool) -> Cause | None:
-        """The job has failed: end the worker and its children. Returns its failure, unless that is our doing."""
-        await first_of(self.ended, timeout=_LAST_NOTICE_SECONDS if is_last else _NOTICE_SECONDS)
+    async def stop(self, is_last: bool, has_state: bool = False) -> Cause | None:
+        """The job has failed: end the worker and its children. Returns its failure, unless that is our doing.
+
+        One that `has_state` in the host's memory, at the end of a round, has nothing to save first.
+        """
+        if not has_state:
+            await first_of(self.ended, timeout=_LAST_NOTICE_SECONDS if is_last else _NOTICE_SECONDS)
         failure = await self.own_failure()
-        if not self.ended.done() and self.worker is not None and linux.has_handler(self.worker.pid, signal.SIGTERM):
+        may_signal = not self.ended.done() and not has_state
+        if may_signal and self.worker is not None and linux.has_handler(self.worker.pid, signal.SIGTERM):
             self.forward(signal.SIGTERM)  # as torchrun would, and a handler may well write a checkpoint
             await first_of(self.ended, timeout=FLUSH_SECONDS)
         await self.unwind()
@@ -121,24 +138,59 @@ class ScriptSupervisor(Supervisor):
         script: Script,
         count_link: Path,
         timeout: float,
-        link: CoordinatorLink,
         signals: asyncio.Queue[int],
     ) -> None:
-        environment = dict(os.environ)
+        environment = {name: value for name, value in os.environ.items() if name != SEAT_VARIABLE}
         if launcher.world_size > 1:
             environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # Rank 0's supervisor serves it, if no agent does.
-        super().__init__(launcher.rank, lifetime.current_launch(), link, PreloadingPool(environment, timeout), signals)
+        super().__init__(lifetime.current_launch(), PreloadingPool(environment, timeout), signals)
         self._script = script
+        self._timeout = timeout
         self._count_link = count_link
         self._libraries = _find_libraries(script)
         self._max_restarts = int(os.environ["TORCHELASTIC_MAX_RESTARTS"])
+
+    async def stop_worker(self, *, at_once: bool) -> None:
+        if isinstance(attempt := self._attempt, ScriptAttempt) and not at_once:
+            await attempt.stop(
+                is_last=False,
+                has_state=self.board is not None and self.board.has_state(int(os.environ[ROUND_VARIABLE])),
+            )
+        await super().stop_worker(at_once=True)
+
+    async def _prepare(self) -> object:
+        if not os.environ.get(ROUND_VARIABLE) and self._can_preload():
+            await self._rehearse()
+        return await self._pool.ready()
+
+    async def _rehearse(self) -> None:
+        """A newcomer's spares learn what to import from a run of the script, up to its first call to a peer."""
+        has_called = asyncio.get_running_loop().create_future()
+
+        def on_call(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if not has_called.done():
+                self._attempt.abandon()
+                has_called.set_result(None)
+            writer.close()
+
+        server = await asyncio.start_server(on_call, "127.0.0.1", 0)
+        with contextlib.closing(server):
+            environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.sockets[0].getsockname()[1])}
+            spare = await self._pool.ready()
+            self._attempt = ScriptAttempt(self._rank, self._pool)
+            self._attempt.start(spare, ScriptRequest(self._script, environment, self._libraries, wants_imports=True))
+            self._pool.replace()
+            await first_of(has_called, self._attempt.ended, timeout=self._timeout)
+            await super().stop_worker(at_once=True)
+        lazy = Statement(self._libraries.lazy, ())  # The rehearsal has ended before the first optimizer.
+        self._pool.add_after_last(lazy)
 
     async def _run_attempts(self) -> None:
         ready = CoordinatorMessage(kind="ready", restarts=int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
         while True:
             await self._pool.ready()
             self._link.send(ready)
-            request = self._prepare(await self._commands.get())
+            request = self._make_request(await self._commands.get())
             spare = await self._pool.ready()
             self._attempt = attempt = ScriptAttempt(self._rank, self._pool)
             attempt.start(spare, request)
@@ -149,11 +201,12 @@ class ScriptSupervisor(Supervisor):
             if is_last:
                 return self._link.send(ready)
 
-    def _prepare(self, start: CoordinatorMessage) -> ScriptRequest:
+    def _make_request(self, start: CoordinatorMessage) -> ScriptRequest:
         lifetime.set_link(self._count_link, str(start.restarts))
         with contextlib.suppress(OSError):
             os.unlink(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # A failure that a restart mends is no failure.
-        environment = {"TORCHELASTIC_RESTART_COUNT": str(start.restarts)}
+        self._own_up(start.cause)
+        environment = self.place | {"TORCHELASTIC_RESTART_COUNT": str(start.restarts)}
         if start.port is not None:
             environment |= {"MASTER_PORT": str(start.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         if start.cause is not None:
@@ -163,8 +216,11 @@ class ScriptSupervisor(Supervisor):
                 _log.warning(
                     "Starting again (restart %d of %d): %s", start.restarts, self._max_restarts, start.cause.summary
                 )
-        wants_imports = start.restarts < self._max_restarts and os.environ.get("DUALPLANE_PRELOAD") != "0"
-        return ScriptRequest(self._script, environment, self._libraries, wants_imports and self._pool.is_open)
+        may_restart = start.restarts < self._max_restarts or self.board is not None
+        return ScriptRequest(self._script, environment, self._libraries, may_restart and self._can_preload())
+
+    def _can_preload(self) -> bool:
+        return self._pool.is_open and os.environ.get("DUALPLANE_PRELOAD") != "0"
 
 
 def _find_libraries(script: Script) -> Libraries:

@@ -6,30 +6,30 @@ import asyncio
 import concurrent.futures
 import contextlib
 import fcntl
+import functools
 import inspect
 import logging
-import math
 import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from dualplane.config import Options
+from dualplane.config import Options, read_silence
 from dualplane.context import CommContext
 from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.progress import ProgressTracker
 from dualplane.errors import StateError, UsageError
 from dualplane.launch.common import linux
+from dualplane.launch.common.agent_messages import SEAT_VARIABLE
 from dualplane.launch.coordinator.coordinator import Coordinator, FunctionCoordinator
 from dualplane.launch.coordinator.links import CoordinatorLink, CoordinatorSockets, connect
+from dualplane.launch.supervisor.rounds import AgentMeeting, MakeCoordinator, Rounds, meet
 from dualplane.launch.supervisor.spares import SparePool
 from dualplane.launch.supervisor.supervisor import Ending, Supervisor
 from dualplane.launch.worker.program import Program, UserCall, loads
-from dualplane.system import lifetime
+from dualplane.system import lifetime, placement
 from dualplane.world.launcher import Launcher, read_launcher
-
-_LEAST_SILENCE_SECONDS = 5.0
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context_options: dict[str, Any]) -> Any:
@@ -37,20 +37,20 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
         raise UsageError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}.")
     timeout = _check_options(context_options).timeout
     program = Program.capture(UserCall(fn, args, context_options))
+    kept = placement.read_so_far()
     launcher = read_launcher()
     launch = lifetime.current_launch()  # names the commit memory
-    sockets = connect(launcher, timeout, max_retries, read_silence(timeout), "call run_elastic")
+    meeting = meet(functools.partial(connect, timeout, max_retries, read_silence(timeout), "call run_elastic"), kept)
 
-    def make_supervisor(link: CoordinatorLink, signals: asyncio.Queue[int]) -> Supervisor:
-        pool = SparePool(program, _worker_environment(launcher, launch), timeout)
-        return Supervisor(launcher.rank if launcher else 0, launch, link, pool, signals)
+    def make_supervisor(signals: asyncio.Queue[int]) -> Supervisor:
+        return Supervisor(launch, SparePool(program, _worker_environment(launcher, launch), timeout), signals)
 
     def make_coordinator(links: list[CoordinatorLink]) -> Coordinator:
         return FunctionCoordinator(links, max_retries, ProgressTracker(launch))
 
     numbers = signals_to_take()
     with _deferring_signals(numbers), contextlib.closing(_MemoryHold(launch)) as hold:
-        ending = supervise(sockets, numbers, make_supervisor, make_coordinator)
+        ending = supervise(meeting, numbers, make_supervisor, make_coordinator)
         hold.is_wanted = ending.may_come_back
     if hold.failures and ending.is_finished:
         raise StateError(hold.failures[0])
@@ -65,27 +65,19 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], max_retries: int, context
 
 
 def supervise(
-    sockets: CoordinatorSockets,
+    meeting: CoordinatorSockets | AgentMeeting,
     signal_numbers: list[int],
-    make_supervisor: Callable[[CoordinatorLink, asyncio.Queue[int]], Supervisor],
-    make_coordinator: Callable[[list[CoordinatorLink]], Coordinator],
+    make_supervisor: Callable[[asyncio.Queue[int]], Supervisor],
+    make_coordinator: MakeCoordinator,
 ) -> Ending:
     """Run this rank's supervisor, and on rank 0 the coordinator, until the job ends and no worker is left."""
 
     async def main(signals: asyncio.Queue[int]) -> Ending:
-        ours = await CoordinatorLink.open(sockets.to_coordinator, sockets.silence)
-        to_ranks = [await CoordinatorLink.open(connection, sockets.silence) for connection in sockets.to_ranks]
-        supervisor = make_supervisor(ours, signals)
-        jobs: list[Awaitable[Any]] = [supervisor.run()]
-        if to_ranks:
-            jobs.append(make_coordinator(to_ranks).run())
+        rounds = Rounds(make_supervisor(signals), make_coordinator)
         try:
-            ending: Ending = (await asyncio.gather(*jobs))[0]
-            return ending
+            return await (rounds.follow(meeting) if isinstance(meeting, AgentMeeting) else rounds.run_one(meeting))
         finally:
-            for link in (ours, *to_ranks):
-                link.close()
-            await supervisor.close()
+            await rounds.close()
 
     return _run_in_thread(main, signal_numbers)
 
@@ -118,6 +110,7 @@ class _MemoryHold:
 def _worker_environment(launcher: Launcher | None, launch: str) -> dict[str, str]:
     environment = {**os.environ, "DUALPLANE_LAUNCH": launch, "DUALPLANE_SUPERVISED": "1"}
     environment.pop("TORCHELASTIC_ERROR_FILE", None)  # A failure that a restart has mended is not torchrun's.
+    environment.pop(SEAT_VARIABLE, None)
     if launcher is not None and launcher.world_size > 1:
         environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # The store outlives workers, so none hosts it.
     return environment
@@ -135,16 +128,6 @@ def _check_options(options: dict[str, Any]) -> Options:
             "Start the script with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
         )
     return Options.resolve(**{name: value for name, value in options.items() if name in Options.model_fields})
-
-
-def read_silence(timeout: float) -> float:
-    """For how many seconds a host may be silent before it counts as lost."""
-    if not (text := os.environ.get("DUALPLANE_HOST_TIMEOUT")):
-        return max(timeout, _LEAST_SILENCE_SECONDS)
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise UsageError(f"DUALPLANE_HOST_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
 def _run_in_thread(main: Callable[[asyncio.Queue[int]], Awaitable[Ending]], numbers: list[int]) -> Ending:

@@ -46,6 +46,7 @@ class SparePool:
 
     def __init__(self, program: Program | LoggedScript | None, environment: dict[str, str], timeout: float) -> None:
         self._steps: list[object] = [ImportRequest(WARM_IMPORTS), LoadRequest(program)] if program else []
+        self.kept: dict[str, str] = {}  # the variables of a rank's place that the imports have read
         self._present_step = 0
         self._environment = environment
         self._timeout = timeout
@@ -98,6 +99,7 @@ class SparePool:
             if not isinstance(reply, Prepared):
                 return Exited(process.exit_code.result() or 1)
             done += 1
+            self.kept = reply.kept | self.kept
             if reply.hazard is None:
                 self._fork_servers[done] = process
                 process, done = await self._fork_best()
@@ -133,6 +135,11 @@ class PreloadingPool(SparePool):
             self._statements.append(request.statement)
             self._steps.append(request)
             self._remake()
+
+    def add_after_last(self, statement: Statement) -> None:
+        """Add an import that no worker has reported, under the conditions of the last that one has."""
+        if self._steps and isinstance(last := self._steps[-1], PreloadRequest):
+            self.add(last._replace(statement=statement))
 
     async def drop(self, statement: Statement) -> None:
         """Leave an import, and all after it, to the script from now on."""

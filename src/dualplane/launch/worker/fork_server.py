@@ -18,6 +18,7 @@ from dualplane.launch.common.pipes import BlockingPipe
 from dualplane.launch.worker import worker
 from dualplane.launch.worker.preloading import Preloader
 from dualplane.launch.worker.script import LoggedScript
+from dualplane.system import placement
 from dualplane.system.environment import EnvironmentOverride
 
 # This lets `torch.cuda.is_available()` answer without initialising CUDA, which would rule out forking.
@@ -99,4 +100,4 @@ def _preparing(pipe: BlockingPipe) -> Iterator[None]:
     files.freeze()
     # The search for hazards would load torch, before a script has set the variables that torch reads.
     hazard = find_hazard(pipe.socket.fileno()) if "torch" in sys.modules else "has yet to load torch"
-    pipe.send(messages.Prepared(hazard))
+    pipe.send(messages.Prepared(hazard, placement.read_so_far()))

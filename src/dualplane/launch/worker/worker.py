@@ -162,6 +162,7 @@ def stop_unwinding() -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
+    signal.signal(linux.UNWINDING_MARK, lambda *_: None)
     # In a `__del__`, Python would print the exception and drop it.
     is_in_finalizer = any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
     if sys.exc_info()[1] is None and not is_in_finalizer:

@@ -40,6 +40,18 @@ def release(launch: str, *, keep: bool = False) -> list[str]:
     return failures
 
 
+def release_own(*, keep: bool = False) -> list[str]:
+    """`release` the launches of which this process is the agent."""
+    return [failure for launch in lifetime.own_launches() for failure in release(launch.name, keep=keep)]
+
+
+def discard_own() -> None:
+    """Free them unwritten: the job has gone on from their commits on other hosts."""
+    for launch in lifetime.own_launches():
+        for folder in lifetime.state_folders(launch.folder):
+            free_if(folder, lambda: True)
+
+
 def sweep(directory: Path | None = None) -> None:
     """Release this user's launches that are over. `directory` is that of the State that is starting, if any."""
     if probe.is_on():  # That would write to real jobs' directories.

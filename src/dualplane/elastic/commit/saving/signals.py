@@ -22,6 +22,7 @@ from typing import Any
 
 from dualplane.elastic.disk import lease
 from dualplane.system import sockets
+from dualplane.system.agent_board import AgentBoard
 from dualplane.system.jobs import TICK
 
 # These ask a job to end, whatever handler it has. The others end it only if it has none.
@@ -177,6 +178,8 @@ class _SignalListener:
 
     def answer(self, number: int, is_fatal: bool) -> None:
         """The steps run last to first, and each runs whatever another signal's handler raises in the one before."""
+        if is_fatal and number == Signals.SIGTERM and (board := AgentBoard.find()) and board.is_handing_over():
+            return
         with contextlib.ExitStack() as steps:
             self._flushing.append(threading.get_ident())
             steps.callback(self._flushing.remove, threading.get_ident())

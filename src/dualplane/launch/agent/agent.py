@@ -1,0 +1,328 @@
+"""The agent's loop: keep this host's scripts in step with the roster."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
+
+from dualplane import _torch
+from dualplane.config import read_seconds
+from dualplane.elastic.commit.saving import rescue
+from dualplane.errors import CommTimeoutError, PeerLostError
+from dualplane.launch.agent.rendezvous import BACKEND, RosterRendezvous
+from dualplane.launch.agent.roster import FailureReport, HostEntry, Roster, Round
+from dualplane.launch.agent.scripts import HostScripts
+from dualplane.launch.common import linux
+from dualplane.launch.common.agent_messages import RoundFailed
+from dualplane.launch.coordinator.causes import Cause
+from dualplane.system.agent_board import AgentBoard, PauseRequest
+from dualplane.system.stopwatch import Stopwatch
+
+_log = logging.getLogger("dualplane")
+
+_LEAVE_SECONDS = 20.0  # Kubernetes and Google's spot machines give 30 before SIGKILL, and the rest is for the disk.
+_SUCCESSOR_SECONDS = 5.0  # A host that has handed over waits so long to see that the commit has arrived.
+_FENCE_SHARE = 0.8  # of the silence after which the other hosts go on without this one
+_FORGIVING_SECONDS = 600.0  # of training, after which a host's strikes are forgotten
+_IDLE_SECONDS = 2.0  # of waiting for hosts, after which the commits are written
+_NOTICE_SECONDS = 2.0  # for a script to meet a failure by itself, and to say why it exits
+_POLL_SECONDS = 0.02
+_SIGNALS_VARIABLE = "TORCHELASTIC_SIGNALS_TO_HANDLE"
+
+
+@contextlib.contextmanager
+def resizing(read_restarts: Callable[[], int]) -> Iterator[None]:
+    """Have torchrun run a HostAgent in the block, for the rendezvous backend `BACKEND`."""
+    rendezvous_handler_registry.register(BACKEND, RosterRendezvous)
+
+    def run(workers: _torch.AgentWorkers) -> _torch.WorkersResult | None:
+        with tempfile.TemporaryDirectory(prefix="dualplane-agent-") as folder:
+            return HostAgent(workers, AgentBoard(Path(folder)), read_restarts).run()
+
+    with _torch.driving_agent(run):
+        yield
+
+
+class HostAgent:
+    """One host's part in a job that can resize. It is in a round and trains, or is outside and waits for one."""
+
+    def __init__(self, workers: _torch.AgentWorkers, board: AgentBoard, read_restarts: Callable[[], int]) -> None:
+        self._workers = workers
+        self._board = board
+        self._read_restarts = read_restarts  # those that the supervisors of a drop-in script make by themselves
+        self._rendezvous: RosterRendezvous = workers.rendezvous
+        self._host = self._rendezvous.host
+        self._scripts = HostScripts(workers, board, self._host)
+        self._leave_seconds = read_seconds("DUALPLANE_LEAVE_TIMEOUT") or _LEAVE_SECONDS
+        self._round: Round | None = None  # the one that the scripts train in
+        self._last_round = -1
+        self._written = -1  # the last round whose commits this agent has written
+        self._strikes = 0
+        self._failed_starts = 0
+        self._leaving: Stopwatch | None = None  # from the SIGTERM on
+        self._timers: dict[str, tuple[object, Stopwatch]] = {}
+
+    def run(self) -> _torch.WorkersResult | None:
+        """Returns how the scripts have ended, or None for a spare that the job has not needed."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._rendezvous.shutdown)
+            stack.callback(self._scripts.close)
+            stack.enter_context(self._handling_signals())
+            self._rendezvous.open(self._workers.max_restarts)
+            self._board.name_job(self._rendezvous.roster.id)
+            try:
+                return self._follow_roster()
+            except SignalException as error:
+                self._end_scripts(error.sigval)
+                raise
+            finally:
+                self._scripts.end()
+
+    def _follow_roster(self) -> _torch.WorkersResult | None:
+        while True:
+            self._rendezvous.changed.wait(_POLL_SECONDS)
+            self._rendezvous.changed.clear()
+            self._scripts.poll()
+            self._fence_if_cut_off()
+            if self._leaving is not None and (self._leaving.read() > self._leave_seconds or self._last_round < 0):
+                self._give_way()
+            if (roster := self._rendezvous.view()) is None:
+                continue
+            if roster.is_closed:
+                return self._conclude(roster)
+            if self._round is not None:
+                self._train(roster, self._round)
+            elif roster.phase == "running" and self._host in roster.members and roster.round.number > self._last_round:
+                self._enter(roster)
+            elif self._leaving is not None:
+                self._leave(roster)
+            else:
+                self._wait(roster)
+
+    # In a round
+
+    def _enter(self, roster: Roster) -> None:
+        self._round = self._rendezvous.round = roster.round
+        self._last_round = roster.round.number
+        self._scripts.news.clear()
+        self._scripts.enter(roster.round, roster.restarts)
+        self._board.set_sigterm("hand over" if self._leaving else "unknown")
+
+    def _train(self, roster: Roster, round: Round) -> None:
+        granted = self._board.granted(round.number)
+        if not roster.is_running(round.number):
+            self._stop_training(round, has_failed=not roster.cause)
+        elif granted is not None:
+            leavers = list(dict.fromkeys(map(round.host_of, granted.leaving)))
+            self._rendezvous.edit(lambda roster: roster.resize(round.number, leavers))
+        elif self._scripts.result is not None and self._scripts.result.is_failed():
+            self._stop_training(round)
+        elif self._scripts.news:
+            self._pass_on_news(round)
+        elif self._leaving is not None and (self._scripts.result is not None or not roster.can_hand_over()):
+            self._give_way()
+        else:
+            self._share_progress(roster, round)
+            leaving = roster.planned_resize()
+            ranks = tuple(rank for host in leaving or () for rank in round.ranks_of(host))
+            self._board.ask(None if leaving is None else PauseRequest(round.number, ranks))
+
+    def _share_progress(self, roster: Roster, round: Round) -> None:
+        entry = roster.hosts[self._host]
+        self._strikes = entry.strikes
+        if self._scripts.result is not None and not entry.is_done:
+            self._rendezvous.edit_entry(is_done=True)
+        if self._leaving is not None and not entry.is_leaving:
+            self._announce_leaving()
+        if entry.strikes and self._seconds_in("good run", (entry.strikes, entry.is_cooling_down)) > _FORGIVING_SECONDS:
+            self._rendezvous.edit_entry(strikes=0)
+        facts: dict[str, object] = {}
+        if self._board.has_state(round.number):
+            facts["state_round"] = round.number
+        if (is_warm := self._scripts.are_warm) is not None and round.ranks_of(self._host).start == 0:
+            facts["is_warm"] = is_warm
+        if (restarts := self._read_restarts()) > roster.restarts:
+            facts["restarts"] = restarts
+        for name, value in facts.items():
+            if getattr(roster, name) != value:
+                self._rendezvous.edit(functools.partial(_set_in_round, round.number, name, value))
+
+    def _pass_on_news(self, round: Round) -> None:
+        while self._scripts.news:
+            news = self._scripts.news.pop(0)
+            if isinstance(news, RoundFailed):
+                blamed = self._host if news.rank is None else round.host_of(news.rank)
+                report = FailureReport(kind="unreachable", blamed=blamed, summary=news.summary)
+                self._rendezvous.edit(functools.partial(_report, round.number, report, news.rank is not None))
+            else:
+                self._rendezvous.edit(lambda roster: self._host in roster.hosts and roster.strike(self._host))
+
+    def _stop_training(self, round: Round, *, at_once: bool = False, has_failed: bool = False) -> None:
+        self._round = None
+        self._scripts.stop_training(at_once=at_once, grace=_NOTICE_SECONDS if has_failed else 0)
+        self._pass_on_news(round)
+        self._rendezvous.edit(functools.partial(_count_restarts, self._read_restarts()))
+        if (result := self._scripts.result) is not None and result.is_failed():
+            rank, failure = min(result.failures.items(), key=lambda item: (item[1].exitcode > 0, item[1].timestamp))
+            summary = Cause.of_exit(rank, failure.exitcode).summary
+            report = FailureReport(
+                kind="killed" if failure.exitcode < 0 else "exited", blamed=self._host, summary=summary
+            )
+            self._rendezvous.edit(functools.partial(_report, round.number, report, True))
+
+    def _fence_if_cut_off(self) -> None:
+        """The others are about to go on without this host, which must by then have stopped training and writing."""
+        silence = self._rendezvous.roster.silence
+        if self._seconds_in("beat", self._rendezvous.beats) > silence * _FENCE_SHARE and (round := self._round):
+            cause = f"{self._rendezvous.address} was cut off from the rendezvous"
+            _log.warning("%s, so its workers are stopped until that answers again.", cause)
+            self._rendezvous.edit(lambda roster: roster.end_round(round.number, cause))
+            self._stop_training(round, at_once=True)
+
+    # Outside
+
+    def _wait(self, roster: Roster) -> None:
+        """Get ready for a round, and say so."""
+        if (entry := roster.hosts.get(self._host)) is None:
+            port = self._rendezvous.serve_new_store()
+            new = HostEntry(
+                address=self._rendezvous.address, workers=self._workers.count, port=port, strikes=self._strikes
+            )
+            return self._rendezvous.edit(lambda roster: roster.enter(self._host, new))
+        is_member = self._host in roster.members  # It holds commits, so the others wait for it as it is.
+        if not is_member and self._scripts.result is not None:
+            self._note_failed_start()
+        may_start = not self._scripts.are_started and not (entry.is_cooling_down and self._failed_starts)
+        if not is_member and roster.is_warm and may_start:
+            self._prepare(roster)
+        is_ready = is_member or self._scripts.are_ready or not (roster.is_warm or self._scripts.are_started)
+        if is_ready != entry.is_available:
+            self._rendezvous.edit_entry(is_available=is_ready, port=self._rendezvous.serve_new_store())
+        self._cool_down(entry)
+        self._await_quorum(roster)
+
+    def _prepare(self, roster: Roster) -> None:
+        """Start the scripts while the others train."""
+        ahead = [*roster.members, *(host for host in roster.waiting if host != self._host)][: roster.most - 1]
+        nowhere = {"address": "127.0.0.1", "port": 0}
+        members = {host: roster.hosts[host].model_copy(update=nowhere) for host in [*ahead, self._host]}
+        self._rendezvous.round = Round(members=members)
+        self._scripts.prepare(self._rendezvous.round)
+
+    def _note_failed_start(self) -> None:
+        """The scripts have ended before they were ready. A host on which they never start must not try for ever."""
+        if self._rendezvous.round.number >= 0:  # They have failed in a round, which has been counted.
+            self._scripts.result = None
+            return
+        self._failed_starts += 1
+        if self._failed_starts > self._workers.max_restarts:
+            self._workers.raise_for(self._scripts.result, "the script ended before this host could join the job.")
+        self._scripts.result = None
+        self._rendezvous.edit(lambda roster: self._host in roster.hosts and roster.strike(self._host))
+
+    def _cool_down(self, entry: HostEntry) -> None:
+        self._strikes = entry.strikes
+        is_new = self._timers.get("cool-down", (None,))[0] != (key := (entry.is_cooling_down, entry.strikes))
+        seconds = self._seconds_in("cool-down", key)
+        if entry.is_cooling_down and is_new:
+            _log.warning("This host keeps failing, and stays out of the job for %g s.", entry.cool_down_seconds)
+        if entry.is_cooling_down and seconds > entry.cool_down_seconds:
+            self._rendezvous.edit_entry(is_cooling_down=False)
+
+    def _await_quorum(self, roster: Roster) -> None:
+        """A job that is short of hosts may never go on, so its commits are written meanwhile."""
+        is_short = roster.phase == "gathering" and all(entry.is_available for entry in roster.members.values())
+        seconds = self._seconds_in("quorum", (is_short, roster.round.number))
+        if is_short and seconds > self._rendezvous.join_timeout:
+            raise CommTimeoutError(
+                f"the job needs {roster.least} hosts, and has had fewer for {self._rendezvous.join_timeout} s. Start "
+                "more, lower --nnodes, or give --rdzv-conf a longer join_timeout."
+            )
+        if is_short and seconds > _IDLE_SECONDS and self._host in roster.members and self._written != self._last_round:
+            self._written = self._last_round
+            _log.warning("Waiting for hosts: the job needs %d, and has %d.", roster.least, len(roster.members))
+            rescue.release_own(keep=True)
+
+    # Ending
+
+    def _announce_leaving(self) -> None:
+        if self._rendezvous.serves_store():  # The job cannot outlive it, so every host had better write its commits.
+            self._give_way()
+        self._rendezvous.edit_entry(is_leaving=True)
+
+    def _leave(self, roster: Roster) -> None:
+        """After SIGTERM, with the workers stopped."""
+        if roster.resized_round != self._last_round or roster.state_round is None or len(roster.hosts) < roster.least:
+            self._give_way()
+        if self._host in roster.members:  # The pause came too early for it, or it alone has the commit.
+            if not roster.hosts[self._host].is_available:
+                self._rendezvous.edit_entry(is_available=True, is_leaving=True, port=self._rendezvous.serve_new_store())
+        elif self._host not in roster.hosts and roster.state_round > self._last_round:
+            rescue.discard_own()
+            self._give_way()
+        elif self._host in roster.hosts or self._seconds_in("successor", None) > _SUCCESSOR_SECONDS:
+            self._give_way()
+
+    def _give_way(self) -> NoReturn:
+        raise SignalException(f"Process {os.getpid()} got signal: {signal.SIGTERM}", signal.SIGTERM)
+
+    def _end_scripts(self, number: signal.Signals) -> None:
+        """Peers that notice meanwhile are to take this for a departure, and not for a failure."""
+        self._rendezvous.edit_entry(is_leaving=True)
+        if self._rendezvous.serves_store():
+            self._rendezvous.set_closed()
+        self._scripts.end(number)
+
+    def _conclude(self, roster: Roster) -> _torch.WorkersResult | None:
+        if roster.phase == "failed" and self._leaving is not None:
+            self._give_way()
+        result = self._scripts.result if self._host in roster.round.members else None
+        if roster.phase == "failed" and (result is None or not result.is_failed()):
+            raise PeerLostError(f"the job is over, since {roster.cause}.")
+        return result
+
+    @contextlib.contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        """SIGTERM asks this host to hand over and leave. The other signals end it at once, as they end torchrun."""
+
+        def on_sigterm(number: int, _: object) -> None:
+            if self._leaving is None:
+                self._leaving = Stopwatch()
+                self._board.set_sigterm("hand over")
+
+        names = os.environ.get(_SIGNALS_VARIABLE, "").replace(" ", "").split(",")
+        os.environ[_SIGNALS_VARIABLE] = ",".join(name for name in names if name != "SIGTERM") or "SIGINT"
+        with linux.handling_signals([signal.SIGTERM], on_sigterm):
+            yield
+
+    def _seconds_in(self, timer: str, state: object) -> float:
+        """For how long `state` has been the same at each call for this timer."""
+        if timer not in self._timers or self._timers[timer][0] != state:
+            self._timers[timer] = state, Stopwatch()
+        return self._timers[timer][1].read()
+
+
+def _set_in_round(number: int, name: str, value: object, roster: Roster) -> None:
+    if roster.round.number == number:
+        setattr(roster, name, value)
+
+
+def _count_restarts(restarts: int, roster: Roster) -> None:
+    roster.restarts = max(roster.restarts, restarts)
+
+
+def _report(number: int, report: FailureReport, is_sure: bool, roster: Roster) -> None:
+    if is_sure:
+        roster.report(number, report)
+    else:
+        roster.end_round(number, "")
