@@ -16,7 +16,7 @@ class _ListedName(str):
 
 
 class _WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
-    """`os.environ`, noting each of `NAMES` that is asked for by name."""
+    """The class of `os.environ` that notes each of `NAMES` that is asked for by name."""
 
     def __getitem__(self, name: str) -> str:
         value: str = super().__getitem__(name)
