@@ -2,12 +2,12 @@
 
 import pytest
 
-from dualplane.launch.agent.roster import STRIKES, FailureReport, HostEntry, Roster
+from dualplane.launch.agent.roster import STRIKES, FailureReport, HostEntry, HostRoster
 
 
 def make(hosts, least=1, most=3, max_restarts=1):
     """A roster whose first round runs, and has a State."""
-    roster = Roster(id="job", least=least, most=most, max_restarts=max_restarts, silence=5)
+    roster = HostRoster(id="job", least=least, most=most, max_restarts=max_restarts, silence=5)
     for host in hosts:
         arrive(roster, host)
     roster.advance(is_last_call_over=True)
@@ -34,7 +34,7 @@ def fail(roster, *reports):
 
 
 def test_the_first_round_waits_for_the_most_hosts_or_the_last_call():
-    roster = Roster(id="job", least=1, most=2, max_restarts=0, silence=5)
+    roster = HostRoster(id="job", least=1, most=2, max_restarts=0, silence=5)
     arrive(roster, "a")
     assert regroup(roster) is None
     arrive(roster, "b")

@@ -20,7 +20,7 @@ from dualplane.config import read_seconds
 from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import CommTimeoutError, PeerLostError
 from dualplane.launch.agent.rendezvous import BACKEND, RosterRendezvous
-from dualplane.launch.agent.roster import FailureReport, HostEntry, Roster, Round
+from dualplane.launch.agent.roster import FailureReport, HostEntry, HostRoster, Round
 from dualplane.launch.agent.scripts import HostScripts
 from dualplane.launch.common import linux
 from dualplane.launch.common.agent_messages import RoundFailed
@@ -111,14 +111,14 @@ class HostAgent:
 
     # In a round
 
-    def _enter(self, roster: Roster) -> None:
+    def _enter(self, roster: HostRoster) -> None:
         self._round = self._rendezvous.round = roster.round
         self._last_round = roster.round.number
         self._scripts.news.clear()
         self._scripts.enter(roster.round, roster.restarts)
         self._board.set_sigterm("hand over" if self._leaving else "unknown")
 
-    def _train(self, roster: Roster, round: Round) -> None:
+    def _train(self, roster: HostRoster, round: Round) -> None:
         granted = self._board.granted(round.number)
         if not roster.is_running(round.number):
             self._stop_training(round, has_failed=not roster.cause)
@@ -137,7 +137,7 @@ class HostAgent:
             ranks = tuple(rank for host in leaving or () for rank in round.ranks_of(host))
             self._board.ask(None if leaving is None else PauseRequest(round.number, ranks))
 
-    def _share_progress(self, roster: Roster, round: Round) -> None:
+    def _share_progress(self, roster: HostRoster, round: Round) -> None:
         entry = roster.hosts[self._host]
         self._strikes = entry.strikes
         if self._scripts.result is not None and not entry.is_done:
@@ -191,7 +191,7 @@ class HostAgent:
 
     # Outside
 
-    def _wait(self, roster: Roster) -> None:
+    def _wait(self, roster: HostRoster) -> None:
         """Get ready for a round, and say so."""
         if (entry := roster.hosts.get(self._host)) is None:
             port = self._rendezvous.serve_new_store()
@@ -211,7 +211,7 @@ class HostAgent:
         self._cool_down(entry)
         self._await_quorum(roster)
 
-    def _prepare(self, roster: Roster) -> None:
+    def _prepare(self, roster: HostRoster) -> None:
         """Start the scripts while the others train."""
         ahead = [*roster.members, *(host for host in roster.waiting if host != self._host)][: roster.most - 1]
         nowhere = {"address": "127.0.0.1", "port": 0}
@@ -239,7 +239,7 @@ class HostAgent:
         if entry.is_cooling_down and seconds > entry.cool_down_seconds:
             self._rendezvous.edit_entry(is_cooling_down=False)
 
-    def _await_quorum(self, roster: Roster) -> None:
+    def _await_quorum(self, roster: HostRoster) -> None:
         """A job that is short of hosts may never go on, so its commits are written meanwhile."""
         is_short = roster.phase == "gathering" and all(entry.is_available for entry in roster.members.values())
         seconds = self._seconds_in("quorum", (is_short, roster.round.number))
@@ -260,7 +260,7 @@ class HostAgent:
             self._give_way()
         self._rendezvous.edit_entry(is_leaving=True)
 
-    def _leave(self, roster: Roster) -> None:
+    def _leave(self, roster: HostRoster) -> None:
         """After SIGTERM, with the workers stopped."""
         if roster.resized_round != self._last_round or roster.state_round is None or len(roster.hosts) < roster.least:
             self._give_way()
@@ -283,7 +283,7 @@ class HostAgent:
             self._rendezvous.set_closed()
         self._scripts.end(number)
 
-    def _conclude(self, roster: Roster) -> _torch.WorkersResult | None:
+    def _conclude(self, roster: HostRoster) -> _torch.WorkersResult | None:
         if roster.phase == "failed" and self._leaving is not None:
             self._give_way()
         result = self._scripts.result if self._host in roster.round.members else None
@@ -312,16 +312,16 @@ class HostAgent:
         return self._timers[timer][1].read()
 
 
-def _set_in_round(number: int, name: str, value: object, roster: Roster) -> None:
+def _set_in_round(number: int, name: str, value: object, roster: HostRoster) -> None:
     if roster.round.number == number:
         setattr(roster, name, value)
 
 
-def _count_restarts(restarts: int, roster: Roster) -> None:
+def _count_restarts(restarts: int, roster: HostRoster) -> None:
     roster.restarts = max(roster.restarts, restarts)
 
 
-def _report(number: int, report: FailureReport, is_sure: bool, roster: Roster) -> None:
+def _report(number: int, report: FailureReport, is_sure: bool, roster: HostRoster) -> None:
     if is_sure:
         roster.report(number, report)
     else:

@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from dualplane.config import read_silence
 from dualplane.errors import PeerLostError, UsageError
-from dualplane.launch.agent.roster import HostEntry, Roster, Round
+from dualplane.launch.agent.roster import HostEntry, HostRoster, Round
 from dualplane.system.jobs import Job, start_job
 from dualplane.system.stopwatch import Stopwatch
 
@@ -33,13 +33,13 @@ _GATHERING_POLL_SECONDS = 0.01
 _PROBE_SECONDS = 0.25
 _FAREWELL_SECONDS = 3.0
 
-Edit = Callable[[Roster], object]
+Edit = Callable[[HostRoster], object]
 
 
 class RosterRendezvous(rendezvous.RendezvousHandler):
     """One agent's copy of the roster, which a thread keeps up to date. So a silent store never blocks the agent."""
 
-    roster: Roster  # from `open` on
+    roster: HostRoster  # from `open` on
 
     def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
         self.host = secrets.token_hex(6)
@@ -112,7 +112,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
     def open(self, max_restarts: int) -> None:
         """Read the roster, or begin it. Raises UsageError if it is another job's."""
         least, most = self._parameters.min_nodes, self._parameters.max_nodes
-        first = Roster(id=self.host, least=least, most=most, max_restarts=max_restarts, silence=read_silence(0))
+        first = HostRoster(id=self.host, least=least, most=most, max_restarts=max_restarts, silence=read_silence(0))
         self._store.add(self._beat_key(self.host), 0)
         self._take(self._backend.set_state(first.model_dump_json().encode()))
         if self.roster.is_closed:
@@ -124,7 +124,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
             )
         self._job = start_job(self._keep_in_touch)
 
-    def view(self) -> Roster | None:
+    def view(self) -> HostRoster | None:
         """The roster, unless an edit of this host's is yet to show in it. Raises PeerLostError if the store is gone."""
         if self._job is not None and self._job.is_done and not self.roster.is_closed:
             raise PeerLostError(
@@ -139,7 +139,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
         self._wake.set()
 
     def edit_entry(self, **values: object) -> None:
-        def change(roster: Roster) -> None:
+        def change(roster: HostRoster) -> None:
             if self.host in roster.hosts:
                 roster.hosts[self.host] = roster.hosts[self.host].model_copy(update=values)
 
@@ -181,7 +181,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
                 raise UsageError(
                     f"plain torchrun has a job {self.get_run_id()!r} at {self.endpoint}. Give a new --rdzv-id."
                 )
-            self.roster = Roster.model_validate_json(state[0])
+            self.roster = HostRoster.model_validate_json(state[0])
             self._token = state[1]
             self.changed.set()
 
@@ -204,7 +204,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
             self._edits.popleft()
             self.changed.set()
 
-    def _is_last_call_over(self, roster: Roster) -> bool:
+    def _is_last_call_over(self, roster: HostRoster) -> bool:
         if roster.round.number >= 0 or len(roster.waiting) < roster.least:
             self._quorum_since = None
             return False
@@ -232,7 +232,7 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
             if host != self.host and (host not in self._probes or self._probes[host][1].is_done):
                 self._probes[host] = entry.port, start_job(functools.partial(_is_refused, entry))
 
-    def _strike_off_lost_hosts(self, roster: Roster) -> None:
+    def _strike_off_lost_hosts(self, roster: HostRoster) -> None:
         for host, (_, since) in self._heard.items():
             if host != self.host and self._heard_at - since >= roster.silence:
                 roster.strike_off(host, f"has been silent for {roster.silence:g} s")

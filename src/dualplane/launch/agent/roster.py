@@ -61,7 +61,7 @@ class FailureReport(pydantic.BaseModel):
     summary: str
 
 
-class Roster(pydantic.BaseModel):
+class HostRoster(pydantic.BaseModel):
     """All that the agents of a job share. The first of them sets the terms."""
 
     id: str
