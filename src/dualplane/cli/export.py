@@ -23,6 +23,7 @@ import safetensors.torch
 import torch
 
 from dualplane.cli import COMMANDS
+from dualplane.elastic.items.names import root_of
 from dualplane.elastic.restore.reading import read_newest
 from dualplane.elastic.restore.weights import SavedModules, SavedWeight
 from dualplane.elastic.snapshot import raw_bytes
@@ -52,7 +53,7 @@ def main(words: Sequence[str]) -> int:
     out = Path(args.out).expanduser()
     try:
         _require_no_weights(out)
-        folder, whole, pieces = read_newest(args.checkpoint)
+        folder, whole, pieces = read_newest(args.checkpoint, [root_of(args.item.partition("@")[0])])
         weights = SavedModules(str(folder), whole, pieces).weights(args.item)
         _require_known_dtypes(weights)
         files = _split(weights, args.max_shard_size)

@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
 from dualplane.cli import COMMANDS
@@ -15,6 +14,9 @@ from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
 from dualplane.elastic.snapshot import HOST_CODEC, Record
+from dualplane.elastic.storage import files, url
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.url import Location
 from dualplane.errors import DualplaneError, StateError
 from dualplane.formatting import format_bytes, table
 
@@ -24,14 +26,15 @@ _SHOWN = 8
 def main(words: Sequence[str]) -> int:
     """Exit with 1 if any checkpoint is unusable."""
     parser = argparse.ArgumentParser("dualplane inspect", description=COMMANDS["inspect"])
-    parser.add_argument("path", type=Path, help="a checkpoint, or a directory of them")
+    parser.add_argument("path", help="the path or URL of a checkpoint, or of a directory of them")
     parser.add_argument("--all", action="store_true", help=f"list every tensor, not the first {_SHOWN} of the newest")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     args = parser.parse_args(words)
-    reports = [_report(folder) for folder in _find(args.path.expanduser())]
+    path = url.parse(args.path)
+    reports = [_report(folder) for folder in _find(path)]
     ok = all(report["ok"] for report in reports)
     if args.json:
-        print(json.dumps({"path": str(args.path), "ok": ok, "checkpoints": reports}, indent=2))
+        print(json.dumps({"path": str(path), "ok": ok, "checkpoints": reports}, indent=2))
     else:
         newest = next((report for report in reports if report["ok"]), None)
         for report in reports:
@@ -40,7 +43,7 @@ def main(words: Sequence[str]) -> int:
     return 0 if ok else 1
 
 
-def _find(path: Path) -> list[Path]:
+def _find(path: Location) -> list[Location]:
     if not path.exists():
         raise StateError(f"{path} does not exist")
     if not path.is_dir():
@@ -53,7 +56,7 @@ def _find(path: Path) -> list[Path]:
     return found
 
 
-def _report(folder: Path) -> dict[str, Any]:
+def _report(folder: Location) -> dict[str, Any]:
     report: dict[str, Any] = {"name": folder.name, "path": str(folder), "ok": False, "error": None}
     try:
         manifest = directory.read_manifest(folder)
@@ -61,11 +64,13 @@ def _report(folder: Path) -> dict[str, Any]:
             commits=manifest.commits,
             world_size=manifest.world_size,
             time=datetime.fromtimestamp(manifest.time, timezone.utc).isoformat(timespec="seconds"),
-            bytes=(folder / directory.MANIFEST).stat().st_size
+            bytes=files.size_of(folder / directory.MANIFEST)
             + sum(file.size for file in (manifest.state, *manifest.shards)),
         )
         records = read_whole(folder)[0].records
         report.update(items=[_item(record) for record in records if record.entry.name != GLOBAL_GENERATORS], ok=True)
+    except StoreError:
+        raise
     except (DualplaneError, OSError) as error:
         report["error"] = str(error)
     return report

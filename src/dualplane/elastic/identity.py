@@ -40,7 +40,7 @@ os.register_at_fork(after_in_child=_interrupted.clear)
 
 
 class Identity:
-    """The name of one State's memory. `directory` is a real path, or empty."""
+    """The name of one State's memory. `directory` is a real path or a URL, or empty."""
 
     def __init__(self, title: str, directory: str, world_size: int) -> None:
         self._title = title

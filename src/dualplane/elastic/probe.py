@@ -15,6 +15,8 @@ from dualplane.codec import Codec, describe, flatten
 from dualplane.elastic.items.capture import Capture
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record
 from dualplane.elastic.snapshot import Commit, Record, raw_bytes
+from dualplane.elastic.storage import url
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import EncodeError
 from dualplane.system import lifetime
 
@@ -40,20 +42,21 @@ def is_on() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
-def redirect(path: Path, *, claim: bool = False) -> Path:
+def redirect(path: Location, *, claim: bool = False) -> Location:
     """The stand-in for a path in a checkpoint directory; any other path as it is. `claim` declares a directory."""
     if not is_on():
         return path
     root = Path(os.environ[VARIABLE], CHECKPOINTS)
-    real = Path(os.path.realpath(path))
-    if real.is_relative_to(root):
+    real = url.real(path)
+    if isinstance(real, Path) and real.is_relative_to(root):
         return path
-    for directory in (real, *real.parents):
+    parts = Path(real.address if isinstance(real, Url) else real)
+    for directory in (parts, *parts.parents):
         home = root / xxhash.xxh3_64_hexdigest(os.fsencode(directory))
         if claim:
             home.mkdir(parents=True, exist_ok=True)
         if home.exists():
-            return home / directory.name / real.relative_to(directory)
+            return home / directory.name / parts.relative_to(directory)
     return path
 
 

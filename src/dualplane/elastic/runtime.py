@@ -30,6 +30,8 @@ from dualplane.elastic.identity import Identity
 from dualplane.elastic.items.inventory import Inventory, ShareAttributes
 from dualplane.elastic.restore.recovery import Recovery
 from dualplane.elastic.snapshot import Commit, SyncReport
+from dualplane.elastic.storage import url
+from dualplane.elastic.storage.url import Location
 from dualplane.errors import StateError, UsageError, ignoring
 from dualplane.system import lifetime
 from dualplane.world.nccl_groups import heed_deterministic_mode
@@ -59,7 +61,7 @@ class Runtime:
     ) -> None:
         self.history = History()
         self.title = title
-        self.directory = os.path.realpath(settings.directory) if settings else ""
+        self.directory = str(url.real(settings.directory)) if settings else ""
         self.is_finished = False
         self._ctx = ctx
         self._monitor = communicator_of(ctx).monitor
@@ -83,8 +85,8 @@ class Runtime:
 
     @property
     def home(self) -> Path | None:
-        """Where a small file lasts as long as the commits do: their directory, or else this host's memory."""
-        if self.directory:
+        """Where a small file lasts as long as the commits do: their directory on a disk, or else this host's memory."""
+        if self._settings and isinstance(self._settings.directory, Path):
             return Path(self.directory)
         return self._group.memory.folder if self._group else None
 
@@ -102,7 +104,7 @@ class Runtime:
             committer.board.pause(committer.pause)
         return commit
 
-    def save(self, name: str | None) -> Path:
+    def save(self, name: str | None) -> Location:
         committer = self._open()
         if committer.saver is None:
             raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
@@ -121,7 +123,7 @@ class Runtime:
         """Say what becomes of an item's changed attributes at another world size."""
         self._inventory.share_attributes[name] = share
 
-    def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
+    def sync(self, start_from: Location | None, *, strict: bool) -> SyncReport:
         start = time.perf_counter()
         self._is_syncing = True
         self._may_rename = not strict
@@ -129,7 +131,7 @@ class Runtime:
         is_first = self.history.last is None
         if start_from is not None:
             start_from = probe.redirect(start_from)
-            self._write_source(os.path.realpath(start_from))
+            self._write_source(str(url.real(start_from)))
         recovery = self._previewed or Recovery(committer)
         if self._previewed is not None:
             self._previewed = None
@@ -196,7 +198,7 @@ class Runtime:
             if self.saver is not None:
                 self.saver.ownership.take()
             group = self._committer.group
-            sweep = functools.partial(rescue.sweep, Path(self.directory) if self.directory else None)
+            sweep = functools.partial(rescue.sweep, url.parse(self.directory) if self.directory else None)
             group.run_aside(sweep if group.leads else lambda: None, math.inf)
             self._is_ready = True
         return self._committer

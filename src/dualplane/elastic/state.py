@@ -15,6 +15,7 @@ from dualplane.elastic.disk.directory import ROTATING, RUN_FILE
 from dualplane.elastic.items.inventory import Inventory
 from dualplane.elastic.runtime import Runtime
 from dualplane.elastic.snapshot import SyncReport
+from dualplane.elastic.storage import url
 from dualplane.errors import UsageError, is_interruption
 
 T = TypeVar("T")
@@ -79,8 +80,8 @@ class State:
         """Bring every rank to the newest whole commit. With none, rank 0's items become commit 0.
 
         Args:
-            start_from: A checkpoint, or a directory of them, to start from in place of rank 0's items. It is only
-                read, and is ignored once this run has a commit of its own.
+            start_from: The path or URL of a checkpoint, or of a directory of them, to start from in place of rank 0's
+                items. It is only read, and is ignored once this run has a commit of its own.
             strict: If false, the commit may have other item names. New items start from rank 0's, and dropped ones
                 are left out.
 
@@ -91,13 +92,15 @@ class State:
             StateError: There is saved work that cannot be resumed, or another live job holds the directory.
         """
         if start_from is not None and not (isinstance(start_from, str | os.PathLike) and os.fspath(start_from)):
-            raise UsageError(f"sync's start_from must be the path of a checkpoint or None, not {start_from!r}")
+            raise UsageError(
+                f"sync's start_from must be a checkpoint's path or URL, or None, not {url.show(start_from)}"
+            )
         options = [] if start_from is None else ["start_from=..."]
         if not strict:
             options.append("strict=False")
 
         def sync() -> SyncReport:
-            source = None if start_from is None else Path(start_from).expanduser().absolute()
+            source = None if start_from is None else url.parse(start_from).absolute()
             return self._runtime.sync(source, strict=bool(strict))
 
         return self._call(f"sync({', '.join(options)})" if options else "sync", sync)
@@ -119,7 +122,7 @@ class State:
         self._call(f"rollback(keep={sorted(set(names))})" if names else "rollback", self._runtime.rollback, names)
 
     @_torch.not_compiled
-    def save(self, name: str | None = None) -> Path:
+    def save(self, name: str | None = None) -> Path | str:
         """Commit, and wait until the checkpoint is on disk.
 
         Args:
@@ -127,16 +130,17 @@ class State:
                 of the rotating checkpoints.
 
         Returns:
-            The checkpoint's path.
+            The checkpoint's path, or its URL as a str.
 
         Raises:
             StateError: As for `commit`, or the write has failed or is stuck.
             ValueError: The State has no `checkpoints`, or `name` cannot name one.
         """
 
-        def save() -> Path:
+        def save() -> Path | str:
             _check_name(name)
-            return self._runtime.save(name)
+            saved = self._runtime.save(name)
+            return saved if isinstance(saved, Path) else str(saved)
 
         return self._call("save" if name is None else f"save({name!r:.80})", save)
 

@@ -2,10 +2,12 @@
 
 import importlib
 import numbers
+import os
 from typing import Any, TypeVar
 
 from dualplane import _torch
 from dualplane.elastic.disk.checkpoints import Checkpoints
+from dualplane.elastic.storage import url
 from dualplane.errors import UsageError
 
 __all__ = ["make_elastic"]
@@ -17,14 +19,17 @@ _MARK = "_is_dualplane_elastic"
 
 
 @_torch.not_compiled
-def make_elastic(trainer: _T, *, checkpoints: Checkpoints | None = None, commit_every: int = 1) -> _T:
+def make_elastic(
+    trainer: _T, *, checkpoints: Checkpoints | str | os.PathLike[str] | None = None, commit_every: int = 1
+) -> _T:
     """Have a trainer commit as it goes, so that a restarted script goes on from the last commit.
 
     Call it on every rank, before `train()` or `fit()`.
 
     Args:
         trainer: A `transformers.Trainer` or a `lightning.Trainer`, or an instance of a subclass.
-        checkpoints: Where commits go on disk. Without it they are kept in each host's memory, until the launch ends.
+        checkpoints: Where commits go on disk. A path or URL stands for a `Checkpoints` with its defaults. Without it
+            they are kept in each host's memory, until the launch ends.
         commit_every: The number of optimizer steps between commits.
 
     Returns:
@@ -40,8 +45,12 @@ def make_elastic(trainer: _T, *, checkpoints: Checkpoints | None = None, commit_
             f"make_elastic takes a transformers.Trainer or a lightning.Trainer, not {trainer!r:.80}. "
             "For a training loop of your own, use dp.State."
         )
+    if isinstance(checkpoints, str | os.PathLike):
+        checkpoints = Checkpoints(checkpoints)
     if not (checkpoints is None or isinstance(checkpoints, Checkpoints)):
-        raise UsageError(f"make_elastic's checkpoints must be a dp.Checkpoints(directory) or None, not {checkpoints!r}")
+        raise UsageError(
+            f"make_elastic's checkpoints must be a dp.Checkpoints, a path or a URL, not {url.show(checkpoints)}"
+        )
     if isinstance(commit_every, bool) or not isinstance(commit_every, numbers.Integral) or commit_every < 1:
         raise UsageError(f"make_elastic's commit_every must be a number of steps, 1 or more, not {commit_every!r}")
     if hasattr(trainer, _MARK):

@@ -59,7 +59,7 @@ def test_bad_arguments_are_refused(ctx, tmp_path):
         lambda: dp.Checkpoints(tmp_path, every=0),
         lambda: dp.Checkpoints(tmp_path, every=1.5),
         lambda: dp.Checkpoints(tmp_path, keep=0),
-        lambda: dp.Checkpoints("s3://bucket/run"),
+        lambda: dp.Checkpoints("nowhere://bucket/run"),
     ):
         with pytest.raises(ValueError):
             make()

@@ -53,10 +53,10 @@ def test_a_set_up_is_refused_on_every_rank(launcher, tmp_path, options, message)
 
 def misuse(folder):
     trainer = script.make_trainer(folder, max_steps=1)
-    for options, message in (({"checkpoints": "out"}, "must be a dp.Checkpoints"), ({"commit_every": 0}, "1 or more")):
+    for options, message in (({"checkpoints": 5}, "must be a dp.Checkpoints"), ({"commit_every": 0}, "1 or more")):
         with pytest.raises(ValueError, match=message):
             dp.make_elastic(trainer, **options)
-    dp.make_elastic(trainer, checkpoints=dp.Checkpoints(folder / "commits"))
+    dp.make_elastic(trainer, checkpoints="memory://commits")
     with pytest.raises(ValueError, match="has been given this trainer before"):
         dp.make_elastic(trainer)
     trainer.train()

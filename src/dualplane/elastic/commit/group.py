@@ -6,15 +6,15 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from dualplane import errors
 from dualplane.context import CommContext, communicator_of
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.commit.memory.slots import DoubleBuffer, Slot
-from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread
 from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.storage.thread import POLL_SECONDS, DiskThread
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import DualplaneError, StateError, ignoring, raise_if_interruption
 from dualplane.formatting import disagreement, name_ranks, ranks_by_value
 from dualplane.system.jobs import TICK, Job
@@ -47,9 +47,13 @@ class StateGroup:
         self.hosts = self.directories = groups_of(self.run_on_all_ranks(lambda: self.memory.join(launch)))
         self.host = self.directory = next(host for host in self.hosts if self.rank in host)
 
-    def find_sharers(self, directory: Path) -> None:
+    def find_sharers(self, directory: Location) -> None:
         """Collective. Merge the hosts that see each other's files."""
         if len(self.hosts) == 1:
+            return
+        if isinstance(directory, Url):  # A failed probe would pass for a directory of one's own.
+            self.directories = groups_of(self.ctx.all_gather(str(directory)))
+            self.directory = next(ranks for ranks in self.directories if self.rank in ranks)
             return
         prefix = f".probe-{self.attempt}-"
         probe = directory / f"{prefix}{self.rank}"

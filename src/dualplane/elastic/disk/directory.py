@@ -1,30 +1,51 @@
-"""A directory of checkpoints: the run that it belongs to, how one appears in it whole, and how old ones leave.
+"""A directory of checkpoints, on a disk or in a bucket: the run that it belongs to, and the folders that it holds."""
 
-Files are written in a hidden draft folder, each followed by a JSON sidecar. Whoever finds every sidecar there writes
-the manifest and renames the folder, so the writers never have to talk: not in the background, nor while being stopped.
-"""
+from __future__ import annotations
 
-import contextlib
 import os
 import re
-import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import pydantic
+import xxhash
 
-from dualplane.elastic.disk import tensorfile
-from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, FileInfo, Manifest, NewerFormatError
-from dualplane.elastic.disk.thread import note_progress
-from dualplane.elastic.snapshot import Commit, CommitPart
+from dualplane.elastic.disk.manifest import FILE_NAME, FORMAT, Manifest
+from dualplane.elastic.snapshot import Commit
+from dualplane.elastic.storage import files
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 
 MANIFEST = "manifest.json"
 RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 ROTATING = re.compile(r"commit-(\d{8}|[1-9]\d{8,})")
 
-_DRAFT = re.compile(r"\.(?:draft|pruned)-(\d+)-[0-9a-f]{16}-.*")
-_OUR_FILE = re.compile(rf"({FILE_NAME}(\.json)?|manifest\.json)(\.[0-9a-f]{{8}}\.tmp)?")
+_MARKER = re.compile(r"\.draft-(\d+)-([0-9a-f]{16})-([0-9a-f]{16})")
+
+
+class Marker(NamedTuple):
+    """An empty hidden file, which says that a commit's files are being written to a folder, or deleted from it.
+
+    A folder that lacks its manifest is our own unfinished work if it has one, and otherwise damage or half a copy.
+    """
+
+    number: int
+    id: str
+    folder: str  # A digest of its name, which may be as long as any name can be.
+
+    @classmethod
+    def of(cls, number: int, commit_id: str, name: str) -> Marker:
+        return cls(number, commit_id, _digest(name))
+
+    @property
+    def name(self) -> str:
+        return f".draft-{self.number}-{self.id}-{self.folder}"
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """Which of these is its folder."""
+        return next((name for name in names if _digest(name) == self.folder), None)
 
 
 class RunInfo(pydantic.BaseModel, frozen=True):
@@ -36,7 +57,7 @@ class RunInfo(pydantic.BaseModel, frozen=True):
     inode: int = 0
 
 
-def read_run(directory: Path) -> RunInfo | None:
+def read_run(directory: Location) -> RunInfo | None:
     """None if the directory has no run. Raises StateError."""
     path = directory / RUN_FILE
     try:
@@ -52,15 +73,17 @@ def read_run(directory: Path) -> RunInfo | None:
         raise StateError(f"{path} is damaged. Delete it to go on from the checkpoints beside it.") from None
 
 
-def has_run(directory: Path, run: str) -> bool:
+def has_run(directory: Location, run: str) -> bool:
     found = read_run(directory)
     return found is not None and found.id == run
 
 
-def locate(directory: Path, run: str, inode: int) -> Path | None:
+def locate(directory: Location, run: str, inode: int) -> Location | None:
     """A run's directory: where it was, or beside that under another name. Raises StateError."""
     if has_run(directory, run):
         return directory
+    if isinstance(directory, Url):
+        return None
     with ignoring(OSError), os.scandir(directory.parent) as entries:
         return next((Path(entry) for entry in entries if entry.inode() == inode and has_run(Path(entry), run)), None)
     return None
@@ -70,28 +93,28 @@ def rotating_name(commit: Commit) -> str:
     return f"commit-{commit.number:08d}"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     try:
-        if path.exists() and not path.is_file():
+        if isinstance(path, Path) and path.exists() and not path.is_file():
             raise StateError("is not a file")
         return Manifest.parse(path.read_bytes())
     except OSError as error:
         raise_if_interruption(error)
         raise StateError(f"{path} cannot be read: {error.strerror}") from error
+    except StoreError:
+        raise
     except StateError as error:
         raise type(error)(f"{path} {error}") from None
 
 
-def is_checkpoint(folder: Path) -> bool:
-    """Whether dualplane wrote this folder, however damaged it is now."""
+def is_checkpoint(folder: Location, names: Collection[str] | None = None) -> bool:
+    """Whether dualplane wrote this folder, however damaged it is now. `names` are those in it, if they are known."""
     try:
-        if any(re.fullmatch(FILE_NAME, name) for name in os.listdir(folder)):
+        names = files.names(folder) if names is None else names
+        if any(re.fullmatch(FILE_NAME, name) for name in names):
             return True
-        if not (folder / MANIFEST).is_file():
-            return False
-        with (folder / MANIFEST).open("rb") as file:
-            return FORMAT.encode() in file.read(4096)
+        return MANIFEST in names and FORMAT.encode() in files.head_of(folder / MANIFEST, 4096)
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError as error:
@@ -99,170 +122,86 @@ def is_checkpoint(folder: Path) -> bool:
         return True  # It must not pass for absent just because it cannot be read.
 
 
-def rotating(directory: Path) -> dict[int, Path]:
+def rotating(directory: Location) -> dict[int, Location]:
     """The unnamed checkpoints by commit, newest first."""
-    names = _list(directory)
-    found = {int(match[1]): directory / name for name in names if (match := ROTATING.fullmatch(name))}
-    return {number: found[number] for number in sorted(found, reverse=True) if is_checkpoint(found[number])}
+    found = entries_of(directory)
+    numbers = {name: int(match[1]) for name in found if (match := ROTATING.fullmatch(name))}
+    skipped = unfinished(directory, found)
+    contents = directory.client.contents(directory.address, "commit-") if isinstance(directory, Url) and numbers else {}
+    newest_first = sorted(numbers.keys() - skipped, key=numbers.__getitem__, reverse=True)
+    return {
+        numbers[name]: directory / name for name in newest_first if is_checkpoint(directory / name, contents.get(name))
+    }
 
 
-def named(directory: Path) -> list[Path]:
-    names = (name for name in _list(directory) if not name.startswith(".") and not ROTATING.fullmatch(name))
-    return sorted(filter(is_checkpoint, (directory / name for name in names)))
+def named(directory: Location) -> list[Location]:
+    found = entries_of(directory)
+    subfolders = sorted({name for name, is_folder in found.items() if is_folder} - unfinished(directory, found))
+    names = (name for name in subfolders if not name.startswith(".") and not ROTATING.fullmatch(name))
+    return [directory / name for name in names if is_checkpoint(directory / name)]
 
 
-def sharded_drafts(directory: Path) -> list[int]:
+def markers_among(names: Iterable[str]) -> list[Marker]:
+    return [Marker(int(match[1]), match[2], match[3]) for match in filter(None, map(_MARKER.fullmatch, names))]
+
+
+def unfinished(directory: Location, names: Collection[str]) -> set[str]:
+    """Those of a directory's `names` that are not yet checkpoints, or no longer."""
+    marked = filter(None, (marker.find(names) for marker in markers_among(names)))
+    return {name for name in marked if not has_manifest(directory / name)}
+
+
+def sharded_drafts(directory: Location) -> list[int]:
     """The commits of which some ranks have written their shards, and others have not."""
-    drafts = filter(None, (_DRAFT.fullmatch(name) for name in _list(directory) if name.startswith(".draft")))
-    return [int(draft[1]) for draft in drafts if any((directory / draft[0]).glob("shards-*.json"))]
+    names = entries_of(directory)
+    numbers = []
+    for marker in markers_among(names):
+        with ignoring(OSError):
+            shards = files.names(directory / name, "shards-") if (name := marker.find(names)) else []
+            if any(one.endswith(f"{marker.id}.safetensors.json") for one in shards):
+                numbers.append(marker.number)
+    return numbers
 
 
-def commit_in(folder: Path) -> Commit | None:
-    """The commit that a checkpoint says it holds, or None if there is no readable manifest."""
-    with contextlib.suppress(StateError):
-        return read_manifest(folder).commit
-    return None
+def has_manifest(folder: Location) -> bool:
+    try:
+        return MANIFEST in files.names(folder, MANIFEST)
+    except OSError as error:
+        raise_if_interruption(error)
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
-def holds(target: Path, commit: Commit) -> bool:
+def manifest_in(folder: Location) -> Manifest | None:
+    """None if it is missing or damaged. Raises StoreError."""
+    try:
+        return read_manifest(folder)
+    except StoreError:
+        raise
+    except StateError:
+        return None
+
+
+def commit_in(folder: Location) -> Commit | None:
+    """The commit that a checkpoint says it holds."""
+    manifest = manifest_in(folder)
+    return manifest.commit if manifest else None
+
+
+def holds(target: Location, commit: Commit) -> bool:
     found = commit_in(target)
     return found is not None and found.id == commit.id
 
 
-class Draft:
-    """A checkpoint in the making. `ranks` are those that share the directory."""
-
-    def __init__(self, target: Path, commit: Commit, ranks: Sequence[int], sharded: bool) -> None:
-        self._target = target
-        self._commit = commit
-        self._folder = target.parent / f".draft-{commit.number}-{commit.id}-{ranks[0]}-{target.name:.40}"
-        self._files = [tensorfile.file_name(commit, rank) for rank in (None, *(ranks if sharded else ()))]
-
-    def add(self, part: CommitPart, is_intact: Callable[[], bool]) -> None:
-        """Write a part, unless that has been done. It counts only if its memory `is_intact` afterwards."""
-        path = self._folder / tensorfile.file_name(self._commit, part.author if part.is_shards else None)
-        sidecar = path.with_name(f"{path.name}.json")
-        if sidecar.exists() or holds(self._target, self._commit):
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            info = tensorfile.write(path, part)
-            if is_intact():
-                write_atomically(sidecar, info.model_dump_json().encode())
-        except (OSError, StateError):
-            with ignoring(OSError):  # Give a full disk its room back.
-                path.unlink(missing_ok=True)
-                if len(self._files) == 1:
-                    _remove(self._folder)
-            raise
-
-    def publish(self, run: str) -> bool:
-        """Make the checkpoint appear, if all its files are there. Two writers may do so at once."""
-        try:
-            if not {f"{name}.json" for name in self._files} <= set(os.listdir(self._folder)):
-                return False
-            files = [FileInfo.model_validate_json((self._folder / f"{name}.json").read_bytes()) for name in self._files]
-            manifest = Manifest.of(self._commit, files[0], files[1:], run).dump()
-            write_atomically(self._folder / MANIFEST, manifest)
-            if self._target.is_symlink():  # What it points to may be another run's.
-                with contextlib.suppress(IsADirectoryError):
-                    self._target.unlink()
-            if self._target.exists():
-                self._replace(manifest)
-            else:
-                self._folder.rename(self._target)
-            _flush(self._target.parent)
-        except FileNotFoundError:  # Another writer has published it, or is just doing so.
-            return holds(self._target, self._commit)
-        _remove(self._target, but={MANIFEST, *self._files})
-        _remove(self._folder)
-        return True
-
-    def _replace(self, manifest: bytes) -> None:
-        """A folder cannot be renamed over another. The new files move in beside the old, then the manifest changes."""
-        if (self._target / MANIFEST).exists() and not is_checkpoint(self._target):
-            raise StateError(f"{self._target / MANIFEST} is in the way, and dualplane did not write it")
-        for name in self._files:
-            try:
-                (self._folder / name).rename(self._target / name)
-            except FileNotFoundError:
-                (self._target / name).stat()
-        _flush(self._target)
-        write_atomically(self._target / MANIFEST, manifest)
-
-
-def prune(directory: Path, newest: Commit, keep: int, spare_from: int, damaged: Collection[Path]) -> None:
-    """Delete what `newest` supersedes, short of commit `spare_from`. Damaged checkpoints do not count as kept."""
-    kept = 0
-    for number, folder in rotating(directory).items():
-        if number > newest.number:
-            continue
-        if kept < keep or number >= spare_from:
-            kept += folder not in damaged
-        elif not folder.is_symlink() and not _is_newer_format(folder):
-            with contextlib.suppress(FileNotFoundError):
-                hidden = _hide(folder, number)
-                if not _remove(hidden):
-                    hidden.rename(folder)  # What is left in it is the user's.
-    for folder in directory.iterdir():
-        if (draft := _DRAFT.fullmatch(folder.name)) and int(draft[1]) <= newest.number and newest.id not in folder.name:
-            with contextlib.suppress(FileNotFoundError):  # Renamed first, or its writer might publish what is left.
-                _remove(_hide(folder, int(draft[1])))
-
-
-def _hide(folder: Path, number: int) -> Path:
-    return folder.rename(folder.with_name(f".pruned-{number}-{secrets.token_hex(8)}-"))
-
-
-def _list(directory: Path) -> list[str]:
+def entries_of(directory: Location) -> dict[str, bool]:
+    """Whether each name in a directory is a folder. Raises StateError."""
     try:
-        return os.listdir(directory)
+        return files.entries(directory)
     except FileNotFoundError:
-        return []
+        return {}
     except OSError as error:
         raise_if_interruption(error)
         raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
 
 
-def _is_newer_format(folder: Path) -> bool:
-    try:
-        read_manifest(folder)
-    except StateError as error:
-        return isinstance(error, NewerFormatError)
-    return False
-
-
-def _remove(folder: Path, but: Collection[str] = ()) -> bool:
-    """Delete dualplane's files in a folder, and the folder if that empties it."""
-    with ignoring(OSError):
-        for name in os.listdir(folder):
-            if _OUR_FILE.fullmatch(name) and name not in but:
-                (folder / name).unlink(missing_ok=True)
-                note_progress(folder)
-        folder.rmdir()
-    return not folder.exists()
-
-
-def write_atomically(path: Path, data: bytes, *, flush: bool = True) -> None:
-    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    note_progress(path)
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            if flush:
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if flush:
-        _flush(path.parent)
-
-
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with ignoring(OSError):  # Some network file systems cannot flush a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _digest(name: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(name))

@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import random
+import re
 import secrets
 import socket
 import threading
@@ -18,7 +19,10 @@ from pathlib import Path
 
 import pydantic
 
-from dualplane.elastic.disk.thread import note_progress
+from dualplane.elastic.storage import files, url
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.thread import note_progress
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 from dualplane.system import lifetime
 
@@ -28,12 +32,16 @@ _LEAST_WATCH = 0.4  # The share of that time for which it is watched, however ol
 _ENDING_SECONDS = 2.0  # A job waits so long for a live one, which may be its predecessor and about to end.
 _LAST_WRITE_SECONDS = 30.0  # A rescuer waits so long for the rest of the job that it stands in for.
 _POLL_SECONDS = 0.02
+_STORE_FACTOR = 3  # In a store, where requests are slow and cost money, renewal and expiry take so many times as long.
+_STORE_POLL_SECONDS = 0.25
+_PULSE = ".pulse"  # Where a claim cannot be touched, this file is written instead. Rewriting it would undo its removal.
 _JOB = ".owner-"
 _RESCUE = ".rescuer"
+_CLAIM = re.compile(r"\.(owner|rescuer)-[^.]*")
 
 _held: set[Lease] = set()
 _names_in_use: set[str] = set()
-_ever_held: set[str] = set()
+_ever_held: set[Location] = set()
 os.register_at_fork(after_in_child=_held.clear)
 
 
@@ -48,6 +56,7 @@ class Claim(pydantic.BaseModel, frozen=True):
     process: str = ""  # As a launch would be named after it.
     machine: str = ""
     directory: int = 0  # Its inode, by which a claim in a copy of the directory is told from the real one.
+    path: str = ""  # Likewise, for mounts whose inodes change.
 
     def __str__(self) -> str:
         return f"pid {self.process.partition('-')[0] or '?'} on {self.host}"
@@ -59,11 +68,13 @@ class Lease:
     A job's lease lasts for as long as it trains. A rescuer's lasts for as long as it writes what `job` left in memory.
     """
 
-    def __init__(self, directory: Path, job: str, *, is_rescue: bool = False) -> None:
+    def __init__(self, directory: Location, job: str, *, is_rescue: bool = False) -> None:
         self._directory = directory
         self._job = job
         self._is_rescue = is_rescue
         self._path = directory / f"{_RESCUE if is_rescue else _JOB + job}-{secrets.token_hex(6)}"
+        self._factor = _STORE_FACTOR if isinstance(directory, Url) else 1
+        self._poll_seconds = _STORE_POLL_SECONDS if isinstance(directory, Url) else _POLL_SECONDS
         self._released = threading.Event()
         _names_in_use.add(self._path.name)
         self._renewer = threading.Thread(target=self._renew, name="dualplane-lease", daemon=True)
@@ -73,21 +84,23 @@ class Lease:
         return self in _held
 
     def acquire(self) -> None:
-        """Raises HeldError, or OSError if the directory cannot be written."""
-        expired: set[Path] = set()
+        """Raises HeldError, or OSError or StoreError if the directory cannot be written."""
+        expired: set[Location] = set()
         while True:
             now = self.put()
             rivals = [path for path in self._other_claims() if path not in expired and not self._is_dead(path)]
             if not rivals:
                 break
-            self._path.unlink(missing_ok=True)
+            _remove(self._path)
             if self._await_expiry(rivals[0], now):
                 expired.add(rivals[0])
-            time.sleep(random.SystemRandom().random() * _POLL_SECONDS)  # Two contenders must not keep in step.
+            time.sleep(random.SystemRandom().random() * self._poll_seconds)  # Contenders must not keep in step.
         for path in self._other_claims():
             # A job that was only suspended finds its claim gone, and so learns that it has a successor.
             if (path in expired or self._is_dead(path)) and not (self._is_rescue and path.name.startswith(_JOB)):
-                path.unlink(missing_ok=True)
+                _remove(path)
+        names = files.names(self._directory, _JOB)
+        files.delete(self._directory, [name for name in names if name.removesuffix(_PULSE) not in names])
         self._keep_renewing()
 
     def share(self) -> None:
@@ -95,7 +108,7 @@ class Lease:
         self.put()
         self._keep_renewing()
 
-    def follow(self, directory: Path) -> None:
+    def follow(self, directory: Location) -> None:
         """The directory has been renamed, with the claim in it."""
         self._directory = directory
         self._path = directory / self._path.name
@@ -106,35 +119,44 @@ class Lease:
             host=socket.gethostname(),
             process=lifetime.launch_name(os.getpid()),
             machine=lifetime.machine(),
-            directory=self._directory.stat().st_ino,
+            directory=files.inode_of(self._directory),
+            path=ascii(str(url.real(self._directory))),
         )
         try:
-            self._path.write_text(claim.model_dump_json())
+            files.put(self._path, claim.model_dump_json().encode())
         except OSError:
             with ignoring(OSError):
-                self._path.unlink()
+                _remove(self._path)
             raise
-        return self._path.stat().st_mtime
+        return files.modified(self._path)
 
     def require_no_successor(self) -> None:
         """Any rank of the job may ask. Raises HeldError."""
-        names = os.listdir(self._directory)
-        rivals = [name for name in names if name.startswith(_JOB) and not self._is_of_job(name)]
+        if self._is_rescue:
+            if not self._claims(self._path.name):
+                raise HeldError("another process has taken the directory over while this one was silent")
+            return
+        names = self._claims(_JOB)
+        rivals = [name for name in names if not self._is_of_job(name)]
         if not any(map(self._is_of_job, names)) and (rivals or self.is_acquired):
             who = f" ({_read(self._directory / rivals[0])[0]})" if rivals else ""
             raise HeldError(f"another job{who} has taken the directory over while this one was silent")
 
     def release(self) -> None:
+        """Two threads may do so at a signal, and neither returns before the claim is gone."""
         if self.is_acquired:
-            _held.discard(self)
             self._released.set()
-            with ignoring(OSError):
-                self._path.unlink()
             if self._renewer.is_alive():
                 self._renewer.join(RENEWAL_SECONDS)
+            with ignoring(OSError, StoreError):  # One that stays will expire.
+                _remove(self._path, once=True)
+            _held.discard(self)
 
-    def _other_claims(self) -> list[Path]:
-        names = sorted(name for name in os.listdir(self._directory) if name.startswith((_JOB, _RESCUE)))
+    def _claims(self, prefix: str) -> list[str]:
+        return sorted(name for name in files.names(self._directory, prefix) if _CLAIM.fullmatch(name))
+
+    def _other_claims(self) -> list[Location]:
+        names = self._claims(".")
         if not self._is_rescue:  # Hosts that could not see each other's files at first each have a holder.
             names = [name for name in names if not self._is_of_job(name)]
         return [self._directory / name for name in names if name != self._path.name]
@@ -142,11 +164,12 @@ class Lease:
     def _is_of_job(self, name: str) -> bool:
         return name.startswith(f"{_JOB}{self._job}-")
 
-    def _await_expiry(self, path: Path, now: float) -> bool:
+    def _await_expiry(self, path: Location, now: float) -> bool:
         """Watch a claim until it has expired (True) or is gone (False). Raises HeldError if it stays alive."""
         _, last = _read(path)
         start = time.monotonic()
-        expiry = start + max(EXPIRY_SECONDS - max(now - (last or now), 0), _LEAST_WATCH * EXPIRY_SECONDS)
+        lifespan = EXPIRY_SECONDS * self._factor
+        expiry = start + max(lifespan - max(now - (last or now), 0), _LEAST_WATCH * lifespan)
         while not self._is_dead(path):
             claim, renewed = _read(path)
             if renewed is None:
@@ -161,12 +184,12 @@ class Lease:
                 )
             if renewed != last:
                 last = renewed
-                expiry = time.monotonic() + EXPIRY_SECONDS
+                expiry = time.monotonic() + lifespan
             note_progress(self._directory)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(self._poll_seconds)
         return True
 
-    def _timeout_for(self, path: Path) -> float:
+    def _timeout_for(self, path: Location) -> float:
         """For how many seconds a live claim is waited for."""
         if path.name.startswith(_RESCUE):
             return math.inf
@@ -176,9 +199,12 @@ class Lease:
 
     def _is_local(self, claim: Claim) -> bool:
         """Whether it is enough to look at the holder's process."""
-        return claim.machine == lifetime.machine() and claim.directory == self._directory.stat().st_ino
+        is_here = claim.directory == files.inode_of(self._directory) or claim.path == ascii(
+            str(url.real(self._directory))
+        )
+        return claim.machine == lifetime.machine() and is_here
 
-    def _is_dead(self, path: Path) -> bool:
+    def _is_dead(self, path: Location) -> bool:
         claim, _ = _read(path)
         if claim.machine != lifetime.machine():
             return False
@@ -188,19 +214,20 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         _held.add(self)
-        _ever_held.add(os.path.realpath(self._directory))
+        _ever_held.add(url.real(self._directory))
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
             self._renewer.start()
 
     def _renew(self) -> None:
-        while not self._released.wait(RENEWAL_SECONDS):
-            with ignoring(OSError):
-                os.utime(self._path)
+        while not self._released.wait(RENEWAL_SECONDS * self._factor):
+            with ignoring(OSError, StoreError):
+                if not _touch(self._path) and self._path.is_file() and not self._released.is_set():
+                    files.put(_pulse_of(self._path), b"", once=True)
 
 
-def is_held_here(directory: Path) -> bool:
+def is_held_here(directory: Location) -> bool:
     """Whether this process holds the directory's lease, or has held it."""
-    return os.path.realpath(directory) in _ever_held
+    return url.real(directory) in _ever_held
 
 
 def release_all() -> None:
@@ -209,15 +236,33 @@ def release_all() -> None:
         lease.release()
 
 
-def _read(path: Path) -> tuple[Claim, float | None]:
-    """A claim, and when it was last renewed: None if it is gone. Opening a file makes NFS ask the server."""
+def _read(path: Location) -> tuple[Claim, float | None]:
+    """A claim, and when it was last renewed: None if it is gone."""
     try:
-        with path.open("rb") as file:
-            renewed = os.fstat(file.fileno()).st_mtime
-            text = file.read()
+        renewed = files.modified(path)
+        text = path.read_bytes()
     except OSError as error:
         raise_if_interruption(error)
-        return Claim(), path.lstat().st_mtime if os.path.lexists(path) else None
+        return Claim(), path.lstat().st_mtime if isinstance(path, Path) and os.path.lexists(path) else None
+    with ignoring(OSError):
+        renewed = max(renewed, files.modified(_pulse_of(path)))
     with contextlib.suppress(pydantic.ValidationError):
         return Claim.model_validate_json(text), renewed
     return Claim(), renewed
+
+
+def _touch(path: Location) -> bool:
+    """Whether its time could be set, as it cannot in a bucket."""
+    if isinstance(path, Path):
+        with ignoring(OSError):
+            os.utime(path)
+            return True
+    return False
+
+
+def _pulse_of(path: Location) -> Location:
+    return path.parent / f"{path.name}{_PULSE}"
+
+
+def _remove(path: Location, *, once: bool = False) -> None:
+    files.delete(path.parent, [path.name, _pulse_of(path).name], once=once)

@@ -5,19 +5,22 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import lease
 from dualplane.elastic.disk.manifest import FILE_NAME, NewerFormatError
+from dualplane.elastic.storage import files
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, ignoring
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".pth.tar")
 _TORCH_SAVE = re.compile(rb"PK\x03\x04.{26}[^\x00]*/data\.pkl|\x80.\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)
+_STRAY_NAMES = re.compile(r"\.(log|out|err|txt|md|csv|jsonl?|ya?ml|py|png|jpe?g)$|tfevents")
 _DEEPEST = 4
 _MOST_ENTRIES = 10_000
 
-Candidates = dict[int, list[Path]]  # Checkpoints by the number of their commit.
+Candidates = dict[int, list[Location]]  # Checkpoints by the number of their commit.
 
 
 @dataclass
@@ -27,26 +30,26 @@ class Listing:
     own: Candidates = field(default_factory=dict)
     guests: Candidates = field(default_factory=dict)  # Named ones of other runs, which count only if nothing else does.
     damage: list[str] = field(default_factory=list)  # What has been found wrong so far.
-    damaged: set[Path] = field(default_factory=set)
+    damaged: set[Location] = field(default_factory=set)
 
-    def in_order(self) -> Iterator[Path]:
+    def in_order(self) -> Iterator[Location]:
         """The newest first."""
         for _, found in sorted((self.own or self.guests).items(), reverse=True):
             yield from found
 
     @contextlib.contextmanager
-    def noting_damage(self, folder: Path) -> Iterator[None]:
-        """Note why a checkpoint is unusable, and go on. One of a newer format is no damage, and ends the search."""
+    def noting_damage(self, folder: Location) -> Iterator[None]:
+        """Note why a checkpoint is unusable, and go on. A newer format or a failing store is no damage."""
         try:
             yield
-        except NewerFormatError:
+        except (NewerFormatError, StoreError):
             raise
         except StateError as error:
             self.damage.append(str(error))
             self.damaged.add(folder)
 
 
-def of_directory(directory: Path) -> Listing:
+def of_directory(directory: Location) -> Listing:
     """Raises StateError."""
     rotating = folders.rotating(directory)
     listing = Listing({number: [folder] for number, folder in rotating.items()})
@@ -63,7 +66,7 @@ def of_directory(directory: Path) -> Listing:
     return listing
 
 
-def of_source(path: Path) -> Listing:
+def of_source(path: Location) -> Listing:
     """For a path that is given to be read, and is one checkpoint or a directory. Raises StateError."""
     if path.is_file():
         raise StateError(f"{path} is a file. Give a checkpoint's folder, or a directory of them.")
@@ -72,10 +75,10 @@ def of_source(path: Path) -> Listing:
     return of_directory(path)
 
 
-def require_no_trace(directory: Path) -> None:
+def require_no_trace(directory: Location) -> None:
     """Raise StateError if a directory with no checkpoint of its own has any sign of saved work."""
     has_run = folders.read_run(directory) is not None
-    for path in itertools.islice(_walk(directory, 2 if has_run else _DEEPEST), _MOST_ENTRIES):
+    for path in _walk(directory, 2 if has_run else _DEEPEST):
         is_ours = folders.ROTATING.fullmatch(path.name) or re.search(FILE_NAME, path.name)
         if is_ours and folders.ROTATING.fullmatch(path.name) and path.parent != directory:
             if not has_run:
@@ -96,35 +99,41 @@ def require_no_trace(directory: Path) -> None:
             )
 
 
-def _runs_of(directory: Path, rotating: Collection[Path]) -> set[str | None]:
+def _runs_of(directory: Location, rotating: Collection[Location]) -> set[str | None]:
     """The directory's run, and that of its newest rotating checkpoint, which may have been copied here."""
     run = folders.read_run(directory)
     runs = {None, run.id if run else None}
     for folder in itertools.islice(rotating, 1):
-        with contextlib.suppress(StateError):
-            runs.add(folders.read_manifest(folder).run)
+        if manifest := folders.manifest_in(folder):
+            runs.add(manifest.run)
     return runs
 
 
-def _walk(directory: Path, depth: int) -> Iterator[Path]:
-    """The shallowest first. Hidden folders are drafts or tools' own, and another State's are its own business."""
+def _walk(directory: Location, depth: int) -> list[Location]:
+    """The shallowest first. Hidden folders are tools' own, and another State's are its own business."""
+    paths: list[Location] = []
     level = [directory]
     for _ in range(depth):
         parents = level
         level = []
         for parent in parents:
             with ignoring(OSError):
-                for path in sorted(parent.iterdir()):
-                    yield path
-                    if path.is_dir() and not path.name.startswith(".") and not lease.is_held_here(path):
-                        level.append(path)
+                entries = files.entries(parent)
+                drafts = folders.unfinished(parent, entries) if parent == directory else set()
+                for name in sorted(entries.keys() - drafts):
+                    paths.append(parent / name)
+                    if entries[name] and not name.startswith(".") and not lease.is_held_here(parent / name):
+                        level.append(parent / name)
+            if len(paths) >= _MOST_ENTRIES:
+                return paths[:_MOST_ENTRIES]
+    return paths
 
 
-def _is_foreign(path: Path) -> bool:
+def _is_foreign(path: Location) -> bool:
     if path.name.lower().endswith(_FOREIGN_SUFFIXES) or path.name == ".metadata":
         return True
+    if isinstance(path, Url) and _STRAY_NAMES.search(path.name):  # A look inside would take two requests.
+        return False
     with ignoring(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return _TORCH_SAVE.match(file.read(512)) is not None
+        return _TORCH_SAVE.match(files.head_of(path, 512)) is not None
     return False

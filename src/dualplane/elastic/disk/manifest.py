@@ -82,6 +82,7 @@ class FileInfo(_StrictModel):
     checksum: str
     author: Count
     items: list[ItemInfo]
+    tensor_checksums: dict[str, str] = {}  # By key, for a reader in a store that needs only some.
 
 
 class Manifest(_StrictModel):

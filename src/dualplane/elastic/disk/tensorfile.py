@@ -5,9 +5,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import safetensors
 import torch
@@ -18,13 +17,16 @@ from dualplane.codec import Spec
 from dualplane.codec.paths import describe_tensor
 from dualplane.codec.pool import FEW_TENSORS
 from dualplane.elastic.disk.manifest import FileInfo, ItemInfo
-from dualplane.elastic.disk.thread import note_progress
 from dualplane.elastic.snapshot import HOST_CODEC, Commit, CommitPart, Record, raw_bytes
+from dualplane.elastic.storage import files
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.thread import note_progress
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, raise_if_interruption
 
 CHUNK_BYTES = 1 << 20
 _PIECE_BYTES = 16 << 20
-FLUSH_BYTES = 1 << 30  # So that a long write keeps showing that it is not stuck.
+_LONGEST_HEADER = 100_000_000  # That safetensors opens.
 
 # What every supported release of safetensors knows. Any other dtype is stored as bytes, with one more dimension.
 _DTYPES = {
@@ -47,7 +49,7 @@ def file_name(commit: Commit, shards_of: int | None) -> str:
     return f"{'state' if shards_of is None else f'shards-{shards_of}'}-{commit.id}.safetensors"
 
 
-def write(path: Path, part: CommitPart) -> FileInfo:
+def write(path: Location, part: CommitPart) -> FileInfo:
     """Write and flush the file. The library's own writer would hold the GIL, and so training, until it was done."""
     keys = _keys(part.records)
     tensors = zip([key for record in keys for key in record], part.specs, part.tensors, strict=True)
@@ -61,32 +63,56 @@ def write(path: Path, part: CommitPart) -> FileInfo:
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % 64)
     header = len(header).to_bytes(8, "little") + header
-    with path.open("wb") as file:
-        checksum = _stream(file, itertools.chain([memoryview(header)], (raw_bytes(one) for _, _, one in ordered)))
-    _require_readable(path, len(ordered))
-    items = [ItemInfo.of(record.entry, names) for record, names in zip(part.records, keys, strict=True)]
-    return FileInfo(name=path.name, size=len(header) + size, checksum=checksum, author=part.author, items=items)
+    if len(header) > _LONGEST_HEADER:
+        raise StateError(f"its {len(ordered)} tensors make a file that could not be read again. Stack them into fewer")
+    hasher = xxhash.xxh3_128()
+    checksums: dict[str, str] = {}
+
+    def hashed(piece: memoryview) -> memoryview:
+        hasher.update(piece)
+        return piece
+
+    def pieces_of(key: str, tensor: Tensor) -> list[memoryview]:
+        data = raw_bytes(tensor)
+        if isinstance(path, Url):
+            checksums[key] = xxhash.xxh3_64_hexdigest(data)
+        return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+
+    body = itertools.chain.from_iterable(pieces_of(key, tensor) for key, _, tensor in ordered)
+    files.stream(path, len(header) + size, map(hashed, itertools.chain([memoryview(header)], body)))
+    if isinstance(path, Path):
+        with _reading(path):  # A file that does not open must not replace a good one.
+            safetensors.safe_open(path, framework="numpy")
+    return FileInfo(
+        name=path.name,
+        size=len(header) + size,
+        checksum=hasher.hexdigest(),
+        author=part.author,
+        items=[ItemInfo.of(record.entry, names) for record, names in zip(part.records, keys, strict=True)],
+        tensor_checksums=checksums,
+    )
 
 
-def verify(folder: Path, info: FileInfo) -> None:
-    """Compare a file with its size and checksum. Raises StateError."""
-    with _reading(folder / info.name) as path:
-        size = path.stat().st_size
-        if size != info.size or not path.is_file():
+def verify(folder: Location, info: FileInfo) -> None:
+    """Compare a file with its size and checksum, which in a store is left to `read`'s download. Raises StateError."""
+    path = folder / info.name
+    with _reading(path):
+        if (size := files.size_of(path)) != info.size or (isinstance(path, Path) and not path.is_file()):
             raise ValueError(f"it has {size} bytes, not {info.size}")
-        hasher = xxhash.xxh3_128()
-        chunk = memoryview(bytearray(CHUNK_BYTES))
-        with path.open("rb", buffering=0) as file:
-            while count := file.readinto(chunk):
-                hasher.update(chunk[:count])
-                note_progress(path)
-        if hasher.hexdigest() != info.checksum:
-            raise ValueError("it does not match its checksum")
+        if isinstance(path, Path):
+            _require_checksum(path, xxhash.xxh3_128(), 0, size, info.checksum)
 
 
-def read(folder: Path, info: FileInfo, commit: Commit) -> CommitPart:
-    """Map the tensors of a file that has been verified. Raises StateError."""
-    with _reading(folder / info.name) as path, safetensors.safe_open(path, framework="pt") as file:
+def read(folder: Location, info: FileInfo, commit: Commit, unneeded: Collection[str] = ()) -> CommitPart:
+    """Map the tensors of `info`'s items, in a file that has been verified. Raises StateError.
+
+    The tensors whose keys are `unneeded` may not be downloaded, and must not be looked at.
+    """
+    path = folder / info.name
+    with _reading(path), contextlib.ExitStack() as stack:
+        if isinstance(path, Url):
+            path = _download(path, info, unneeded, stack.enter_context(files.scratch_file(info.size)))
+        file = stack.enter_context(safetensors.safe_open(path, framework="pt"))
         records = []
         for item in info.items:
             entry = item.entry()
@@ -96,45 +122,53 @@ def read(folder: Path, info: FileInfo, commit: Commit) -> CommitPart:
     return CommitPart(commit, info.author, records, is_shards=info.name.startswith("shards"))
 
 
+def _download(url: Url, info: FileInfo, unneeded: Collection[str], copy: Path) -> Path:
+    """Make a verified copy of a file, with holes for the tensors that are not needed."""
+    wanted = {key for item in info.items for key in item.tensors}.difference(unneeded)
+    if not wanted < info.tensor_checksums.keys():
+        files.download(url, [(0, info.size)], copy)
+        _require_checksum(copy, xxhash.xxh3_128(), 0, info.size, info.checksum)
+        return copy
+    start = 8 + int.from_bytes(url.read_range(0, 8), "little")
+    if start > min(info.size, _LONGEST_HEADER):
+        raise ValueError("its header is too long")
+    files.download(url, [(0, start)], copy)
+    table = json.loads(copy.read_bytes()[8:])
+    spans = {key: (start + table[key]["data_offsets"][0], start + table[key]["data_offsets"][1]) for key in wanted}
+    if any(end > info.size for _, end in spans.values()):
+        raise ValueError("a tensor lies beyond its end")
+    os.truncate(copy, info.size)
+    files.download(url, spans.values(), copy)
+    for key, span in spans.items():
+        _require_checksum(copy, xxhash.xxh3_64(), *span, info.tensor_checksums[key])
+    return copy
+
+
+def _require_checksum(
+    path: Path, hasher: xxhash.xxh3_64 | xxhash.xxh3_128, start: int, end: int, expected: str
+) -> None:
+    chunk = memoryview(bytearray(min(CHUNK_BYTES, end - start)))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while count := file.readinto(chunk[: end - file.tell()]):
+            hasher.update(chunk[:count])
+            note_progress(path)
+    if hasher.hexdigest() != expected:
+        raise ValueError("it does not match its checksum")
+
+
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def _reading(path: Location) -> Iterator[None]:
     try:
-        yield path
+        yield
+    except StoreError:
+        raise
     except OSError as error:
         raise_if_interruption(error)
         raise StateError(f"{path} cannot be read: {error.strerror or error}") from error
     except Exception as error:
         raise_if_interruption(error)
         raise StateError(f"{path} is damaged: {error!s:.300}") from error
-
-
-def _stream(file: BinaryIO, buffers: Iterable[memoryview]) -> str:
-    """Write the buffers end to end and flush them. Returns their checksum."""
-    hasher = xxhash.xxh3_128()
-    unflushed = 0
-    for buffer in buffers:
-        for start in range(0, len(buffer), _PIECE_BYTES):
-            piece = buffer[start : start + _PIECE_BYTES]
-            hasher.update(piece)
-            file.write(piece)
-            unflushed += len(piece)
-            note_progress(file.name)
-            if unflushed >= FLUSH_BYTES:
-                os.fsync(file.fileno())
-                unflushed = 0
-    file.flush()
-    os.fsync(file.fileno())
-    return hasher.hexdigest()
-
-
-def _require_readable(path: Path, count: int) -> None:
-    """safetensors limits the size of a header, and a file that it refuses must not replace a good one."""
-    try:
-        safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        raise StateError(
-            f"its {count} tensors make a file that could not be read again ({error}). Stack them into fewer"
-        ) from error
 
 
 def _stored(spec: Spec) -> tuple[torch.dtype, tuple[int, ...]]:

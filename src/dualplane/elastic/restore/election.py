@@ -7,7 +7,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from dualplane.elastic.commit.group import StateGroup
@@ -17,6 +16,8 @@ from dualplane.elastic.disk import tensorfile
 from dualplane.elastic.disk.listings import Candidates, Listing
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
 from dualplane.elastic.snapshot import Commit, CommitPart
+from dualplane.elastic.storage import url
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, raise_if_interruption
 from dualplane.formatting import first_few
 
@@ -30,7 +31,7 @@ class Holding:
 
     whole: CommitPart | None = None
     pieces: Pieces = field(default_factory=dict)
-    folder: Path | None = None  # Set if any of it is from disk.
+    folder: Location | None = None  # Set if any of it is from disk.
 
     def add(self, part: CommitPart) -> None:
         if part.is_shards:
@@ -89,7 +90,7 @@ class Election:
 
     def numbers(self) -> list[int]:
         """The commits that any rank has a trace of, newest first."""
-        own, guests = zip(*self._group.run_on_all_ranks(self._look), strict=True)
+        own, guests = zip(*self._group.run_aside(self._look, self._patience), strict=True)
         self._candidates = self.listing.own if any(own) else self.listing.guests
         return sorted(set().union(*(own if any(own) else guests)), reverse=True)
 
@@ -171,20 +172,23 @@ class Election:
         return None
 
     def _offer_disk(self, path: str | None, holdings: _Holdings) -> _Ballot:
-        """Each rank maps the whole part. The ranks that share the directory deal its shards out among them."""
+        """Each rank maps the whole part. The ranks that share the directory deal its shards out among them.
+
+        From a store, only a host's lowest rank downloads the whole part, and the others get it from there.
+        """
         if path is None:
             return _ballot(holdings)
-        folder = Path(path)
+        folder = url.parse(path)
         ranks = self._group.directory if self._is_own else self._group.host
         with self.listing.noting_damage(folder):
             manifest = folders.read_manifest(folder)
             shards = manifest.shards[ranks.index(self._group.rank) :: len(ranks)]
             for info in shards:
                 tensorfile.verify(folder, info)
-            for info in (manifest.state, *shards):
-                part = tensorfile.read(folder, info, manifest.commit)
-                holdings[part.commit].add(part)
-                holdings[part.commit].folder = folder
+            whole = [manifest.state] if self._group.leads or not isinstance(folder, Url) else []
+            for info in (*whole, *shards):
+                holdings[manifest.commit].add(tensorfile.read(folder, info, manifest.commit))
+            holdings[manifest.commit].folder = folder
         return _ballot(holdings)
 
 

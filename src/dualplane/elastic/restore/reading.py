@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from dualplane.elastic import probe
 from dualplane.elastic.commit.saving import rescue
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import listings, tensorfile
+from dualplane.elastic.disk.manifest import FileInfo, Manifest
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.kinds.optimizers import join_shares
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, root_of
@@ -25,6 +25,8 @@ from dualplane.elastic.items.shards import Box, Key
 from dualplane.elastic.restore.linking import OfflineLinker
 from dualplane.elastic.restore.selection import by_name, of_rank
 from dualplane.elastic.snapshot import HOST_CODEC, PARTITION, CommitPart, Record, Sharded, rebuild
+from dualplane.elastic.storage import url
+from dualplane.elastic.storage.url import Location
 from dualplane.errors import StateError, UsageError, raise_if_interruption
 
 _Shards = dict[Key, dict[Box, torch.Tensor]]
@@ -39,7 +41,7 @@ def load_checkpoint(
     """The items' states in a checkpoint, or in a directory's newest sound one, with every tensor whole on the CPU.
 
     Args:
-        path: A checkpoint, or a directory of them.
+        path: The path or URL of a checkpoint, or of a directory of them.
         items: The names of the items to load. The others need neither memory nor their classes. By default, all.
         allow_pickle: Whether to load pickled values, which runs code from the file.
 
@@ -59,14 +61,14 @@ def load_checkpoint(
 
 def read_newest(
     path: str | os.PathLike[str], wanted: Collection[str] | None = None
-) -> tuple[Path, CommitPart, _Shards]:
+) -> tuple[Location, CommitPart, _Shards]:
     """The folder of a checkpoint, or of a directory's newest sound one, and its `read_whole`. Raises StateError."""
-    path = probe.redirect(Path(path).expanduser())
-    listing = listings.of_source(path)
+    source = probe.redirect(url.parse(path))
+    listing = listings.of_source(source)
     damage = listing.damage
-    if newer := rescue.newest_left_for(path):
+    if newer := rescue.newest_left_for(source):
         _log.warning(
-            "Commit %d of %s is only in memory. Run the job again on this host to have it written.", newer, path
+            "Commit %d of %s is only in memory. Run the job again on this host to have it written.", newer, source
         )
     for folder in listing.in_order():
         with listing.noting_damage(folder):
@@ -77,23 +79,32 @@ def read_newest(
             _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
         return folder, whole, pieces
     if damage:
-        raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {path} is usable: {'; '.join(damage)}")
-    raise StateError(f"{path} holds no checkpoint" if path.is_dir() else f"{path} does not exist")
+        raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {source} is usable: {'; '.join(damage)}")
+    raise StateError(f"{source} holds no checkpoint" if source.is_dir() else f"{source} does not exist")
 
 
-def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[CommitPart, _Shards]:
-    """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError."""
+def read_whole(folder: Location, items: Collection[str] | None = None) -> tuple[CommitPart, _Shards]:
+    """A verified checkpoint's unsharded part, and the pieces of each sharded tensor. Raises StateError.
+
+    With `items`, only those and what they refer to have their tensors.
+    """
     manifest = folders.read_manifest(folder)
-    chosen = [item for item in manifest.state.items if items is None or root_of(item.name) in items]
-    if any(item.version > 1 for item in chosen):  # They may refer to any other.
-        chosen = manifest.state.items
-    files = [manifest.state.model_copy(update={"items": chosen})]
-    files += manifest.shards if any(item.sharded for item in chosen) else []
-    for info in files:
-        tensorfile.verify(folder, info)
-    whole, *parts = (tensorfile.read(folder, info, manifest.commit) for info in files)
     try:
-        pieces = shards.by_tensor(shards.pieces_of(parts))
+        roots = _with_references(manifest, items)
+        chosen = [item for item in manifest.state.items if root_of(item.name) in roots]
+        others = [Record(item.entry(), [], []) for item in manifest.state.items if root_of(item.name) not in roots]
+        left_out = {shards.label_of(entry) for entry, _, _ in others if entry.sharded}
+        files = [(manifest.state.model_copy(update={"items": chosen}), set[str]())]
+        if any(item.sharded for item in chosen):
+            files += [(info, _keys_of_shards(info, left_out)) for info in manifest.shards]
+    except Exception as error:
+        raise_if_interruption(error)
+        raise StateError(f"{folder / folders.MANIFEST} is damaged: {error!s:.300}") from error
+    for info, _ in files:
+        tensorfile.verify(folder, info)
+    whole, *parts = (tensorfile.read(folder, info, manifest.commit, unneeded) for info, unneeded in files)
+    try:
+        pieces = {key: own for key, own in shards.by_tensor(shards.pieces_of(parts)).items() if key[0] not in left_out}
         for entry, _, _ in whole.records:
             for saved in entry.sharded:
                 own = pieces.get((shards.label_of(entry), saved.path), {})
@@ -101,7 +112,32 @@ def read_whole(folder: Path, items: Collection[str] | None = None) -> tuple[Comm
     except Exception as error:
         raise_if_interruption(error)
         raise StateError(f"{folder} is incomplete: {error!s:.300}") from error
+    whole.records.extend(others)
     return whole, pieces
+
+
+def _with_references(manifest: Manifest, items: Collection[str] | None) -> set[str]:
+    """The items, and all that they may refer to. A reference spells its item's name out in the skeleton."""
+    saved = {root_of(item.name) for item in manifest.state.items}
+    roots = saved if items is None else saved & set(items)
+    added = roots
+    while added and roots != saved:
+        skeletons = [item.entry().skeleton for item in manifest.state.items if root_of(item.name) in added]
+        added = {root for root in saved - roots if any(root.encode() in skeleton for skeleton in skeletons)}
+        roots = roots | added
+    return roots
+
+
+def _keys_of_shards(info: FileInfo, labels: Collection[str]) -> set[str]:
+    """The tensors of a shards file that only the items with these labels have."""
+    starts = tuple(f"value[({label!r}," for label in labels)
+    theirs: set[str] = set()
+    needed: set[str] = set()
+    for item in info.items if labels else ():
+        for path, index in HOST_CODEC.outline(item.entry().skeleton):
+            if index is not None:
+                (theirs if path.startswith(starts) else needed).add(item.tensors[index])
+    return theirs - needed
 
 
 def _check_items(items: object) -> list[str]:
@@ -111,7 +147,7 @@ def _check_items(items: object) -> list[str]:
     return names
 
 
-def _require_items(folder: Path, wanted: Collection[str]) -> None:
+def _require_items(folder: Location, wanted: Collection[str]) -> None:
     saved = {root_of(item.name) for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
     if missing := sorted(set(wanted) - saved):
         raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
@@ -126,7 +162,9 @@ def _require_cover(name: str, saved: Sharded, pieces: dict[Box, torch.Tensor]) -
         raise ValueError(f"it lacks shards of {name}. If hosts do not share the directory, each has only its own.")
 
 
-def _states(folder: Path, codec: Codec, whole: CommitPart, pieces: _Shards, wanted: list[str] | None) -> dict[str, Any]:
+def _states(
+    folder: Location, codec: Codec, whole: CommitPart, pieces: _Shards, wanted: list[str] | None
+) -> dict[str, Any]:
     saved = by_name(whole.records)
 
     def assemble(record: Record) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from dualplane import rng
@@ -23,6 +22,7 @@ from dualplane.elastic.restore.loading import ItemLoader
 from dualplane.elastic.restore.selection import RankSummary, Selection
 from dualplane.elastic.restore.transfer import RecordTransfer
 from dualplane.elastic.snapshot import Commit, CommitPart, Record, SyncReport, encode, rebuild
+from dualplane.elastic.storage.url import Location
 from dualplane.errors import DualplaneError, ReplicaError, StateError
 from dualplane.formatting import name_ranks
 
@@ -50,7 +50,7 @@ class Recovery:
         state = rebuild(self._inventory.codec, records[0]) if records else None
         return self._group.ctx.broadcast(state, src=winner.source)
 
-    def sync(self, start_from: Path | None, *, strict: bool) -> SyncReport:
+    def sync(self, start_from: Location | None, *, strict: bool) -> SyncReport:
         election, winner = self._elected
         if winner is None:
             if self._committer.history.was_dropped:
@@ -108,19 +108,19 @@ class Recovery:
     def _require_no_trace(self) -> None:
         if (saver := self._saver) is not None:
             group = self._group
-            group.run_on_all_ranks(lambda: listings.require_no_trace(saver.directory) if group.is_holder else None)
+            saver.ownership.run_on_disk(lambda: listings.require_no_trace(saver.directory) if group.is_holder else None)
 
     def _establish_run(self) -> None:
         if self._saver is not None:
             self._saver.ownership.establish_run()
 
-    def _start_from(self, path: Path, strict: bool) -> SyncReport:
+    def _start_from(self, path: Location, strict: bool) -> SyncReport:
         try:
             winner = Election(self._group, functools.partial(listings.of_source, path), is_own=False).run()
         except StateError as error:
             raise StateError(f"sync(start_from={str(path)!r}) cannot start: {error}", error.ranks) from error
         if winner is None:
-            what = "holds no checkpoint" if path.exists() else "does not exist"
+            what = "holds no checkpoint" if any(self._group.run_on_all_ranks(path.exists)) else "does not exist"
             raise StateError(f"start_from={str(path)!r} {what}. Give a checkpoint's folder, or a directory of them.")
         self._establish_run()
         return self._restore(winner, strict, adopt=False)

@@ -7,7 +7,7 @@ import functools
 import os
 from typing import Any
 
-import fsspec  # type: ignore[import-untyped]
+import fsspec
 import msgpack
 import torch
 from torch.utils.data import DataLoader, Dataset

@@ -19,8 +19,8 @@ import dualplane as dp
 from dualplane.codec import pool
 from dualplane.elastic.commit.memory import host_memory
 from dualplane.elastic.commit.saving import saver
-from dualplane.elastic.disk import directory, tensorfile
-from dualplane.elastic.disk.thread import DiskThread
+from dualplane.elastic.disk import publishing, tensorfile
+from dualplane.elastic.storage.thread import DiskThread
 from dualplane.system.jobs import Job
 from tests.elastic.support import (
     advance,
@@ -96,13 +96,13 @@ def _die_in_save(ctx, path):
     state = counter(ctx, path)
     state.sync()
     advance(ctx, state)
-    directory.Draft.publish = lambda *_: die()
+    publishing.Draft.publish = lambda *_: die()
     state.save("best")
 
 
 def test_a_save_cut_short_is_finished_by_the_next_sync(cluster, tmp_path):
     cluster.attempt(_die_in_save, "a", tmp_path)
-    assert not (tmp_path / "best").exists()
+    assert not (tmp_path / "best" / "manifest.json").exists()
     cluster.run(count_to, "a", 3, tmp_path)
     assert dp.load_checkpoint(tmp_path / "best")["n"] == 1
     assert listing(tmp_path) == ["best", *names(3)]
@@ -247,7 +247,7 @@ def test_the_directory_is_loadable_at_every_line_of_writing_and_pruning(ctx, tmp
 
     monkeypatch.setattr(DiskThread, "submit", at_once)
     advance(ctx, state)
-    with logged() as warnings, before_each_line(("disk/directory.py", "disk/tensorfile.py"), look):
+    with logged() as warnings, before_each_line(("disk/publishing.py", "storage/files.py"), look):
         state.save("best")
     assert len(seen) > 15 and seen == sorted(seen) and (seen[0], seen[-1]) == ([1, 1], [2, 2])
     assert not warnings

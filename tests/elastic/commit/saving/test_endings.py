@@ -142,7 +142,7 @@ def _interrupt_the_close(_, path, presses):
     tensorfile.write = lambda *args: (press(), gate.wait(), write(*args))[-1]
     with pytest.raises(KeyboardInterrupt):
         run_alone(3, path)
-    assert (names(3)[0] in listing(path)) == (presses == 1)
+    assert (path / names(3)[0] / "manifest.json").exists() == (presses == 1)
     tensorfile.write = write
     gate.set()
     return run_alone(0, path)["commits"]

@@ -12,10 +12,14 @@ from typing import TypeVar
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.memory.slots import Destination
 from dualplane.elastic.commit.saving import rescue
-from dualplane.elastic.commit.saving.writer import is_superseded, volume_of
+from dualplane.elastic.commit.saving.writer import explain, is_superseded
 from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import publishing
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.elastic.disk.thread import DiskThread, note_progress
+from dualplane.elastic.storage import files, url
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.thread import DiskThread, note_progress
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError
 from dualplane.system import lifetime
 
@@ -28,7 +32,7 @@ class DirectoryOwnership:
     `take`, `establish_run` and `run_on_disk` are collective. The other calls are local, and run on the disk's thread.
     """
 
-    def __init__(self, group: StateGroup, directory: Path, keep: int, thread: DiskThread) -> None:
+    def __init__(self, group: StateGroup, directory: Location, keep: int, thread: DiskThread) -> None:
         self.directory = directory
         self.run: folders.RunInfo | None = None
         self.destination: Destination | None = None  # What this job's commits say of where they belong.
@@ -43,11 +47,15 @@ class DirectoryOwnership:
         """Take the lease, and write what dead launches of the run have left in memory, for the election to find."""
         group = self._group
         group.find_sharers(self.directory)
+        if isinstance(self.directory, Url):  # Every rank may have to write, with its own credentials.
+            self.run_on_disk(self._try_listing)
         run = self.run_on_disk(self._try_to_acquire)[group.holder]
         orphans = self.run_on_disk(lambda: self._sort_out_memory(run) if group.leads else None)
         # Hosts take turns, since they would write the same file. The one that had the lowest rank goes first.
         for _, rank in sorted((orphan, rank) for rank, orphan in enumerate(orphans) if orphan is not None):
-            adopt = functools.partial(rescue.adopt, self.directory, run or "", group.launches)
+            adopt = functools.partial(
+                rescue.adopt, self.directory, run or "", group.launches, self.require_no_successor
+            )
             self.run_on_disk(adopt if rank == group.rank else lambda: None)
 
     def establish_run(self) -> None:
@@ -59,15 +67,15 @@ class DirectoryOwnership:
         if run_json is None:
             return
         run = folders.RunInfo.model_validate_json(run_json)
-        real = Path(os.path.realpath(self.directory))  # A link may point elsewhere by the time that this is read.
+        real = url.real(self.directory)  # A link may point elsewhere by the time that this is read.
         self.destination = Destination(
-            directory=os.fsencode(real),
+            directory=os.fsencode(str(real)),
             keep=self._keep,
             ranks=group.directory,
             job=group.attempt,
             host=socket.gethostname(),
             inode=run.inode,
-            volume=volume_of(real),
+            volume=files.volume_of(real),
         )
         self.run = run
         if group.leads:
@@ -85,6 +93,10 @@ class DirectoryOwnership:
                 raise HeldError("the directory was emptied, and another run has started in it")
             self._lease.require_no_successor()
         return self.run
+
+    def require_no_successor(self) -> None:
+        """Raises HeldError."""
+        self._lease.require_no_successor()
 
     @contextlib.contextmanager
     def sharing_lease(self) -> Iterator[None]:
@@ -124,18 +136,33 @@ class DirectoryOwnership:
         if self.is_released:
             raise StateError("the job has let the directory go")
         try:
-            self.directory.mkdir(parents=True, exist_ok=True)
+            files.make_folder(self.directory)
         except FileExistsError as error:
             raise OSError(error.errno, "it is a file, or a link to nothing", error.filename) from None
         if not self._lease.is_acquired:
             self._lease.acquire()
+            publishing.abort_uploads(self.directory)
+
+    def _try_listing(self) -> None:
+        note_progress(self.directory)
+        files.names(self.directory, folders.RUN_FILE)
+
+    def _require_read_only(self, error: OSError | StoreError) -> None:
+        """After a failed write. A store with nothing to read may be the wrong one, which must be no fresh start."""
+        if isinstance(self.directory, Path):
+            return
+        if not (isinstance(error, StoreError) and error.is_denied and self.directory.is_dir()):
+            why = "its bucket does not exist" if isinstance(error, FileNotFoundError) else explain(error)
+            raise StateError(f"checkpoints cannot be written to {self.directory}: {why}.") from error
 
     def _try_to_acquire(self) -> str | None:
         """The id of the run that is there, if this rank is the holder."""
         if not self._group.is_holder:
             return None
-        with contextlib.suppress(OSError):
+        try:
             self._acquire()
+        except (OSError, StoreError) as error:
+            self._require_read_only(error)
         run = folders.read_run(self.directory)
         return run.id if run else None
 
@@ -143,14 +170,14 @@ class DirectoryOwnership:
         """Hold the directory, and give it a run id if it has none or is a copy. Raises StateError or OSError."""
         self._acquire()
         run = folders.read_run(self.directory)
-        path = ascii(os.path.realpath(self.directory))
-        inode = self.directory.stat().st_ino
+        path = ascii(str(url.real(self.directory)))
+        inode = files.inode_of(self.directory)
         is_copy = run is not None and self.run is None and run.path != path and run.inode != inode
         if run is None or is_copy:
             run = self.run or folders.RunInfo(id=self._group.attempt, created=time.time())
             run = run.model_copy(update={"path": path, "inode": inode})
             self._lease.put()
-            folders.write_atomically(self.directory / folders.RUN_FILE, run.model_dump_json().encode(), flush=False)
+            files.replace(self.directory / folders.RUN_FILE, run.model_dump_json().encode(), durably=False)
         return run
 
     def _try_to_establish(self) -> tuple[str | None, bool]:
@@ -160,7 +187,8 @@ class DirectoryOwnership:
             return None, is_writable
         try:
             return self._establish().model_dump_json(), is_writable
-        except OSError:
+        except (OSError, StoreError) as error:
+            self._require_read_only(error)
             run = folders.read_run(self.directory)
             return run.model_dump_json() if run else None, False
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.history import History
@@ -13,6 +12,7 @@ from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.lease import HeldError
 from dualplane.elastic.snapshot import Commit, CommitPart
+from dualplane.elastic.storage.url import Location
 
 SEALING_SECONDS = 2.0
 _NOTHING_IS_LOST = (
@@ -30,7 +30,7 @@ class RankWriter:
         self.written = 0  # The newest commit whose checkpoint this rank has seen appear.
         self.failure: str | None = None
         self.everywhere = 0  # The newest that every directory of the job is known to have.
-        self._damaged: set[Path] = set()
+        self._damaged: set[Location] = set()
         self._group = group
         self._history = history
         self._ownership = ownership
@@ -40,7 +40,7 @@ class RankWriter:
         self.failure = None
         return failure
 
-    def rewind(self, damaged: set[Path]) -> None:
+    def rewind(self, damaged: set[Location]) -> None:
         """The run goes on from an earlier commit, and the search for that has found these checkpoints `damaged`."""
         self._damaged |= damaged
         self.written = self.everywhere = 0
@@ -118,8 +118,15 @@ class RankWriter:
 
     def _prepare_writer(self) -> CheckpointWriter:
         run = self._ownership.prepare_to_write().id
-        directory = self._ownership.directory
-        return CheckpointWriter(self._group.memory, directory, run, self._damaged, self.everywhere, self._group.rank)
+        return CheckpointWriter(
+            memory=self._group.memory,
+            directory=self._ownership.directory,
+            run=run,
+            require_owner=self._ownership.require_no_successor,
+            damaged=self._damaged,
+            written_everywhere=self.everywhere,
+            rank=self._group.rank,
+        )
 
     def _note_written(self, commit: Commit) -> None:
         self.written = max(self.written, commit.number)

@@ -1,6 +1,7 @@
 """Commits that their workers have left in memory: whoever frees one writes it to its run's directory first."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -13,10 +14,13 @@ from dualplane.elastic import probe
 from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.memory.host_memory import HostMemory, free_if
 from dualplane.elastic.commit.memory.slots import Destination, Sealed, destination_of
-from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded, volume_of
+from dualplane.elastic.commit.saving.writer import CheckpointWriter, explain, is_superseded
 from dualplane.elastic.disk.directory import locate, read_run
 from dualplane.elastic.disk.lease import HeldError, Lease
-from dualplane.elastic.disk.thread import POLL_SECONDS, DiskThread, note_progress
+from dualplane.elastic.storage import files, url
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.thread import POLL_SECONDS, DiskThread, note_progress
+from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, ignoring
 from dualplane.system import lifetime
 
@@ -52,7 +56,7 @@ def discard_own() -> None:
             free_if(folder, lambda: True)
 
 
-def sweep(directory: Path | None = None) -> None:
+def sweep(directory: Location | None = None) -> None:
     """Release this user's launches that are over. `directory` is that of the State that is starting, if any."""
     if probe.is_on():  # That would write to real jobs' directories.
         return
@@ -74,7 +78,7 @@ def orphans_of(run: str, members: Collection[str]) -> list[tuple[int, Path]]:
     return sorted((rank, folder) for folder, (found, rank) in bindings.items() if found == run)
 
 
-def newest_left_for(directory: Path) -> int:
+def newest_left_for(directory: Location) -> int:
     """The number of the newest commit that a dead job has left unwritten on this host for a directory, or 0."""
     numbers = [0]
     with ignoring(OSError, StateError):
@@ -86,7 +90,7 @@ def newest_left_for(directory: Path) -> int:
     return max(numbers)
 
 
-def adopt(directory: Path, run: str, members: Collection[str]) -> None:
+def adopt(directory: Location, run: str, members: Collection[str], require_owner: Callable[[], None]) -> None:
     """For the job that holds a directory: write the run's orphaned commits, for a sweep to free. Raises StateError.
 
     Their holder is gone, so they can no longer change, even if some of its ranks linger.
@@ -96,14 +100,14 @@ def adopt(directory: Path, run: str, members: Collection[str]) -> None:
             memory = HostMemory(folder)
             sealed = memory.unwritten(with_mirrors=True)
             destination = _destination_of(sealed)
-            original = locate(Path(os.fsdecode(destination.directory)), run, destination.inode) if destination else None
-            if original is None or original.samefile(directory):  # Otherwise this is a copy, and they are not its own.
-                _write_unless_superseded(CheckpointWriter(memory, directory, run), sealed)
+            original = _original_of(destination, run, directory) if destination else None
+            if original is None or _is_same(original, directory):  # Otherwise this is a copy, and they are not its own.
+                _write_unless_superseded(CheckpointWriter(memory, directory, run, require_owner), sealed)
             if original is None and sealed:  # It has been moved here, and no sweep could tell that they are written.
                 free_if(folder, lambda: True)
 
 
-def rescue(folder: Path, *, keep: bool = False, beside: Path | None = None) -> None:
+def rescue(folder: Path, *, keep: bool = False, beside: Location | None = None) -> None:
     """Write the commit in a State's folder, and free that unless told to `keep` it. Raises StateError, and keeps it."""
     with _explaining_failure(folder, "its directory"):
         free_if(folder, lambda: _may_free(HostMemory(folder), beside, may_write=True) and not keep)
@@ -123,35 +127,63 @@ def write_under_own_lease(writer: CheckpointWriter, sealed: Sealed, job: str) ->
     lease = Lease(writer.directory, job, is_rescue=True)
     lease.acquire()
     try:
-        _write_unless_superseded(writer, sealed)
+        _write_unless_superseded(dataclasses.replace(writer, require_owner=lease.require_no_successor), sealed)
     finally:
         lease.release()
 
 
-def _may_free(memory: HostMemory, beside: Path | None, may_write: bool) -> bool:
+def _may_free(memory: HostMemory, beside: Location | None, may_write: bool) -> bool:
     """The one test of whether memory may be freed: it is on disk, has been overtaken, or has no run to go to."""
     run = memory.run
     sealed = memory.unwritten(with_mirrors=True) if run is not None else {}
     destination = _destination_of(sealed)
     if run is None or destination is None:
         return True
-    recorded = Path(os.fsdecode(destination.directory))
+    recorded = url.parse(os.fsdecode(destination.directory))
     note_progress(recorded)
     with _explaining_failure(memory.folder, recorded):
-        if (directory := locate(recorded, run, destination.inode)) is None:
+        is_expired = lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
+        if (directory := _find(recorded, run, destination, is_expired)) is None:
             is_here = recorded == beside and destination.host == socket.gethostname()
-            was_deleted = is_here or volume_of(recorded) == destination.volume
-            is_dropped = was_deleted or lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
+            is_dropped = is_here or is_expired or files.volume_of(recorded) == destination.volume
             if is_dropped and may_write:
                 _log.warning("Commit %d is dropped, since its run in %s is gone.", next(iter(sealed)).number, recorded)
             return is_dropped
         if not may_write:
             return is_superseded(directory, next(iter(sealed)))
         try:
-            write_under_own_lease(CheckpointWriter(memory, directory, run), sealed, destination.job)
+            write_under_own_lease(CheckpointWriter(memory, directory, run, lambda: None), sealed, destination.job)
         except HeldError:
             return False  # Its successor's first checkpoint will supersede it.
     return True
+
+
+def _find(recorded: Location, run: str, destination: Destination, is_expired: bool) -> Location | None:
+    """A commit's directory. Raises StateError if its store is out of sight, unless the wait for that `is_expired`."""
+    try:
+        if _is_on_another_server(recorded, destination):
+            raise StoreError("this process has another endpoint or profile for that URL than the job had")
+        return locate(recorded, run, destination.inode)
+    except StoreError:
+        if not is_expired:
+            raise
+    return None
+
+
+def _original_of(destination: Destination, run: str, directory: Location) -> Location | None:
+    """Where the run of a commit is, which has also been found in `directory`. None if it has been moved from there."""
+    recorded = url.parse(os.fsdecode(destination.directory))
+    if _is_on_another_server(recorded, destination):
+        return None if recorded == directory else recorded
+    return locate(recorded, run, destination.inode)
+
+
+def _is_on_another_server(recorded: Location, destination: Destination) -> bool:
+    return isinstance(recorded, Url) and files.volume_of(recorded) != destination.volume
+
+
+def _is_same(one: Location, other: Location) -> bool:
+    return one.samefile(other) if isinstance(one, Path) and isinstance(other, Path) else one == other
 
 
 def _write_unless_superseded(writer: CheckpointWriter, sealed: Sealed) -> None:
@@ -161,7 +193,7 @@ def _write_unless_superseded(writer: CheckpointWriter, sealed: Sealed) -> None:
             if is_superseded(writer.directory, commit) or writer.write_sealed(slots):
                 return
         except (OSError, StateError) as error:
-            if not is_superseded(writer.directory, commit):
+            if isinstance(error, StoreError) or not is_superseded(writer.directory, commit):
                 raise
             return _log.warning("Commit %d is on disk, but not as %r: %s", commit.number, commit.name, explain(error))
 
@@ -171,7 +203,7 @@ def _destination_of(sealed: Sealed) -> Destination | None:
 
 
 @contextlib.contextmanager
-def _explaining_failure(folder: Path, directory: Path | str) -> Iterator[None]:
+def _explaining_failure(folder: Path, directory: Location | str) -> Iterator[None]:
     try:
         yield
     except _KeptError:

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 from dualplane.elastic.commit.group import StateGroup, wait_on_all_ranks
@@ -22,8 +21,11 @@ from dualplane.elastic.commit.saving.rank_writer import RankWriter
 from dualplane.elastic.commit.saving.writer import explain
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk.checkpoints import CheckpointSettings
-from dualplane.elastic.disk.thread import DiskThread, StallError
 from dualplane.elastic.snapshot import Commit, CommitPart
+from dualplane.elastic.storage import files
+from dualplane.elastic.storage.requests import StoreError
+from dualplane.elastic.storage.thread import DiskThread, StallError
+from dualplane.elastic.storage.url import Location
 from dualplane.errors import StateError, ignoring
 from dualplane.formatting import name_ranks
 from dualplane.system.jobs import Job, JobThread
@@ -60,13 +62,13 @@ class Schedule:
         self._last_time = time.monotonic()
         self.is_overdue = False
 
-    def catch_up(self, commit: Commit, directory: Path, run_created: float) -> None:
+    def catch_up(self, commit: Commit, directory: Location, run_created: float) -> None:
         """Go on from a commit in memory. A restart neither cancels a checkpoint nor sets the clock back."""
         number = 0
         written_at = run_created
         with ignoring(StateError, OSError, StopIteration):
             number, folder = next(iter(folders.rotating(directory).items()))
-            written_at = folder.stat().st_mtime
+            written_at = files.modified(folder / folders.MANIFEST)
         if isinstance(self._every, timedelta):
             self._last_time = min(self._last_time, time.monotonic() - (commit.time - written_at))
         elif self._every is not None:
@@ -153,13 +155,13 @@ class Saver:
         if ranks := [rank for rank, failure in enumerate(failures) if failure is not None]:
             raise StateError(f"on {name_ranks(ranks)}: {failures[ranks[0]]}", ranks)
 
-    def wait_for_checkpoint(self, commit: Commit) -> Path:
+    def wait_for_checkpoint(self, commit: Commit) -> Location:
         """Collective. Wait for every rank's latest write, and raise on all if any has failed or is stuck."""
         is_over = functools.partial(self._is_over, self._latest)
         self.raise_failures(wait_on_all_ranks(self._group.ctx, is_over, lambda: self._writer.failure))
         return self.directory / (commit.name or folders.rotating_name(commit))
 
-    def rewind(self, commit: Commit, from_disk: bool, damaged: set[Path]) -> None:
+    def rewind(self, commit: Commit, from_disk: bool, damaged: set[Location]) -> None:
         """Collective. Go on from a restored commit, and finish its `save` if a failure cut that short."""
         self._writer.rewind(damaged)
         self._rotating = []
@@ -214,7 +216,7 @@ class Saver:
         try:
             if self._group.is_holder:
                 self.ownership.prepare_to_write()
-        except OSError as error:
+        except (OSError, StoreError) as error:
             raise StateError(
                 f"checkpoints cannot be written to {self.directory}: {explain(error)}. Mend that, or give Checkpoints "
                 "another directory. This commit was not made."

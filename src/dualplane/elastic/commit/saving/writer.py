@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from dualplane.elastic.commit.memory.host_memory import HostMemory
 from dualplane.elastic.commit.memory.slots import WHOLE, Destination, Seal, Slot, destination_of
 from dualplane.elastic.disk import directory as folders
+from dualplane.elastic.disk import publishing
 from dualplane.elastic.snapshot import Commit, CommitPart
+from dualplane.elastic.storage.guard import guarded
+from dualplane.elastic.storage.url import Location
 
 
 @dataclass
@@ -18,9 +19,10 @@ class CheckpointWriter:
     """A writer of checkpoints from one host's memory to one run's directory. Its calls raise OSError or StateError."""
 
     memory: HostMemory
-    directory: Path
+    directory: Location
     run: str
-    damaged: Collection[Path] = ()
+    require_owner: Callable[[], None]  # Raises HeldError once the directory has gone to another job.
+    damaged: Collection[Location] = ()
     written_everywhere: int = 0  # The newest commit that every directory of the job is known to have.
     rank: int | None = None  # A live rank leaves other ranks' parts to a process that is already writing them.
 
@@ -28,10 +30,16 @@ class CheckpointWriter:
         self, name: str | None, parts: Sequence[CommitPart], destination: Destination, is_intact: Callable[[], bool]
     ) -> bool:
         """Add the parts to the checkpoint of that name, or the rotating one. Returns whether that is now whole."""
+        with guarded(self.require_owner):
+            return self._write(name, parts, destination, is_intact)
+
+    def _write(
+        self, name: str | None, parts: Sequence[CommitPart], destination: Destination, is_intact: Callable[[], bool]
+    ) -> bool:
         commit = parts[0].commit
         is_sharded = parts[0].is_sharded
         target = self.directory / (name or folders.rotating_name(commit))
-        draft = folders.Draft(target, commit, destination.ranks, is_sharded)
+        draft = publishing.Draft(target, commit, destination.ranks, is_sharded)
         for part in parts:
             lock = f"shards-of-{part.author}" if part.is_shards else WHOLE
             owner = part.author if part.is_shards else destination.ranks[0]
@@ -45,7 +53,7 @@ class CheckpointWriter:
             # Shards in separate directories are only whole together, and the others may lag behind.
             are_apart = is_sharded and len(destination.ranks) < commit.world_size
             spare_from = self.written_everywhere if are_apart else commit.number
-            folders.prune(self.directory, commit, destination.keep, spare_from, set(self.damaged) - {target})
+            publishing.prune(self.directory, commit, destination.keep, spare_from, set(self.damaged) - {target})
         return True
 
     def write_sealed(self, slots: Sequence[tuple[Slot, Seal]], *, rotate: bool = True) -> bool:
@@ -74,17 +82,10 @@ class CheckpointWriter:
         return found is None or found.time < commit.time
 
 
-def is_superseded(directory: Path, commit: Commit, *, by_itself: bool = True) -> bool:
+def is_superseded(directory: Location, commit: Commit, *, by_itself: bool = True) -> bool:
     """Whether a later commit is on disk, or this one. Numbers do not tell: the run may have gone on from an older."""
     saved = filter(None, map(folders.commit_in, folders.rotating(directory).values()))
     return any(found.time > commit.time or (by_itself and found.id == commit.id) for found in saved)
-
-
-def volume_of(directory: Path) -> str:
-    """What is mounted where a directory is, or would be."""
-    mount = next(path for path in (directory, *directory.parents) if os.path.ismount(path))
-    found = mount.stat()
-    return f"{found.st_dev} {found.st_ino}"
 
 
 def explain(error: Exception) -> str:
