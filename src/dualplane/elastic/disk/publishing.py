@@ -45,7 +45,9 @@ class Draft:
         try:
             info = tensorfile.write(self._target / name, part)
             if is_intact():  # Shards may wait for the others' long after their memory is freed.
-                files.replace(self._target / f"{name}.json", info.model_dump_json().encode(), durably=len(self._files) > 1)
+                files.replace(
+                    self._target / f"{name}.json", info.model_dump_json().encode(), durably=len(self._files) > 1
+                )
         except (HeldError, StoreError):
             raise
         except (OSError, StateError):
