@@ -22,6 +22,7 @@ from dualplane.launch.worker.import_watcher import ImportWatcher
 from dualplane.launch.worker.preloading import Preloaded
 from dualplane.launch.worker.program import UserCall, dumps
 from dualplane.launch.worker.script import print_uncaught
+from dualplane.system.agent_board import AgentBoard
 
 if TYPE_CHECKING:
     from dualplane.context import CommContext
@@ -104,7 +105,8 @@ def work_on_script(
         failure = error
     else:
         return
-    print_uncaught(failure)
+    if not (isinstance(failure, JobFailed) and _has_paused()):
+        print_uncaught(failure)
     if isinstance(failure, KeyboardInterrupt):
         at_exit.callback(send, Exited(-signal.SIGINT))
         sys.exit(128 + signal.SIGINT)
@@ -114,6 +116,12 @@ def work_on_script(
     )
     at_exit.callback(logging.shutdown)
     sys.exit(1)
+
+
+def _has_paused() -> bool:
+    """Whether the job has stopped at a commit to resize, which is no failure."""
+    board = AgentBoard.find()
+    return board is not None and board.granted(board.present_round()[1]) is not None
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
