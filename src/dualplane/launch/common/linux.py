@@ -19,7 +19,7 @@ USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 # It tells a worker that the job has failed, and means nothing to State, to a scheduler or to a training script.
 UNWIND_SIGNAL = signal.SIGRTMIN + 7
-UNWINDING_MARK = UNWIND_SIGNAL + 1  # It is never sent. A worker catches it once it has heard the other.
+UNWINDING_MARK = signal.SIGURG  # It is never sent. A worker catches it once it has heard the other.
 KILL_SECONDS = 10.0  # A process can be stuck in a driver beyond the reach of SIGKILL.
 
 _PR_SET_PDEATHSIG = 1
