@@ -330,7 +330,8 @@ class Runtime:
             dropped = None if has_heard or self.history.is_sealed_here else _DROPPED
             if (saver := committer.saver) is None:
                 return dropped
-            if is_healthy or not lifetime.is_restarted_warm():  # A write would only hold the restart up.
+            is_awaited = lifetime.is_restarted_warm() or committer.pause is not None
+            if is_healthy or not is_awaited:  # A write would only hold the restart up.
                 saver.begin_closing(has_failed=has_failed or self._monitor.fault is not None)
             return saver.close() or dropped
 

@@ -11,9 +11,11 @@ import builtins
 import contextlib
 import gc
 import io
+import math
 import os
 import stat
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from typing import IO, Any
@@ -23,11 +25,21 @@ _UNUSABLE = (OSError, ValueError, RuntimeError, AttributeError)  # closed, detac
 
 inherited: list[int] = []  # the supervisor's descriptors, in the subreaper and its copies
 _frozen: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+_next_flush = 0.0
 
 
 def flush_all() -> None:
     """Flush every file that is open for writing. Python's own exit misses those that a thread or a cycle holds."""
     _flush(*_open_files())
+
+
+def flush_now_and_then() -> None:
+    """For a signal that repeats: a flush can outlast the pause between two, and leave time for nothing else."""
+    global _next_flush
+    if (start := time.monotonic()) >= _next_flush:
+        _next_flush = math.inf
+        flush_all()
+        _next_flush = start + 4 * (time.monotonic() - start)
 
 
 def flush_output() -> None:

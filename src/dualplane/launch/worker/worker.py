@@ -166,7 +166,7 @@ def _interruptible() -> Iterator[None]:
 
 def stop_unwinding() -> None:
     """Let `UNWIND_SIGNAL` interrupt nothing. A kill follows it, so files are still flushed."""
-    signal.signal(linux.UNWIND_SIGNAL, lambda *_: files.flush_all())
+    signal.signal(linux.UNWIND_SIGNAL, lambda *_: files.flush_now_and_then())
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -176,7 +176,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     if sys.exc_info()[1] is None and not is_in_finalizer:
         raise JobFailed("another rank has failed")
     # The function is cleaning up already, as after a PeerLostError, and may not finish before it is killed.
-    files.flush_all()
+    files.flush_now_and_then()
 
 
 class _LogForwarder(logging.handlers.QueueHandler):
