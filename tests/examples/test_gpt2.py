@@ -10,7 +10,7 @@ import torch
 
 import dualplane as dp
 from tests.examples.support import EXAMPLES, import_example, kill_worker
-from tests.support.torchrun import start_torchrun
+from tests.support.torchrun import start_torchrun, without_optional_packages
 from tests.support.verify import verify
 
 pytestmark = pytest.mark.long
@@ -56,7 +56,7 @@ def test_a_kill_and_a_resize_end_where_plain_training_does(tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
     script = [EXAMPLES / "gpt2_fsdp/main.py", tmp_path / "text", *flags, "--steps=27"]
-    with start_torchrun(*script, env={"CUDA_VISIBLE_DEVICES": ""}) as job:
+    with start_torchrun(*script, env=without_optional_packages() | {"CUDA_VISIBLE_DEVICES": ""}) as job:
         job.until(lambda: "step 2:" in job.output, timeout=200)
         kill_worker(job, rank=1)
         returncode, output = job.wait(200)
@@ -78,6 +78,7 @@ def test_it_passes_dualplane_verify(tmp_path):
     write_tiny_model(tmp_path / "tiny", dropout=0.1)
     (tmp_path / "text").write_text(TEXT)
     script = [EXAMPLES / "gpt2_fsdp/main.py", "text", "--model=tiny", "--length=8", "--batch-size=10"]
-    code, output = verify(tmp_path, "--commits=4", "--nproc-per-node=2", *script, timeout=280)  # into a second epoch
+    flags = ["--commits=4", "--nproc-per-node=2"]  # into a second epoch
+    code, output = verify(tmp_path, *flags, *script, timeout=280, env=without_optional_packages())
     assert code == 0 and "through 4 resumes, one of them from disk" in output, output
     assert not (tmp_path / "checkpoints").exists()

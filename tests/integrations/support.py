@@ -4,6 +4,7 @@ As torchrun does, the launcher kills all ranks when one dies, and starts them ag
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -25,6 +26,9 @@ from tests.support.torchrun import free_port
 
 FLAGS = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")  # For a real launcher.
 RUN = (sys.executable, "-m", "dualplane", "run")
+
+# What the trainers, and these tests' scripts, would import anew in each rank.
+_IMPORTED_ON_THE_WAY = ("encodings.idna", "omegaconf", "peft", "s3fs", "torchdata.stateful_dataloader")
 
 _start = None  # In a rank: its Start, and its job's folder.
 _folder = None
@@ -101,6 +105,11 @@ def _prepare(modules):
     torch.set_num_threads(1)
     for module in modules:
         importlib.import_module(module)
+    for module in _IMPORTED_ON_THE_WAY:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    gc.collect()
+    gc.freeze()  # Or each collection in a rank would go through all of those modules, and copy their pages.
 
 
 def _run_job(script, folder, starts, options):

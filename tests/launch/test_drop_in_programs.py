@@ -7,7 +7,7 @@ import torch
 
 from tests.launch.drop_in_programs import awkward_tensors, frameworks, on_gpus
 from tests.launch.support import start_drop_in
-from tests.support.torchrun import run_torchrun
+from tests.support.torchrun import run_torchrun, without_optional_packages
 
 pytestmark = pytest.mark.long
 
@@ -35,10 +35,10 @@ def test_a_script_on_gpus_is_killed_and_starts_again_warm(tmp_path):
 @pytest.mark.parametrize(("program", "package"), [("hugging_face", "transformers"), ("lightning", "lightning")])
 def test_a_framework_ends_with_the_weights_that_gloo_gives(program, package, tmp_path):
     pytest.importorskip(package)
-    offline = {"HF_HUB_OFFLINE": "1"}
-    code, output = run_torchrun(frameworks.__file__, program, tmp_path / "gloo", env=offline)
+    env = without_optional_packages("peft", *{"transformers"} - {package}) | {"HF_HUB_OFFLINE": "1"}
+    code, output = run_torchrun(frameworks.__file__, program, tmp_path / "gloo", env=env)
     assert code == 0, output
-    with start_drop_in(frameworks.__file__, program, tmp_path / "ours", env=offline) as job:
+    with start_drop_in(frameworks.__file__, program, tmp_path / "ours", env=env) as job:
         code, output = job.wait()
     assert code == 0, output
     for rank in range(2):

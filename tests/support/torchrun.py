@@ -131,6 +131,16 @@ def run_torchrun(
         return job.wait(timeout)
 
 
+def without_optional_packages(*more: str) -> dict[str, str]:
+    """The variables of a job that sees neither these packages nor those that frameworks import only if they are there.
+
+    That takes seconds off each start of a process. It is not for `gpu` tests, which have a sitecustomize of their own.
+    """
+    optional = ("datasets", "matplotlib", "pandas", "scipy", "sklearn", "timm", "torchao", "torchvision")
+    path = [str(Path(__file__).with_name("hiding")), str(ROOT), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, path)), "TEST_HIDDEN_PACKAGES": " ".join([*optional, *more])}
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from dualplane.system import lifetime
@@ -14,9 +14,9 @@ from tests.support.torchrun import Finished, Job
 
 
 @contextlib.contextmanager
-def start_verify(cwd: Path, *words: object) -> Iterator[Job]:
+def start_verify(cwd: Path, *words: object, env: Mapping[str, str] | None = None) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as temporary:
-        env = {"TMPDIR": temporary, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        env = {"TMPDIR": temporary, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
         with Job([sys.executable, "-m", "dualplane", "verify", *words], env=env, cwd=cwd) as job:
             yield job
             assert job.pids() == []
@@ -24,6 +24,6 @@ def start_verify(cwd: Path, *words: object) -> Iterator[Job]:
     assert [launch for launch in lifetime.launches() if launch.name.startswith(f"{job.pid}-")] == []
 
 
-def verify(cwd: Path, *words: object, timeout: float = 110) -> Finished:
-    with start_verify(cwd, *words) as job:
+def verify(cwd: Path, *words: object, timeout: float = 110, env: Mapping[str, str] | None = None) -> Finished:
+    with start_verify(cwd, *words, env=env) as job:
         return job.wait(timeout)

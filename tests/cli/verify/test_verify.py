@@ -48,7 +48,7 @@ def test_a_sound_script_passes_and_real_work_is_left_alone(tmp_path):
 
 @pytest.mark.long
 def test_a_script_that_changes_its_frozen_weights_passes(tmp_path):
-    code, output = verify(tmp_path, SCRIPT, "unfreeze_and_merge", "0")
+    code, output = verify(tmp_path, SCRIPT, "unfreeze_and_merge")
     assert code == 0 and "ended after 5 commits" in output, output
 
 

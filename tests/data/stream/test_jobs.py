@@ -39,7 +39,8 @@ def train(ctx):
 
 
 if __name__ == "__main__":
-    dp.run_elastic(train)
+    with dp.CommContext() as ctx:
+        train(ctx)
 """
 
 

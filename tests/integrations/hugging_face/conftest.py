@@ -11,6 +11,6 @@ if importlib.util.find_spec("transformers") is None:
 @pytest.fixture(scope="package")
 def launcher():
     modules = "tests.integrations.hugging_face.script", "dualplane.integrations.hugging_face", "torch._dynamo"
-    launcher = Launcher(*modules)
+    launcher = Launcher(*modules, "datasets")
     yield launcher
     launcher.close()

@@ -5,8 +5,6 @@ import os
 import random
 import signal
 
-import datasets
-import peft
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
@@ -198,6 +196,8 @@ def make_model(folder, dropout=0.1, lora=False, seed=0, sharded=False, batch_nor
     if batch_norm:
         model.transformer.ln_f = torch.nn.BatchNorm1d(8)
     if lora:
+        import peft
+
         config = peft.LoraConfig(r=2, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, config)
     return model
@@ -207,6 +207,9 @@ def make_data(folder, kind, count):
     if kind == "stream":
         return Stream(count - 3)
     if kind == "parquet":
+        import datasets
+
+        datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # It guards Python's shutdown, which these forks skip.
         rows = [{name: row.tolist() for name, row in sample.items()} for sample in tokens(count, 0)]
         files = [str(folder / f"{os.environ['RANK']}-{number}.parquet") for number in range(4)]
         for number, file in enumerate(files):

@@ -7,7 +7,6 @@ import random
 
 import lightning as L
 import numpy as np
-import peft
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
@@ -88,6 +87,8 @@ class Classifier(L.LightningModule):
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 2))
         if lora:
+            import peft
+
             self.net = peft.get_peft_model(self.net, peft.LoraConfig(r=2, target_modules=["0", "3"]))
         self.accuracy = torchmetrics.classification.MulticlassAccuracy(2, average="micro")
         self.seen = torchmetrics.SumMetric()

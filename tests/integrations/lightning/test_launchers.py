@@ -7,7 +7,7 @@ import torch
 
 from tests.integrations.lightning import launched, script
 from tests.integrations.support import FLAGS, RUN, Start, assert_same_bits
-from tests.support.torchrun import TORCHRUN, Job
+from tests.support.torchrun import TORCHRUN, Job, without_optional_packages
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
@@ -24,8 +24,9 @@ def test_a_killed_job_ends_with_the_bits_and_the_logs_of_a_stock_run(launcher, t
     stock = launcher.run(script.train, tmp_path / "stock", [Start(2)])
     folder = tmp_path / "ours"
     folder.mkdir()
+    env = {} if name == "drop-in" else without_optional_packages("transformers")  # Its preloading should meet them all.
     for _ in range(1 + len(launched.KILLS) if name == "its own" else 1):  # Lightning's launcher restarts nothing.
-        with Job([*COMMANDS[name], folder], env={"GLOO_SOCKET_IFNAME": "lo"}) as job:
+        with Job([*COMMANDS[name], folder], env=env | {"GLOO_SOCKET_IFNAME": "lo"}) as job:
             code, output = job.wait(300)
     assert code == 0, output
     assert (folder / "starts-0").stat().st_size == 1 + len(launched.KILLS), output

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import dualplane as dp
 from tests.integrations.lightning import script
 from tests.integrations.support import Start, assert_same_bits, point
-from tests.support.torchrun import Job
+from tests.support.torchrun import Job, without_optional_packages
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(240)]
 
@@ -142,7 +142,7 @@ def test_a_tuner_and_a_second_fit_are_as_in_a_stock_run(launcher, tmp_path):
 
 def test_it_takes_a_subclass_from_pytorch_lightning_and_imports_no_other_package(tmp_path):
     for expected in (9, 0):
-        with Job([sys.executable, "-c", OLD_PACKAGE], cwd=tmp_path) as job:
+        with Job([sys.executable, "-c", OLD_PACKAGE], cwd=tmp_path, env=without_optional_packages()) as job:
             code, output = job.wait(100)
         assert code == expected, output
     assert [int(step) for step in re.findall(r"step (\d) of ours", output)] == [5, 6, 7]
