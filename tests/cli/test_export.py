@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import psutil
 import pytest
 import torch
@@ -123,6 +124,18 @@ def test_format_1(tmp_path, export):
     assert_same(read(tmp_path), dp.load_checkpoint(FIXTURE, items=["model"])["model"])
 
 
+def test_a_url(saved, tmp_path, export):
+    directory, items = saved
+    store = fsspec.filesystem("memory")
+    store.put(str(directory), "/exported", recursive=True)
+    try:
+        export("memory://exported", tmp_path / "out", "--item=nets['a']")
+        assert "model (module)" in export("memory://exported", tmp_path / "other", "--item=net", code=1)
+    finally:
+        store.rm("/exported", recursive=True)
+    assert_same(read(tmp_path / "out"), items["nets"]["a"].state_dict())
+
+
 def test_a_damaged_checkpoint_is_not_exported_and_the_run_is_not_disturbed(tmp_path, export, caplog):
     model = nn.Linear(2, 2)
     with dp.CommContext(device="cpu") as ctx:
@@ -178,9 +191,9 @@ def test_bad_places_and_sizes_are_named(saved, tmp_path, export, monkeypatch, ca
 )
 @pytest.mark.parametrize("is_late", [False, True])
 def test_other_weights_are_neither_replaced_nor_joined(saved, tmp_path, export, monkeypatch, name, is_late):
-    def read_block(weight, box, original=SavedWeight.read):
+    def read_block(*args, original=SavedWeight.read):
         (tmp_path / name).write_text("mine")
-        return original(weight, box)
+        return original(*args)
 
     monkeypatch.setattr(SavedWeight, "read", read_block)
     if not is_late:
@@ -246,8 +259,8 @@ def test_memory_does_not_grow_with_the_model(tmp_path, export, monkeypatch):
     process = psutil.Process()
     sizes = [process.memory_info().rss]
 
-    def read_block(weight, box, original=SavedWeight.read):
-        block = original(weight, box)
+    def read_block(*args, original=SavedWeight.read):
+        block = original(*args)
         sizes.append(process.memory_info().rss)
         return block
 

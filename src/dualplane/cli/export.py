@@ -135,8 +135,9 @@ def _split(weights: Weights, most: int) -> dict[str, Weights]:
 
 def _write_all(folder: Path, files: Mapping[str, Weights]) -> list[str]:
     """Returns the names of the files. A loader finds the others only through the last."""
+    buffer = torch.empty(BLOCK_BYTES, dtype=torch.uint8, device="cpu")  # A new one for each block would pile up.
     for name, weights in files.items():
-        _write_weights(folder / name, weights)
+        _write_weights(folder / name, weights, buffer)
     if len(files) == 1:
         return list(files)
     size = sum(weight.nbytes for weights in files.values() for weight in weights.values())
@@ -147,7 +148,7 @@ def _write_all(folder: Path, files: Mapping[str, Weights]) -> list[str]:
     return [*files, _INDEX]
 
 
-def _write_weights(path: Path, weights: Weights) -> None:
+def _write_weights(path: Path, weights: Weights, buffer: torch.Tensor) -> None:
     """A block at a time. The library's own writer would need every tensor whole."""
     ordered = sorted(weights.items(), key=lambda one: -one[1].dtype.itemsize)  # So that each is aligned.
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -162,8 +163,8 @@ def _write_weights(path: Path, weights: Weights) -> None:
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for _, weight in ordered:
-            for block in weight.blocks(BLOCK_BYTES):
-                file.write(raw_bytes(weight.read(block)))
+            for block in weight.blocks(buffer.nbytes):
+                file.write(raw_bytes(weight.read(block, buffer)))
                 sources.release()
         file.flush()
         os.fsync(file.fileno())

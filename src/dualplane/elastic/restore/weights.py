@@ -44,8 +44,10 @@ class SavedWeight(NamedTuple):
         """Regions of at most `nbytes`, whose elements, end to end, are the tensor's in row-major order."""
         return list(_cut(Box.whole(self.shape), max(nbytes // self.dtype.itemsize, 1))) if self.nbytes else []
 
-    def read(self, box: Box) -> Tensor:
-        return shards.paste(torch.empty(box.size, dtype=self.dtype, device="cpu"), box, self.pieces.items())
+    def read(self, box: Box, buffer: Tensor) -> Tensor:
+        """One region, at the start of a buffer of bytes."""
+        block = buffer[: box.volume * self.dtype.itemsize].view(self.dtype).view(box.size)
+        return shards.paste(block, box, self.pieces.items())
 
 
 class SavedModules:
