@@ -15,7 +15,7 @@ CORE_TESTS := $(addprefix tests/,codec values collectives transport memory data 
 	elastic/commit/test_gpu.py elastic/commit/replicas)
 BENCHMARKS ?= "speed.py --plot docs/latency.png" "gpu_host_time.py" \
 	"ddp.py" "ddp.py --ranks 3" "ddp.py --no-shared-memory" "ddp.py --no-shared-memory --ranks 3" \
-	"state.py" "trainers.py" "loader.py" "status.py"
+	"state.py" "shards.py" "trainers.py" "loader.py" "status.py"
 SANITIZED_TESTS := $(addprefix tests/,codec/test_damage.py codec/test_native.py codec/test_sharing.py \
 	codec/test_values.py codec/test_refusals.py codec/test_pool.py memory/test_kernels.py \
 	transport/test_shm.py values/test_fast_path.py)

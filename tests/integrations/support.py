@@ -41,6 +41,7 @@ class Start(NamedTuple):
     kill_at: str | None = None
     victim: int = -1
     options: dict = {}  # noqa: RUF012 - the script's, for this start alone
+    hosts: str = ""  # A letter for each rank: those with the same one share their commit memory.
 
 
 class Outcome(NamedTuple):
@@ -127,7 +128,8 @@ def _run_job(script, folder, starts, options):
                 break
             errors = []
     finally:
-        _in_a_fork(lambda: rescue.release(launch))  # It starts threads, which this process must not have.
+        launches = [launch, *{f"{launch}-{host}" for start in starts for host in start.hosts}]
+        _in_a_fork(lambda: list(map(rescue.release, launches)))  # It starts threads, which this process must not have.
     results = [torch.load(path, weights_only=False) for path in sorted(folder.glob("result-*"))]
     notes = folder / "notes"
     entries = list(map(json.loads, notes.read_text().splitlines())) if notes.exists() else []
@@ -142,6 +144,8 @@ def _run_start(script, folder, start, launch, options):
     ranks = []
     for rank in map(str, range(start.world_size)):
         own = env | {"RANK": rank, "LOCAL_RANK": rank}
+        if start.hosts:
+            own["DUALPLANE_LAUNCH"] = f"{launch}-{start.hosts[int(rank)]}"
         ranks.append(forks.Process(target=_run_rank, args=(script, folder, start, own, options)))
         ranks[-1].start()
     for _ in range(90 * 100):

@@ -123,6 +123,11 @@ class Network:
             for index in side:
                 _run(self[index].holder, "nft -f -", f"table ip partition {{\n{chain}\n}}\n")
 
+    def throttle(self, index: int, rate: str) -> None:
+        """Limit what a host sends, to a `rate` such as "8mbit"."""
+        _require("tc")
+        _run(self[index].holder, f"tc qdisc replace dev eth0 root tbf rate {rate} burst 64kb latency 10ms")
+
     def heal(self) -> None:
         """End every partition."""
         for host in self.hosts:

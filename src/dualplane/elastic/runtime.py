@@ -323,6 +323,8 @@ class Runtime:
         self._committer = None
         _open_runtimes.remove(self)
         signals.remove(_flush_nothing)
+        if (status := communicator_of(self._ctx).status) is not None and status.count_lag == committer.mirror.lag:
+            status.count_lag = None
         with contextlib.closing(committer.group.memory):
             if not self._is_replaced:  # Otherwise `begin_retiring` has closed it.
                 committer.close(is_healthy=is_healthy)

@@ -87,6 +87,14 @@ def test_other_set_ups_are_resized_too(launcher, tmp_path, size, options):
     torch.testing.assert_close(ours.results[0]["weights"], stock.results[0]["weights"])
 
 
+def test_fsdp_goes_on_without_a_lost_host(launcher, tmp_path):
+    """The copy of the last commit may still have been on its way."""
+    options = PLAIN | {"batch_size": 3, "limit_train_batches": 6, "cls": script.Sharded}
+    ours, stock = run_both(launcher, tmp_path, [Start(2, "begin 4", hosts="ab"), Start(3, hosts="acc")], **options)
+    assert len(rates(ours)) - len(rates(stock)) in (0, 1)
+    torch.testing.assert_close(ours.results[0]["weights"], stock.results[0]["weights"])
+
+
 @pytest.mark.parametrize(
     ("size", "options", "words"),
     [

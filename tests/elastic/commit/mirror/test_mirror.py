@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import random
 import threading
 import time
 
@@ -12,10 +13,11 @@ import torch
 
 import dualplane as dp
 from dualplane.cli import status
+from dualplane.context import communicator_of
 from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.mirror import link, mirror
 from dualplane.elastic.commit.saving import rescue
-from tests.elastic.support import die, logged, memory_of
+from tests.elastic.support import die, listing, logged, memory_of
 
 ROWS = 12
 WIDTH = 1 << 14
@@ -281,13 +283,19 @@ def _killed(ctx, directory):
     job = _Job(ctx, directory)
     job.commit_to(4)
     job.await_copy()
+    communicator_of(ctx).closers.clear()  # So that no rank outlives another for long enough to write.
+    ctx.barrier()
     die()
 
 
 @pytest.mark.long
-def test_a_rescue_writes_a_lost_hosts_shards_from_their_copies(cluster, tmp_path):
-    cluster.attempt(_killed, "ab", tmp_path)
-    cluster.lose("b")
+@pytest.mark.parametrize("starts", [["ab"], ["cb", "ca"]], ids=["a survivor", "a newcomer"])
+def test_a_rescue_writes_a_lost_hosts_shards_from_their_copies(cluster, tmp_path, starts):
+    for hosts in starts:
+        cluster.attempt(_killed, hosts, tmp_path)
+        cluster.lose("b")
+    cluster.lose("c")
+    assert listing(tmp_path) == []
     assert rescue.release(cluster.launch("a")) == []
     assert not cluster.folder("a").exists()
     assert torch.equal(dp.load_checkpoint(tmp_path)["weight"].flatten(), torch.arange(ROWS * WIDTH) + 4.0)
@@ -299,3 +307,33 @@ def test_shards_on_gpus_are_copied_once_they_are_sealed(cluster):
     cluster.run(_resume, "ab", 4)
     cluster.lose("a")
     assert cluster.run(_resume, "b")[0]["commits"] == 4
+
+
+def _until_killed(ctx, victims, seconds):
+    """Returns where it resumed, and the newest commit that it knows to have been copied."""
+    job = _Job(ctx)
+    ctx.barrier()
+    if ctx.rank in victims:
+        threading.Timer(seconds, die).start()
+    with contextlib.suppress(dp.PeerLostError):
+        job.commit_to(1 << 20)
+    return job.report.commits, job.committer.mirror.kept[0].number
+
+
+@pytest.mark.long
+def test_hosts_that_are_killed_at_any_instant_leave_a_whole_commit(cluster):
+    draw = random.Random(0)
+    hosts = ["a", "b", "c"]
+    last = 0
+    for newcomer in "defghijk":
+        layout = "".join(draw.sample([*hosts, draw.choice(hosts)], 4))
+        lost = hosts.pop(draw.randrange(3))
+        victims = [rank for rank, host in enumerate(layout) if host == lost]
+        outcomes = cluster.attempt(_until_killed, layout, victims, draw.uniform(0, 0.2))
+        results = [one.result for rank, one in enumerate(outcomes) if rank not in victims and one.result]
+        assert all(one.error is None or isinstance(one.error, dp.PeerLostError) for one in outcomes), outcomes
+        assert all(resumed >= last for resumed, _ in results)
+        last = max((protected for _, protected in results), default=last)
+        cluster.lose(lost)
+        hosts.append(newcomer)
+    assert cluster.run(_resume, "".join(hosts))[0]["commits"] >= last

@@ -199,10 +199,15 @@ class HostMemory:
     def _owed(self, slots: list[tuple[Slot, Seal]]) -> list[tuple[Slot, Seal]]:
         """Of one commit's slots, those that belong in this host's directory."""
         own = [one for one in slots if one[0] not in self.mirrors.values()]
-        if (destination := destination_of(own)) is None:
-            return []
+        mirrors = slots[len(own) :]
+        destination = destination_of(own)
+        if destination is None:  # The host has joined since. It shares the directory if all others did.
+            found = destination_of(mirrors)
+            if found is None or len(found.ranks) < slots[0][1].commit.world_size:
+                return []
+            destination = found
         lacking = set(destination.ranks) - {seal.author for slot, seal in own if slot.is_shards}
-        return own + list({one[1].author: one for one in slots[len(own) :] if one[1].author in lacking}.values())
+        return own + list({one[1].author: one for one in mirrors if one[1].author in lacking}.values())
 
     def _make_again(self) -> None:
         """Bring the folder back if it has been deleted, as logind does at logout."""
