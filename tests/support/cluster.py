@@ -179,11 +179,14 @@ def shake(cluster: Cluster, events: int, seed: int, most: int) -> collections.Co
         down = [host for host in hosts if host not in up and not cluster.net[host].pids()]
         holders = cluster.members()
         victims = [host for host in sorted(up) if holders - {host}]
-        if down and (not victims or draw.random() < 0.5):
+        if down and (not victims or (len(up) <= most and draw.random() < 0.5)):
             kind, host = "join", draw.choice(down)
             cluster.start(host)
             up.add(host)
-            time.sleep(draw.uniform(0, 6))
+            if draw.random() < 0.7:
+                cluster.until(lambda: len(cluster.members()) == min(len(up), most))
+            else:
+                time.sleep(draw.uniform(0, 8))
         elif victims:
             host = draw.choice(victims)
             kind = draw.choice(["leave", "leave", "shutdown", "kill", "kill", "vanish", "partition"])

@@ -1,5 +1,6 @@
 """What a directory holds decides how a run starts, and one live job owns it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from dualplane.elastic.disk import lease, tensorfile
 from dualplane.elastic.disk.directory import RUN_FILE
 from dualplane.elastic.disk.lease import Lease
 from dualplane.system import lifetime
+from dualplane.system.agent_board import FOLDER_VARIABLE, ROUND_VARIABLE, AgentBoard
 from dualplane.testing import _processes
 from tests.elastic.support import advance, commit_to, count_to, counter, listing, names, run_alone
 from tests.support.failures import until
@@ -264,6 +266,28 @@ def test_a_second_live_job_is_refused(holder, tmp_path, machine, is_stopped):
         os.kill(pid, signal.SIGCONT)
     assert finish().error is None
     assert run_alone(0, tmp_path / "run")["commits"] == 2
+
+
+@pytest.mark.parametrize(("job", "number", "is_taken"), [("a", 4, True), ("a", 3, False), ("b", 4, False)])
+def test_a_later_round_of_a_job_need_not_wait_for_the_lease(tmp_path, monkeypatch, job, number, is_taken):
+    def lease_on(machine, job, number):
+        monkeypatch.setattr(lifetime, "machine", lambda: machine)
+        monkeypatch.setenv(ROUND_VARIABLE, str(number))
+        AgentBoard(tmp_path).name_job(job)
+        return Lease(tmp_path / "run", machine)
+
+    (tmp_path / "run").mkdir()
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "_ENDING_SECONDS", 0)
+    with contextlib.ExitStack() as stack:
+        stack.callback((first := lease_on("lost", "a", 3)).release)
+        first.acquire()
+        stack.callback((second := lease_on("survivor", job, number)).release)
+        with contextlib.nullcontext() if is_taken else pytest.raises(dp.StateError, match="held by a live job"):
+            second.acquire()
+        with pytest.raises(dp.StateError, match="taken the directory over") if is_taken else contextlib.nullcontext():
+            first.require_no_successor()
 
 
 @pytest.mark.parametrize("machine", [None, "elsewhere"])

@@ -25,6 +25,7 @@ from dualplane.elastic.storage.thread import note_progress
 from dualplane.elastic.storage.url import Location, Url
 from dualplane.errors import StateError, ignoring, raise_if_interruption
 from dualplane.system import lifetime
+from dualplane.system.agent_board import AgentBoard
 
 RENEWAL_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0  # A claim that is not renewed for so long is a dead job's.
@@ -57,6 +58,7 @@ class Claim(pydantic.BaseModel, frozen=True):
     machine: str = ""
     directory: int = 0  # Its inode, by which a claim in a copy of the directory is told from the real one.
     path: str = ""  # Likewise, for mounts whose inodes change.
+    round: tuple[str, int] | None = None  # Of a worker in a job that can resize: the job, and the round's number.
 
     def __str__(self) -> str:
         return f"pid {self.process.partition('-')[0] or '?'} on {self.host}"
@@ -121,6 +123,7 @@ class Lease:
             machine=lifetime.machine(),
             directory=files.inode_of(self._directory),
             path=ascii(str(url.real(self._directory))),
+            round=None if self._is_rescue else _present_round(),
         )
         try:
             files.put(self._path, claim.model_dump_json().encode())
@@ -206,8 +209,9 @@ class Lease:
 
     def _is_dead(self, path: Location) -> bool:
         claim, _ = _read(path)
-        if claim.machine != lifetime.machine():
-            return False
+        if claim.machine != lifetime.machine():  # A round begins only once the workers of the last have been stopped.
+            present = _present_round()
+            return bool(claim.round and present and claim.round[0] == present[0] and claim.round[1] < present[1])
         if claim.process == lifetime.launch_name(os.getpid()) and path.name not in _names_in_use:
             return True  # It is from before an exec.
         return lifetime.has_ended(claim.process) or not self._is_local(claim)
@@ -234,6 +238,11 @@ def release_all() -> None:
     """The process is about to end, so a successor on another host need not wait."""
     for lease in list(_held):
         lease.release()
+
+
+def _present_round() -> tuple[str, int] | None:
+    board = AgentBoard.find()
+    return board.present_round() if board else None
 
 
 def _read(path: Location) -> tuple[Claim, float | None]:
