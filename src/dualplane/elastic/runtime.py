@@ -108,6 +108,8 @@ class Runtime:
         committer = self._open()
         if committer.saver is None:
             raise UsageError("save() needs somewhere to write: give State checkpoints=dp.Checkpoints(directory)")
+        if name is not None and not url.can_name(committer.saver.directory / name):
+            raise UsageError(f"{name!r} cannot name a checkpoint in a URL. Leave out '?', '@' and '::'.")
         commit = self.commit(name, save=True)
         committer.await_last_commit()
         return committer.saver.wait_for_checkpoint(commit)
@@ -198,7 +200,7 @@ class Runtime:
             if self.saver is not None:
                 self.saver.ownership.take()
             group = self._committer.group
-            sweep = functools.partial(rescue.sweep, url.parse(self.directory) if self.directory else None)
+            sweep = functools.partial(rescue.sweep, url.of_text(self.directory) if self.directory else None)
             group.run_aside(sweep if group.leads else lambda: None, math.inf)
             self._is_ready = True
         return self._committer

@@ -315,6 +315,34 @@ def test_a_job_that_was_given_up_for_dead_writes_no_more(holder, tmp_path):
     assert dp.load_checkpoint(tmp_path / "run" / "best")["n"] == 5
 
 
+def _save_shards_after_a_successor(ctx, path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    rows = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    state = dp.State(ctx, {"rows": rows}, checkpoints=dp.Checkpoints(path / "run"))
+    state.sync()
+    if ctx.rank == 0:
+        for claim in (path / "run").glob(".owner-*"):
+            claim.unlink()
+        shutil.copytree(path / "later" / names(1)[0], path / "run" / names(1)[0])
+    ctx.barrier()
+    with pytest.raises(dp.StateError, match="taken the directory over"):
+        state.save("best")
+    found = listing(path / "run")
+    with contextlib.suppress(dp.StateError):
+        ctx.close()
+    return found
+
+
+def test_nor_do_its_other_ranks_once_the_successor_has_ended(cluster, tmp_path, monkeypatch):
+    now = time.time
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now() + 3600)
+        run_alone(1, tmp_path / "later")
+    assert cluster.run(_save_shards_after_a_successor, "ab", tmp_path, device="cpu") == [names(1)] * 2
+
+
 def test_of_many_contenders_one_holds_the_lease_at_a_time(tmp_path, quick_leases):
     inside, most = [], []
 

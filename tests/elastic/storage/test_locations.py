@@ -52,7 +52,9 @@ def test_spellings_of_one_place_are_one(tmp_path):
     assert {str(url.parse(one)) for one in ("s3a://b/r/", "s3://b//r", "filecache::s3://b/r")} == {"s3://b/r"}
     assert url.parse(f"file://{tmp_path}") == tmp_path
     for plain in ("abfs://container@account/run", "hf://datasets/a/b@main/run", "zip://run::s3://b/a.zip"):
-        assert str(url.parse(plain)) == plain
+        assert str(url.parse(plain)) == plain and url.of_text(plain) == url.parse(plain)
+    with pytest.raises(dp.StateError, match="unknown:// URLs need a package"):  # As another job's sweep may find.
+        url.of_text("unknown://bucket/a?b").exists()
 
 
 def _lack_the_packages(ctx):
@@ -70,6 +72,8 @@ def test_any_fsspec_file_system_will_do(tmp_path):
     place = f"memory://{secrets.token_hex(4)}/run"
     run_alone(3, place, every=1, keep=2)
     assert run_alone(4, place, keep=2)["commits"] == 3
+    with dp.CommContext(device="cpu") as ctx, pytest.raises(ValueError, match="cannot name a checkpoint in a URL"):
+        counter(ctx, place).save("best?")
     found = url.parse(place)
     assert sorted(found.client.entries(place)) == ["DUALPLANE_RUN.json", *names(3, 4)]
     assert dp.load_checkpoint(place, items=["a"])["a"].eq(4).all()

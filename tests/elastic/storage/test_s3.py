@@ -41,6 +41,16 @@ def alone(fn, *args):
     return outcome.result
 
 
+def forked(call):
+    """A small number, from a child such as a DataLoader's worker."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(call())
+        finally:
+            os._exit(99)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 def hurry():
     requests.RETRY_SECONDS = 1
     lease.RENEWAL_SECONDS = 0.35  # The server's times are whole seconds.
@@ -71,9 +81,7 @@ def _resume_and_read(ctx, url, local):
         assert dp.load_checkpoint(f"simplecache::{url}/")["own"] == [(rank, 7) for rank in range(3)]
         code, text = command("inspect", url)
         assert code == 0 and text.count("checksums ok") == 3
-        if (child := os.fork()) == 0:  # As a DataLoader's worker is.
-            os._exit(dp.load_checkpoint(url)["n"])
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        assert forked(lambda: dp.load_checkpoint(url)["n"]) == 7
     return found
 
 
@@ -276,6 +284,7 @@ def _meet_traces(bucket):
         with pytest.raises(dp.StateError, match=message):
             run_alone(0, bucket.url)
 
+    del os.environ["DUALPLANE_LAUNCH"]  # So that each run frees its memory.
     old = io.BytesIO()
     torch.save({}, old)
     bucket.call("PUT", "logs/latest", old.getvalue())
@@ -321,9 +330,9 @@ def _hold(ctx, url, path):
 
 
 def _succeed(ctx, url, path):
-    hurry()
     with pytest.raises(dp.StateError, match="held by a live job"):
         counter(ctx, url).sync()
+    hurry()
     (path / "go").touch()
     until(lambda: any(".draft-2" in line and url[5:] in line for line in report()["seen"]), 30)
     time.sleep(1.2)  # Its last renewal is over.
@@ -351,6 +360,18 @@ def test_two_jobs_on_one_prefix(cluster, bucket, tmp_path):
         thread.join()
     assert "taken the directory over" in str(outcomes[0].error)
     assert len(bucket.files("best")) == 2 and bucket.listing()[-1] == names(9)[0]
+
+
+def _fail_to_let_go(url):
+    hurry()
+    set_rules({"match": "^DELETE.*owner", "status": 503})
+    run_alone(1, url)
+    set_rules()
+    return forked(lambda: run_alone(0, url)["commits"])
+
+
+def test_a_claim_that_a_running_process_could_not_delete_expires(bucket):
+    assert alone(_fail_to_let_go, bucket.url) == 1 and bucket.files(".owner") == []
 
 
 def growth(call):

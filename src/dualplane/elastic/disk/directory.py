@@ -21,6 +21,7 @@ from dualplane.errors import StateError, ignoring, raise_if_interruption
 MANIFEST = "manifest.json"
 RUN_FILE = "DUALPLANE_RUN.json"  # Not hidden, so that `rm -r directory/*` ends the run.
 ROTATING = re.compile(r"commit-(\d{8}|[1-9]\d{8,})")
+MARKER_PREFIX = ".draft-"
 
 _MARKER = re.compile(r"\.draft-(\d+)-([0-9a-f]{16})-([0-9a-f]{16})")
 
@@ -41,7 +42,7 @@ class Marker(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f".draft-{self.number}-{self.id}-{self.folder}"
+        return f"{MARKER_PREFIX}{self.number}-{self.id}-{self.folder}"
 
     def find(self, names: Iterable[str]) -> str | None:
         """Which of these is its folder."""
@@ -124,7 +125,7 @@ def is_checkpoint(folder: Location, names: Collection[str] | None = None) -> boo
 
 def rotating(directory: Location) -> dict[int, Location]:
     """The unnamed checkpoints by commit, newest first."""
-    found = entries_of(directory)
+    found = entries_of(directory, "commit-") | entries_of(directory, MARKER_PREFIX)
     numbers = {name: int(match[1]) for name in found if (match := ROTATING.fullmatch(name))}
     skipped = unfinished(directory, found)
     contents = directory.client.contents(directory.address, "commit-") if isinstance(directory, Url) and numbers else {}
@@ -151,13 +152,19 @@ def unfinished(directory: Location, names: Collection[str]) -> set[str]:
     return {name for name in marked if not has_manifest(directory / name)}
 
 
+def drafts(directory: Location) -> list[tuple[Marker, Location | None]]:
+    """Each marker, with its folder if that exists."""
+    markers = markers_among(entries_of(directory, MARKER_PREFIX))
+    names = entries_of(directory) if markers else {}
+    return [(marker, directory / name if (name := marker.find(names)) else None) for marker in markers]
+
+
 def sharded_drafts(directory: Location) -> list[int]:
     """The commits of which some ranks have written their shards, and others have not."""
-    names = entries_of(directory)
     numbers = []
-    for marker in markers_among(names):
+    for marker, folder in drafts(directory):
         with ignoring(OSError):
-            shards = files.names(directory / name, "shards-") if (name := marker.find(names)) else []
+            shards = files.names(folder, "shards-") if folder else []
             if any(one.endswith(f"{marker.id}.safetensors.json") for one in shards):
                 numbers.append(marker.number)
     return numbers
@@ -192,10 +199,10 @@ def holds(target: Location, commit: Commit) -> bool:
     return found is not None and found.id == commit.id
 
 
-def entries_of(directory: Location) -> dict[str, bool]:
-    """Whether each name in a directory is a folder. Raises StateError."""
+def entries_of(directory: Location, prefix: str = "") -> dict[str, bool]:
+    """Whether each name in a directory that starts with `prefix` is a folder. Raises StateError."""
     try:
-        return files.entries(directory)
+        return files.entries(directory, prefix)
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -145,6 +145,10 @@ class Lease:
             who = f" ({_read(self._directory / rivals[0])[0]})" if rivals else ""
             raise HeldError(f"another job{who} has taken the directory over while this one was silent")
 
+    def is_held_by_job(self) -> bool:
+        """Whether any rank of the job has a claim."""
+        return self.is_acquired or bool(self._claims(f"{_JOB}{self._job}-"))
+
     def release(self) -> None:
         """Two threads may do so at a signal, and neither returns before the claim is gone."""
         if self.is_acquired:
@@ -154,6 +158,7 @@ class Lease:
             with ignoring(OSError, StoreError):  # One that stays will expire.
                 _remove(self._path, once=True)
             _held.discard(self)
+            _names_in_use.discard(self._path.name)
 
     def _claims(self, prefix: str) -> list[str]:
         return sorted(name for name in files.names(self._directory, prefix) if _CLAIM.fullmatch(name))
@@ -178,7 +183,7 @@ class Lease:
             if renewed is None:
                 return False
             is_silent = renewed == last and time.monotonic() > expiry
-            if is_silent and not self._is_local(claim):
+            if is_silent and not self._is_suspended_here(claim):
                 return True
             if is_silent or (renewed != last and time.monotonic() - start > self._timeout_for(path)):
                 raise HeldError(
@@ -207,13 +212,20 @@ class Lease:
         )
         return claim.machine == lifetime.machine() and is_here
 
+    def _is_suspended_here(self, claim: Claim) -> bool:
+        """For a silent claim. In a store, a process that runs on may just have failed to delete it."""
+        if isinstance(self._directory, Url) and self._is_local(claim):
+            with ignoring(OSError):
+                return lifetime.read_stat(int(claim.process.partition("-")[0])).state in ("T", "t")
+        return self._is_local(claim)
+
     def _is_dead(self, path: Location) -> bool:
         claim, _ = _read(path)
         if claim.machine != lifetime.machine():  # A round begins only once the workers of the last have been stopped.
             present = _present_round()
             return bool(claim.round and present and claim.round[0] == present[0] and claim.round[1] < present[1])
         if claim.process == lifetime.launch_name(os.getpid()) and path.name not in _names_in_use:
-            return True  # It is from before an exec.
+            return True  # It is from before an exec, or could not be deleted.
         return lifetime.has_ended(claim.process) or not self._is_local(claim)
 
     def _keep_renewing(self) -> None:

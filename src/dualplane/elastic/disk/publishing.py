@@ -110,12 +110,10 @@ def prune(directory: Location, newest: Commit, keep: int, spare_from: int, damag
         elif not folder.is_symlink() and not _is_newer_format(folder):
             with ignoring(OSError):
                 _withdraw(folder, number)
-    names = files.names(directory)
-    for marker in folders.markers_among(names):
+    for marker, draft in folders.drafts(directory):
         if marker.number <= newest.number and marker.id != newest.id:
-            name = marker.find(names)
             with ignoring(OSError):
-                _settle(directory, marker, directory / name if name else None)
+                _settle(directory, marker, draft)
 
 
 def abort_uploads(directory: Location, commit_id: str = "") -> None:
@@ -157,7 +155,8 @@ def _settle(directory: Location, marker: Marker, folder: Location | None) -> Non
 def _tidy(directory: Location, marker: Marker, folder: Location, published: str) -> None:
     """Leave a published checkpoint its own files, and those of any later draft."""
     names = _our_files(folder)
-    later = {one.id for one in folders.markers_among(files.names(directory, ".draft-")) if one.number > marker.number}
+    markers = folders.markers_among(files.names(directory, folders.MARKER_PREFIX))
+    later = {one.id for one in markers if one.number > marker.number}
     needed = {name for name in names if _id_of(name) == published and name.endswith(".safetensors")}
     _delete(folder, [name for name in names if name not in needed and _id_of(name) not in later])
     files.abort_uploads(folder, lambda path: published in path and re.fullmatch(FILE_NAME, path) is not None)

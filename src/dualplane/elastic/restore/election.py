@@ -178,7 +178,7 @@ class Election:
         """
         if path is None:
             return _ballot(holdings)
-        folder = url.parse(path)
+        folder = url.of_text(path)
         ranks = self._group.directory if self._is_own else self._group.host
         with self.listing.noting_damage(folder):
             manifest = folders.read_manifest(folder)

@@ -272,7 +272,7 @@ def run_overlapped(subject: object, calls: Iterable[Callable[[], T]]) -> list[T]
 def _connect(protocol: str, root: str) -> Client:
     try:
         kind = fsspec.get_filesystem_class(protocol)
-    except ImportError as error:
+    except (ImportError, ValueError) as error:
         remedy = f"Run: pip install 'dualplane[{_EXTRAS[protocol]}]'" if protocol in _EXTRAS else f"{error}."
         raise StoreError(f"{protocol}:// URLs need a package that cannot be imported. {remedy}") from error
     note_progress(root)

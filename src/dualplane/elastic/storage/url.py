@@ -113,10 +113,24 @@ def parse(given: str | os.PathLike[str] | Url) -> Location:
     return Url(protocol, re.sub("/+", "/", path).rstrip("/"), "".join(f"::{link}" for link in links[1:]))
 
 
+def of_text(text: str) -> Location:
+    """The location that `str` gave this text for, perhaps in another process. Its protocol may be unknown here."""
+    if match := re.fullmatch(r"([^:/]+)://(.*?)(::[^:/]+://.*)?", text, re.DOTALL):
+        return Url(*match.groups(""))
+    return Path(text)
+
+
 def _is_protocol(name: str) -> bool:
     import fsspec
 
     return name in fsspec.available_protocols() or name in fsspec.registry
+
+
+def can_name(location: Location) -> bool:
+    """Whether `parse` would take its text for this very location."""
+    with contextlib.suppress(UsageError):
+        return isinstance(location, Path) or parse(str(location)) == location
+    return False
 
 
 def real(location: Location) -> Location:

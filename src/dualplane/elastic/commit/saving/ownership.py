@@ -16,6 +16,7 @@ from dualplane.elastic.commit.saving.writer import explain, is_superseded
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import publishing
 from dualplane.elastic.disk.lease import HeldError, Lease
+from dualplane.elastic.snapshot import Commit
 from dualplane.elastic.storage import files, url
 from dualplane.elastic.storage.requests import StoreError
 from dualplane.elastic.storage.thread import DiskThread, note_progress
@@ -98,6 +99,12 @@ class DirectoryOwnership:
         """Raises HeldError."""
         self._lease.require_no_successor()
 
+    def is_overtaken(self, commit: Commit) -> bool:
+        """Whether the job's claims are gone and a later commit is there, as when a successor has come and gone."""
+        with contextlib.suppress(FileNotFoundError):
+            return not self._lease.is_held_by_job() and is_superseded(self.directory, commit, by_itself=False)
+        return False
+
     @contextlib.contextmanager
     def sharing_lease(self) -> Iterator[None]:
         """Keep a successor away while this rank writes, though the holder may be dead or done."""
@@ -128,7 +135,7 @@ class DirectoryOwnership:
     def _acquire(self) -> None:
         """Take the lease. Raises StateError or OSError."""
         note_progress(self.directory)
-        if folders.is_checkpoint(self.directory):
+        if not self._lease.is_acquired and folders.is_checkpoint(self.directory):
             raise StateError(
                 f"{self.directory} is one checkpoint, not a directory of them. To go on with its run, give Checkpoints "
                 f"{self.directory.parent}. To start a new run from it, give another directory and sync(start_from=)."

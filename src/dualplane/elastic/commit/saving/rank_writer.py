@@ -54,6 +54,8 @@ class RankWriter:
         """Write parts that no commit can overwrite, under that name or as a rotating checkpoint."""
         commit = parts[0].commit
         with self.noting_failure(commit):
+            if self._ownership.is_overtaken(commit):
+                return
             try:
                 if self._prepare_writer().write(name, parts, destination, lambda: True) and name is None:
                     self._note_written(commit)

@@ -139,7 +139,7 @@ def _may_free(memory: HostMemory, beside: Location | None, may_write: bool) -> b
     destination = _destination_of(sealed)
     if run is None or destination is None:
         return True
-    recorded = url.parse(os.fsdecode(destination.directory))
+    recorded = url.of_text(os.fsdecode(destination.directory))
     note_progress(recorded)
     with _explaining_failure(memory.folder, recorded):
         is_expired = lifetime.idle_seconds(memory.folder) > _UNSEEN_SECONDS
@@ -172,7 +172,7 @@ def _find(recorded: Location, run: str, destination: Destination, is_expired: bo
 
 def _original_of(destination: Destination, run: str, directory: Location) -> Location | None:
     """Where the run of a commit is, which has also been found in `directory`. None if it has been moved from there."""
-    recorded = url.parse(os.fsdecode(destination.directory))
+    recorded = url.of_text(os.fsdecode(destination.directory))
     if _is_on_another_server(recorded, destination):
         return None if recorded == directory else recorded
     return locate(recorded, run, destination.inode)
