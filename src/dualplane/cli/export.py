@@ -35,6 +35,7 @@ Weights = Mapping[str, SavedWeight]
 
 BLOCK_BYTES = 16 << 20  # How much of a tensor is in memory at a time.
 _SINGLE = "model.safetensors"
+_ADAPTER = "adapter_model.safetensors"  # peft reads no index.
 _INDEX = "model.safetensors.index.json"
 _DRAFT = ".dualplane-export-"
 _WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.*\.bin(\.index\.json)?", re.DOTALL)
@@ -54,18 +55,20 @@ def main(words: Sequence[str]) -> int:
     try:
         _require_no_weights(out)
         folder, whole, pieces = read_newest(args.checkpoint, [root_of(args.item.partition("@")[0])])
-        weights = SavedModules(str(folder), whole, pieces).weights(args.item)
+        weights, is_adapter = SavedModules(str(folder), whole, pieces).weights(args.item)
         _require_known_dtypes(weights)
-        files = _split(weights, args.max_shard_size)
+        files = {_ADAPTER: weights} if is_adapter else _split(weights, args.max_shard_size)
         with _ExitOnSignal(), _ExportDraft(out) as draft:
             draft.publish(_write_all(draft.folder, files))
     except OSError as error:
         raise_if_interruption(error)
         raise StateError(f"nothing was exported to {out}: {error}") from error
     size = format_bytes(sum(weight.nbytes for weight in weights.values()))
-    where = out / _SINGLE if len(files) == 1 else f"{len(files)} files in {out}"
+    where = out / next(iter(files)) if len(files) == 1 else f"{len(files)} files in {out}"
     print(f"Wrote {args.item!r} of commit {whole.commit.number} ({folder}) to {where}: {len(weights)} tensors, {size}.")
-    if note := _note_on_keys(args.item, weights):
+    if is_adapter:
+        print("It is a LoRA adapter: PeftModel.from_pretrained opens it beside its adapter_config.json.")
+    elif note := _note_on_keys(args.item, weights):
         print(note)
     return 0
 
@@ -80,7 +83,10 @@ def _size(text: str) -> int:
 def _note_on_keys(item: str, weights: Weights) -> str | None:
     """`from_pretrained` only warns of keys that it does not know, and then gives a random model."""
     if any(".base_layer." in key for key in weights):
-        return "It has PEFT's adapters, so its keys are not the base model's. Load it into the same PEFT model."
+        return (
+            "It has PEFT's adapters, so its keys are not the base model's. Load it into the same PEFT model. A run "
+            "that commits dp.TrainableOnly(model) gives an adapter file."
+        )
     first = next(iter(weights)).partition(".")[0]
     if not all(key.startswith(f"{first}.") for key in weights):
         return None

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -63,6 +64,66 @@ def test_models_of_every_kind_whole_and_sharded(launcher, tmp_path):
         for item, size in ((name, "5GB"), (f"sharded_{name}", "4kB")):
             opened = assert_opens_as(model, tmp_path / item, "--item", item, "--max-shard-size", size)
             assert (opened.lm_head.weight is opened.get_input_embeddings().weight) == (name in ("gpt2", "tied", "t5"))
+
+
+ADAPTERS = {
+    "lora": ("tied", {}),
+    "dora": ("untied", {"use_dora": True, "target_modules": "all-linear", "modules_to_save": ["lm_head", "norm"]}),
+    "biases": ("gpt2", {"bias": "all", "fan_in_fan_out": True, "target_modules": ["c_attn"], "lora_bias": True}),
+    "embedding": ("untied", {"target_modules": ["embed_tokens", "q_proj"]}),
+    "tokens": ("tied", {"trainable_token_indices": [2, 3]}),
+    "experts": ("experts", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+}
+
+
+def adapted(name, adapter_name="default"):
+    import peft
+
+    base, options = ADAPTERS[name]
+    model = peft.get_peft_model(build(base), peft.LoraConfig(r=3, **options), adapter_name)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3)
+    return model.eval()
+
+
+def save_adapters(folder):
+    import peft
+
+    with dp.CommContext(device="cpu") as ctx:
+        models = {name: adapted(name, "mine") for name in ADAPTERS}
+        models["sharded"] = fully_shard(adapted("dora"), mesh=init_device_mesh("cpu", (ctx.world_size,)))
+        models |= {name: adapted("dora") for name in ("merged", "half", "two")}
+        models["half"].get_submodule("base_model.model.model.layers.0.mlp.up_proj.lora_A").requires_grad_(False)
+        models["two"].add_adapter("other", peft.LoraConfig())
+        models["two"].set_requires_grad(["default", "other"])
+        models["wrapper"] = torch.nn.ModuleDict({"net": adapted("lora")})
+        items = {name: dp.TrainableOnly(model) for name, model in models.items()}
+        state = dp.State(ctx, items, checkpoints=dp.Checkpoints(folder / "commits"))
+        state.sync()
+        models["merged"].merge_adapter()
+        state.save()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lora_gives_an_adapter_file(launcher, tmp_path, capsys):
+    import peft
+
+    launcher.run(save_adapters, tmp_path, [Start(2)])
+    tokens = torch.arange(1, 9)[None]
+    for item, name in ({name: name for name in ADAPTERS} | {"sharded": "dora", "wrapper.net": "lora"}).items():
+        out = tmp_path / item
+        model = adapted(name)
+        model.peft_config["default"].save_pretrained(out)
+        assert main(["export", str(tmp_path / "commits"), str(out), "--item", item, "--max-shard-size=1"]) == 0
+        expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        assert expected.keys() <= load_file(out / "adapter_model.safetensors").keys()
+        opened = peft.PeftModel.from_pretrained(build(ADAPTERS[name][0]), out)
+        assert_same_bits(opened(tokens).logits, model(tokens).logits)
+    refused = {"merged": "in a merge", "half": "frozen too", "two": "several adapters", "wrapper": "not a PeftModel"}
+    for item, reason in refused.items():
+        assert main(["export", str(tmp_path / "commits"), str(tmp_path / "refused"), "--item", item]) == 1
+        assert reason in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{}, FSDP2], ids=["DDP", "FSDP2"])

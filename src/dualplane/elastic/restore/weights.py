@@ -7,7 +7,7 @@ import logging
 import math
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from dualplane.codec.specs import dtype_named
 from dualplane.elastic.items import shards
 from dualplane.elastic.items.names import GLOBAL_GENERATORS, Extra, item_of_record
 from dualplane.elastic.items.shards import Box, Key
+from dualplane.elastic.restore.adapters import adapter_keys
 from dualplane.elastic.restore.selection import by_name, of_rank
 from dualplane.elastic.snapshot import HOST_CODEC, CommitPart, Record
 from dualplane.errors import StateError
@@ -59,24 +60,31 @@ class SavedModules:
         self._pieces = pieces
         self._world_size = whole.commit.world_size
 
-    def weights(self, choice: str) -> dict[str, SavedWeight]:
-        """The state dict of `item`, or of `item.submodule`, either of which may end in `@rank`. Raises StateError."""
+    def weights(self, choice: str) -> tuple[dict[str, SavedWeight], bool]:
+        """The state dict of `item`, or of `item.submodule`, either of which may end in `@rank`. Raises StateError.
+
+        Also whether it is a LoRA adapter alone, which is all that a module without its frozen weights can give.
+        """
         name, rank = choice, None
         if match := re.fullmatch(r"(.*)@([0-9]{1,9})", choice):
             name, rank = match[1], int(match[2])
         item = self._module_that_holds(name)
         prefix = f"{name}."[len(item) + 1 :]
         entries: dict[str, SavedWeight | None] = {}
+        frozen = []
         for one in self._ranks(item, rank):
+            frozen += self._frozen_keys(item, one, prefix)
             own = self._entries(item, one, prefix)
             if not entries.keys().isdisjoint(own):  # Pipeline stages have no key in common.
                 raise self._rank_error(name, item)
             entries |= own
         if rank is None and self._ignores_unlike_weights(item, prefix):
             raise self._rank_error(name, item)
+        if frozen:
+            entries = {new: entries[old] for old, new in self._adapter_keys(item, entries, frozen).items()}
         if not entries and prefix:
             raise StateError(f"item {item!r} of {self._label} has no tensor under {prefix[:-1]!r}. {self._parts(item)}")
-        return self._tensors_alone(name, entries)
+        return self._tensors_alone(name, entries), bool(frozen)
 
     def _module_that_holds(self, name: str) -> str:
         kinds = {
@@ -112,17 +120,24 @@ class SavedModules:
         records = self._records.get(name, [])
         return of_rank(records, rank) or next((record for record in records if record.entry.rank is None), None)
 
+    def _frozen_keys(self, item: str, rank: int, prefix: str) -> list[str]:
+        record = self._record(Extra.FROZEN.of(item), rank)
+        keys = HOST_CODEC.join(record.entry.skeleton, []) if record else None
+        return [key.removeprefix(prefix) for key in keys or () if key.startswith(prefix)]
+
+    def _adapter_keys(self, item: str, saved: Collection[str], frozen: list[str]) -> dict[str, str]:
+        try:
+            return adapter_keys(saved, frozen)
+        except StateError as reason:
+            raise StateError(
+                f"item {item!r} of {self._label} lacks its frozen weights ({first_few(frozen, 1)}), which "
+                f"from_pretrained would make up, and it gives no adapter file either, since {reason}. Build the model "
+                f"as the script does, give it load_checkpoint(path)[{item!r}] with load_state_dict(strict=False), and "
+                "call its save_pretrained."
+            ) from None
+
     def _entries(self, item: str, rank: int, prefix: str) -> dict[str, SavedWeight | None]:
         """One rank's, under `prefix`, and without it. An entry that is not one plain tensor has None."""
-        if frozen := self._record(Extra.FROZEN.of(item), rank):
-            keys = [key for key in HOST_CODEC.join(frozen.entry.skeleton, []) or () if key.startswith(prefix)]
-            if keys:
-                raise StateError(
-                    f"item {item!r} of {self._label} lacks its frozen weights ({first_few(keys, 1)}), as one that is "
-                    "TrainableOnly or a PEFT model under make_elastic does, and from_pretrained would make them up. "
-                    f"Build the model as the script does, give it load_checkpoint(path)[{item!r}] with "
-                    "load_state_dict(strict=False), and call its save_pretrained."
-                )
         entries = {}
         for name in (item, Extra.IGNORED.of(item), Extra.PARAMETERS.of(item)):
             if record := self._record(name, rank):
