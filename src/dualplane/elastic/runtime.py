@@ -227,9 +227,19 @@ class Runtime:
             for other in retiring:
                 other.finish_retiring()
 
+        self._protect_finished()
         run_on_all_ranks(self._ctx, begin)
         wait_on_all_ranks(self._ctx, are_written, lambda: None)
         run_on_all_ranks(self._ctx, finish)
+
+    def _protect_finished(self) -> None:
+        """The last commit of a dropped State with no directory stays in memory, so it must outlive a host too."""
+        dropped = (one for one in _open_runtimes if one.is_finished and one._ctx is self._ctx and not one.directory)
+        mirrors = {one._committer.group.attempt: one._committer.mirror for one in dropped if one._committer}
+        everywhere = self._ctx.all_gather(list(mirrors))  # Ranks may collect their garbage at different times.
+        for attempt, mirror in mirrors.items():
+            if all(attempt in own for own in everywhere):
+                mirror.catch_up()
 
     def _write_source(self, path: str) -> None:
         """The run that this one starts from may be an earlier stage's, whose State is still open."""
@@ -307,7 +317,7 @@ class Runtime:
         if self.saver is not None:
             self.saver.begin_closing(respects_deletion=True)
         elif self.history.agreed is not None:
-            self._committer.group.memory.drop_older(self.history.agreed)
+            self._committer.group.memory.drop_older(min((self.history.agreed, *self._committer.mirror.kept)))
 
     def finish_retiring(self) -> None:
         """Without a directory, the last commit stays in memory, for a restart that makes this State again."""

@@ -255,6 +255,7 @@ class Transaction:
         depth = self._choose_depth()
         self._check_replicas(depth)
         self._plan()
+        previous = self._history.agreed
         if self._tally.mode is CopyMode.STAGED:
             self._with_room(self._stage)
             self._capture.remember(self._commit.id)
@@ -264,7 +265,8 @@ class Transaction:
             self._capture.remember(self._commit.id)
             self._history.agree_on(self._commit)
         keys = self._stock[self._group.rank]
-        self._mirror.begin(self._commit, self._stock, {keys[0]: self._committer.shards_copier.slot} if keys else {})
+        parts = {keys[0]: self._committer.shards_copier.slot} if keys else {}
+        self._mirror.begin(self._commit, previous, self._stock, parts)
         if (saver := self._saver) is not None:
             saver.schedule(self._commit, statuses, [one.slot for one in self._opened.values()], save=self._is_save)
             if depth is CheckDepth.FULL:  # Otherwise the next commit starts it, once it has read the check's result.
@@ -438,11 +440,12 @@ class Transaction:
 
     def _open_slot(self, buffer: DoubleBuffer, copier: Copier, part: CommitPart, plan: CopyPlan) -> Slot:
         destination = self._saver.ownership.destination if self._saver else None
-        copier.begin(
-            part, buffer.spare(*self._keep), plan, destination, source=None if part.is_shards else self._source
-        )
+        slot = buffer.spare(*self._keep)
+        if len(set(self._keep)) > 1:
+            slot.require_spare_memory(part.nbytes, len(self._group.host) if part.is_shards else 1)
+        copier.begin(part, slot, plan, destination, source=None if part.is_shards else self._source)
         self._opened[buffer] = copier
-        return copier.slot
+        return slot
 
     def _join(self, addresses: list[tuple[Any, ...]]) -> None:
         """Take a share of the slot that the host's lowest rank has opened."""

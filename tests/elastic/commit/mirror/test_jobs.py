@@ -1,94 +1,74 @@
-"""An FSDP2 job under plain torchrun, on hosts that are network namespaces, which loses one behind a slow link."""
+"""An FSDP2 job on hosts that are network namespaces, which loses one behind a slow link."""
 
-import json
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import os
 
 import pytest
 import torch
 from torch import nn
 
 import dualplane as dp
-from tests.launch.support import Journal
+from dualplane.testing._processes import run_ranks
+from tests.elastic.support import logged
 from tests.support.hosts import Network
-from tests.support.torchrun import TORCHRUN, kill_all
 
 TABLE = 6 << 20  # Elements that are committed but never sent in a step, so that the copy takes longer than one.
 
 
-def train(ctx, journal):
-    from torch.distributed.device_mesh import init_device_mesh
+def build(wrap=lambda model: model):
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)).double())
+    return model, torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def step(model, optimizer, number, rank=0, size=1):
+    batch = torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(number))
+    model(batch[rank::size]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def train(hosts, launch, last):
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import Shard, zeros
+    from torch.distributed.tensor import Shard, init_device_mesh, zeros
 
-    mesh = init_device_mesh("cpu", (ctx.world_size,))
-    model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)), mesh=mesh)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    table = zeros(TABLE, device_mesh=mesh, placements=[Shard(0)])
-    state = dp.State(ctx, {"model": model, "optimizer": optimizer, "table": table})
-
-    def note(**more):
-        tensors = [*model.parameters(), *(own["exp_avg"] for own in optimizer.state.values())]
-        values = torch.cat([one.full_tensor().flatten() for one in tensors]).tolist()
-        if ctx.rank == 0:
-            journal.write(size=ctx.world_size, values=values, **more)
-
-    report = state.sync()
-    assert table.to_local().eq(state.commits).all()
-    note(resumed=report.commits, source=report.source)
-    is_last_start = ctx.broadcast(bool(journal.read(lost=True)))
-    while not is_last_start or state.commits < report.commits + 2:
-        model(torch.randn(3, 4)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        table.to_local().add_(1)
-        note(commit=state.commits + 1)
-        state.commit()
-
-
-def _lag_on(host):
-    command = host.command([sys.executable, "-m", "dualplane", "status", "--json"])
-    [job] = json.loads(subprocess.run(command, capture_output=True, timeout=60).stdout)["jobs"]
-    return max(row.get("shard_lag") or 0 for row in job["ranks"])
+    hosts[int(os.environ["RANK"])].enter()
+    os.environ.update(MASTER_ADDR=hosts[0].address, TORCHELASTIC_USE_AGENT_STORE="False", DUALPLANE_LAUNCH=launch)
+    with dp.CommContext(device="cpu") as ctx, logged() as log:
+        mesh = init_device_mesh("cpu", (ctx.world_size,))
+        model, optimizer = build(lambda model: fully_shard(model, mesh=mesh))
+        table = zeros(TABLE, device_mesh=mesh, placements=[Shard(0)])
+        state = dp.State(ctx, {"model": model, "optimizer": optimizer, "table": table})
+        report = state.sync()
+        assert table.to_local().eq(state.commits).all()
+        while state.commits < last:
+            step(model, optimizer, state.commits, ctx.rank, ctx.world_size)
+            table.to_local().add_(1)
+            state.commit()
+        mirror = state._runtime._committer.mirror
+        if report.source == "fresh":
+            mirror.catch_up()
+        return report, mirror.lag(), log, [one.full_tensor().detach() for one in model.parameters()]
 
 
 @pytest.mark.long
 @pytest.mark.netns
-@pytest.mark.timeout(300)
-def test_it_resumes_from_the_last_copy_with_no_disk(tmp_path):
-    journal = Journal(tmp_path)
+def test_it_resumes_from_the_last_copy_with_no_disk_and_ends_as_one_process_does(cluster):
     with Network(2) as net:
 
-        def start(index, ranks):
-            meeting = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
-            flags = ["--nnodes=1:2", "--rdzv-backend=c10d", "--rdzv-endpoint=host0:29400", f"--rdzv-conf={meeting}"]
-            flags += [f"--nproc-per-node={ranks}", "--max-restarts=5"]
-            return net[index].start([*TORCHRUN, *flags, "-m", __name__, tmp_path])
+        def run(places, last):
+            outcomes = run_ranks(train, len(places), [net[place] for place in places], cluster.launch("a"), last)
+            assert [one.error for one in outcomes] == [None] * len(places)
+            return [one.result for one in outcomes]
 
-        def last_commit():
-            return max((entry["commit"] for entry in journal.read(commit=..., size=3)), default=0)
+        run([0, 0, 1], 3)
+        net.throttle(1, "1mbit")  # Its 8 MB of shards now take a minute.
+        assert run([0, 0, 1], 9)[2][1] == 6
+        net.vanish(1)
+        report, _, log, weights = run([0, 0], 12)[0]
 
-        with start(0, 2) as survivor, start(1, 1):
-            survivor.until(lambda: (last := last_commit()) > 5 and last - _lag_on(net[0]) > 2, timeout=150)
-            net.throttle(1, "4mbit")  # Its 8 MB of shards now take 16 s.
-            throttled = last_commit()
-            survivor.until(lambda: last_commit() > throttled + 8 and _lag_on(net[0]) >= 5)
-            journal.write(lost=True)
-            kill_all(net[1].pids)
-            for folder in net[1].shm.glob("dualplane-*"):
-                shutil.rmtree(folder)
-            code, output = survivor.wait(120)
-            assert code == 0, output
-
-    resumed = journal.read(resumed=...)[-1]
-    assert (resumed["size"], resumed["source"]) == (2, "memory"), output
-    assert 0 < resumed["resumed"] < last_commit() - 2
-    assert resumed["values"] == journal.read(commit=resumed["resumed"])[-1]["values"]
-    assert f"Going back to commit {resumed['resumed']}: shards of commit" in output
-
-
-if __name__ == "__main__":
-    with dp.CommContext(device="cpu") as context:
-        train(context, Journal(Path(sys.argv[1])))
+    assert (report.source, report.commits) == ("memory", 3)
+    assert "Going back to commit 3: shards of commit 9 were lost" in log[0]
+    model, optimizer = build()
+    for number in range(12):
+        step(model, optimizer, number)
+    torch.testing.assert_close(weights, list(model.parameters()), rtol=0, atol=1e-10)

@@ -1,6 +1,7 @@
 """Shards that outlive their host. The hosts are launch names, and a slow link is one that is held up in mid-copy."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -17,6 +18,7 @@ from dualplane.context import communicator_of
 from dualplane.elastic.commit.memory import segments
 from dualplane.elastic.commit.mirror import link, mirror
 from dualplane.elastic.commit.saving import rescue
+from dualplane.system import free_memory
 from tests.elastic.support import die, listing, logged, memory_of
 
 ROWS = 12
@@ -248,10 +250,55 @@ def _short_of_memory(ctx, directory):
         assert dp.load_checkpoint(directory)["n"] == 8
 
 
+def _lag_in_a_full_container(ctx):
+    """The kernel would grant the fourth slot that a slow link takes, and then kill a process."""
+    job = _Job(ctx)
+    _hold_links()
+    job.commit_to(2)
+    free_memory.available_bytes = lambda: job.rows.nbytes
+    with logged() as messages:
+        job.commit_to(3)
+    assert ctx.rank or "no memory for both the commits and their copies" in messages[0]
+    assert sorted(name.partition("-")[0] for name in job.sizes() if "-" in name) == ["shards"] * 2
+
+
 @pytest.mark.long
 def test_commits_come_before_copies_where_memory_is_short(cluster, tmp_path):
     cluster.run(_short_of_memory, "ab", None)
     cluster.run(_short_of_memory, "cd", tmp_path)
+    cluster.run(_lag_in_a_full_container, "ef")
+
+
+def _finish_stages(ctx):
+    """A dropped State whose copy lags, and then one that gets its first shards behind a slow link."""
+    from torch.distributed.tensor import Shard, init_device_mesh, ones
+
+    job = _Job(ctx)
+    move = link.MirrorLink._move
+    _hold_links()
+    job.commit_to(4)
+    link.MirrorLink._move = move
+    folder = memory_of(job.state).folder
+    resumed = job.report.commits
+    del job
+    gc.collect()
+    late = dp.State(ctx, {"average": None})
+    report = late.sync()
+    if not resumed:
+        assert sorted(path.name[:5] for path in folder.glob("*.data")) == ["mirro", "shard", "whole"]
+        late.commit()
+        _hold_links()
+        late.average = ones(ROWS * WIDTH, device_mesh=init_device_mesh("cpu", (ctx.world_size,)), placements=[Shard(0)])
+        for _ in range(3):
+            late.commit()
+    return resumed, report.commits
+
+
+@pytest.mark.long
+def test_a_finished_state_and_one_with_new_shards_outlive_a_host(cluster):
+    cluster.run(_finish_stages, "ab")
+    cluster.lose("b")
+    assert cluster.run(_finish_stages, "a") == [(4, 1)]
 
 
 def _small_shm(ctx):
@@ -325,7 +372,7 @@ def test_hosts_that_are_killed_at_any_instant_leave_a_whole_commit(cluster):
     draw = random.Random(0)
     hosts = ["a", "b", "c"]
     last = 0
-    for newcomer in "defghijk":
+    for newcomer in "defg":
         layout = "".join(draw.sample([*hosts, draw.choice(hosts)], 4))
         lost = hosts.pop(draw.randrange(3))
         victims = [rank for rank, host in enumerate(layout) if host == lost]

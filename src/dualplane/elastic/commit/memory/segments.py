@@ -15,13 +15,12 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
 from dualplane.errors import StateError, ignoring
 from dualplane.formatting import format_bytes
-from dualplane.system import lifetime
+from dualplane.system import free_memory, lifetime
 
 _LEFT_FOR_OTHERS = 1 << 30  # DataLoader workers and NCCL crash in a full /dev/shm. They keep this, or half of it.
 _KEY_PREFIX = 0x64  # With the tail of its size, this marks a segment as dualplane's.
@@ -76,9 +75,12 @@ def create(path: Path, nbytes: int) -> None:
         )
 
 
-def require_spare_memory(nbytes: int) -> None:
-    """For what the job can do without. The kernel grants a segment that it cannot fill, and then kills a process."""
-    if 2 * nbytes > (available := psutil.virtual_memory().available):
+def require_spare_memory(nbytes: int, ranks: int) -> None:
+    """For what the job can do without. The kernel grants a segment that it cannot fill, and then kills a process.
+
+    All of the host's `ranks` may be asking at once.
+    """
+    if (ranks + 1) * nbytes > (available := free_memory.available_bytes()):
         raise StateError(f"a copy needs {format_bytes(nbytes)}, and only {format_bytes(available)} of memory is free")
 
 

@@ -134,12 +134,19 @@ class Slot:
         start, end = _HEADER.unpack(sealed[1])
         return start, end, self.buffer[_HEADER.size : end]
 
-    def open_for_copy(self, end: int) -> Tensor:
+    def open_for_copy(self, end: int, ranks_here: int) -> Tensor:
         """Forget what the slot holds, and return the room for what `export` has given. Raises StateError."""
         if not self.unseal() or len(self._bytes) < end:
-            segments.require_spare_memory(end - len(self._bytes))
+            segments.require_spare_memory(end - len(self._bytes), ranks_here)
             self._renew(end + end // 64 + _HEADROOM)
         return self.buffer[_HEADER.size : end]
+
+    def require_spare_memory(self, nbytes: int, ranks_here: int) -> None:
+        """Before a slot gets its first memory, if only a lagging mirror makes it needed. Raises StateError."""
+        if self.segment is None:
+            self.was_short = True  # So it stays, if this raises.
+            segments.require_spare_memory(nbytes, ranks_here)
+            self.was_short = False
 
     def seal_copy(self, commit: Commit, start: int, end: int) -> None:
         seal = Seal.unpack(self.fetch(start, end - start))

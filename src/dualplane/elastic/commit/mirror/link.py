@@ -51,9 +51,9 @@ class MirrorLink:
         """The slot must be left as it is until the job is done, or the link closed."""
         return self._thread.submit(functools.partial(self._send, slot, commit, sealing))
 
-    def receive(self, slot: Slot, commit: Commit) -> Job[None]:
+    def receive(self, slot: Slot, commit: Commit, ranks_here: int) -> Job[None]:
         """The slot is sealed once its last byte has come."""
-        return self._thread.submit(functools.partial(self._receive, slot, commit))
+        return self._thread.submit(functools.partial(self._receive, slot, commit, ranks_here))
 
     def close(self) -> None:
         with self._lock:
@@ -85,7 +85,7 @@ class MirrorLink:
         self._move(group.send, *body.split(CHUNK_BYTES))
         self._move(group.recv, host_bytes(1))
 
-    def _receive(self, slot: Slot, commit: Commit) -> None:
+    def _receive(self, slot: Slot, commit: Commit, ranks_here: int) -> None:
         group = self._require_group()
         bounds = torch.zeros(2, dtype=torch.int64, device="cpu")
         self._move(group.recv, bounds)
@@ -93,7 +93,7 @@ class MirrorLink:
         try:
             with self._lock:
                 self._require_open()
-                body = slot.open_for_copy(end)
+                body = slot.open_for_copy(end, ranks_here)
         except (OSError, StateError) as error:
             self._answer(group, str(error))
             raise

@@ -110,7 +110,7 @@ class Mirror:
                 self._pause(error)
         self.kept_pace = self.kept_pace + 1 if set(self.kept) <= {self._history.agreed} else 0
 
-    def begin(self, commit: Commit, stock: Stock, parts: Mapping[str, Slot]) -> None:
+    def begin(self, commit: Commit, previous: Commit | None, stock: Stock, parts: Mapping[str, Slot]) -> None:
         """Start to copy a new commit, unless an earlier one is still on its way. `parts` are this rank's in `stock`."""
         if self._round is not None:
             return
@@ -118,7 +118,8 @@ class Mirror:
             self._protected = self._copied = None
             self._group.reserve_mirrors(0, [self._history.agreed])
             return
-        if self._copied is None:
+        if self._copied is None:  # The commit before has no shards, or has them on disk, so it needs no copy.
+            self._protected = previous
             self._copied = commit.number - 1
         if commit.number >= self._paused_until:
             self._start(commit, stock, parts)
@@ -155,7 +156,9 @@ class Mirror:
         self._paused_until = 0
         if not (self.is_on and is_sharded):
             return None
-        held = self._group.run_on_all_ranks(lambda: {one: list(own) for one, own in self._parts().items()})
+        held = self._group.run_on_all_ranks(
+            lambda: {one: list(own) for one, own in self._parts(with_whole=True).items()}
+        )
         stocks = {one: [own.get(one, []) for own in held] for one in set().union(*held)}
         holders = {one: placement.holders_of(stock, self._group.hosts) for one, stock in stocks.items()}
         alike = (one for one in holders if one < commit and holders[one].keys() == holders.get(commit, {}).keys())
@@ -177,16 +180,20 @@ class Mirror:
         if self._protected is None:
             self._await_round()
 
-    # When hosts leave
+    # When no later commit follows
+
+    def catch_up(self) -> None:
+        """Wait until the last commit is the protected one, or its copy has failed."""
+        if self._copied is None:
+            return
+        self._history.settle(self._group)
+        if (commit := self._history.agreed) is not None:
+            self._start(commit, *self._take_stock(commit))
+            self._await_round()
 
     def hand_over(self, commit: Commit, leaving: Collection[int]) -> None:
         """Copy to ranks that stay whatever shards of the last commit none of them has. Raises StateError."""
-        if self._round is not None and self._round.commit == commit:
-            self._await_round()
-        elif self._round is not None:
-            self._cancel()
-        parts = self._group.attempt_everywhere(lambda: self._parts().get(commit, {}))
-        stock = self._group.ctx.all_gather([key for key in parts if key != WHOLE])
+        stock, parts = self._take_stock(commit)
         if shipments := placement.to_staying_hosts(stock, self._group.hosts, leaving):
             try:
                 self._links.finish(self._links.start(commit, shipments, parts, (commit, *self.kept)).jobs)
@@ -213,10 +220,21 @@ class Mirror:
                 if self._group.comm.monitor.fault or time.monotonic() > end:
                     return
 
-    def _parts(self) -> dict[Commit, dict[str, Slot]]:
+    def _take_stock(self, commit: Commit) -> tuple[Stock, dict[str, Slot]]:
+        """Who has which of its shards, and this rank's, once its round has ended or an earlier one is broken off."""
+        if self._round is not None and self._round.commit == commit:
+            self._await_round()
+        elif self._round is not None:
+            self._cancel()
+        parts = self._group.attempt_everywhere(lambda: self._parts().get(commit, {}))
+        return self._group.ctx.all_gather(list(parts)), parts
+
+    def _parts(self, *, with_whole: bool = False) -> dict[Commit, dict[str, Slot]]:
         """The sealed slots that this rank looks after, by commit and key. Those without a shard are left out."""
         found: dict[Commit, dict[str, Slot]] = {}
         for slot in self._group.slots_in_care():
+            if not (slot.is_shards or with_whole):  # After a restore, another thread may be filling it.
+                continue
             if (seal := slot.read_seal()) is not None and (seal.offsets or not slot.is_shards):
                 found.setdefault(seal.commit, {})[placement.key_of(seal.entries) if slot.is_shards else WHOLE] = slot
         return found
@@ -257,7 +275,7 @@ class Mirror:
         if not self._failures and self._group.rank == 0:
             _log.warning(
                 "Shards could not be copied to another host (%s). Training goes on, and later commits try again. "
-                "Until one succeeds, a lost host takes the commits since the last copy with it.",
+                "Until one succeeds, a lost host takes the job back to the last copy that is kept, or to a checkpoint.",
                 error,
             )
         self._failures += 1

@@ -61,8 +61,11 @@ class MirrorLinks:
         incoming = [one for one in shipments if one.target == rank]
         slots = self._group.reserve_mirrors(len(incoming), keep)
         sends = [self._links[rank, target].send(parts[key], commit, sealing) for _, target, key in outgoing]
-        links = [self._links[source, rank] for source, _, _ in incoming]
-        return MirrorRound(commit, sends, [link.receive(slot, commit) for link, slot in zip(links, slots, strict=True)])
+        receives = [
+            self._links[one.source, rank].receive(slot, commit, len(self._group.host))
+            for one, slot in zip(incoming, slots, strict=True)
+        ]
+        return MirrorRound(commit, sends, receives)
 
     def finish(self, jobs: Sequence[Job[None]]) -> None:
         """Wait for every rank's jobs. Ranks meet after each poll, so a death is noticed. Raises StateError on all."""
