@@ -45,7 +45,7 @@ class Training:
         items = {"model" if replicate_shards else "plain": self.model, "optimizer": self.optimizer}
         self.state = dp.State(ctx, items, replicate_shards=replicate_shards)
         self.state.sync()
-        self.mirror = runtime_of(self.state)._committer.mirror
+        self.mirror = runtime_of(self.state).committer.mirror
         self.lags: list[int] = []
 
     def turn(self, inputs: torch.Tensor) -> float:

@@ -79,6 +79,11 @@ class Runtime:
         self._may_rename = False  # Whether it may take the directory over from a State with other items.
 
     @property
+    def committer(self) -> Committer | None:
+        """None unless the State is open."""
+        return self._committer
+
+    @property
     def saver(self) -> Saver | None:
         """None unless the State is open and has checkpoints."""
         return self._committer.saver if self._committer else None
@@ -234,8 +239,8 @@ class Runtime:
 
     def _protect_finished(self) -> None:
         """The last commit of a dropped State with no directory stays in memory, so it must outlive a host too."""
-        dropped = (one for one in _open_runtimes if one.is_finished and one._ctx is self._ctx and not one.directory)
-        mirrors = {one._committer.group.attempt: one._committer.mirror for one in dropped if one._committer}
+        dropped = [one.committer for one in _open_runtimes if one.is_finished and not one.directory]
+        mirrors = {one.group.attempt: one.mirror for one in dropped if one and one.group.ctx is self._ctx}
         everywhere = self._ctx.all_gather(list(mirrors))  # Ranks may collect their garbage at different times.
         for attempt, mirror in mirrors.items():
             if all(attempt in own for own in everywhere):

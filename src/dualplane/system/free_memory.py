@@ -8,8 +8,11 @@ from dualplane.errors import ignoring
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
-# By a hierarchy's controllers, which version 2 leaves blank: the files of its limit and usage, and its statistics' prefix.
-_NAMES = {"": ("memory.max", "memory.current", ""), "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")}
+# By controller, which version 2 leaves blank: the files of the limit and the usage, and the statistics' prefix.
+_NAMES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def available_bytes() -> int:
