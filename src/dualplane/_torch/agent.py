@@ -1,8 +1,10 @@
 """torchrun's agent."""
 
 import contextlib
+import itertools
 import signal
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from dualplane.errors import UsageError
@@ -25,6 +27,11 @@ class AgentWorkers:
         self.count: int = self._group.spec.local_world_size
         self.max_restarts: int = self._group.spec.max_restarts
 
+    @property
+    def pids(self) -> list[int]:
+        """Each is a process group's too."""
+        return [worker.id for worker in self._group.workers]
+
     def start(self, first_rank: int, world_size: int, restarts: int, variables: list[dict[str, str]]) -> None:
         """Start the workers at the rendezvous's present place, each with its `variables` added."""
         from torch.distributed.elastic.agent.server.api import Worker
@@ -33,6 +40,7 @@ class AgentWorkers:
         self._agent.workers = [Worker(rank - first_rank, rank, rank, world_size, world_size) for rank in ranks]
         self._agent.variables = variables
         self._agent._remaining_restarts = self.max_restarts - restarts
+        self._keep_logs(restarts)
         self._agent._initialize_workers(self._group)
 
     def poll(self) -> "RunResult | None":
@@ -53,6 +61,13 @@ class AgentWorkers:
         if result is None or not result.failures:
             raise UsageError(otherwise)
         raise ChildFailedError(self._group.spec.get_entrypoint_name(), result.failures)
+
+    def _keep_logs(self, restarts: int) -> None:
+        """torchrun empties the folder that is named after the restart count, which a resize leaves as it is."""
+        logs = getattr(self._agent._logs_specs, "_run_log_dir", None)
+        if logs and (folder := Path(logs, f"attempt_{restarts}")).exists():
+            names = (folder.with_suffix(f".{number}") for number in itertools.count(1))
+            folder.rename(next(name for name in names if not name.exists()))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +16,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, r
 from dualplane import _torch
 from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import UsageError
-from dualplane.launch.agent.agent import resizing
+from dualplane.launch.agent.agent import JobOverError, resizing
 from dualplane.launch.agent.rendezvous import BACKEND
+from dualplane.launch.coordinator.causes import Cause
 from dualplane.launch.worker.script import Script
 from dualplane.system import lifetime
 
@@ -41,10 +41,10 @@ def main(words: Sequence[str]) -> int:
             record(torchrun.run)(settings)
     except ChildFailedError as error:
         print(ChildFailedError(script, error.failures) if settings.drop_in else error, file=sys.stderr)
-        # torchrun ends the other workers with SIGTERM, and may take one of them for the first to have failed.
-        failures = error.failures.values()
-        code = min(failures, key=lambda one: (one.exitcode == -signal.SIGTERM, one.timestamp)).exitcode
-        return code if code > 0 else 128 - code
+        return Cause.of_scripts(error.failures).exit_code or 1
+    except JobOverError as error:
+        print(f"dualplane run: {error}", file=sys.stderr)
+        return error.exit_code
     except SignalException as error:
         return 128 + error.sigval
     finally:

@@ -24,7 +24,7 @@ def test_hosts_come_and_go_with_no_step_or_restart_used_and_no_disk(tmp_path):
 
         script = cluster.last_start(2)["script"]
         cluster.start(3)  # a spare
-        cluster.until(lambda: len(cluster.net[3].pids()) >= 6)
+        cluster.until(lambda: len(cluster.net[3].pids()) >= 7)
         spares = cluster.net[3].pids()
         cluster.terminate(1)
         cluster.await_members(2, 3)

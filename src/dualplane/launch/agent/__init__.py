@@ -4,4 +4,5 @@ agent.py       this host's part: when its scripts start, move to another round, 
 scripts.py     those scripts, and the connections to their supervisors
 rendezvous.py  the roster's home in torchrun's store, and the heartbeats
 roster.py      who is in the job, and the rules by which one round follows another
+watchdog.py    a process that ends the scripts if the agent is killed
 """

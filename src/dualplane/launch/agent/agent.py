@@ -16,28 +16,38 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
 
 from dualplane import _torch
-from dualplane.config import read_seconds
+from dualplane.config import read_seconds, read_silence
 from dualplane.elastic.commit.saving import rescue
 from dualplane.errors import CommTimeoutError, PeerLostError
 from dualplane.launch.agent.rendezvous import BACKEND, RosterRendezvous
-from dualplane.launch.agent.roster import FailureReport, HostEntry, HostRoster, Round
+from dualplane.launch.agent.roster import STRIKES, FailureReport, HostEntry, HostRoster, Round
 from dualplane.launch.agent.scripts import HostScripts
+from dualplane.launch.agent.watchdog import ScriptWatchdog
 from dualplane.launch.common import linux
 from dualplane.launch.common.agent_messages import RoundFailed
 from dualplane.launch.coordinator.causes import Cause
 from dualplane.system.agent_board import AgentBoard, PauseRequest
+from dualplane.system.jobs import Job
 from dualplane.system.stopwatch import Stopwatch
 
 _log = logging.getLogger("dualplane")
 
 _LEAVE_SECONDS = 20.0  # Kubernetes and Google's spot machines give 30 before SIGKILL, and the rest is for the disk.
-_SUCCESSOR_SECONDS = 5.0  # A host that has handed over waits so long to see that the commit has arrived.
 _FENCE_SHARE = 0.8  # of the silence after which the other hosts go on without this one
 _FORGIVING_SECONDS = 600.0  # of training, after which a host's strikes are forgotten
-_IDLE_SECONDS = 2.0  # of waiting for hosts, after which the commits are written
+_IDLE_SECONDS = 2.0  # of waiting for hosts, after which that is logged and the commits are written
+_REACH_AGAIN_SECONDS = 1.0
 _NOTICE_SECONDS = 2.0  # for a script to meet a failure by itself, and to say why it exits
 _POLL_SECONDS = 0.02
 _SIGNALS_VARIABLE = "TORCHELASTIC_SIGNALS_TO_HANDLE"
+
+
+class JobOverError(PeerLostError):
+    """The error of a host whose own scripts have not failed, in a job that has."""
+
+    def __init__(self, roster: HostRoster) -> None:
+        super().__init__(f"the job is over, since {roster.cause}.")
+        self.exit_code = roster.exit_code
 
 
 @contextlib.contextmanager
@@ -62,11 +72,13 @@ class HostAgent:
         self._read_restarts = read_restarts  # those that the supervisors of a drop-in script make by themselves
         self._rendezvous: RosterRendezvous = workers.rendezvous
         self._host = self._rendezvous.host
-        self._scripts = HostScripts(workers, board, self._host)
+        self._watchdog = ScriptWatchdog(board.folder, read_silence(0) * _FENCE_SHARE)
+        self._scripts = HostScripts(workers, board, self._host, self._watchdog)
         self._leave_seconds = read_seconds("DUALPLANE_LEAVE_TIMEOUT") or _LEAVE_SECONDS
         self._round: Round | None = None  # the one that the scripts train in
-        self._last_round = -1
-        self._written = -1  # the last round whose commits this agent has written
+        self._last_round = Round()
+        self._told: set[str] = set()  # what has been logged since that
+        self._reaching: Job[str | None] | None = None  # the last try, since the last round, to reach those that train
         self._strikes = 0
         self._failed_starts = 0
         self._leaving: Stopwatch | None = None  # from the SIGTERM on
@@ -75,6 +87,7 @@ class HostAgent:
     def run(self) -> _torch.WorkersResult | None:
         """Returns how the scripts have ended, or None for a spare that the job has not needed."""
         with contextlib.ExitStack() as stack:
+            stack.callback(self._watchdog.close)
             stack.callback(self._rendezvous.shutdown)
             stack.callback(self._scripts.close)
             stack.enter_context(self._handling_signals())
@@ -94,15 +107,15 @@ class HostAgent:
             self._rendezvous.changed.clear()
             self._scripts.poll()
             self._fence_if_cut_off()
-            if self._leaving is not None and (self._leaving.read() > self._leave_seconds or self._last_round < 0):
-                self._give_way()
+            if self._leaving is not None:
+                self._check_deadline(self._leaving)
             if (roster := self._rendezvous.view()) is None:
                 continue
             if roster.is_closed:
                 return self._conclude(roster)
             if self._round is not None:
                 self._train(roster, self._round)
-            elif roster.phase == "running" and self._host in roster.members and roster.round.number > self._last_round:
+            elif self._host in roster.members and roster.phase == "running":
                 self._enter(roster)
             elif self._leaving is not None:
                 self._leave(roster)
@@ -112,15 +125,21 @@ class HostAgent:
     # In a round
 
     def _enter(self, roster: HostRoster) -> None:
-        self._round = self._rendezvous.round = roster.round
-        self._last_round = roster.round.number
+        self._round = self._last_round = self._rendezvous.round = roster.round
+        self._reaching = None
+        self._told.clear()
+        self._failed_starts = 0
         self._scripts.news.clear()
         self._scripts.enter(roster.round, roster.restarts)
-        self._board.set_sigterm("hand over" if self._leaving else "unknown")
+        if self._leaving is not None:
+            self._scripts.defer_sigterm()
 
     def _train(self, roster: HostRoster, round: Round) -> None:
         granted = self._board.granted(round.number)
-        if not roster.is_running(round.number):
+        if self._host not in roster.hosts:
+            _log.warning("The job has gone on without this host, whose workers are stopped until it has joined again.")
+            self._stop_training(round, at_once=True)
+        elif not roster.is_running(round.number):
             self._stop_training(round, has_failed=not roster.cause)
         elif granted is not None:
             leavers = list(dict.fromkeys(map(round.host_of, granted.leaving)))
@@ -129,8 +148,10 @@ class HostAgent:
             self._stop_training(round)
         elif self._scripts.news:
             self._pass_on_news(round)
-        elif self._leaving is not None and (self._scripts.result is not None or not roster.can_hand_over()):
-            self._give_way()
+        elif self._leaving is not None and self._scripts.result is not None:
+            self._give_way("its scripts have ended")
+        elif self._leaving is not None and not roster.can_hand_over():
+            self._give_way("no other host can take over")
         else:
             self._share_progress(roster, round)
             leaving = roster.planned_resize()
@@ -143,12 +164,12 @@ class HostAgent:
         if self._scripts.result is not None and not entry.is_done:
             self._rendezvous.edit_entry(is_done=True)
         if self._leaving is not None and not entry.is_leaving:
-            self._announce_leaving()
+            self._rendezvous.edit_entry(is_leaving=True)
         if entry.strikes and self._seconds_in("good run", (entry.strikes, entry.is_cooling_down)) > _FORGIVING_SECONDS:
             self._rendezvous.edit_entry(strikes=0)
+        if roster.state_round != round.number and self._board.has_state(round.number):
+            self._rendezvous.edit(lambda roster: roster.note_state(round.number))
         facts: dict[str, object] = {}
-        if self._board.has_state(round.number):
-            facts["state_round"] = round.number
         if (is_warm := self._scripts.are_warm) is not None and round.ranks_of(self._host).start == 0:
             facts["is_warm"] = is_warm
         if (restarts := self._read_restarts()) > roster.restarts:
@@ -173,10 +194,13 @@ class HostAgent:
         self._pass_on_news(round)
         self._rendezvous.edit(functools.partial(_count_restarts, self._read_restarts()))
         if (result := self._scripts.result) is not None and result.is_failed():
-            rank, failure = min(result.failures.items(), key=lambda item: (item[1].exitcode > 0, item[1].timestamp))
-            summary = Cause.of_exit(rank, failure.exitcode).summary
+            cause = Cause.of_scripts(result.failures)
             report = FailureReport(
-                kind="killed" if failure.exitcode < 0 else "exited", blamed=self._host, summary=summary
+                kind="killed" if result.failures[cause.rank].exitcode < 0 else "exited",
+                blamed=self._host,
+                summary=cause.summary,
+                exit_code=cause.exit_code or 1,
+                time=int(cause.time),
             )
             self._rendezvous.edit(functools.partial(_report, round.number, report, True))
 
@@ -199,17 +223,35 @@ class HostAgent:
                 address=self._rendezvous.address, workers=self._workers.count, port=port, strikes=self._strikes
             )
             return self._rendezvous.edit(lambda roster: roster.enter(self._host, new))
-        is_member = self._host in roster.members  # It holds commits, so the others wait for it as it is.
-        if not is_member and self._scripts.result is not None:
-            self._note_failed_start()
-        may_start = not self._scripts.are_started and not (entry.is_cooling_down and self._failed_starts)
-        if not is_member and roster.is_warm and may_start:
-            self._prepare(roster)
-        is_ready = is_member or self._scripts.are_ready or not (roster.is_warm or self._scripts.are_started)
+        is_ready = self._host in roster.members or self._get_ready(roster)  # A member holds commits, and is awaited.
         if is_ready != entry.is_available:
             self._rendezvous.edit_entry(is_available=is_ready, port=self._rendezvous.serve_new_store())
         self._cool_down(entry)
         self._await_quorum(roster)
+        if self._host in roster.waiting and roster.phase == "running" and len(roster.members) == roster.most:
+            self._tell("The job has the most hosts that --nnodes allows, so this one waits as a spare.")
+
+    def _get_ready(self, roster: HostRoster) -> bool:
+        """Outside the round: whether this host could join without holding the others up."""
+        if self._scripts.result is not None:
+            self._note_failed_start()
+        if roster.is_warm and not self._scripts.are_started:
+            self._prepare(roster)
+        return self._can_reach_members() and (self._scripts.are_ready or not self._scripts.are_started)
+
+    def _can_reach_members(self) -> bool:
+        """A host that only reaches the rendezvous would keep them all waiting, for their whole timeout."""
+        if self._reaching is None:
+            self._reaching = self._rendezvous.reach_members()
+        if not self._reaching.is_done:
+            return False
+        if (obstacle := self._reaching.result()) is None:
+            return True
+        if self._seconds_in("reach again", self._reaching) > _REACH_AGAIN_SECONDS:
+            self._reaching = None
+        if self._seconds_in("unreachable", self._last_round.number) > _IDLE_SECONDS:
+            self._tell(f"This host cannot reach {obstacle}, and stays out until it can. Is that --local-addr right?")
+        return False
 
     def _prepare(self, roster: HostRoster) -> None:
         """Start the scripts while the others train."""
@@ -221,21 +263,16 @@ class HostAgent:
 
     def _note_failed_start(self) -> None:
         """The scripts have ended before they were ready. A host on which they never start must not try for ever."""
-        if self._rendezvous.round.number >= 0:  # They have failed in a round, which has been counted.
-            self._scripts.result = None
-            return
-        self._failed_starts += 1
-        if self._failed_starts > self._workers.max_restarts:
+        self._failed_starts += self._rendezvous.round.number < 0  # A failure in a round has been counted there.
+        if self._failed_starts >= STRIKES:
             self._workers.raise_for(self._scripts.result, "the script ended before this host could join the job.")
         self._scripts.result = None
-        self._rendezvous.edit(lambda roster: self._host in roster.hosts and roster.strike(self._host))
 
     def _cool_down(self, entry: HostEntry) -> None:
         self._strikes = entry.strikes
-        is_new = self._timers.get("cool-down", (None,))[0] != (key := (entry.is_cooling_down, entry.strikes))
-        seconds = self._seconds_in("cool-down", key)
-        if entry.is_cooling_down and is_new:
-            _log.warning("This host keeps failing, and stays out of the job for %g s.", entry.cool_down_seconds)
+        seconds = self._seconds_in("cool-down", (entry.is_cooling_down, entry.strikes))
+        if entry.is_cooling_down:
+            self._tell(f"This host keeps failing, and stays out of the job for {entry.cool_down_seconds:g} s.")
         if entry.is_cooling_down and seconds > entry.cool_down_seconds:
             self._rendezvous.edit_entry(is_cooling_down=False)
 
@@ -248,47 +285,65 @@ class HostAgent:
                 f"the job needs {roster.least} hosts, and has had fewer for {self._rendezvous.join_timeout} s. Start "
                 "more, lower --nnodes, or give --rdzv-conf a longer join_timeout."
             )
-        if is_short and seconds > _IDLE_SECONDS and self._host in roster.members and self._written != self._last_round:
-            self._written = self._last_round
-            _log.warning("Waiting for hosts: the job needs %d, and has %d.", roster.least, len(roster.members))
-            rescue.release_own(keep=True)
+        if is_short and seconds > _IDLE_SECONDS and len(roster.hosts) < roster.least:
+            is_new = self._tell(f"Waiting for hosts: the job needs {roster.least}, and has {len(roster.hosts)}.")
+            if is_new and self._host in roster.members:
+                rescue.release_own(keep=True)
+
+    def _tell(self, news: str) -> bool:
+        """Log why this host waits, and return True, unless that has been said."""
+        if news in self._told:
+            return False
+        self._told.add(news)
+        _log.warning("%s", news)
+        return True
 
     # Ending
 
-    def _announce_leaving(self) -> None:
-        if self._rendezvous.serves_store():  # The job cannot outlive it, so every host had better write its commits.
-            self._give_way()
-        self._rendezvous.edit_entry(is_leaving=True)
+    def _check_deadline(self, leaving: Stopwatch) -> None:
+        if self._rendezvous.serves_store:
+            self._give_way("it serves the rendezvous, so the job ends with it")
+        if self._last_round.number < 0:
+            self._give_way("it has not trained")
+        if leaving.read() > self._leave_seconds:
+            self._give_way(f"no other host has taken over within DUALPLANE_LEAVE_TIMEOUT={self._leave_seconds:g} s")
 
     def _leave(self, roster: HostRoster) -> None:
-        """After SIGTERM, with the workers stopped."""
-        if roster.resized_round != self._last_round or roster.state_round is None or len(roster.hosts) < roster.least:
-            self._give_way()
-        if self._host in roster.members:  # The pause came too early for it, or it alone has the commit.
-            if not roster.hosts[self._host].is_available:
-                self._rendezvous.edit_entry(is_available=True, is_leaving=True, port=self._rendezvous.serve_new_store())
-        elif self._host not in roster.hosts and roster.state_round > self._last_round:
+        """After SIGTERM, with the workers stopped: stay until the commit has arrived, or cannot."""
+        last = self._last_round
+        entry = roster.members.get(self._host)
+        if entry is not None and entry.is_dismissed:
+            return self._rendezvous.edit_entry(is_available=True)
+        is_spare = entry is None and self._host in roster.hosts
+        if is_spare or roster.state_round is None or roster.resized_round < last.number:
+            self._give_way("it has nothing to hand over" if is_spare or not roster.holders else "its round has failed")
+        if roster.state_round > last.number and last.members.keys() & roster.holders:
             rescue.discard_own()
-            self._give_way()
-        elif self._host in roster.hosts or self._seconds_in("successor", None) > _SUCCESSOR_SECONDS:
-            self._give_way()
+            self._give_way("it has handed over")
+        if not roster.can_go_on():
+            self._give_way("too few hosts are left to go on")
+        if entry is not None and not entry.is_available:  # The pause came too early for it, or it alone has the commit.
+            self._rendezvous.edit_entry(is_available=True, is_leaving=True, port=self._rendezvous.serve_new_store())
 
-    def _give_way(self) -> NoReturn:
+    def _give_way(self, why: str) -> NoReturn:
+        _log.warning("This host leaves the job after SIGTERM: %s.", why)
         raise SignalException(f"Process {os.getpid()} got signal: {signal.SIGTERM}", signal.SIGTERM)
 
     def _end_scripts(self, number: signal.Signals) -> None:
         """Peers that notice meanwhile are to take this for a departure, and not for a failure."""
         self._rendezvous.edit_entry(is_leaving=True)
-        if self._rendezvous.serves_store():
+        if self._rendezvous.serves_store:
             self._rendezvous.set_closed()
         self._scripts.end(number)
+        if self._host in self._rendezvous.roster.members:  # The next round waits, and may have only the disk to go by.
+            rescue.release_own(keep=True)
 
     def _conclude(self, roster: HostRoster) -> _torch.WorkersResult | None:
         if roster.phase == "failed" and self._leaving is not None:
-            self._give_way()
+            self._give_way("the job is over")
         result = self._scripts.result if self._host in roster.round.members else None
         if roster.phase == "failed" and (result is None or not result.is_failed()):
-            raise PeerLostError(f"the job is over, since {roster.cause}.")
+            raise JobOverError(roster)
         return result
 
     @contextlib.contextmanager
@@ -298,7 +353,7 @@ class HostAgent:
         def on_sigterm(number: int, _: object) -> None:
             if self._leaving is None:
                 self._leaving = Stopwatch()
-                self._board.set_sigterm("hand over")
+                self._scripts.defer_sigterm()
 
         names = os.environ.get(_SIGNALS_VARIABLE, "").replace(" ", "").split(",")
         os.environ[_SIGNALS_VARIABLE] = ",".join(name for name in names if name != "SIGTERM") or "SIGINT"

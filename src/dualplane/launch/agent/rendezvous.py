@@ -31,6 +31,7 @@ _BEATS_PER_SILENCE = 10
 _RUNNING_POLL_SECONDS = 0.05
 _GATHERING_POLL_SECONDS = 0.01
 _PROBE_SECONDS = 0.25
+_REACH_SECONDS = 2.0
 _FAREWELL_SECONDS = 3.0
 
 Edit = Callable[[HostRoster], object]
@@ -51,7 +52,14 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
         self.changed = threading.Event()
         self._parameters = parameters
         self._prefix = f"dualplane/{parameters.run_id}"
-        self._backend, self._store = create_backend(parameters)
+        try:
+            self._backend, self._store = create_backend(parameters)
+        except rendezvous.RendezvousConnectionError as error:
+            raise PeerLostError(
+                f"there is no rendezvous at {self.endpoint}: its job is over, or its host is not up or cannot be "
+                "reached. To wait longer for it, give --rdzv-conf a longer read_timeout."
+            ) from error
+        self.serves_store = _is_listening(parse_rendezvous_endpoint(self.endpoint, 29400)[1])  # It ends with us then.
         self._servers: collections.deque[dist.TCPStore] = collections.deque(maxlen=2)
         self._edits: collections.deque[Edit] = collections.deque()
         self._wake = threading.Event()
@@ -96,12 +104,12 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
         """Leave the roster. The agent that serves the store keeps it up until the others know how the job ends."""
         if self._job is None or self._is_ending:
             return True
-        if serves_store := self.serves_store():
+        if self.serves_store:
             self.set_closed()
         self.edit(lambda roster: roster.leave(self.host))
         stopwatch = Stopwatch()
         while stopwatch.read() < _FAREWELL_SECONDS and not self._job.wait(_GATHERING_POLL_SECONDS):
-            if not self._edits and not (serves_store and self.roster.hosts):
+            if not self._edits and not (self.serves_store and self.roster.hosts):
                 break
         self._is_ending = True
         self._wake.set()
@@ -150,10 +158,10 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
         self._servers.append(dist.TCPStore(self.address, 0, is_master=True, wait_for_workers=False))
         return int(self._servers[-1].port)
 
-    def serves_store(self) -> bool:
-        """Whether the rendezvous lives in this process, and so ends with it."""
-        _, port = parse_rendezvous_endpoint(self.endpoint, 29400)
-        return any(one.status == "LISTEN" and one.laddr.port == port for one in psutil.Process().net_connections())
+    def reach_members(self) -> Job[str | None]:
+        """Try the way to each host that trains. The result says which cannot be reached, and why, if one cannot."""
+        others = [entry for host, entry in self.roster.members.items() if host != self.host]
+        return start_job(functools.partial(_find_unreachable, others))
 
     # The thread
 
@@ -242,6 +250,19 @@ class RosterRendezvous(rendezvous.RendezvousHandler):
 
     def _beat_key(self, host: str) -> str:
         return f"{self._prefix}/beats/{host}"
+
+
+def _is_listening(port: int) -> bool:
+    return any(one.status == "LISTEN" and one.laddr.port == port for one in psutil.Process().net_connections())
+
+
+def _find_unreachable(entries: list[HostEntry]) -> str | None:
+    for entry in entries:
+        try:
+            socket.create_connection((entry.address, entry.port), _REACH_SECONDS).close()
+        except OSError as error:
+            return f"{entry.address} ({error})"
+    return None
 
 
 def _is_refused(entry: HostEntry) -> bool:

@@ -26,7 +26,8 @@ class HostEntry(pydantic.BaseModel):
     port: int  # of the store that it serves for a round in which it comes first
     is_available: bool = False  # No worker of its trains, and it is ready for a round.
     is_leaving: bool = False
-    is_done: bool = False
+    is_dismissed: bool = False  # It has handed over, and is dropped once its workers have stopped.
+    is_done: bool = False  # Its scripts have exited with 0, in the present round.
     strikes: int = 0
     is_cooling_down: bool = False
 
@@ -59,6 +60,8 @@ class FailureReport(pydantic.BaseModel):
     kind: Literal["killed", "exited", "unreachable"]  # Those further on are often the effect of those before.
     blamed: str
     summary: str
+    exit_code: int = 1
+    time: int = 0  # as in torchrun's error files, where a cause is dated before its effects
 
 
 class HostRoster(pydantic.BaseModel):
@@ -76,13 +79,15 @@ class HostRoster(pydantic.BaseModel):
     restarts: int = 0
     is_warm: bool = False  # Whether the script can wait for a round with its imports done.
     state_round: int | None = None  # The last round in which a State had the job's newest commit.
-    resized_round: int | None = None  # The last that was ended on purpose, with nothing lost.
+    holders: list[str] = []  # the hosts of that round
+    resized_round: int = -1  # The last that was ended on purpose, with nothing lost.
     past_strikes: dict[str, int] = {}  # of hosts that are gone, by address
 
     # Of the round that has ended, until the next begins:
     ended_at: float = 0
     cause: str = ""
     reports: list[FailureReport] = []
+    exit_code: int = 1  # of a job that has failed
 
     @property
     def is_closed(self) -> bool:
@@ -102,6 +107,11 @@ class HostRoster(pydantic.BaseModel):
     def is_running(self, number: int) -> bool:
         return self.phase == "running" and self.round.number == number
 
+    def note_state(self, number: int) -> None:
+        if self.round.number == number:
+            self.state_round = number
+            self.holders = list(self.round.members)
+
     # Hosts
 
     def enter(self, host: str, entry: HostEntry) -> None:
@@ -109,12 +119,16 @@ class HostRoster(pydantic.BaseModel):
         self.hosts[host] = entry.model_copy(update={"strikes": strikes, "is_cooling_down": strikes >= STRIKES})
 
     def leave(self, host: str) -> None:
+        if self._has_done_its_part(host):
+            return
         if host in self.members:
             self.end_round(self.round.number, f"{self.hosts[host].address} left")
         self.hosts.pop(host, None)
 
     def strike_off(self, host: str, why: str) -> None:
         """Drop a host that is lost. It is known again by its address, unless several agents have that."""
+        if self._has_done_its_part(host):
+            return
         if host in self.members:
             self.end_round(self.round.number, "")
             self.cause = f"{self.hosts[host].address} {why}"
@@ -127,14 +141,29 @@ class HostRoster(pydantic.BaseModel):
         """Count a failure against a host. Returns whether that keeps it out, for which it must be dispensable."""
         entry = self.hosts[host]
         entry.strikes = max(entry.strikes + 1, least)
-        others = [other for other, one in self.members.items() if other != host and not one.is_cooling_down]
-        can_be_spared = host not in self.members or (bool(others) and len(others) + len(self.waiting) >= self.least)
-        entry.is_cooling_down = entry.strikes >= STRIKES and can_be_spared
+        entry.is_cooling_down = entry.strikes >= STRIKES and self._can_be_spared(host)
         if entry.is_cooling_down and host in self.members:
             self.end_round(self.round.number, f"{entry.address} keeps failing")
         return entry.is_cooling_down
 
+    def _can_be_spared(self, host: str) -> bool:
+        """Not if the others are too few, or are all newcomers that have yet to get its commit."""
+        if host not in self.members:
+            return True
+        others = {other for other, entry in self.members.items() if other != host and not entry.is_cooling_down}
+        has_heir = bool(others.intersection(self.holders) if host in self.holders else others)
+        return has_heir and len(others) + len(self.waiting) >= self.least
+
+    def _has_done_its_part(self, host: str) -> bool:
+        """The others may still be at their last lines, such as an export, and need it for nothing."""
+        return self.phase == "running" and host in self.members and self.hosts[host].is_done
+
     # Resizes
+
+    def can_go_on(self) -> bool:
+        """Whether there are enough hosts for another round, and not all of them are about to leave."""
+        rest = [entry for entry in self.hosts.values() if not entry.is_dismissed]
+        return len(rest) >= self.least and any(not entry.is_leaving for entry in rest)
 
     def can_hand_over(self) -> bool:
         """Whether a host that leaves has another to give its commit to."""
@@ -152,12 +181,14 @@ class HostRoster(pydantic.BaseModel):
         return leaving if leaving or (self.waiting and len(members) < self.most) else None
 
     def resize(self, number: int, leaving: list[str]) -> None:
-        """End a round on purpose, and drop the hosts that have handed over."""
+        """End a round on purpose, and dismiss the hosts that have handed over."""
         if self.round.number == number and self.resized_round != number and not self.is_closed:
             self.resized_round = number
-            gone = [self.hosts.pop(host).address for host in leaving if host in self.hosts]
-            new = [self.hosts[host].address for host in self.waiting[: self.most - len(self.members)]]
-            changes = [*(f"{address} left" for address in gone), *(f"{address} joined" for address in new)]
+            gone = [self.hosts[host] for host in leaving if host in self.hosts]
+            for entry in gone:
+                entry.is_dismissed = True
+            new = [self.hosts[host] for host in self.waiting[: self.most - len(self.members) + len(gone)]]
+            changes = [*(f"{entry.address} left" for entry in gone), *(f"{entry.address} joined" for entry in new)]
             self.end_round(number, ", ".join(changes) or "a host came and went")
 
     # Rounds
@@ -175,15 +206,16 @@ class HostRoster(pydantic.BaseModel):
         if self.phase == "gathering" and self.round.number == number:
             self.reports.append(report)
 
-    def fail(self, why: str) -> None:
+    def fail(self, why: str, exit_code: int = 1) -> None:
         if not self.is_closed:
             self.phase = "failed"
             self.cause = why
+            self.exit_code = exit_code
 
     def advance(self, is_last_call_over: bool) -> None:
         """Take each step that is due."""
-        members = self.members.values()
-        if not self.is_closed and members and all(entry.is_done for entry in members):
+        self.hosts = {host: one for host, one in self.hosts.items() if not (one.is_dismissed and one.is_available)}
+        if self.phase == "running" and all(entry.is_done for entry in self.members.values()):
             self.phase = "finished"
         if self.state_round is None and (leaving := self.planned_resize()) is not None:
             self.resize(self.round.number, leaving)  # There is no commit to wait for.
@@ -201,7 +233,7 @@ class HostRoster(pydantic.BaseModel):
         if self.cause or not reports:
             return
         kind = next(kind for kind in ("killed", "exited", "unreachable") if any(one.kind == kind for one in reports))
-        reports = [report for report in reports if report.kind == kind]
+        reports = sorted((report for report in reports if report.kind == kind), key=lambda report: report.time)
         votes = collections.Counter(report.blamed for report in reports)
         if kind == "unreachable":  # Of two that blame each other, the later host goes.
             reports.sort(key=lambda report: (-votes[report.blamed], -self.round.ranks_of(report.blamed).start))
@@ -211,7 +243,7 @@ class HostRoster(pydantic.BaseModel):
         if self.restarts < self.max_restarts:
             self.restarts += 1
         else:
-            self.fail(f"no restart is left after this failure: {self.cause}")
+            self.fail(f"no restart is left after this failure: {self.cause}", reports[0].exit_code)
 
     def _choose_hosts(self) -> list[str]:
         """A host that is cooling down is taken all the same, if the job would otherwise stand still."""

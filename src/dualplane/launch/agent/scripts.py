@@ -10,6 +10,7 @@ from typing import Any
 
 from dualplane import _torch
 from dualplane.launch.agent.roster import Round
+from dualplane.launch.agent.watchdog import ScriptWatchdog
 from dualplane.launch.common import agent_messages as messages
 from dualplane.system.agent_board import FOLDER_VARIABLE, ROUND_VARIABLE, AgentBoard
 from dualplane.system.stopwatch import Stopwatch
@@ -33,16 +34,18 @@ class _Seat:
 class HostScripts:
     """The processes that torchelastic starts on this host, and the connections to their supervisors."""
 
-    def __init__(self, workers: _torch.AgentWorkers, board: AgentBoard, host: str) -> None:
+    def __init__(self, workers: _torch.AgentWorkers, board: AgentBoard, host: str, watchdog: ScriptWatchdog) -> None:
         self.result: _torch.WorkersResult | None = None  # once they have ended by themselves
         self.news: list[object] = []  # from the supervisors, for the agent to take
         self._workers = workers
         self._board = board
         self._host = host
+        self._watchdog = watchdog
         self._seats: list[_Seat] = []  # by local rank; none while no script runs
         self._callers: list[connection.Connection[Any, Any]] = []
         self._round: Round | None = None  # the one that they are to train in
         self._restarts = 0
+        self._is_ending = False
         self._listener = socket.socket(socket.AF_UNIX)
         with messages.socket_path(board.folder) as path:
             self._listener.bind(path)
@@ -88,6 +91,11 @@ class HostScripts:
         self._round = round
         self._send_places()
 
+    def defer_sigterm(self) -> None:
+        """Have a SIGTERM to the whole host leave the scripts time to hand over, unless it is ours that they get."""
+        if not self._is_ending:
+            self._board.set_sigterm("hand over")
+
     def poll(self) -> None:
         """Take in what the supervisors have said, and see whether the scripts have ended."""
         if connection.wait([self._listener], 0):
@@ -119,6 +127,7 @@ class HostScripts:
     def end(self, number: signal.Signals = signal.SIGTERM) -> None:
         """End the scripts as torchrun does."""
         if self.are_started:
+            self._is_ending = True
             self._board.set_sigterm("end")
             self._workers.stop(number)
             self._hang_up()
@@ -129,16 +138,19 @@ class HostScripts:
 
     def _start(self, round: Round, variables: dict[str, str]) -> None:
         self._board.set_sigterm("unknown")
+        self._is_ending = False
         self.result = None
         self._seats = [_Seat() for _ in range(self._workers.count)]
         shared = {FOLDER_VARIABLE: str(self._board.folder), **variables}
         own = [{messages.SEAT_VARIABLE: str(index), **shared} for index in range(self._workers.count)]
         world_size = sum(entry.workers for entry in round.members.values())
         self._workers.start(round.ranks_of(self._host).start, world_size, self._restarts, own)
+        self._watchdog.watch(self._workers.pids)
 
     def _hang_up(self) -> None:
         self._round = None
         self._seats = []
+        self._watchdog.watch([])
         while self._callers:
             self._callers.pop().close()
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import signal
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import pydantic
 
@@ -62,6 +64,12 @@ class Cause(pydantic.BaseModel, frozen=True):
             traceback=_printable(report.traceback[-30_000:]),
             fatal=report.fatal,
         )
+
+    @classmethod
+    def of_scripts(cls, failures: Mapping[int, Any]) -> Cause:
+        """From torchrun's failures, by rank. It ends the other scripts with SIGTERM, and counts those too."""
+        rank = min(failures, key=lambda rank: (failures[rank].exitcode == -signal.SIGTERM, failures[rank].timestamp))
+        return cls.of_exit(rank, failures[rank].exitcode).model_copy(update={"time": failures[rank].timestamp})
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.traceback}".strip()

@@ -159,7 +159,8 @@ class ScriptSupervisor(Supervisor):
         await super().stop_worker(at_once=True)
 
     async def _prepare(self) -> object:
-        if not os.environ.get(ROUND_VARIABLE) and self._can_preload():
+        # As rank 0, or with no peer to call, a rehearsal would write the job's files, and might even train.
+        if not os.environ.get(ROUND_VARIABLE) and os.environ["GROUP_RANK"] != "0" and self._can_preload():
             await self._rehearse()
         return await self._pool.ready()
 
