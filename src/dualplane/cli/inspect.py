@@ -10,6 +10,7 @@ from typing import Any
 from dualplane.cli import COMMANDS
 from dualplane.codec.specs import DTYPE_NAMES, dtype_named
 from dualplane.elastic.disk import directory
+from dualplane.elastic.disk.listings import READ_ATTEMPTS
 from dualplane.elastic.disk.tensorfile import dotted
 from dualplane.elastic.items.names import GLOBAL_GENERATORS
 from dualplane.elastic.restore.reading import read_whole
@@ -31,7 +32,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     args = parser.parse_args(words)
     path = url.parse(args.path)
-    reports = [_report(folder) for folder in _find(path)]
+    reports = _report_on_all(path)
     ok = all(report["ok"] for report in reports)
     if args.json:
         print(json.dumps({"path": str(path), "ok": ok, "checkpoints": reports}, indent=2))
@@ -41,6 +42,18 @@ def main(words: Sequence[str]) -> int:
             most = _SHOWN if report is newest else 0
             print(*_lines(report, None if args.all else most), sep="\n")
     return 0 if ok else 1
+
+
+def _report_on_all(path: Location) -> list[dict[str, Any]]:
+    """A checkpoint is unusable if it fails twice in the same way. A live job may just have replaced or pruned it."""
+    reports: dict[Location, dict[str, Any]] = {}
+    for _ in range(READ_ATTEMPTS):
+        earlier = reports
+        sound = {folder: report for folder, report in earlier.items() if report["ok"]}
+        reports = {folder: sound.get(folder) or _report(folder) for folder in _find(path)}
+        if reports == earlier or all(report["ok"] for report in reports.values()):
+            break
+    return list(reports.values())
 
 
 def _find(path: Location) -> list[Location]:

@@ -1,6 +1,7 @@
 """What a directory holds decides how a run starts, and one live job owns it."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -14,13 +15,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dualplane as dp
+from dualplane.cli import main
 from dualplane.elastic.disk import lease, tensorfile
 from dualplane.elastic.disk.directory import RUN_FILE
 from dualplane.elastic.disk.lease import Lease
 from dualplane.system import lifetime
 from dualplane.system.agent_board import FOLDER_VARIABLE, ROUND_VARIABLE, AgentBoard
 from dualplane.testing import _processes
-from tests.elastic.support import advance, commit_to, count_to, counter, listing, names, run_alone
+from tests.elastic.support import advance, commit_to, count_to, counter, listing, names, refusing, run_alone
 from tests.support.failures import until
 
 
@@ -127,7 +129,40 @@ def test_a_link_to_another_runs_checkpoint_is_replaced_and_not_followed(tmp_path
     run_alone(2, tmp_path / "run")
     (tmp_path / "run" / "best").symlink_to(other)
     assert dp.load_checkpoint(save_best(tmp_path / "run", 3))["n"] == 3
-    assert dp.load_checkpoint(other)["n"] == 1
+    assert dp.load_checkpoint(other)["n"] == 1 and listing(tmp_path / "run") == ["best", *names(2)]
+
+
+def test_a_link_stays_until_its_replacement_is_whole(ctx, tmp_path, monkeypatch):
+    state = commit_to(ctx, tmp_path, 1)
+    (tmp_path / "best").symlink_to(state.save())
+    with monkeypatch.context() as patch, pytest.raises(dp.StateError, match="No space"):
+        patch.setattr(tensorfile, "raw_bytes", refusing(errno.ENOSPC))
+        state.save("best")
+    assert dp.load_checkpoint(tmp_path / "best")["n"] == 1 and listing(tmp_path) == ["best", *names(2)]
+
+
+@pytest.mark.parametrize("name", ["best", None])
+@pytest.mark.parametrize("reader", ["load_checkpoint", "start_from", "inspect"])
+def test_a_reader_follows_a_live_job_that_replaces_or_prunes_its_checkpoint(tmp_path, monkeypatch, reader, name):
+    def read(*args):
+        if not (tmp_path / "new").exists():
+            return real_read(*args)
+        (tmp_path / "run").rename(tmp_path / "old")
+        (tmp_path / "new").rename(tmp_path / "run")
+        return real_read(*args)
+
+    for folder, last in (("run", 1), ("new", 2)):
+        save_best(tmp_path / folder, last) if name else run_alone(last, tmp_path / folder)
+    real_read = tensorfile.read
+    monkeypatch.setattr(tensorfile, "read", read)
+    path = tmp_path / "run" / (name or "")
+    if reader == "load_checkpoint":
+        assert dp.load_checkpoint(path, items=["n"]) == {"n": 2}
+    elif reader == "start_from":
+        with dp.CommContext(device="cpu") as ctx:
+            assert counter(ctx).sync(start_from=path).commits == 2
+    else:
+        assert main(["inspect", str(path)]) == 0
 
 
 def _dangling(ctx, path):

@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 
-from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.moto_server.werkzeug_app import create_backend_app
+from moto.s3.models import s3_backends
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-MOTO = DomainDispatcherApplication(create_backend_app)
+MOTO = create_backend_app("s3")
 ONE_AT_A_TIME = threading.Lock()  # moto's buckets are not safe for threads.
 rules, seen, counts = [], [], collections.Counter()
 
@@ -37,6 +39,11 @@ def serve(request):
         return Response("null")
     if request.path == "/_report":
         return Response(json.dumps({"seen": seen, **counts}))
+    if request.path == "/_fill":
+        with ONE_AT_A_TIME:
+            for bucket, key in json.loads(request.data):
+                s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(bucket, key, b"")
+        return Response("null")
     line = f"{request.method} {request.full_path}"
     signature = request.headers.get("Authorization", "")
     fault = fault_for(line, signature)

@@ -45,5 +45,9 @@ class Bucket:
     def uploads(self):
         return re.findall("<Key>run/(.*?)</Key>", request("GET", f"{self.name}?uploads").decode())
 
+    def fill(self, keys):
+        """Add empty files in one request."""
+        request("POST", "_fill", json.dumps([[self.name, f"run/{key}"] for key in keys]).encode())
+
     def call(self, method, key, data=None):
         return request(method, f"{self.name}/run/{key}", data)

@@ -1,10 +1,12 @@
 """URLs, file systems other than S3, and mounts that can do little."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import secrets
 import sys
+import threading
 import time
 import zipfile
 from pathlib import Path
@@ -15,9 +17,10 @@ import dualplane as dp
 from dualplane.cli import main
 from dualplane.elastic import probe
 from dualplane.elastic.disk import lease
-from dualplane.elastic.storage import url
+from dualplane.elastic.storage import files, requests, url
 from tests.elastic.damage import FIXTURE
 from tests.elastic.support import advance, commit_to, counter, listing, names, refusing, run_alone
+from tests.support.failures import until
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,7 @@ from tests.elastic.support import advance, commit_to, counter, listing, names, r
         "zip://run::s3://hunter2@bucket/run.zip",
         "hunter2://bucket/run",
         Path("s3://key:hunter2@bucket/run"),
+        Path("/cwd/s3://key:hunter2@bucket/run"),
         b"s3://key:hunter2@bucket/run",
     ],
 )
@@ -81,6 +85,39 @@ def test_any_fsspec_file_system_will_do(tmp_path):
         for file in FIXTURE.iterdir():
             archive.write(file, f"run/{FIXTURE.name}/{file.name}")
     assert dp.load_checkpoint(f"zip://run::file://{tmp_path}/run.zip")["own"] == ["rank 0", "rank 1"]
+
+
+def test_a_part_that_arrives_after_its_download_has_failed_goes_nowhere(monkeypatch):
+    def read_range(_, start, end):
+        if start == 0:
+            raise FileNotFoundError
+        late.append(threading.current_thread())
+        is_over.wait(10)
+        return b"late"
+
+    late, is_over = [], threading.Event()
+    monkeypatch.setattr(url.Url, "read_range", read_range)
+    with pytest.raises(FileNotFoundError), files.scratch_file(1) as copy:
+        files.download(url.parse("memory://run/file"), [(0, 4), (8, 12)], copy)
+    with files.scratch_file(1) as other:  # It gets the same descriptor.
+        until(lambda: late, 10)
+        is_over.set()
+        late[0].join()
+        assert other.read_bytes() == b""
+
+
+def test_a_large_manifest_gets_the_time_that_its_size_needs(monkeypatch):
+    def slowly(*args):
+        time.sleep(0.3)
+        return cat_file(*args)
+
+    file = url.parse(f"memory://{secrets.token_hex(4)}/manifest.json")
+    files.put(file, bytes(4 << 20))
+    cat_file = file.client._fs.cat_file
+    monkeypatch.setattr(file.client._fs, "cat_file", slowly)
+    monkeypatch.setattr(file.client, "_turn", contextlib.nullcontext())
+    monkeypatch.setattr(requests, "ATTEMPT_SECONDS", 0.01)
+    assert len(file.read_bytes()) == 4 << 20
 
 
 def test_verify_keeps_away_from_a_url(tmp_path, monkeypatch):

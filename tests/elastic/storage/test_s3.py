@@ -289,7 +289,10 @@ def _meet_traces(bucket):
     torch.save({}, old)
     bucket.call("PUT", "logs/latest", old.getvalue())
     refused("latest is saved work")
+    with pytest.raises(dp.StateError, match="latest is a file"):
+        run_alone(0, f"{bucket.url}/logs/latest")
     bucket.call("DELETE", "logs/latest")
+    set_rules({"match": r"/run\?", "status": 403, "code": "AccessDenied"})  # The rights are to `run/*` alone.
     for file in FIXTURE.glob("*.safetensors"):
         bucket.call("PUT", f"{FIXTURE.name}/{file.name}", file.read_bytes())
     refused("none of it is usable")
@@ -298,8 +301,7 @@ def _meet_traces(bucket):
     for key in bucket.files():
         bucket.call("DELETE", key)
 
-    for number in range(1050):  # They are listed before any checkpoint.
-        bucket.call("PUT", f"a{number}.log", b"")
+    bucket.fill([f"a{number}.log" for number in range(1050)])  # They are listed before any checkpoint.
     assert run_alone(3, bucket.url, every=1, keep=2)["source"] == "fresh"
     assert bucket.listing()[1050:] == names(2, 3)
     [key] = bucket.files(f"{names(3)[0]}/state")

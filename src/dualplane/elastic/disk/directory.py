@@ -38,7 +38,7 @@ class Marker(NamedTuple):
 
     @classmethod
     def of(cls, number: int, commit_id: str, name: str) -> Marker:
-        return cls(number, commit_id, _digest(name))
+        return cls(number, commit_id, digest(name))
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Marker(NamedTuple):
 
     def find(self, names: Iterable[str]) -> str | None:
         """Which of these is its folder."""
-        return next((name for name in names if _digest(name) == self.folder), None)
+        return next((name for name in names if digest(name) == self.folder), None)
 
 
 class RunInfo(pydantic.BaseModel, frozen=True):
@@ -210,5 +210,5 @@ def entries_of(directory: Location, prefix: str = "") -> dict[str, bool]:
         raise StateError(f"{directory} cannot be read as a directory of checkpoints: {error.strerror}") from error
 
 
-def _digest(name: str) -> str:
+def digest(name: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(name))

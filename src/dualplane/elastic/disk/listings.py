@@ -19,6 +19,7 @@ _TORCH_SAVE = re.compile(rb"PK\x03\x04.{26}[^\x00]*/data\.pkl|\x80.\x8a\x0a\x6c\
 _STRAY_NAMES = re.compile(r"\.(log|out|err|txt|md|csv|jsonl?|ya?ml|py|png|jpe?g)$|tfevents")
 _DEEPEST = 4
 _MOST_ENTRIES = 10_000
+READ_ATTEMPTS = 10  # A live job may replace or prune a checkpoint under a reader, who then looks again.
 
 Candidates = dict[int, list[Location]]  # Checkpoints by the number of their commit.
 
@@ -31,6 +32,10 @@ class Listing:
     guests: Candidates = field(default_factory=dict)  # Named ones of other runs, which count only if nothing else does.
     damage: list[str] = field(default_factory=list)  # What has been found wrong so far.
     damaged: set[Location] = field(default_factory=set)
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted(self.own or self.guests)
 
     def in_order(self) -> Iterator[Location]:
         """The newest first."""
@@ -68,7 +73,7 @@ def of_directory(directory: Location) -> Listing:
 
 def of_source(path: Location) -> Listing:
     """For a path that is given to be read, and is one checkpoint or a directory. Raises StateError."""
-    if path.is_file():
+    if not path.is_dir() and path.is_file():  # In a bucket, rights to `run/*` give none to a key `run`.
         raise StateError(f"{path} is a file. Give a checkpoint's folder, or a directory of them.")
     if folders.is_checkpoint(path):
         return Listing({folders.read_manifest(path).commits: [path]})
@@ -77,6 +82,9 @@ def of_source(path: Location) -> Listing:
 
 def require_no_trace(directory: Location) -> None:
     """Raise StateError if a directory with no checkpoint of its own has any sign of saved work."""
+    with ignoring(OSError, StoreError):  # In a bucket, a file is no obstacle to a folder of the same name.
+        if isinstance(directory, Url) and directory.stat().size:
+            raise StateError(f"{directory} is a file. Give Checkpoints a directory of its own.")
     has_run = folders.read_run(directory) is not None
     for path in _walk(directory, 2 if has_run else _DEEPEST):
         is_ours = folders.ROTATING.fullmatch(path.name) or re.search(FILE_NAME, path.name)

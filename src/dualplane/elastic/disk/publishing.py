@@ -5,6 +5,7 @@ manifest, so the writers never have to talk: not in the background, nor while be
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -31,6 +32,10 @@ class Draft:
     """A checkpoint in the making. `ranks` are those that share the directory."""
 
     def __init__(self, target: Location, commit: Commit, ranks: Sequence[int], sharded: bool) -> None:
+        self._link = None
+        if isinstance(target, Path) and target.is_symlink():  # It may lead to another run's, and stays until the end.
+            self._link = target
+            target = target.with_name(f".{commit.id}-{folders.digest(target.name)}")
         self._target = target
         self._commit = commit
         self._marker = Marker.of(commit.number, commit.id, target.name)
@@ -54,15 +59,25 @@ class Draft:
             if self._is_published():  # By another writer of the same part.
                 return
             with ignoring(OSError):  # Give a full disk its room back.
-                files.delete(self._target, [name])
+                _delete(self._target, [name, f"{name}.json"])
                 if len(self._files) == 1:
                     _settle(self._target.parent, self._marker, self._target)
             raise
 
     def publish(self, run: str) -> bool:
         """Make the checkpoint appear, if all its files are there. Two writers may do so at once."""
+        is_whole = self._write_manifest(run)
+        if is_whole and self._link is not None:
+            with contextlib.suppress(IsADirectoryError, FileNotFoundError):
+                self._link.unlink()
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(str(self._target), self._link)
+            files.flush(self._link.parent)
+        return is_whole
+
+    def _write_manifest(self, run: str) -> bool:
         try:
-            if not {f"{name}.json" for name in self._files} <= set(files.names(self._target)):
+            if not {*self._files, *(f"{name}.json" for name in self._files)} <= set(files.names(self._target)):
                 return self._is_published()
             state, *shards = map(self._read_sidecar, self._files)
             if state is None or None in shards:
@@ -79,9 +94,6 @@ class Draft:
 
     def _begin(self) -> None:
         target = self._target
-        if isinstance(target, Path) and target.is_symlink():  # What it points to may be another run's.
-            with contextlib.suppress(IsADirectoryError, FileNotFoundError):
-                target.unlink()
         with contextlib.suppress(FileNotFoundError):
             names = files.names(target)
             if MANIFEST in names and not folders.is_checkpoint(target, names):
@@ -91,7 +103,9 @@ class Draft:
         files.flush(target.parent)
 
     def _is_published(self) -> bool:
-        return folders.holds(self._target, self._commit)
+        if folders.holds(self._target, self._commit):
+            return True
+        return self._link is not None and not self._link.is_symlink() and folders.holds(self._link, self._commit)
 
     def _read_sidecar(self, name: str) -> FileInfo | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, pydantic.ValidationError):

@@ -13,7 +13,7 @@ from dualplane.elastic.commit.group import StateGroup
 from dualplane.elastic.commit.memory.slots import Seal, Slot
 from dualplane.elastic.disk import directory as folders
 from dualplane.elastic.disk import tensorfile
-from dualplane.elastic.disk.listings import Candidates, Listing
+from dualplane.elastic.disk.listings import READ_ATTEMPTS, Candidates, Listing
 from dualplane.elastic.items.shards import Catalog, Pieces, catalog_of, elements_in, pieces_of, sharded_sizes
 from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.elastic.storage import url
@@ -97,8 +97,15 @@ class Election:
     def run(self) -> Winner | None:
         """None if nothing was ever saved. Raises StateError if something was, and none of it is usable."""
         numbers = self.numbers()
-        winner = next(filter(None, map(self._elect, numbers)), None)
-        damage = sorted(set().union(*self._group.ctx.all_gather(self.listing.damage)), reverse=True)
+        winner, damage = self._elect_newest(numbers)
+        for _ in range(0 if self._is_own else READ_ATTEMPTS):
+            if winner and not damage:
+                break
+            self.listing = Listing()
+            if (again := self.numbers()) == numbers:
+                break
+            numbers = again
+            winner, damage = self._elect_newest(numbers)
         reasons = first_few(damage, 5) or f"shards of commit {max(numbers, default=0)} were lost with a host"
         if winner is None:
             if damage or any(numbers):
@@ -123,6 +130,11 @@ class Election:
             self._candidates = self.listing.guests | self.listing.own
             winner = self._elect(commit.number, only=commit)
         return winner
+
+    def _elect_newest(self, numbers: list[int]) -> tuple[Winner | None, list[str]]:
+        """Also returns the damage that any rank has come across."""
+        winner = next(filter(None, map(self._elect, numbers)), None)
+        return winner, sorted(set().union(*self._group.ctx.all_gather(self.listing.damage)), reverse=True)
 
     def _elect(self, number: int, only: Commit | None = None) -> Winner | None:
         holdings: _Holdings = defaultdict(Holding)

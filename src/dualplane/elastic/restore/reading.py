@@ -55,7 +55,7 @@ def load_checkpoint(
     wanted = None if items is None else _check_items(items)
     folder, whole, pieces = read_newest(path, wanted)
     if wanted:
-        _require_items(folder, wanted)
+        _require_items(folder, whole, wanted)
     return _states(folder, Codec(HOST_CODEC.placement, allow_pickle=allow_pickle), whole, pieces, wanted)
 
 
@@ -65,19 +65,21 @@ def read_newest(
     """The folder of a checkpoint, or of a directory's newest sound one, and its `read_whole`. Raises StateError."""
     source = probe.redirect(url.parse(path))
     listing = listings.of_source(source)
-    damage = listing.damage
     if newer := rescue.newest_left_for(source):
         _log.warning(
             "Commit %d of %s is only in memory. Run the job again on this host to have it written.", newer, source
         )
-    for folder in listing.in_order():
-        with listing.noting_damage(folder):
-            whole, pieces = read_whole(folder, wanted)
-        if folder in listing.damaged:
-            continue
+    found = _read_first_sound(listing, wanted)
+    for _ in range(listings.READ_ATTEMPTS):
+        if (found and not listing.damage) or (again := listings.of_source(source)).numbers == listing.numbers:
+            break
+        listing = again
+        found = _read_first_sound(listing, wanted)
+    damage = listing.damage
+    if found:
         if damage:
-            _log.warning("Loading %s, since other checkpoints are unusable: %s", folder, "; ".join(damage))
-        return folder, whole, pieces
+            _log.warning("Loading %s, since other checkpoints are unusable: %s", found[0], "; ".join(damage))
+        return found
     if damage:
         raise StateError(damage[0] if len(damage) == 1 else f"no checkpoint in {source} is usable: {'; '.join(damage)}")
     raise StateError(f"{source} holds no checkpoint" if source.is_dir() else f"{source} does not exist")
@@ -116,6 +118,15 @@ def read_whole(folder: Location, items: Collection[str] | None = None) -> tuple[
     return whole, pieces
 
 
+def _read_first_sound(
+    listing: listings.Listing, wanted: Collection[str] | None
+) -> tuple[Location, CommitPart, _Shards] | None:
+    for folder in listing.in_order():
+        with listing.noting_damage(folder):
+            return folder, *read_whole(folder, wanted)
+    return None
+
+
 def _with_references(manifest: Manifest, items: Collection[str] | None) -> set[str]:
     """The items, and all that they may refer to. A reference spells its item's name out in the skeleton."""
     saved = {root_of(item.name) for item in manifest.state.items}
@@ -147,8 +158,8 @@ def _check_items(items: object) -> list[str]:
     return names
 
 
-def _require_items(folder: Location, wanted: Collection[str]) -> None:
-    saved = {root_of(item.name) for item in folders.read_manifest(folder).state.items} - {GLOBAL_GENERATORS}
+def _require_items(folder: Location, whole: CommitPart, wanted: Collection[str]) -> None:
+    saved = {root_of(record.entry.name) for record in whole.records} - {GLOBAL_GENERATORS}
     if missing := sorted(set(wanted) - saved):
         raise StateError(f"{folder} has no item {missing[0]!r}. It holds {', '.join(sorted(saved)) or 'none'}.")
 

@@ -80,8 +80,9 @@ class Client:
 
         return self._send(url, look)
 
-    def read(self, url: str, start: int | None = None, end: int | None = None, *, nbytes: int = 0) -> bytes:
-        return bytes(self._send(url, lambda: self._fs.cat_file(self._path(url), start=start, end=end), nbytes=nbytes))
+    def read(self, url: str, *, nbytes: int = 0, once: bool = False, **span: int) -> bytes:
+        """A whole file, or its bytes from `start` to `end`."""
+        return bytes(self._send(url, lambda: self._fs.cat_file(self._path(url), **span), nbytes=nbytes, once=once))
 
     def write(self, url: str, data: bytes, *, once: bool = False) -> None:
         """Make a small file appear whole."""
@@ -159,9 +160,9 @@ class S3Client(Client):
         head = self._call("head_object", url, Key=_key(url))
         return FileStat(head["ContentLength"], head["LastModified"].timestamp())
 
-    def read(self, url: str, start: int | None = None, end: int | None = None, *, nbytes: int = 0) -> bytes:
-        read = functools.partial(self._fs.cat_file, url, start=start, end=end, timeout=time_limit(nbytes))
-        return bytes(send(url, read, nbytes=nbytes))
+    def read(self, url: str, *, nbytes: int = 0, once: bool = False, **span: int) -> bytes:
+        read = functools.partial(self._fs.cat_file, url, timeout=time_limit(nbytes), **span)
+        return bytes(send(url, read, nbytes=nbytes, once=once))
 
     def write(self, url: str, data: bytes, *, once: bool = False) -> None:
         self._call("put_object", url, Key=_key(url), Body=data, changes=True, once=once)
@@ -236,8 +237,7 @@ class S3Client(Client):
 
 def client_of(protocol: str, root: str) -> Client:
     """This process's client for the store at `root`, with the settings as they are now. Raises StoreError."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-    key = os.getpid(), root, repr([variables, fsspec.config.conf])
+    key = os.getpid(), root, _digest_of_settings()
     if key not in _clients:
         _clients.setdefault(key, _connect(protocol, root))
     return _clients[key]
@@ -267,6 +267,12 @@ def run_overlapped(subject: object, calls: Iterable[Callable[[], T]]) -> list[T]
         finish_all_but(IN_FLIGHT - 1)
     finish_all_but(0)
     return results
+
+
+def _digest_of_settings() -> str:
+    """They hold secrets, which a traceback that shows local variables must not find."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    return xxhash.xxh3_128_hexdigest(ascii([variables, fsspec.config.conf]).encode())
 
 
 def _connect(protocol: str, root: str) -> Client:

@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -193,16 +194,25 @@ def download(url: Url, spans: Iterable[tuple[int, int]], copy: Path) -> None:
             start, _ = ranges.pop()
         ranges += [(at, min(at + clients.PART_BYTES, end)) for at in range(start, end, clients.PART_BYTES)]
 
+    turn = threading.Lock()
+
     def fetch(start: int, end: int) -> None:
         data = url.read_range(start, end)
         try:
-            with copy.open("r+b") as file:
+            with turn:
                 file.seek(start)
                 file.write(data)
+                file.flush()
         except OSError as error:
             raise StoreError(f"{url} cannot be downloaded: {error.strerror}. Set TMPDIR to a larger disk.") from error
 
-    clients.run_overlapped(url, [functools.partial(fetch, *one) for one in ranges])
+    # Opened once: parts may arrive after a failure, when a scratch file's path has come to mean another file.
+    file = copy.open("r+b")
+    try:
+        clients.run_overlapped(url, [functools.partial(fetch, *one) for one in ranges])
+    finally:
+        with ignoring(OSError):  # What a full disk has refused is refused again.
+            file.close()
 
 
 def _write(path: Path, data: bytes, durably: bool) -> None:

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dualplane.elastic.storage.requests import StoreError
 from dualplane.errors import UsageError
 
 if TYPE_CHECKING:  # A job on a disk does not wait for fsspec to be imported.
@@ -78,10 +79,16 @@ class Url:
         return self.client.stat(self.address)
 
     def read_bytes(self) -> bytes:
-        return self.client.read(self.address, nbytes=1 << 20)
+        """Most files are small. The size of one that has failed says how long it may take."""
+        with contextlib.suppress(StoreError):
+            return self.client.read(self.address, once=True)
+        size = 0
+        with contextlib.suppress(FileNotFoundError):  # Only the reply to a read tells of a missing bucket.
+            size = self.stat().size
+        return self.client.read(self.address, nbytes=size)
 
     def read_range(self, start: int, end: int) -> bytes:
-        return self.client.read(self.address, start, end, nbytes=end - start) if end > start else b""
+        return self.client.read(self.address, start=start, end=end, nbytes=end - start) if end > start else b""
 
 
 Location = Path | Url
@@ -93,7 +100,8 @@ def parse(given: str | os.PathLike[str] | Url) -> Location:
         return given
     text = os.fspath(given)
     if "://" not in text:
-        if (mangled := re.match(r"(\w+):/", text)) and _is_protocol(mangled[1]):
+        mangled = re.match(r"(\w+):/", text) or re.search("/(s3a?|gc?s):/", text)  # The second was made absolute.
+        if mangled and _is_protocol(mangled[1]):
             raise UsageError(f"a {mangled[1]}:// URL has lost a slash, as it does in a Path. Give it as a str.")
         return Path(text).expanduser()
     if _SECRET.search(text):

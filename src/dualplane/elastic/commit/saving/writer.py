@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from dualplane.elastic.disk import publishing
 from dualplane.elastic.snapshot import Commit, CommitPart
 from dualplane.elastic.storage.guard import guarded
 from dualplane.elastic.storage.url import Location
+
+_MOST_MANIFESTS = 16  # A run goes on from its highest sound checkpoint, so only damaged ones lie above its latest.
 
 
 @dataclass
@@ -84,7 +87,8 @@ class CheckpointWriter:
 
 def is_superseded(directory: Location, commit: Commit, *, by_itself: bool = True) -> bool:
     """Whether a later commit is on disk, or this one. Numbers do not tell: the run may have gone on from an older."""
-    saved = filter(None, map(folders.commit_in, folders.rotating(directory).values()))
+    highest = itertools.islice(folders.rotating(directory).values(), _MOST_MANIFESTS)
+    saved = filter(None, map(folders.commit_in, highest))
     return any(found.time > commit.time or (by_itself and found.id == commit.id) for found in saved)
 
 
