@@ -16,7 +16,8 @@ def port():
     if not all(map(importlib.util.find_spec, ("moto", "s3fs"))):
         pytest.skip("needs moto and s3fs")
     command = [sys.executable, Path(__file__).with_name("server.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    env = {**os.environ, "S3_UPLOAD_PART_MIN_SIZE": "1024"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as server:
         yield int(server.stdout.readline())
         server.kill()
 

@@ -29,7 +29,8 @@ from tests.support.torchrun import Job
 
 pytestmark = pytest.mark.long
 
-LARGE = 3_000_000  # Elements of a counter whose file has three parts.
+SMALL_PART = 1 << 16
+LARGE = 20_000  # Elements of a counter whose file has three such parts.
 
 
 def alone(fn, *args):
@@ -52,7 +53,8 @@ def forked(call):
 
 
 def hurry():
-    requests.RETRY_SECONDS = 1
+    requests.ATTEMPT_SECONDS = 10
+    requests.RETRY_SECONDS = 0
     lease.RENEWAL_SECONDS = 0.35  # The server's times are whole seconds.
     lease.EXPIRY_SECONDS = 1
     lease._ENDING_SECONDS = 0.2
@@ -134,6 +136,7 @@ def test_supervisors_write_killed_hosts_shards_which_resume_at_another_size(clus
 
 
 def _killed_in_an_upload(ctx, url, first):
+    clients.PART_BYTES = SMALL_PART
     state = counter(ctx, url, size=LARGE)
     start = state.sync().commits
     while state.n < first - 1:
@@ -202,15 +205,17 @@ def test_a_signal_a_sweep_and_pythons_exit_each_write_the_last_commit(cluster, b
 
 
 def _through_faults(ctx, url):
+    clients.PART_BYTES = SMALL_PART
     requests.ATTEMPT_SECONDS = 2
     requests._FIRST_PAUSE = 0.01
+    requests._LONGEST_PAUSE = 0.02
     set_rules(
         {"match": "POST.*uploadId", "after": True, "times": 1},  # It is done, and the reply is lost.
         {"match": "PUT.*manifest", "stall": True, "times": 1},
-        {"every": 4, "status": 503, "code": "SlowDown"},
-        {"every": 5, "status": 500},
-        {"every": 7, "status": 429, "code": "TooManyRequests"},
-        {"every": 9, "status": 502, "code": ""},
+        {"every": 7, "status": 503, "code": "SlowDown"},
+        {"every": 11, "status": 500},
+        {"every": 13, "status": 429, "code": "TooManyRequests"},
+        {"every": 17, "status": 502, "code": ""},
     )
     state = counter(ctx, url, size=LARGE, keep=1)
     state.sync()
@@ -225,6 +230,8 @@ def _through_faults(ctx, url):
     with pytest.raises(dp.StateError, match=r"commit 3 could not be written.*HTTP 503 SlowDown.*still in memory"):
         state.save()
     set_rules()
+    advance(ctx, state)
+    state.commit()
 
 
 def _meet_an_outage(ctx, url):
@@ -241,8 +248,7 @@ def _meet_an_outage(ctx, url):
 def test_throttling_errors_and_stalls_are_outlasted_and_an_outage_is_no_damage(cluster, bucket):
     faults = report()["faults"]
     cluster.run(_through_faults, "a", bucket.url)
-    assert report()["faults"] > faults + 30 and bucket.listing() == names(3) and bucket.uploads() == []
-    cluster.run(count_to, "a", 4, bucket.url, {"size": LARGE})
+    assert report()["faults"] > faults + 30 and bucket.listing() == names(4) and bucket.uploads() == []
     assert cluster.run(_meet_an_outage, "b", bucket.url) == [4]
 
 
