@@ -65,7 +65,7 @@ def soak(events: int, seed: int) -> None:
     options = ["sharded", "shared-disk"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(Path(folder), 8, ["--nnodes=1:3"], options, env={"DUALPLANE_HOST_TIMEOUT": "3"}) as cluster,
+        Cluster(Path(folder), 16, ["--nnodes=1:3"], options, env={"DUALPLANE_HOST_TIMEOUT": "3"}) as cluster,
     ):
         cluster.start(1, 2)
         cluster.await_members(1, 2)

@@ -101,9 +101,10 @@ class Cluster(contextlib.ExitStack):
         self.net = self.enter_context(Network(count + 1, delay_ms=delay_ms))
         self.jobs: dict[int, Job] = {}
         self._env = env
+        self._store: Job | None = None
         self._command = [*launcher, "--rdzv-endpoint=host0:29400", *flags, "-m", __spec__.name, folder, *options]
         if not trains:
-            self.enter_context(self.net[0].start([sys.executable, "-c", SERVE]))
+            self._store = self.enter_context(self.net[0].start([sys.executable, "-c", SERVE]))
 
     def start(self, *hosts: int) -> None:
         for host in hosts:
@@ -126,6 +127,8 @@ class Cluster(contextlib.ExitStack):
         while not (result := condition()):
             if time.monotonic() > deadline or all(job.poll() is not None for job in self.jobs.values()):
                 outputs = "\n".join(f"--- host{host}\n{job.output[-6000:]}" for host, job in self.jobs.items())
+                if self._store is not None:
+                    outputs += f"\n--- the store, with exit code {self._store.poll()}\n{self._store.output[-6000:]}"
                 raise TimeoutError(f"{outputs}\n{self.journal.read(resumed=...)[-8:]}")
             time.sleep(0.02)
         return result
@@ -172,6 +175,10 @@ def shake(cluster: Cluster, events: int, seed: int, most: int) -> collections.Co
     done = collections.Counter()
     up = set(cluster.jobs)
 
+    def has_all():
+        rested = [host for host in up if "stays out of the job" not in cluster.jobs[host].output]
+        return len(cluster.members()) >= max(min(len(rested), most), 1)
+
     def settle():
         cluster.until(lambda: len(cluster.members() & up) == len(cluster.members()) > 0)
 
@@ -184,7 +191,7 @@ def shake(cluster: Cluster, events: int, seed: int, most: int) -> collections.Co
             cluster.start(host)
             up.add(host)
             if draw.random() < 0.7:
-                cluster.until(lambda: len(cluster.members()) == min(len(up), most))
+                cluster.until(has_all)
             else:
                 time.sleep(draw.uniform(0, 8))
         elif victims:
