@@ -26,6 +26,7 @@ class AgentWorkers:
         self.rendezvous = self._group.spec.rdzv_handler
         self.count: int = self._group.spec.local_world_size
         self.max_restarts: int = self._group.spec.max_restarts
+        self.shutdown_seconds: float = getattr(agent, "_shutdown_timeout", None) or 30
 
     @property
     def pids(self) -> list[int]:

@@ -66,6 +66,9 @@ class AgentBoard:
         """Whether the workers have a State that holds the job's newest commit, and that will pause when asked."""
         return self._read("state") == str(round)
 
+    def announce_resize(self, round: int) -> None:
+        self._write("resized", str(round))
+
     def set_sigterm(self, meaning: Literal["unknown", "hand over", "end"]) -> None:
         """Say what a SIGTERM is now to mean to the workers."""
         self._write("sigterm", meaning)
@@ -80,6 +83,11 @@ class AgentBoard:
     def present_round(self) -> tuple[str, int]:
         """A name for the job, and the round's number. The workers of its earlier rounds have all been stopped."""
         return self._read("job") or "", int(os.environ.get(ROUND_VARIABLE) or -1)
+
+    def is_resizing(self) -> bool:
+        """Whether this round has been ended on purpose, so that what stops a worker now is no failure."""
+        round = self.present_round()[1]
+        return self._read("resized") == str(round) or self.granted(round) is not None
 
     def announce_state(self) -> None:
         self._write("state", os.environ.get(ROUND_VARIABLE) or " ")

@@ -29,6 +29,7 @@ def test_hosts_come_and_go_with_no_step_or_restart_used_and_no_disk(tmp_path):
         cluster.terminate(1)
         cluster.await_members(2, 3)
         assert cluster.jobs[1].wait().returncode == 128 + signal.SIGTERM
+        assert "it has handed over" in cluster.jobs[1].output and "waits as a spare" in cluster.jobs[3].output
         assert cluster.net[1].pids() == [] and list(cluster.net[1].shm.iterdir()) == []
         assert (cluster.last_start(2)["rank"], cluster.last_start(2)["script"]) == (0, script)
         assert int(cluster.last_start(3)["script"]) in spares
@@ -69,7 +70,7 @@ def test_a_job_outlives_a_partition_a_faulty_host_and_a_lost_one(tmp_path):
 @pytest.mark.parametrize("kind", ["plain", "drop-in", "reads-size"])
 def test_other_scripts_resize_at_a_commit_too(tmp_path, kind):
     flags = ["--nnodes=1:2", "--max-restarts=0", QUICKLY, *["--drop-in"] * (kind == "drop-in")]
-    with Cluster(tmp_path, 2, flags, [kind]) as cluster:
+    with Cluster(tmp_path, 2, [*flags, f"--log-dir={tmp_path}/logs"], [kind]) as cluster:
         cluster.start(1)
         cluster.await_members(1)
         script = cluster.last_start(1)["script"]
@@ -77,6 +78,7 @@ def test_other_scripts_resize_at_a_commit_too(tmp_path, kind):
         cluster.await_members(1, 2)
         assert (cluster.last_start(1)["script"] == script) == (kind == "drop-in")
         assert ("has read WORLD_SIZE" in cluster.jobs[1].output) == (kind == "reads-size")
+        assert bool(list(tmp_path.glob("logs/*/attempt_0.1"))) == (kind != "drop-in")  # The first start's are kept.
         cluster.terminate(1)
         cluster.await_members(2)
         cluster.finish()

@@ -139,6 +139,9 @@ class HostAgent:
         if self._host not in roster.hosts:
             _log.warning("The job has gone on without this host, whose workers are stopped until it has joined again.")
             self._stop_training(round, at_once=True)
+        elif roster.resized_round == round.number:
+            self._board.announce_resize(round.number)
+            self._stop_training(round)
         elif not roster.is_running(round.number):
             self._stop_training(round, has_failed=not roster.cause)
         elif granted is not None:
@@ -250,7 +253,7 @@ class HostAgent:
         if self._seconds_in("reach again", self._reaching) > _REACH_AGAIN_SECONDS:
             self._reaching = None
         if self._seconds_in("unreachable", self._last_round.number) > _IDLE_SECONDS:
-            self._tell(f"This host cannot reach {obstacle}, and stays out until it can. Is that --local-addr right?")
+            self._tell(f"This host cannot reach {obstacle}, and stays out until it can. Check that host's --local-addr.")
         return False
 
     def _prepare(self, roster: HostRoster) -> None:
@@ -272,7 +275,7 @@ class HostAgent:
         self._strikes = entry.strikes
         seconds = self._seconds_in("cool-down", (entry.is_cooling_down, entry.strikes))
         if entry.is_cooling_down:
-            self._tell(f"This host keeps failing, and stays out of the job for {entry.cool_down_seconds:g} s.")
+            self._tell(f"This host stays out of the job for {entry.cool_down_seconds:g} s. Cause: {entry.last_strike}")
         if entry.is_cooling_down and seconds > entry.cool_down_seconds:
             self._rendezvous.edit_entry(is_cooling_down=False)
 

@@ -30,6 +30,7 @@ class HostEntry(pydantic.BaseModel):
     is_done: bool = False  # Its scripts have exited with 0, in the present round.
     strikes: int = 0
     is_cooling_down: bool = False
+    last_strike: str = "it keeps failing or being lost"
 
     @property
     def cool_down_seconds(self) -> float:
@@ -137,10 +138,11 @@ class HostRoster(pydantic.BaseModel):
             self.past_strikes[entry.address] = entry.strikes + 1
             self.past_strikes = dict(list(self.past_strikes.items())[-_REMEMBERED_HOSTS:])
 
-    def strike(self, host: str, least: int = 0) -> bool:
+    def strike(self, host: str, least: int = 0, why: str = "its workers keep failing") -> bool:
         """Count a failure against a host. Returns whether that keeps it out, for which it must be dispensable."""
         entry = self.hosts[host]
         entry.strikes = max(entry.strikes + 1, least)
+        entry.last_strike = why
         entry.is_cooling_down = entry.strikes >= STRIKES and self._can_be_spared(host)
         if entry.is_cooling_down and host in self.members:
             self.end_round(self.round.number, f"{entry.address} keeps failing")
@@ -238,7 +240,7 @@ class HostRoster(pydantic.BaseModel):
         if kind == "unreachable":  # Of two that blame each other, the later host goes.
             reports.sort(key=lambda report: (-votes[report.blamed], -self.round.ranks_of(report.blamed).start))
         self.cause = reports[0].summary
-        if self.strike(reports[0].blamed, STRIKES if kind == "unreachable" else 0):
+        if self.strike(reports[0].blamed, STRIKES if kind == "unreachable" else 0, self.cause):
             return
         if self.restarts < self.max_restarts:
             self.restarts += 1

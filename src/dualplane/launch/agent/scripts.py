@@ -10,7 +10,7 @@ from typing import Any
 
 from dualplane import _torch
 from dualplane.launch.agent.roster import Round
-from dualplane.launch.agent.watchdog import ScriptWatchdog
+from dualplane.launch.agent.watchdog import ScriptWatchdog, end_groups
 from dualplane.launch.common import agent_messages as messages
 from dualplane.system.agent_board import FOLDER_VARIABLE, ROUND_VARIABLE, AgentBoard
 from dualplane.system.stopwatch import Stopwatch
@@ -106,6 +106,8 @@ class HostScripts:
         self._send_places()
         if self.are_started and (result := self._workers.poll()) is not None:
             self.result = result
+            if result.is_failed():
+                self.end()
             self._hang_up()
 
     def stop_training(self, *, at_once: bool, grace: float) -> None:
@@ -125,10 +127,11 @@ class HostScripts:
             self.poll()
 
     def end(self, number: signal.Signals = signal.SIGTERM) -> None:
-        """End the scripts as torchrun does."""
+        """End the scripts, and whatever else is in their process groups."""
         if self.are_started:
             self._is_ending = True
             self._board.set_sigterm("end")
+            end_groups(self._workers.pids, number, self._workers.shutdown_seconds)
             self._workers.stop(number)
             self._hang_up()
 

@@ -1,6 +1,6 @@
-"""A process that ends a host's scripts if their agent is killed, since the job then goes on without them.
+"""Ending a host's scripts, and a process that does so if their agent is killed: the job then goes on without them.
 
-It runs this file by its path, with nothing but the standard library.
+That process runs this file by its path, with nothing but the standard library.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
+_DYING_SECONDS = 5.0
 
 
 class ScriptWatchdog:
@@ -34,27 +35,39 @@ class ScriptWatchdog:
         self._process.communicate()
 
 
+def end_groups(groups: Sequence[int], number: int, grace: float) -> None:
+    """Signal process groups, wait for all of their processes, and kill those that are left after `grace` seconds.
+
+    torchrun waits only for the first of each, and a shell wrapper exits long before the script that it has started.
+    """
+    for next_signal, seconds in (number, grace), (signal.SIGKILL, _DYING_SECONDS):
+        for group in groups:
+            with contextlib.suppress(OSError):
+                os.killpg(group, next_signal)
+        deadline = time.monotonic() + seconds
+        while (groups := _find_live(groups)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def _find_live(groups: Sequence[int]) -> list[int]:
+    """Zombies do not count: in a container, there may be no one to reap them."""
+    live = set()
+    for pid in filter(str.isdigit, os.listdir("/proc") if groups else ()):
+        with contextlib.suppress(OSError):
+            if (group := os.getpgid(int(pid))) in groups:
+                is_zombie = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+                if not is_zombie or len(os.listdir(f"/proc/{pid}/task")) > 1:
+                    live.add(group)
+    return list(live)
+
+
 def _outlive_agent(folder: str, grace: float) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM sends it to every process.
     groups = []
     for line in sys.stdin:
         groups = [int(word) for word in line.split()]
-    deadline = time.monotonic() + grace
-    groups = _signal(groups, signal.SIGTERM)
-    while (groups := _signal(groups, 0)) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    _signal(groups, signal.SIGKILL)
+    end_groups(groups, signal.SIGTERM, grace)
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _signal(groups: list[int], number: int) -> list[int]:
-    """Returns those that still exist."""
-    alive = []
-    for group in groups:
-        with contextlib.suppress(OSError):
-            os.killpg(group, number)
-            alive.append(group)
-    return alive
 
 
 if __name__ == "__main__":

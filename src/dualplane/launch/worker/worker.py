@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from dualplane.errors import UsageError
+from dualplane.errors import PeerLostError, RemoteError, UsageError
 from dualplane.launch.common import files, linux
 from dualplane.launch.common.forking import read_generators
 from dualplane.launch.common.messages import Exited, Raised, Returned, RunRequest, ScriptRequest
@@ -105,7 +105,7 @@ def work_on_script(
         failure = error
     else:
         return
-    if not (isinstance(failure, JobFailed) and _has_paused()):
+    if not (isinstance(failure, JobFailed | PeerLostError | RemoteError) and _is_resizing()):
         print_uncaught(failure)
     if isinstance(failure, KeyboardInterrupt):
         at_exit.callback(send, Exited(-signal.SIGINT))
@@ -118,10 +118,9 @@ def work_on_script(
     sys.exit(1)
 
 
-def _has_paused() -> bool:
-    """Whether the job has stopped at a commit to resize, which is no failure."""
+def _is_resizing() -> bool:
     board = AgentBoard.find()
-    return board is not None and board.granted(board.present_round()[1]) is not None
+    return board is not None and board.is_resizing()
 
 
 def _await_predecessors(ctx: CommContext, predecessor: int | None) -> None:
@@ -188,7 +187,8 @@ class _LogForwarder(logging.handlers.QueueHandler):
 
     def enqueue(self, record: logging.LogRecord) -> None:
         plain = {name: value for name, value in vars(record).items() if isinstance(value, str | int | float | None)}
-        self._pipe.send(logging.makeLogRecord(plain))
+        with contextlib.suppress(OSError):  # The supervisor has been killed, and this process is next.
+            self._pipe.send(logging.makeLogRecord(plain))
 
 
 def _forward_logs(pipe: BlockingPipe) -> None:
