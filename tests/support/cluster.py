@@ -228,6 +228,8 @@ if __name__ == "__main__":
     os.environ["SCRIPT_PID"] = str(os.getppid() if "drop-in" in options else os.getpid())
     if "reads-size" in options:
         options.append(os.environ["WORLD_SIZE"])
+    if "exits-at-sigterm" in options:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if "plain" in options or "drop-in" in options:
         with dp.CommContext() as ctx:
             train(ctx, journal, options)

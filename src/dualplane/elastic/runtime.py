@@ -163,7 +163,9 @@ class Runtime:
         if os.getpid() != self._pid:
             return
         has_failed = error is not None or _is_failing() or self._monitor.was_raised
-        may_return = has_failed and not self._is_alone()
+        board = self._committer.board if self._committer else None
+        is_cut_short = has_failed or (board is not None and board.is_ending_scripts())  # A handler may exit with 0.
+        may_return = is_cut_short and not self._is_alone()
         if may_return:
             self._identity.hand_on(self._group.memory.folder.name if self._group and self.history.last else None)
         failure = self._shut_down(is_healthy=error is None, has_failed=has_failed)

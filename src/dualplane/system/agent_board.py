@@ -96,11 +96,15 @@ class AgentBoard:
         """Say that the commit is handed over, and wait to be ended."""
         self._write("paused", str(request))
         launch = lifetime.current_launch()
-        while self._read("sigterm") != "end":
+        while not self.is_ending_scripts():
             if lifetime.has_ended(launch):
                 raise PeerLostError("the job has paused to resize, but this host's `dualplane run` is gone.")
             time.sleep(_POLL_SECONDS)
         raise SystemExit(128 + signal.SIGTERM)
+
+    def is_ending_scripts(self) -> bool:
+        """Whether it is the agent that ends this worker. It may start another, and frees the commits otherwise."""
+        return self._read("sigterm") == "end"
 
     def is_handing_over(self) -> bool:
         """After a SIGTERM: whether the whole host has got it, and the agent wants it to reach one more commit."""

@@ -30,6 +30,8 @@ _FOLDER = re.compile(rf"dualplane-commits-(?P<user>\d+)-(?P<namespace>\d+)-(?P<l
 _WORKER_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 RESTART_SECONDS = 600.0  # For how long torchrun in another container may be between two sets of workers.
 
+_agent_launches: dict[object, str] = {}  # A worker whose wrapper has exited no longer descends from its agent.
+
 
 class Launch(NamedTuple):
     """A launch of this user's that has memory on this host."""
@@ -71,12 +73,17 @@ def current_launch() -> str:
         if not _LAUNCH.fullmatch(given):
             raise UsageError(f"DUALPLANE_LAUNCH must read <pid>-<start time>[-<suffix>], not {given!r}. Unset it.")
         return given
+    worker = (os.getpid(), *map(os.environ.get, _WORKER_VARIABLES))
+    if (known := _agent_launches.get(worker)) and not has_ended(known):
+        return known
     with ignoring(OSError, psutil.Error):
         for process in _ancestors():
             if "TORCHELASTIC_RUN_ID" in os.environ:
                 if not _started_as_worker(process):
                     # One process can be the agent of several runs in turn.
-                    return f"{launch_name(process.pid)}-{xxhash.xxh32_hexdigest(os.environb[b'TORCHELASTIC_RUN_ID'])}"
+                    run = xxhash.xxh32_hexdigest(os.environb[b"TORCHELASTIC_RUN_ID"])
+                    _agent_launches[worker] = f"{launch_name(process.pid)}-{run}"
+                    return _agent_launches[worker]
             elif "SLURM_STEP_ID" in os.environ and process.name() == "slurmstepd":
                 return launch_name(process.pid)
     return launch_name(os.getpid())

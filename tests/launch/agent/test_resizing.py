@@ -1,6 +1,7 @@
 """Real agents join and leave a job, each on a host with its own memory. Each job holds many checks, as it is slow."""
 
 import signal
+import sys
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.cluster import Cluster, shake
 pytestmark = [pytest.mark.long, pytest.mark.netns, pytest.mark.timeout(300)]
 
 QUICKLY = "--rdzv-conf=last_call_timeout=1"
+WRAPPED = ["--no-python", "sh", "-c", '"$0" "$@"; exit', sys.executable]  # The shell dies first, at SIGTERM.
 
 
 def test_hosts_come_and_go_with_no_step_or_restart_used_and_no_disk(tmp_path):
@@ -23,13 +25,13 @@ def test_hosts_come_and_go_with_no_step_or_restart_used_and_no_disk(tmp_path):
         assert cluster.last_start(1)["script"] == script and cluster.last_start(2)["source"] == "peer"
 
         script = cluster.last_start(2)["script"]
-        cluster.start(3)  # a spare
-        cluster.until(lambda: len(cluster.net[3].pids()) >= 7)
+        cluster.start(3)
+        cluster.until(lambda: "waits as a spare" in cluster.jobs[3].output)
         spares = cluster.net[3].pids()
         cluster.terminate(1)
         cluster.await_members(2, 3)
         assert cluster.jobs[1].wait().returncode == 128 + signal.SIGTERM
-        assert "it has handed over" in cluster.jobs[1].output and "waits as a spare" in cluster.jobs[3].output
+        assert "it has handed over" in cluster.jobs[1].output
         assert cluster.net[1].pids() == [] and list(cluster.net[1].shm.iterdir()) == []
         assert (cluster.last_start(2)["rank"], cluster.last_start(2)["script"]) == (0, script)
         assert int(cluster.last_start(3)["script"]) in spares
@@ -67,10 +69,14 @@ def test_a_job_outlives_a_partition_a_faulty_host_and_a_lost_one(tmp_path):
         cluster.finish()
 
 
-@pytest.mark.parametrize("kind", ["plain", "drop-in", "reads-size"])
-def test_other_scripts_resize_at_a_commit_too(tmp_path, kind):
-    flags = ["--nnodes=1:2", "--max-restarts=0", QUICKLY, *["--drop-in"] * (kind == "drop-in")]
-    with Cluster(tmp_path, 2, [*flags, f"--log-dir={tmp_path}/logs"], [kind]) as cluster:
+@pytest.mark.parametrize(
+    ("kind", "flags", "options"),
+    [("plain", WRAPPED, ["no-disk", "exits-at-sigterm"]), ("drop-in", ["--drop-in"], []), ("reads-size", [], [])],
+    ids=["plain", "drop-in", "reads-size"],
+)
+def test_other_scripts_resize_at_a_commit_too(tmp_path, kind, flags, options):
+    flags = ["--nnodes=1:2", "--max-restarts=0", QUICKLY, f"--log-dir={tmp_path}/logs", *flags]
+    with Cluster(tmp_path, 2, flags, [kind, *options]) as cluster:
         cluster.start(1)
         cluster.await_members(1)
         script = cluster.last_start(1)["script"]

@@ -210,7 +210,8 @@ class HostAgent:
     def _fence_if_cut_off(self) -> None:
         """The others are about to go on without this host, which must by then have stopped training and writing."""
         silence = self._rendezvous.roster.silence
-        if self._seconds_in("beat", self._rendezvous.beats) > silence * _FENCE_SHARE and (round := self._round):
+        is_cut_off = self._seconds_in("beat", self._rendezvous.beats) > silence * _FENCE_SHARE
+        if is_cut_off and self._scripts.are_started and (round := self._round):
             cause = f"{self._rendezvous.address} was cut off from the rendezvous"
             _log.warning("%s, so its workers are stopped until that answers again.", cause)
             self._rendezvous.edit(lambda roster: roster.end_round(round.number, cause))
@@ -253,7 +254,9 @@ class HostAgent:
         if self._seconds_in("reach again", self._reaching) > _REACH_AGAIN_SECONDS:
             self._reaching = None
         if self._seconds_in("unreachable", self._last_round.number) > _IDLE_SECONDS:
-            self._tell(f"This host cannot reach {obstacle}, and stays out until it can. Check that host's --local-addr.")
+            self._tell(
+                f"This host cannot reach {obstacle}, and stays out until it can. Check that host's --local-addr."
+            )
         return False
 
     def _prepare(self, roster: HostRoster) -> None:
