@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import secrets
 import signal
 import socket
@@ -26,13 +27,15 @@ import torch
 import dualplane as dp
 from tests.launch.support import Journal, skip_warm_imports
 from tests.support.hosts import Network
-from tests.support.torchrun import TORCHRUN, Job, kill_all, signal_all
+from tests.support.torchrun import ROOT, TORCHRUN, Job, kill_all, signal_all
 
 if "sharded" in sys.argv:  # It takes seconds.
     from torch.distributed.tensor import Shard, init_device_mesh, zeros
 
 SAMPLES, BATCH = 50, 6
-SERVE = "import signal, torch.distributed as d; store = d.TCPStore('', 29400, is_master=True); signal.pause()"
+# The manual's own line, which also says when its store has been made. It listens before that, and can still fail.
+[SERVE] = set(re.findall(r"import signal, torch.*signal.pause\(\)", (ROOT / "docs/launch.md").read_text()))
+SERVE = SERVE.replace("signal.pause()", "print('serving'); signal.pause()")
 
 
 def train(ctx, journal, options):
@@ -152,6 +155,7 @@ class Cluster(contextlib.ExitStack):
 
     def finish(self) -> None:
         """Let the job end, and check that it has used each sample once an epoch, with one group at a time."""
+        assert self._store is None or "serving" in self._store.output
         (self.journal.directory / "stop").touch()
         endings = self.until(lambda: self.journal.read(epochs=...))
         assert self.jobs[int(endings[0]["host"].removeprefix("host"))].wait().returncode == 0
