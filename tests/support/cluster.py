@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
@@ -104,6 +105,9 @@ class Cluster(contextlib.ExitStack):
         self.net = self.enter_context(Network(count + 1, delay_ms=delay_ms))
         self.jobs: dict[int, Job] = {}
         self._env = env
+        self._bytes_read = 0
+        self._hosts_of = collections.defaultdict(set)  # by group
+        self._steps_of = collections.Counter()
         self._store: Job | None = None
         self._command = [*launcher, "--rdzv-endpoint=host0:29400", *flags, "-m", __spec__.name, folder, *options]
         if not trains:
@@ -138,10 +142,17 @@ class Cluster(contextlib.ExitStack):
 
     def members(self) -> set[int]:
         """The hosts of the newest group, once that has taken a few steps."""
-        starts = self.journal.read(resumed=...)
-        if not starts or len(self.journal.read(step=..., group=starts[-1]["group"])) < 4:
-            return set()
-        return {int(one["host"].removeprefix("host")) for one in starts if one["group"] == starts[-1]["group"]}
+        with contextlib.suppress(FileNotFoundError), open(self.journal.directory / "journal", "rb") as file:
+            file.seek(self._bytes_read)  # It is polled, and the journal grows long.
+            for line in file.read().split(b"\n")[:-1]:
+                self._bytes_read += len(line) + 1
+                entry = json.loads(line)
+                if "resumed" in entry:
+                    self._hosts_of[entry["group"]].add(int(entry["host"].removeprefix("host")))
+                elif "step" in entry:
+                    self._steps_of[entry["group"]] += 1
+        newest = next(reversed(self._hosts_of), None)
+        return set(self._hosts_of[newest]) if self._steps_of[newest] >= 4 else set()
 
     def await_members(self, *hosts: int, timeout: float = 90) -> None:
         self.until(lambda: self.members() == set(hosts), timeout)
