@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import signal
@@ -172,30 +171,35 @@ class HostAgent:
             self._rendezvous.edit_entry(strikes=0)
         if roster.state_round != round.number and self._board.has_state(round.number):
             self._rendezvous.edit(lambda roster: roster.note_state(round.number))
-        facts: dict[str, object] = {}
-        if (is_warm := self._scripts.are_warm) is not None and round.ranks_of(self._host).start == 0:
-            facts["is_warm"] = is_warm
-        if (restarts := self._read_restarts()) > roster.restarts:
-            facts["restarts"] = restarts
-        for name, value in facts.items():
-            if getattr(roster, name) != value:
-                self._rendezvous.edit(functools.partial(_set_in_round, round.number, name, value))
+        is_warm = self._scripts.are_warm
+        if is_warm is not None and is_warm != roster.is_warm and round.ranks_of(self._host).start == 0:
+            self._rendezvous.edit(lambda roster: roster.note_warmth(round.number, is_warm))
+        if self._read_restarts() > roster.restarts:
+            self._share_restarts()
+
+    def _share_restarts(self) -> None:
+        restarts = self._read_restarts()
+        self._rendezvous.edit(lambda roster: roster.note_restarts(restarts))
 
     def _pass_on_news(self, round: Round) -> None:
         while self._scripts.news:
             news = self._scripts.news.pop(0)
-            if isinstance(news, RoundFailed):
-                blamed = self._host if news.rank is None else round.host_of(news.rank)
-                report = FailureReport(kind="unreachable", blamed=blamed, summary=news.summary)
-                self._rendezvous.edit(functools.partial(_report, round.number, report, news.rank is not None))
-            else:
+            if not isinstance(news, RoundFailed):
                 self._rendezvous.edit(lambda roster: self._host in roster.hosts and roster.strike(self._host))
+            elif news.rank is None:
+                self._rendezvous.edit(lambda roster: roster.end_round(round.number, ""))
+            else:
+                blamed = round.host_of(news.rank)
+                self._report(round, FailureReport(kind="unreachable", blamed=blamed, summary=news.summary))
+
+    def _report(self, round: Round, report: FailureReport) -> None:
+        self._rendezvous.edit(lambda roster: roster.report(round.number, report))
 
     def _stop_training(self, round: Round, *, at_once: bool = False, has_failed: bool = False) -> None:
         self._round = None
         self._scripts.stop_training(at_once=at_once, grace=_NOTICE_SECONDS if has_failed else 0)
         self._pass_on_news(round)
-        self._rendezvous.edit(functools.partial(_count_restarts, self._read_restarts()))
+        self._share_restarts()
         if (result := self._scripts.result) is not None and result.is_failed():
             cause = Cause.of_scripts(result.failures)
             report = FailureReport(
@@ -205,7 +209,7 @@ class HostAgent:
                 exit_code=cause.exit_code or 1,
                 time=int(cause.time),
             )
-            self._rendezvous.edit(functools.partial(_report, round.number, report, True))
+            self._report(round, report)
 
     def _fence_if_cut_off(self) -> None:
         """The others are about to go on without this host, which must by then have stopped training and writing."""
@@ -371,19 +375,3 @@ class HostAgent:
         if timer not in self._timers or self._timers[timer][0] != state:
             self._timers[timer] = state, Stopwatch()
         return self._timers[timer][1].read()
-
-
-def _set_in_round(number: int, name: str, value: object, roster: HostRoster) -> None:
-    if roster.round.number == number:
-        setattr(roster, name, value)
-
-
-def _count_restarts(restarts: int, roster: HostRoster) -> None:
-    roster.restarts = max(roster.restarts, restarts)
-
-
-def _report(number: int, report: FailureReport, is_sure: bool, roster: HostRoster) -> None:
-    if is_sure:
-        roster.report(number, report)
-    else:
-        roster.end_round(number, "")

@@ -46,6 +46,10 @@ class Round(pydantic.BaseModel):
     cause: str = ""  # of the last round's end
     time: float = 0  # of that
 
+    @property
+    def world_size(self) -> int:
+        return sum(entry.workers for entry in self.members.values())
+
     def ranks_of(self, host: str) -> range:
         hosts = list(self.members)
         first = sum(self.members[other].workers for other in hosts[: hosts.index(host)])
@@ -112,6 +116,13 @@ class HostRoster(pydantic.BaseModel):
         if self.round.number == number:
             self.state_round = number
             self.holders = list(self.round.members)
+
+    def note_warmth(self, number: int, is_warm: bool) -> None:
+        if self.round.number == number:
+            self.is_warm = is_warm
+
+    def note_restarts(self, restarts: int) -> None:
+        self.restarts = max(self.restarts, restarts)
 
     # Hosts
 

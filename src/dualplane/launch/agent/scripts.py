@@ -146,8 +146,7 @@ class HostScripts:
         self._seats = [_Seat() for _ in range(self._workers.count)]
         shared = {FOLDER_VARIABLE: str(self._board.folder), **variables}
         own = [{messages.SEAT_VARIABLE: str(index), **shared} for index in range(self._workers.count)]
-        world_size = sum(entry.workers for entry in round.members.values())
-        self._workers.start(round.ranks_of(self._host).start, world_size, self._restarts, own)
+        self._workers.start(round.ranks_of(self._host).start, round.world_size, self._restarts, own)
         self._watchdog.watch(self._workers.pids)
 
     def _hang_up(self) -> None:
@@ -196,12 +195,11 @@ class HostScripts:
         """torchrun's variables, as far as they differ from round to round."""
         first = next(iter(round.members.values()))
         rank = round.ranks_of(self._host)[local_rank]
-        world_size = sum(entry.workers for entry in round.members.values())
         values = {
             "RANK": rank,
             "ROLE_RANK": rank,
-            "WORLD_SIZE": world_size,
-            "ROLE_WORLD_SIZE": world_size,
+            "WORLD_SIZE": round.world_size,
+            "ROLE_WORLD_SIZE": round.world_size,
             "GROUP_RANK": list(round.members).index(self._host),
             "GROUP_WORLD_SIZE": len(round.members),
             "MASTER_ADDR": first.address,

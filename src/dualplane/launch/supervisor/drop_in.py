@@ -152,10 +152,8 @@ class ScriptSupervisor(Supervisor):
 
     async def stop_worker(self, *, at_once: bool) -> None:
         if isinstance(attempt := self._attempt, ScriptAttempt) and not at_once:
-            await attempt.stop(
-                is_last=False,
-                has_state=self.board is not None and self.board.has_state(int(os.environ[ROUND_VARIABLE])),
-            )
+            has_state = self.board is not None and self.board.has_state(self.board.present_round()[1])
+            await attempt.stop(is_last=False, has_state=has_state)
         await super().stop_worker(at_once=True)
 
     async def _prepare(self) -> object:

@@ -72,9 +72,8 @@ class Supervisor:
             preparing.cancel()
             return await self.leave()
         if isinstance(spare := preparing.result(), Raised) and not os.environ.get(ROUND_VARIABLE):
-            return Ending(
-                error=to_error(Cause.of_error(self._rank, spare), "", spare)
-            )  # The others must not hear of it.
+            # This host is in no round yet, so the others need not hear of it.
+            return Ending(error=to_error(Cause.of_error(self._rank, spare), "", spare))
         return None
 
     async def run(self, link: CoordinatorLink, stop: asyncio.Future[object] | None) -> Ending:
